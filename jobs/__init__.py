@@ -1,0 +1,1 @@
+"""Jobs: intake, store, ledger, queue, client and CLI."""

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: one interface, with reference, Triton and C back ends."""

@@ -1,0 +1,128 @@
+"""The one representation of a weight matrix, which every checkpoint format converts into.
+
+A matrix W has N outputs and K inputs. Column j of its codes belongs to input `order[j]`, and
+
+    W[n, order[j]] = scales[n, g] * (value of code [n, j] - zeros[n, g]),  g = j // group_size
+
+Back ends repack it for their own tiles, and keep it packed.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Encoding(Enum):
+    """What a code means."""
+
+    FLOAT = "float"  # the weight itself, in float16, bfloat16 or float32; no scales
+    INT = "int"  # an unsigned integer of 2, 3, 4 or 8 bits
+    FP8 = "fp8"  # a float8_e4m3fn byte
+    E8P = "e8p"  # 16 bits that select 8 values from QuIP#'s E8P12 lattice; 2 bits a weight
+
+
+class Format(NamedTuple):
+    """All about a weight that selects a kernel branch: everything but its size and values."""
+
+    encoding: Encoding
+    bits: int
+    float_dtype: torch.dtype | None  # of FLOAT codes
+    group_size: int | None  # None: one scale for each output
+    shared_zero: int | None  # None: a zero point for each group
+    reordered: bool
+
+    def __str__(self) -> str:
+        if self.encoding is Encoding.FLOAT:
+            return str(self.float_dtype).removeprefix("torch.")
+        name = f"int{self.bits}" if self.encoding is Encoding.INT else self.encoding.value
+        traits = {
+            f"g{self.group_size}": self.group_size is not None,
+            "asym": self.shared_zero is None,
+            "reordered": self.reordered,
+        }
+        return "-".join([name, *(trait for trait, holds in traits.items() if holds)])
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix as this module's docstring defines it."""
+
+    encoding: Encoding
+    bits: int
+    inputs: int  # K
+    codes: Tensor  # FLOAT: [N, K]. Otherwise uint8 [N, ceil(K * bits / 8)], as `pack_bits` packs
+    scales: Tensor | None = None  # float [N, ceil(K / group_size)]
+    zeros: Tensor | int = 0  # uint8 of the scales' shape, or one value for all. INT only
+    group_size: int | None = None  # None: all K inputs
+    order: Tensor | None = None  # int32 [K]. None: 0, 1, 2, …
+
+    @staticmethod
+    def dense(matrix: Tensor) -> "Weight":
+        return Weight(Encoding.FLOAT, 8 * matrix.element_size(), matrix.shape[1], matrix)
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[0]
+
+    @property
+    def format(self) -> Format:
+        return Format(
+            self.encoding,
+            self.bits,
+            self.codes.dtype if self.encoding is Encoding.FLOAT else None,
+            self.group_size,
+            self.zeros if isinstance(self.zeros, int) else None,
+            self.order is not None,
+        )
+
+    def __post_init__(self) -> None:
+        if self.encoding is Encoding.FLOAT:
+            _expect("codes", self.codes, (self.outputs, self.inputs))
+            return
+        _expect("codes", self.codes, (self.outputs, -(-self.inputs * self.bits // 8)))
+        groups = (self.outputs, -(-self.inputs // (self.group_size or self.inputs)))
+        _expect("scales", self.scales, groups)
+        if isinstance(self.zeros, Tensor):
+            _expect("zero points", self.zeros, groups)
+        if self.order is not None:
+            _expect("input order", self.order, (self.inputs,))
+
+
+def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    found = None if tensor is None else list(tensor.shape)
+    if found != list(shape):
+        raise ValueError(f"the weight's {name} should have shape {list(shape)}, not {found}")
+
+
+def pack_bits(values: Tensor, bits: int) -> Tensor:
+    """Rows of unsigned values as little-endian bit streams: [N, K] -> uint8 [N, ceil(K*bits/8)]."""
+    rows, count = values.shape
+    if bits == 8:
+        return values.to(torch.uint8).contiguous()
+    fields = torch.nn.functional.pad(values.to(torch.uint8), (0, -count % 8)).view(rows, -1, 8)
+    stream = fields.new_zeros(rows, fields.shape[1], bits)  # eight values fill `bits` bytes
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        stream[..., byte] |= fields[..., index] << shift
+        if shift + bits > 8:
+            stream[..., byte + 1] |= fields[..., index] >> (8 - shift)
+    return stream.view(rows, -1)[:, : -(-count * bits // 8)].contiguous()
+
+
+def unpack_bits(codes: Tensor, bits: int, count: int) -> Tensor:
+    """The inverse of `pack_bits`: the first `count` values of each row, as uint8."""
+    rows, length = codes.shape
+    if bits == 8:
+        return codes[:, :count]
+    stream = torch.nn.functional.pad(codes, (0, -length % bits)).reshape(rows, -1, bits)
+    fields = stream.new_empty(rows, stream.shape[1], 8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        field = stream[..., byte] >> shift
+        if shift + bits > 8:
+            field |= stream[..., byte + 1] << (8 - shift)
+        fields[..., index] = field & ((1 << bits) - 1)
+    return fields.view(rows, -1)[:, :count]

@@ -1,0 +1,1 @@
+"""The shard runner, the engine and the models. Nothing here is public."""

@@ -1,0 +1,84 @@
+"""What goes into the engine and what comes out. Plain data: it crosses a pipe, without torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Mirostat:
+    """Mirostat v2: aim at `tau` bits of surprise a token, with learning rate `eta`."""
+
+    tau: float
+    eta: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose each token. The steps apply in the order of the fields."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    temperature: float = 1.0  # below 1e-5: greedy
+    min_p: float = 0.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    mirostat: Mirostat | None = None
+    seed: int = 0  # any integer; taken modulo 2**64
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """One choice of one prompt. A request with several choices or prompts makes several."""
+
+    prompt: list[int]
+    max_tokens: int  # 0 only scores the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    min_tokens: int = 0  # until then stop tokens are banned and stop strings are not heeded
+    stop_token_ids: frozenset[int] = frozenset()  # the end-of-sequence ids too, if they count
+    stop_strings: tuple[str, ...] = ()
+    grammar: str | None = None  # an llguidance grammar that the output must follow
+    logprobs: int | None = None  # score each output token, with this many alternatives
+    prompt_logprobs: int | None = None  # the same for each prompt token
+
+
+class TokenScore(NamedTuple):
+    """A token's log-probability, and the likeliest tokens in its place, best first."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A finished generation. `tokens` includes the token that stopped it, if one did."""
+
+    tokens: list[int]
+    finish_reason: FinishReason
+    cached_tokens: int = 0
+    scores: list[TokenScore] | None = None  # one for each of `tokens`
+    prompt_scores: list[TokenScore] | None = None  # one for each prompt token but the first
+
+
+class RequestFailed(Exception):
+    """A request cannot be answered. `code` is one of the public error codes."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(code, message, param)
+        self.code = code
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+Outcome = Completion | RequestFailed

@@ -1,0 +1,1 @@
+"""Model families, checkpoint formats and tokenizers."""

@@ -1,0 +1,17 @@
+"""Why a model does not load. Whose fault it is decides whether its lines fail or wait."""
+
+
+class ModelError(Exception):
+    """The model's own fault: its lines fail with `code`."""
+
+    code = "model_load_failed"
+
+
+class ModelNotFound(ModelError):
+    """There is no such model or revision, or this worker may not read it."""
+
+    code = "model_not_found"
+
+
+class ModelUnavailable(Exception):
+    """Not the model's fault (an outage, a full disk, too small a worker): its lines wait."""

@@ -1,0 +1,59 @@
+"""The seam between the shard runner and a model: checked requests in, OpenAI bodies out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, NamedTuple, Protocol
+
+from batchmill.jobs.requests import Request
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.engine.settings import Environment
+
+
+@dataclass(frozen=True, slots=True)
+class PinnedModel:
+    """A model that cannot move: equal values give equal weights."""
+
+    name: str  # a hub id with an optional @revision, a folder, or s3://…
+    revision: str  # from `ModelServer.pin`
+    quantize: str | None = None
+    dtype: str | None = None
+
+
+class Answer(NamedTuple):
+    """How a request ended. A body is an OpenAI completion, less the fields that the runner
+    adds: `id`, `created`, `model` and `system_fingerprint`."""
+
+    key: int
+    outcome: dict[str, Any] | RequestFailed
+
+
+class ModelServer(Protocol):
+    """Serves one model at a time, to one thread. Each submitted key is answered exactly once,
+    whatever the engine does, unless it is cancelled first.
+
+    `pin` and `load` raise ModelError or ModelUnavailable. `poll` raises ModelUnavailable when a
+    dead engine cannot be started again; the requests in flight are then forgotten.
+    """
+
+    def pin(self, name: str) -> str:
+        """The commit or digest that `name` stands for now."""
+
+    def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
+        """Make `model` the one served; free if it is already. Nothing may be in flight when the
+        model changes. Raises ModelUnavailable soon after `give_up` turns true."""
+
+    def room(self) -> int:
+        """How many more requests it takes to keep the batch full."""
+
+    def submit(self, key: int, request: Request, seed: int, today: date) -> None:
+        """Start a request. `seed` serves if it has none; `today` is what its template sees."""
+
+    def cancel(self, key: int) -> None:
+        """Forget a request. Harmless if it has ended, or was cancelled before."""
+
+    def poll(self, timeout: float) -> list[Answer]:
+        """The answers that are ready, waiting up to `timeout` seconds for the first."""
+
+    def close(self) -> None:
+        """End the engine at once, and forget all requests."""
