@@ -1,0 +1,105 @@
+"""The unit that every format is cut into, and how JSON text becomes one."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import orjson
+
+from batchmill.jobs.requests.errors import INVALID_JSON, TOO_LARGE, InvalidRequest, printable
+
+MAX_LINE_BYTES = 8 << 20
+MAX_NESTING = 100
+
+
+class InputError(Exception):
+    """The input is refused as a whole. The message is one sentence for the user."""
+
+
+class Item(NamedTuple):
+    """A line, an array's element or a table's row. With an `error`, `value` is whatever could
+    still be read, for the sake of its id."""
+
+    row: int
+    value: Any
+    error: InvalidRequest | None = None
+
+
+def too_large(row: int) -> Item:
+    reason = f"The line is over the limit of {MAX_LINE_BYTES >> 20} MiB; shorten or split it."
+    return Item(row, None, InvalidRequest(reason, code=TOO_LARGE))
+
+
+def parse_item(row: int, text: bytes) -> Item:
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        if text.startswith(codecs.BOM_UTF8):  # where files were joined
+            return parse_item(row, text.lstrip(codecs.BOM_UTF8))
+        return _diagnose(row, text, error)
+    if text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value):
+        return Item(row, value, _too_deep())
+    return Item(row, value)
+
+
+def _too_deep() -> InvalidRequest:
+    reason = f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
+    return InvalidRequest(reason, code=INVALID_JSON)
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The value, then its children, then theirs. Keys count as children."""
+    level = [value]
+    while level:
+        yield level
+        parents, level = level, []
+        for parent in parents:
+            if isinstance(parent, dict):
+                level += [*parent, *parent.values()]
+            elif isinstance(parent, list):
+                level += parent
+
+
+def _is_too_deep(value: Any) -> bool:
+    return any(
+        depth == MAX_NESTING and any(isinstance(child, dict | list) for child in level)
+        for depth, level in enumerate(_levels(value))
+    )
+
+
+def _has_half_pair(value: Any) -> bool:
+    children = (child for level in _levels(value) for child in level)
+    return any(isinstance(child, str) and printable(child) != child for child in children)
+
+
+def _diagnose(row: int, text: bytes, error: orjson.JSONDecodeError) -> Item:
+    """Say why strict parsing failed. A lenient parser often still finds the line's id."""
+    try:
+        value = json.loads(text.decode(errors="surrogateescape"), strict=False)
+    except RecursionError:
+        return Item(row, None, _too_deep())
+    except ValueError:
+        value = None
+
+    try:
+        text.decode()
+    except UnicodeDecodeError as fault:
+        reason = f"Byte {fault.start + 1} of the line is not UTF-8; save the file as UTF-8."
+        return Item(row, value, InvalidRequest(reason, code=INVALID_JSON))
+
+    if isinstance(value, dict) and _has_half_pair(value):
+        fields = value | value["body"] if isinstance(value.get("body"), dict) else value
+        found = (key for key in fields if key != "body" and _has_half_pair([key, fields[key]]))
+        param = next(found, "body")[:64]
+        reason = (
+            f"'{param}' holds half of a surrogate pair (\\ud800 to \\udfff), as when an emoji is "
+            "cut in two; remove or complete it."
+        )
+        return Item(row, value, InvalidRequest(reason, param))
+
+    reason = (
+        f"The line is not valid JSON: {error.msg} at character {error.pos + 1}. "
+        "Write each request as one JSON object."
+    )
+    return Item(row, value, InvalidRequest(reason, code=INVALID_JSON))

@@ -1,0 +1,109 @@
+"""From a file's bytes, compressed or in any Unicode encoding, to chunks of UTF-8."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, Protocol
+
+from batchmill.jobs.inputs.items import InputError
+
+Chunks = Iterator[bytes]
+
+_CHUNK_BYTES = 1 << 18
+
+# Tried in order. With no byte-order mark, the zeros among the first letters give it away.
+_WIDE_ENCODINGS = {
+    "utf-32-le": re.compile(rb"\xff\xfe\0\0|(?:[^\0]\0\0\0){2}"),
+    "utf-32-be": re.compile(rb"\0\0\xfe\xff|(?:\0\0\0[^\0]){2}"),
+    "utf-16-le": re.compile(rb"\xff\xfe|(?:[^\0]\0){3}"),
+    "utf-16-be": re.compile(rb"\xfe\xff|(?:\0[^\0]){3}"),
+}
+_OTHER_FORMATS = {
+    "a zip archive or an Excel workbook": re.compile(rb"PK\x03\x04"),
+    "an old Office document": re.compile(rb"\xd0\xcf\x11\xe0"),
+    "a Parquet file": re.compile(rb"PAR1\x15"),
+    "a PDF": re.compile(rb"%PDF-"),
+    "a tar archive": re.compile(rb".{257}ustar(?:\x0000|  \0)", re.DOTALL),
+    "compressed with bzip2": re.compile(rb"BZh\d1AY"),
+    "compressed with xz": re.compile(rb"\xfd7zXZ"),
+    "compressed with zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+}
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class _ChunkStream(io.RawIOBase):
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
+
+
+def as_file(chunks: Chunks) -> io.BufferedReader:
+    return io.BufferedReader(_ChunkStream(chunks), _CHUNK_BYTES)
+
+
+def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
+    """The first `size` bytes, or all if there are fewer, and the chunks from their start again."""
+    taken = bytearray()
+    while len(taken) < size and (chunk := next(chunks, None)) is not None:
+        taken += chunk
+    return bytes(taken[:size]), chain([bytes(taken)], chunks)
+
+
+def utf8_chunks(stream: Readable) -> Chunks:
+    """The stream's text with no byte-order mark. Bytes that are not UTF-8 pass through, so that
+    they fail their own line and no other."""
+    head, chunks = peek(_chunks_of(stream), 512)
+    for _ in range(2):  # some uploaders compress a .gz again
+        if head.startswith(b"\x1f\x8b"):
+            head, chunks = peek(_gunzip(chunks), 512)
+    for kind, magic in _OTHER_FORMATS.items():
+        if magic.match(head):
+            raise InputError(f"it is {kind}; give JSONL, JSON, CSV or TSV, plain or gzipped.")
+    for encoding, start in _WIDE_ENCODINGS.items():
+        if start.match(head):
+            head, chunks = peek(_transcode(chunks, encoding), 512)
+            break
+    if head.startswith(codecs.BOM_UTF8):
+        return chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+    return chunks
+
+
+def _chunks_of(stream: Readable) -> Chunks:
+    while chunk := stream.read(_CHUNK_BYTES):
+        yield chunk
+
+
+def _gunzip(chunks: Chunks) -> Chunks:
+    try:
+        yield from _chunks_of(gzip.GzipFile(fileobj=as_file(chunks)))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"its gzip data is damaged or cut short ({error}).") from None
+
+
+def _transcode(chunks: Chunks, encoding: str) -> Chunks:
+    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    try:
+        for chunk in chunks:
+            yield decoder.decode(chunk).encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        reason = f"it starts as {encoding.upper()} but is not ({error.reason}); save it as UTF-8."
+        raise InputError(reason) from None

@@ -1,0 +1,147 @@
+"""CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import NamedTuple
+
+from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
+from batchmill.jobs.inputs.streams import Chunks, as_file, peek
+from batchmill.jobs.inputs.templates import columns_named
+from batchmill.jobs.requests.errors import InvalidRequest, printable, shown, suggestion
+
+_HEAD_BYTES = 1 << 18
+_TITLE_ROWS = 30  # how far down the header is looked for
+_MAX_ROW_LINES = 20_000
+
+
+class _Header(NamedTuple):
+    row: int
+    names: list[str]
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+
+
+class _Rows:
+    """A table's rows. One with an unclosed quote fails alone: the lines it took are read again."""
+
+    def __init__(self, chunks: Chunks, delimiter: str, padded: bool = False) -> None:
+        self._text = io.TextIOWrapper(as_file(chunks), "utf-8", "surrogateescape")
+        self._delimiter = delimiter
+        self._padded = padded
+        self._again: deque[str] = deque()
+        self._taken: list[str] = []
+
+    def __iter__(self) -> Iterator[Item]:
+        for row in count(1):
+            self._taken = []
+            reader = csv.reader(
+                self._lines(), delimiter=self._delimiter, skipinitialspace=self._padded, strict=True
+            )
+            try:
+                cells = next(reader, None)
+            except csv.Error:
+                cells = None
+            if cells is not None:
+                yield Item(row, cells)
+            elif not self._taken:
+                return
+            else:
+                self._again.extendleft(reversed(self._taken[1:]))
+                yield self._broken(row, self._taken[0])
+
+    def _broken(self, row: int, line: str) -> Item:
+        if len(line) > MAX_LINE_BYTES:
+            return too_large(row)
+        if self._delimiter == "\t":  # plain TSV has no quoting
+            return Item(row, line.rstrip("\n").split("\t"))
+        reason = 'A quoted cell is not closed properly; write a quote inside a cell as "".'
+        return Item(row, None, InvalidRequest(reason))
+
+    def _lines(self) -> Iterator[str]:
+        size = 0
+        while len(self._taken) < _MAX_ROW_LINES:
+            line = self._again.popleft() if self._again else self._next_line()
+            if not line:
+                return
+            self._taken.append(line)
+            if (size := size + len(line)) > MAX_LINE_BYTES:
+                return
+            yield line
+
+    def _next_line(self) -> str:
+        line = rest = self._text.readline(MAX_LINE_BYTES + 1)
+        while len(rest) > MAX_LINE_BYTES and not rest.endswith("\n"):
+            rest = self._text.readline(MAX_LINE_BYTES + 1)
+        return line
+
+
+def table_items(chunks: Chunks, wanted: Sequence[str], prefer_tabs: bool) -> Iterator[Item]:
+    """Rows as dicts of text, numbered as a spreadsheet would. The header is the first row that
+    names all the `wanted` columns, which also settles the delimiter."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    head, chunks = peek(chunks, _HEAD_BYTES)
+    if not head.strip():
+        return
+    header = _find_header(head, wanted, "\t,;|" if prefer_tabs else ",\t;|")
+    for item in islice(_Rows(chunks, header.delimiter, header.padded), header.row, None):
+        if item.error:
+            yield item
+        elif "".join(item.value).strip() and not _repeats(header, item.value):
+            yield _named(header, item)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().removeprefix("\ufeff") for cell in cells]
+
+
+def _repeats(header: _Header, cells: list[str]) -> bool:
+    """Whether this is the header again, where two files were joined."""
+    return len(cells) > 1 and header.names[0] in cells[0] and _names(cells) == header.names
+
+
+def _named(header: _Header, item: Item) -> Item:
+    cells, width = item.value, len(header.names)
+    row = dict(zip(header.names, cells, strict=False))
+    if printable(text := "".join(cells)) != text:
+        return Item(item.row, row, InvalidRequest("The row is not UTF-8; save the file as UTF-8."))
+    if "".join(cells[width:]).strip():
+        reason = (
+            f"The row has {len(cells)} cells but the header has {width}; "
+            f"put quotes around any cell that holds {header.delimiter!r}."
+        )
+        return Item(item.row, row, InvalidRequest(reason))
+    return Item(item.row, row)
+
+
+def _find_header(head: bytes, wanted: Sequence[str], delimiters: str) -> _Header:
+    if declared := re.match(rb'"?sep=([,;|\t])', head):  # Excel's hint
+        delimiters = declared[1].decode()
+    candidates = [
+        _Header(item.row, _names(item.value), delimiter, _is_padded(item.value))
+        for delimiter in delimiters
+        for item in islice(_Rows(iter([head]), delimiter), bool(declared), _TITLE_ROWS)
+        if not item.error and "".join(item.value).strip()
+    ]
+    if not candidates:
+        raise InputError("it has no header row that names the columns.")
+
+    def missing(header: _Header) -> list[str]:
+        return [name for name in wanted if not columns_named(name, header.names)]
+
+    header = min(candidates, key=lambda each: (len(missing(each)), each.row, -len(each.names)))
+    if absent := missing(header):
+        hint = suggestion(absent[0], header.names)
+        listed = ", ".join(map(shown, header.names[:20]))
+        raise InputError(f"it has no column {shown(absent[0])}, only {listed}.{hint}")
+    for name in wanted:
+        if len(columns_named(name, header.names)) > 1:
+            raise InputError(f"more than one column is called {shown(name)}; rename the others.")
+    return header
+
+
+def _is_padded(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])

@@ -1,0 +1,119 @@
+"""A conversation: its messages, and the tools that the model may call."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
+from batchmill.jobs.requests.fields import Fields
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _only_functions(given: Any) -> Any:
+    if isinstance(given, dict) and given.get("type") not in (None, "function"):
+        reason = f"is of type {shown(given['type'])}; only 'function' is supported."
+        raise refusal(reason, UNSUPPORTED)
+    return given
+
+
+class CalledFunction(Fields):
+    HARMLESS = frozenset({"parsed_arguments"})
+
+    name: Name
+    arguments: Any = "{}"  # JSON text, as OpenAI has it, or the object itself
+
+
+class ToolCall(Fields):
+    HARMLESS = frozenset({"type", "index"})
+
+    id: str | None = None
+    function: CalledFunction
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str):
+        raise refusal('has a part with no type; write {"type": "text", "text": "…"}.')
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        raise refusal(f"has a part of type {shown(kind)}; only text is supported.", UNSUPPORTED)
+    text = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(text, str):
+        raise refusal("has a text part whose 'text' is not a string.")
+    return text
+
+
+def _join_parts(content: Any) -> Any:
+    return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+
+class Message(Fields):
+    HARMLESS = frozenset({"annotations", "cache_control"})
+    NEUTRAL = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_join_parts)] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Annotated[ToolCall, BeforeValidator(_only_functions)]] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role != "assistant":
+            if self.content is None:
+                raise field_refusal("content", "is required.")
+            if self.tool_calls:
+                raise field_refusal("tool_calls", "belongs in an assistant's message.")
+        return self
+
+
+class Function(Fields):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class _Tool(Fields):
+    HARMLESS = frozenset({"type", "cache_control"})
+
+    function: Function
+
+
+def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    _Tool.model_validate(_only_functions(tool))
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    if tool.get("type") is None:
+        return {"type": "function", "function": function}
+    return {key: function if key == "function" else tool[key] for key in tool if key in _SHOWN}
+
+
+_SHOWN = ("type", "function")
+
+# A tool stays a dict: templates print it, so the order of its keys is part of the prompt.
+Tool = Annotated[dict[str, Any], AfterValidator(_check_tool)]
+
+
+class _FunctionName(Fields):
+    name: Name
+
+
+class ToolChoice(Fields):
+    type: Literal["none", "auto", "required", "function"] = "function"
+    function: _FunctionName | None = None
+
+    @staticmethod
+    def from_json(given: Any) -> Any:
+        if given in ("none", "auto", "required"):
+            return {"type": given}
+        if isinstance(_only_functions(given), dict) and given.get("function") is not None:
+            return given
+        raise refusal(
+            "should be 'none', 'auto', 'required' or "
+            f'{{"type": "function", "function": {{"name": "…"}}}}, not {shown(given)}.'
+        )
