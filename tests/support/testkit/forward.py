@@ -1,0 +1,57 @@
+"""Runs a loaded model with no engine around it, and the same model in transformers."""
+
+import torch
+
+from batchmill.kernels.interface import BLOCK_TOKENS, Batch
+
+
+def random_tokens(count, seed=0, below=256):
+    return torch.randint(below, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def logits_of(model, prompts, chunk=None):
+    """Each prompt's logits [length, V], from steps that take `chunk` tokens of every prompt."""
+    device = model.embeddings.device
+    longest = max(map(len, prompts))
+    blocks = -(-longest // BLOCK_TOKENS)
+    caches = model.new_caches(blocks * len(prompts))
+    results = [[] for _ in prompts]
+
+    def ints(values):
+        return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+    for start in range(0, longest, chunk or longest):
+        pieces = {i: p[start : start + (chunk or longest)] for i, p in enumerate(prompts)}
+        pieces = {i: piece for i, piece in pieces.items() if piece}
+        lengths = [len(piece) for piece in pieces.values()]
+        batch = Batch(
+            positions=ints(start + offset for length in lengths for offset in range(length)),
+            sequence_of_row=ints(s for s, length in enumerate(lengths) for _ in range(length)),
+            first_rows=ints(sum(lengths[:s]) for s in range(len(lengths) + 1)),
+            block_tables=ints(list(range(i * blocks, (i + 1) * blocks)) for i in pieces),
+        )
+        tokens = ints(token for piece in pieces.values() for token in piece)
+        logits = model.logits(model.forward(tokens, batch, caches, ints(range(len(tokens)))))
+        for i, rows in zip(pieces, logits.cpu().split(lengths), strict=True):
+            results[i].append(rows)
+    return [torch.cat(rows) for rows in results]
+
+
+def prompt_logprobs(logits, prompt):
+    """Of each token but the first."""
+    return logits[:-1].log_softmax(-1).gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
+
+
+def transformers_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+@torch.no_grad()
+def transformers_logits(folder, prompt):
+    return transformers_model(folder)(torch.tensor([prompt])).logits[0]

@@ -1,0 +1,95 @@
+"""A linear layer as read from a checkpoint, and lossless ways to cut and join weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
+
+
+class Side(NamedTuple):
+    """One side of a QuIP# layer: a factor for each value, and the rotation R ⊗ H of them all."""
+
+    factors: Tensor  # float32 [n]
+    rotation: Tensor  # R, float32 [r, r]
+    size: int  # of R ⊗ H; n, or n padded with zeros
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    weight: Weight
+    bias: Tensor | None = None
+    sides: tuple[Side, Side] | None = None  # QuIP#: the input's, then the output's
+    # Groups formed out of order (act-order) are shared among ranks whole. Such a share reads these
+    # inputs of the full layer, rather than a run of them.
+    scattered_inputs: Tensor | None = None
+
+
+def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
+    zeros = weight.zeros
+    return replace(
+        weight,
+        codes=weight.codes[rows].contiguous(),
+        scales=None if weight.scales is None else weight.scales[rows].contiguous(),
+        zeros=zeros if isinstance(zeros, int) else zeros[rows].contiguous(),
+    )
+
+
+def take_codes(codes: Tensor, bits: int, columns: slice | Tensor) -> Tensor:
+    values = unpack_bits(codes, bits, codes.shape[1] * 8 // bits)
+    return pack_bits(values[:, columns], bits)
+
+
+def take_groups(table: Tensor, group_size: int, columns: range) -> tuple[Tensor, int]:
+    """The scales or zero points of a run of columns, and their group size.
+
+    A run that starts inside a group gets smaller groups, which repeat their values.
+    """
+    if columns.start // group_size == columns[-1] // group_size:
+        size = len(columns)
+    else:
+        size = math.gcd(group_size, columns.start)
+    firsts = torch.arange(columns.start, columns.stop, size, device=table.device)
+    return table[:, firsts // group_size], size
+
+
+def can_stack(matrices: Sequence[Matrix]) -> bool:
+    first = matrices[0].weight
+
+    def same_order(other: Tensor | None) -> bool:
+        return first.order is None or other is None or torch.equal(first.order, other)
+
+    return all(
+        matrix.sides is None
+        and matrix.weight.format == first.format
+        and same_order(matrix.weight.order)
+        for matrix in matrices
+    )
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix with the outputs of them all, if `can_stack`."""
+    if len(matrices) == 1:
+        return matrices[0]
+    weights = [matrix.weight for matrix in matrices]
+    parts = {
+        name: torch.cat([getattr(weight, name) for weight in weights])
+        for name in ("codes", "scales", "zeros")
+        if torch.is_tensor(getattr(weights[0], name))
+    }
+    weight = replace(weights[0], **parts)  # type: ignore[arg-type]
+    if all(matrix.bias is None for matrix in matrices):
+        return Matrix(weight)
+    biases = [
+        torch.zeros(m.weight.outputs, device=weight.codes.device) if m.bias is None else m.bias
+        for m in matrices
+    ]
+    return Matrix(weight, torch.cat(biases))
+
+
+def is_plain(matrix: Matrix) -> bool:
+    return matrix.weight.encoding is Encoding.FLOAT
