@@ -1,0 +1,105 @@
+"""A chat request's messages as the text that its model was trained on."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import date
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from batchmill.jobs.requests import ChatRequest
+from batchmill.jobs.requests.messages import Message, ToolCall
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.models.chat_template import ChatTemplate, TemplateRefused, load_chat_template
+from batchmill.worker.models.errors import ModelError
+from batchmill.worker.models.tokenizer import Tokenizer
+
+_END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
+_KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
+
+
+class Conversations:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        # Loaded when first needed: a broken template does not stop plain completions.
+        self._template = cache(partial(load_chat_template, folder, tokenizer))
+
+    def template_for(self, request: ChatRequest) -> ChatTemplate:
+        try:
+            template = self._template(bool(request.tools))
+        except ModelError as error:
+            raise RequestFailed(error.code, str(error), "model") from None
+        if template is None:
+            reason = "This model has no chat template; send a 'prompt' to /v1/completions."
+            raise RequestFailed("invalid_request", reason, "messages")
+        return template
+
+    def render(self, request: ChatRequest, today: date) -> str:
+        template = self.template_for(request)
+        messages = [_plain(message, template) for message in request.messages]
+        last_words = messages[-1]["content"]
+        if request.continue_final_message:
+            messages[-1]["content"] += _END_MARK + " "
+        try:
+            text = template.render(messages, today, _variables(request, template))
+        except TemplateRefused as error:
+            reason = f"The model's chat template refuses these messages: {error}"
+            raise RequestFailed("invalid_request", reason, "messages") from None
+        if not request.continue_final_message:
+            return text
+
+        prompt, mark, rest = text.rpartition(_END_MARK)
+        if not mark or last_words.strip() not in prompt:
+            reason = "The model's chat template rewrites the last message, so it cannot go on."
+            raise RequestFailed("invalid_request", reason, "continue_final_message")
+        return prompt if rest.startswith(" ") else prompt.rstrip()  # as the template would trim
+
+
+def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
+    variables: dict[str, Any] = {"tools": request.tools} if request.tools else {}
+    for name in ("documents", "reasoning_effort"):
+        if value := getattr(request, name):
+            if name not in template.variables:
+                reason = f"This model's chat template has no use for '{name}'; remove it."
+                raise RequestFailed("unsupported_parameter", reason, name)
+            variables[name] = value
+    if request.continue_final_message or request.add_generation_prompt is False:
+        variables["add_generation_prompt"] = False
+
+    extra = request.chat_template_kwargs or {}
+    if taken := extra.keys() & {"messages", "chat_template", "continue_final_message", *variables}:
+        reason = f"'chat_template_kwargs' cannot set '{min(taken)}', a field of the request."
+        raise RequestFailed("invalid_request", reason, "chat_template_kwargs")
+    return variables | {name: value for name, value in extra.items() if value is not None}
+
+
+def _plain(message: Message, template: ChatTemplate) -> dict[str, Any]:
+    role = message.role
+    if role == "developer" and not _KNOWS_DEVELOPER.search(template.source):
+        role = "system"
+    plain: dict[str, Any] = {"role": role, "content": message.content or message.refusal or ""}
+    if message.name is not None:
+        plain["name"] = message.name
+    if message.tool_call_id is not None:
+        plain["tool_call_id"] = message.tool_call_id
+    if reasoning := message.reasoning_content or message.reasoning:
+        plain |= {"reasoning_content": reasoning, "thinking": reasoning}
+
+    calls = [_plain_call(call) for call in message.tool_calls or ()]
+    if calls and "tool_calls" in template.source:
+        plain["tool_calls"] = calls
+    elif calls:  # the template would drop them, and leave the tools' replies unexplained
+        written = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+        plain["content"] = "\n".join(filter(None, [plain["content"], *written]))
+    return plain
+
+
+def _plain_call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):  # templates expect the object, and would quote a string again
+        with suppress(orjson.JSONDecodeError):
+            arguments = orjson.loads(arguments)
+    function = {"name": call.function.name, "arguments": arguments}
+    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}

@@ -1,0 +1,103 @@
+"""A request's format and tools as one llguidance grammar, checked before the engine sees it."""
+
+import json
+from functools import lru_cache
+from typing import Any, Literal
+
+from batchmill.jobs.requests.formats import AnswerFormat
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.frontend.tools import CLOSE, OPEN, ToolUse
+
+# One optional space after a comma or colon and no other: given more, a model may never stop.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+_Syntax = Literal["json", "regex", "choice", "grammar", "lark"]
+
+
+def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | None:
+    """A forced call leaves no answer, so there the answer's format has nothing to bind."""
+    if tools and tools.mode == "function":
+        return _compile("json", _arguments(tools.functions[0]), "tools")
+    if tools and tools.mode == "required":
+        return _compile("lark", "start: calls\n" + _calls(tools), "tools")
+    if answer is None:
+        is_strict = tools and any(function.get("strict") for function in tools.functions)
+        return _compile("lark", _words_then_calls(tools), "tools") if tools and is_strict else None
+
+    if answer.kind == "json":
+        grammar = _compile("json", schema := _schema(answer.value), answer.param)
+        if tools is None:
+            return grammar
+        return _compile("lark", f"start: calls | %json {schema}\n{_calls(tools)}", "tools")
+    if tools:
+        reason = f"'{answer.param}' rules out calling the 'tools'; remove one of them."
+        raise RequestFailed("unsupported_parameter", reason, answer.param)
+    text = _literal(answer.value) if answer.kind == "choice" else answer.value
+    return _compile(answer.kind, text, answer.param)
+
+
+@lru_cache(maxsize=32)
+def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
+    """The grammar, and why it cannot be enforced if it cannot."""
+    from llguidance import LLMatcher, grammar_from
+
+    try:
+        grammar = grammar_from(syntax, text)
+    except ValueError as error:
+        return "", str(error)
+    return grammar, LLMatcher.validate_grammar(grammar)
+
+
+def _compile(syntax: _Syntax, text: str, param: str) -> str:
+    grammar, problem = _attempt(syntax, text)
+    if problem:
+        cause = " ".join(problem.partition(" Enable '")[0].split())[:300].rstrip(".")
+        reason = f"'{param}' cannot be enforced: {cause}. Correct or simplify it."
+        raise RequestFailed("invalid_request", reason, param)
+    return grammar
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _schema(schema: dict[str, Any]) -> str:
+    return _literal(schema | {"x-guidance": _LAYOUT})
+
+
+def _arguments(function: dict[str, Any]) -> str:
+    return _schema({"type": "object"} | (function.get("parameters") or _NO_PARAMETERS))
+
+
+def _tag(tools: ToolUse, tag: str) -> str:
+    token = tools.tags[tag]
+    return _literal(tag) if token is None else f"<[{token}]>"
+
+
+def _calls(tools: ToolUse) -> str:
+    """The rules `calls`, `call` and `after_tag`, in the layout that the template teaches."""
+    functions = " | ".join(
+        _literal(f'{{"name": {_literal(function["name"])}, "arguments": ')
+        + f' %json {_arguments(function)} "}}"'
+        for function in tools.functions
+    )
+    rules = ['calls: call ("\\n" call)*' if tools.parallel else "calls: call"]
+    if tools.tags:
+        rules.append(f"call: {_tag(tools, OPEN)} after_tag")
+        rules.append(f'after_tag: "\\n" ({functions}) "\\n" {_tag(tools, CLOSE)}')
+    else:
+        rules.append(f"call: {functions}")
+    return "\n".join(rules)
+
+
+def _words_then_calls(tools: ToolUse) -> str:
+    """Any text, but once the model opens a call it must make a valid one."""
+    lazy = "[lazy]" if tools.tags[OPEN] is None else ""  # text would otherwise run over the tag
+    more = '("\\n" calls)?' if tools.parallel else ""
+    rules = [
+        f"start: WORDS | opening after_tag {more}",
+        f"opening{lazy}: WORDS {_tag(tools, OPEN)}",
+        r"WORDS: /(.|\n)*/",
+    ]
+    return "\n".join([*rules, _calls(tools)])

@@ -1,0 +1,86 @@
+"""A model's chat template, rendered as transformers renders it, but on a date that is given."""
+
+import json
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchmill.worker.models.errors import ModelError
+from batchmill.worker.models.tokenizer import Tokenizer, read_settings
+
+
+class TemplateRefused(Exception):
+    """The template rejects this conversation, or fails on it."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **rest: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        del environment.globals["lipsum"], environment.filters["random"]  # prompts must repeat
+        try:
+            tree = environment.parse(source)
+            self.variables = meta.find_undeclared_variables(tree)
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise ModelError(f"The model's chat template is broken: {error.message}.") from None
+        self.source = source
+        self._named_tokens = named_tokens
+
+    def render(self, messages: list[dict[str, Any]], today: date, variables: dict[str, Any]) -> str:
+        """The prompt, with every special token written out: tokenize it without adding any."""
+        given = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
+        fixed = {"messages": messages, "strftime_now": today.strftime}
+        try:
+            return self._template.render({**self._named_tokens, **given, **fixed})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateRefused(str(error)[:500] or type(error).__name__) from None
+
+
+def load_chat_template(folder: Path, tokenizer: Tokenizer, tools: bool) -> ChatTemplate | None:
+    """The model's template, if it has one. Some have another for conversations with `tools`."""
+    listed = tokenizer.settings.get("chat_template")
+    listed = listed or read_settings(folder / "chat_template.json").get("chat_template") or {}
+    try:
+        if isinstance(listed, list):
+            listed = {entry["name"]: entry["template"] for entry in listed}
+        sources = {"default": listed} if isinstance(listed, str) else dict(listed)
+        for name, file in (
+            ("default", folder / "chat_template.jinja"),
+            ("tool_use", folder / "additional_chat_templates" / "tool_use.jinja"),
+        ):
+            if file.is_file():
+                sources[name] = file.read_text(encoding="utf-8-sig")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"The model's chat template cannot be read: {error!r}.") from None
+    source = (tools and sources.get("tool_use")) or sources.get("default")
+    return ChatTemplate(source, tokenizer.named_tokens) if isinstance(source, str) else None
