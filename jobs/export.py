@@ -1,0 +1,76 @@
+"""A job's records as one table, safe to open in a spreadsheet."""
+
+import csv
+import heapq
+import re
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import Any, TextIO
+
+import orjson
+
+COLUMNS = (
+    "line",
+    "custom_id",
+    "answer",
+    "finish_reason",
+    "error_code",
+    "error",
+    "prompt_tokens",
+    "completion_tokens",
+    "other_answers",
+    "source_file",
+    "source_row",
+)
+
+# What a spreadsheet may take for a formula: these signs, in full width too, after any blanks.
+_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
+
+
+def write_csv(results: Iterable[bytes], failures: Iterable[bytes], out: TextIO) -> None:
+    """One row for each line of output.jsonl and errors.jsonl, in input order. Open `out` as UTF-8
+    with `newline=""`."""
+    out.write("\ufeff")  # without it Excel reads a local code page
+    csv.writer(out).writerow(COLUMNS)
+    writer = csv.DictWriter(out, COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
+    for record in heapq.merge(_records(results), _records(failures), key=itemgetter("line")):
+        writer.writerow({column: _as_text(cell) for column, cell in _cells(record).items()})
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    return (orjson.loads(line) for line in lines if line.strip())
+
+
+def _cells(record: dict[str, Any]) -> dict[str, Any]:
+    cells = {"line": record["line"], "custom_id": record["custom_id"]}
+    if source := record.get("source"):
+        cells |= {"source_file": source["file"], "source_row": source["row"]}
+    if error := record["error"]:
+        return cells | {"error_code": error["code"], "error": error["message"]}
+
+    body = record["response"]["body"]
+    answer, *others = map(_answer, body["choices"])
+    return cells | {
+        "answer": answer,
+        "finish_reason": body["choices"][0]["finish_reason"],
+        "prompt_tokens": body["usage"]["prompt_tokens"],
+        "completion_tokens": body["usage"]["completion_tokens"],
+        "other_answers": orjson.dumps(others).decode() if others else None,
+    }
+
+
+def _answer(choice: dict[str, Any]) -> str:
+    if "text" in choice:
+        return str(choice["text"])
+    message = choice["message"]
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    parts = [message["content"], orjson.dumps(calls).decode() if calls else None]
+    return "\n".join(filter(None, parts))
+
+
+def _as_text(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    is_formula = _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell)
+    return ("'" if is_formula else "") + cell.replace("\0", "\ufffd")
