@@ -1,0 +1,121 @@
+"""What start-up, sampling, the services, a busy neighbour and size cost Batchmill on chat."""
+
+import sys
+from functools import cached_property
+
+import ours
+import through_services
+from processes import background
+from report import Report, add_choices, argument_parser, verdict
+from workloads import WORKLOADS, model_folder
+
+_INT8 = ours.PRECISIONS["int8"]
+_SHARDS = 4
+_POOL_MB = 1024
+_MOST_QUESTIONS = 1000  # all that the workload has
+_SPIN = "import os\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\nwhile True: pass"
+
+
+class Costs:
+    """Each check is a method that adds its rows to the report."""
+
+    def __init__(self, report, scale):
+        self.report = report
+        self.chat = WORKLOADS["chat"].scaled(scale)
+        self.lines = self.chat.lines()
+        model_folder(self.chat.model)
+
+    @cached_property
+    def baseline(self):
+        return self._run("greedy int8", self.lines, *_INT8, watch_memory=True)
+
+    def start(self):
+        line = ours.one_line(self.chat.model)
+        for precision in ("default", "int8", "int4"):
+            options = ours.PRECISIONS[precision]
+            first, again = (self._run(f"one line {precision} {n}", line, *options) for n in (1, 2))
+            measured = f"{again.wall_seconds:.1f} s (the run before: {first.wall_seconds:.1f} s)"
+            self._row(f"a one-line job, {precision}", measured, "4 s", again.wall_seconds <= 4)
+
+    def memory(self):
+        peak = self.baseline.peak_bytes / 1e9
+        self._row("peak memory of all processes, int8", f"{peak:.2f} GB", "1.5 GB", peak < 1.5)
+
+    def sampling(self):
+        sampled = {"temperature": 0.8, "top_p": 0.95}
+        lines = [{**line, "body": {**line["body"], **sampled}} for line in self.lines]
+        job = self._run("sampling", lines, *_INT8)
+        self._slowdown("temperature 0.8 and top_p 0.95, over greedy", job, 1.10)
+
+    def int4(self):
+        job = self._run("int4", self.lines, *ours.PRECISIONS["int4"])
+        self._slowdown("int4, over int8", job, 1.0)
+
+    def services(self):
+        shard_size = -(-len(self.lines) // _SHARDS)
+        job = through_services.submit(self.lines, *_INT8, "--shard-size", shard_size)
+        self.report.record("services", job.figures())
+        self._slowdown(f"Redis, Celery and S3 in {_SHARDS} shards, over `run`", job, 1.05)
+        pairs = zip(job.bodies, self.baseline.bodies, strict=True)
+        equal = sum(first["choices"] == second["choices"] for first, second in pairs)
+        what = "answers read by boto3 that equal those of `run`"
+        self._row(what, str(equal), str(len(self.lines)), equal == len(self.lines))
+
+    def neighbour(self):
+        alone = self.baseline
+        with background([sys.executable, "-c", _SPIN]):
+            job = ours.run(self.lines, *_INT8)
+        self.report.record("neighbour", job.figures())
+        kept = alone.seconds / job.seconds
+        measured = f"{kept:.0%} ({job.seconds:.1f} s against {alone.seconds:.1f} s)"
+        self._row("speed kept with one core taken", measured, "at least 40%", kept >= 0.4)
+
+    def tenfold(self):
+        few = min(len(self.lines), _MOST_QUESTIONS // 10)
+        lines = self.chat.scaled(10 * few / len(self.lines)).lines()
+        options = (*_INT8, "--kv-cache-mb", _POOL_MB)
+        small, large = (
+            self._run(f"{count} requests", lines[:count], *options, watch_memory=True)
+            for count in (few, 10 * few)
+        )
+        what = f"{10 * few} requests, over {few}"
+        tokens = large.tokens("completion") / small.tokens("completion")
+        self._slowdown(f"{what} ({tokens:.1f}x the output)", large, 10, against=small)
+        growth_mb = (large.peak_bytes - small.peak_bytes) / 2**20
+        measured = f"{growth_mb:+.0f} MiB ({large.peak_bytes / 1e9:.2f} GB in all)"
+        self._row(f"{what}: memory", measured, f"the pool, {_POOL_MB} MiB", growth_mb <= _POOL_MB)
+
+    def _run(self, name, lines, *options, watch_memory=False):
+        job = ours.run(lines, *options, watch_memory=watch_memory)
+        self.report.record(name, job.figures())
+        self.report.warn_if_disturbed(name, job.foreign_cores)
+        return job
+
+    def _slowdown(self, what, job, most, against=None):
+        base = (against or self.baseline).seconds
+        measured = f"{job.seconds / base:.2f}x ({job.seconds:.1f} s against {base:.1f} s)"
+        self._row(what, measured, f"at most {most:.2f}x", job.seconds / base <= most)
+
+    def _row(self, what, measured, target, met):
+        self.report.add_row(
+            {"check": what, "measured": measured, "target": target, "result": verdict(met)}
+        )
+
+
+CHECKS = ("start", "memory", "sampling", "int4", "services", "neighbour", "tenfold")
+
+
+def main():
+    parser = argument_parser(__doc__, "costs")
+    add_choices(parser, "--checks", CHECKS)
+    parser.add_argument("--scale", type=float, default=1, help="the share of the questions to ask")
+    arguments = parser.parse_args()
+    with Report(arguments.report, arguments.scale) as report:
+        costs = Costs(report, arguments.scale)
+        for check in arguments.checks:
+            with report.attempt(check):
+                getattr(costs, check)()
+
+
+if __name__ == "__main__":
+    main()
