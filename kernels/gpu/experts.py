@@ -1,0 +1,117 @@
+"""Routing tokens to experts, sorting them by expert, and summing what the experts return."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchmill.kernels.gpu.launch import INFINITY, launch
+from batchmill.kernels.gpu.rows import columns_for, program_rows
+from batchmill.kernels.gpu.tiles import Card
+
+SORTED_AT_ONCE = 2048
+
+
+def sort_pairs(expert_of_pair: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs' numbers in order of expert, and where each expert's begin: int32 [experts + 1]."""
+    sorted_pairs = torch.empty_like(expert_of_pair)
+    first_pairs = expert_of_pair.new_empty(experts + 1)
+    arguments = (expert_of_pair, sorted_pairs, first_pairs, len(expert_of_pair), SORTED_AT_ONCE)
+    launch(_sort_kernel, (experts,), *arguments, num_warps=8)
+    return sorted_pairs, first_pairs
+
+
+class TritonMixer:
+    def __init__(self, slots: int, renormalize: bool, card: Card) -> None:
+        self._slots = slots
+        self._renormalize = renormalize
+        self._card = card
+
+    def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        rows, experts = logits.shape
+        chosen = logits.new_empty(rows, self._slots, dtype=torch.int32)
+        shares = logits.new_empty(rows, self._slots)
+        launch(
+            _route_kernel,
+            (triton.cdiv(rows, self._card.vectors),),
+            *(logits.contiguous(), chosen, shares, rows, experts, self._slots),
+            RENORMALIZE=self._renormalize,
+            ROWS=self._card.vectors,
+            EXPERTS=triton.next_power_of_2(experts),
+        )
+        return chosen, shares
+
+    def add_to(self, residual: Tensor, outputs: Tensor, shares: Tensor, scale: float = 1.0) -> None:
+        rows, width = residual.shape
+        columns = columns_for(self._card, width)
+        launch(
+            _mix_kernel,
+            (triton.cdiv(rows, self._card.rows), triton.cdiv(width, columns)),
+            *(residual, outputs.contiguous(), shares.contiguous(), rows, width, float(scale)),
+            SLOTS=self._slots,
+            ROWS=self._card.rows,
+            COLUMNS=columns,
+            num_warps=8,
+        )
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _sort_kernel(expert_of_pair, sorted_pairs, first_pairs, pairs, PAIRS: tl.constexpr):
+    """Each expert's program counts the pairs of those before it, then writes its own after them."""
+    expert = tl.program_id(0)
+    earlier = tl.full((PAIRS,), 0, tl.int32)
+    for start in range(0, pairs, PAIRS):
+        pair = start + tl.arange(0, PAIRS)
+        choice = tl.load(expert_of_pair + pair, mask=pair < pairs, other=expert)
+        earlier += (choice < expert).to(tl.int32)
+    end = tl.sum(earlier, 0)
+    for start in range(0, pairs, PAIRS):
+        pair = start + tl.arange(0, PAIRS)
+        mine = tl.load(expert_of_pair + pair, mask=pair < pairs, other=-1) == expert
+        tl.store(sorted_pairs + end + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mask=mine)
+        end += tl.sum(mine.to(tl.int32), 0)
+    tl.store(first_pairs, 0, mask=expert == 0)
+    tl.store(first_pairs + expert + 1, end)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _route_kernel(
+    logits, chosen, shares, rows, experts, slots,
+    RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
+):  # fmt: skip
+    row, real = program_rows(rows, ROWS)
+    expert = tl.arange(0, EXPERTS)[None, :]
+    exists = expert < experts
+    values = tl.load(logits + row * experts + expert, mask=real & exists, other=0.0)
+    finite = tl.min((tl.abs(values) < INFINITY).to(tl.int32), 1, keep_dims=True) == 1
+    values = tl.where(exists, tl.where(finite, values, 0.0), -INFINITY)
+    odds = tl.exp(values - tl.max(values, 1, keep_dims=True))
+
+    slot = tl.full((ROWS, EXPERTS), -1, tl.int32)
+    for turn in range(slots):
+        tied = values == tl.max(values, 1, keep_dims=True)
+        taken = expert == tl.min(tl.where(tied, expert, EXPERTS), 1, keep_dims=True)
+        slot = tl.where(taken, turn, slot)
+        values = tl.where(taken, -INFINITY, values)
+    if RENORMALIZE:
+        odds = tl.where(slot >= 0, odds, 0.0)
+    share = tl.where(finite, odds / tl.sum(odds, 1, keep_dims=True), float("nan"))
+    tl.store(chosen + row * slots + slot, expert, mask=real & (slot >= 0))
+    tl.store(shares + row * slots + slot, share, mask=real & (slot >= 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _mix_kernel(
+    residual, outputs, shares, rows, width, scale,
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, real = program_rows(rows, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (column < width)
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = row * SLOTS + slot
+        output = tl.load(outputs + pair * width + column, mask=inside).to(tl.float32)
+        total += output * tl.load(shares + pair, mask=real)
+    residual += row * width + column
+    tl.store(residual, tl.load(residual, mask=inside) + total * scale, mask=inside)

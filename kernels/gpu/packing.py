@@ -1,0 +1,148 @@
+"""Repacks weights for the matmul. `unpacking.py` is the other half.
+
+Codes lie in chunks of 16 bytes, as [chunks, N, 4] int32. Read as eight 16-bit lanes, a chunk holds
+its code j in lane j % 8, field j // 8. That is how a tensor core deals a matrix out to threads, so
+each thread unpacks whole words, two codes at a time, and passes nothing to another.
+
+Three bits are a plane of two, then a plane of one. E8P indices stay in their own order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import pad
+
+from batchmill.kernels import lattice
+from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
+
+PADDED_INPUTS = 128  # packed rows are padded to a multiple of this
+ONE_GROUP = 1 << 30  # the group size of a weight with one scale for each output
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """E matrices of one shape and format, on the device."""
+
+    encoding: Encoding
+    bits: int
+    group_size: int
+    inputs: int
+    outputs: int
+    codes: Tensor  # FLOAT: [E, N, K]. Otherwise int32 [E, chunks, N, 4]
+    groups: Tensor | None  # [E, groups, N]: a scale and a zero point in the halves of an integer
+    gains: Tensor  # float32 [E, N]: each output's scale, applied after the sum
+    orders: Tensor | None  # int32 [E, K]
+    lookup: Tensor | None  # E8P's tables
+
+
+def stack_weights(weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Stack:
+    """`dtype` is the type that the matmul multiplies in."""
+    first = weights[0]
+    if first.encoding is Encoding.FLOAT:
+        stored = first.codes.dtype if dtype == torch.float32 else dtype
+        codes = _stack([weight.codes.to(device, stored) for weight in weights])
+        groups, gains = None, torch.ones(len(weights), first.outputs, device=device)
+    else:
+        codes = _stack([_pack_codes(weight, device) for weight in weights])
+        scales = [_pack_scales(weight, device, dtype) for weight in weights]
+        groups, gains = (_stack(part) for part in zip(*scales, strict=True))
+    return Stack(
+        first.encoding,
+        first.bits,
+        _group_size(first),
+        first.inputs,
+        first.outputs,
+        codes,
+        groups,
+        gains,
+        _stack_orders(weights, device),
+        _lattice_tables(device) if first.encoding is Encoding.E8P else None,
+    )
+
+
+def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Leaves a lone tensor where it is: a tied embedding is then held once."""
+    return tensors[0].contiguous()[None] if len(tensors) == 1 else torch.stack(tuple(tensors))
+
+
+def _stack_orders(weights: Sequence[Weight], device: torch.device) -> Tensor | None:
+    if all(weight.order is None for weight in weights):
+        return None
+    orders = [torch.arange(w.inputs) if w.order is None else w.order for w in weights]
+    return _stack([order.to(device, torch.int32) for order in orders])
+
+
+def _group_size(weight: Weight) -> int:
+    size = weight.group_size
+    return size if size and size < weight.inputs else ONE_GROUP
+
+
+def _pack_codes(weight: Weight, device: torch.device) -> Tensor:
+    codes = weight.codes.to(device)
+    padding = -weight.inputs % PADDED_INPUTS
+    if weight.encoding is Encoding.E8P:
+        stream = pad(codes, (0, padding // 4))
+    else:
+        values = pad(unpack_bits(codes, weight.bits, weight.inputs), (0, padding))
+        if weight.bits == 3:
+            stream = torch.cat([_into_lanes(values & 3, 2), _into_lanes(values >> 2, 1)], dim=1)
+        else:
+            stream = _into_lanes(values, weight.bits)
+    words = stream.contiguous().view(torch.int32)
+    return words.view(weight.outputs, -1, 4).transpose(0, 1).contiguous()
+
+
+def _into_lanes(values: Tensor, bits: int) -> Tensor:
+    by_lane = values.reshape(len(values), -1, 16 // bits, 8).transpose(2, 3)
+    return pack_bits(by_lane.flatten(1), bits)
+
+
+def _pack_scales(weight: Weight, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Split the scales into a float32 gain for each output and a rest of at most 1.
+
+    So `dtype`'s range is never an issue. A gain is a power of two, which costs the rest no bits,
+    unless it can take the whole scale.
+    """
+    assert weight.scales is not None
+    scales = weight.scales.to(device, torch.float32)
+    if scales.shape[1] == 1:
+        gains, rest = scales, torch.ones_like(scales)
+    else:
+        gains = scales.abs().amax(1, keepdim=True).log2().ceil().clamp(-126, 127).exp2()
+        rest = scales / gains
+    zeros = torch.zeros_like(scales) + torch.as_tensor(weight.zeros).to(device)
+    if weight.encoding is Encoding.FP8:
+        rest = rest * (2.0**120 if dtype == torch.bfloat16 else 2.0**8)  # the exponents' biases
+    else:
+        zeros += _unpacked_zero(weight.bits, dtype)
+    if weight.encoding is Encoding.E8P:
+        gains, zeros = gains / 4, zeros + 15
+
+    padded_inputs = weight.inputs + -weight.inputs % PADDED_INPUTS
+    missing = triton.cdiv(padded_inputs, _group_size(weight)) - scales.shape[1]
+    halves = pad(torch.stack([rest, zeros], dim=2).to(dtype), (0, 0, 0, missing))
+    groups = halves.view(torch.int64 if dtype == torch.float32 else torch.int32)
+    return groups[..., 0].T.contiguous(), gains[:, 0]
+
+
+def _unpacked_zero(bits: int, dtype: torch.dtype) -> int:
+    """What `unpacking._to_floats` makes of the code 0."""
+    if dtype == torch.bfloat16:
+        return -128 if bits == 8 else 128
+    return 1024 if dtype == torch.float16 else 0
+
+
+@cache
+def _lattice_tables(device: torch.device) -> Tensor:
+    """int32 [512]. Entry (index >> 8), xor entry (256 + index % 256), is eight nibbles.
+
+    Each is (4 * value + 15) / 2, so that a change of sign flips its upper three bits.
+    """
+    nibbles = (lattice.quarters() + 15) // 2
+    by_lane = torch.cat([nibbles[:, 0::2], nibbles[:, 1::2]], dim=1)
+    words = pack_bits(by_lane, 4).view(torch.int32)[:, 0]
+    return torch.cat([words[::256], words[:256] ^ words[0]]).to(device)

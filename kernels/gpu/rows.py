@@ -1,0 +1,117 @@
+"""Kernels that map each row on its own: RMSNorm, reordering, and the gated activation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchmill.kernels.gpu.launch import INFINITY, launch
+from batchmill.kernels.gpu.tiles import Card
+from batchmill.kernels.interface import Norm
+
+
+def norm_on(device: torch.device, norm: Norm) -> Norm:
+    return Norm(norm.weight.to(device, torch.float32).contiguous(), float(norm.eps))
+
+
+def columns_for(card: Card, width: int) -> int:
+    """How many of a row's columns a program takes at a time."""
+    return min(card.columns, int(triton.next_power_of_2(width)))
+
+
+def prepare_rows(
+    card: Card,
+    x: Tensor,
+    dtype: torch.dtype,
+    norm: Norm | None,
+    orders: Tensor | None = None,
+    experts: Tensor | None = None,
+) -> Tensor:
+    """Norm, reorder and round the rows of x, in one pass.
+
+    With `experts`, there is a row for each of them, in that expert's order.
+    """
+    x = x.contiguous()
+    if x.dtype == dtype and norm is None and orders is None:
+        return x
+    rows, width = len(x if experts is None else experts), x.shape[1]
+    y = x.new_empty(rows, width, dtype=dtype)
+    launch(
+        _prepare_kernel,
+        (triton.cdiv(rows, card.rows),),
+        *(x, y, norm and norm.weight, orders, experts),
+        *(rows, width, rows // max(len(x), 1), norm.eps if norm else 0.0),
+        ROWS=card.rows,
+        COLUMNS=columns_for(card, width),
+        num_warps=8,
+    )
+    return y
+
+
+def gated_activation(card: Card, x: Tensor) -> Tensor:
+    rows, width = len(x), x.shape[1] // 2
+    y = x.new_empty(rows, width)
+    columns = columns_for(card, width)
+    grid = (triton.cdiv(rows, card.rows), triton.cdiv(width, columns))
+    launch(_gate_kernel, grid, x.contiguous(), y, rows, width, card.rows, columns, num_warps=8)
+    return y
+
+
+@triton.jit
+def inverse_rms(sum_of_squares, width, eps):
+    """NaN if the sum overflowed, which would otherwise scale the row to zeros."""
+    factor = tl.rsqrt(sum_of_squares / width + eps)
+    return tl.where(sum_of_squares < INFINITY, factor, float("nan"))
+
+
+@triton.jit
+def silu_product(gate, up):
+    return gate / (1 + tl.exp(-gate)) * up
+
+
+@triton.jit
+def program_rows(rows, ROWS: tl.constexpr):
+    """This program's rows as an int64 column, and which of them exist."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, row < rows
+
+
+@triton.jit(do_not_specialize=["rows", "copies"])
+def _prepare_kernel(
+    x, y, weight, orders, experts, rows, width, copies, eps,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, real = program_rows(rows, ROWS)
+    if experts is None:
+        x += row * width
+    else:
+        x += row // copies * width
+        orders += tl.load(experts + row, mask=real, other=0) * width
+    if weight is not None:
+        squares = tl.full((ROWS, COLUMNS), 0, tl.float32)
+        for start in range(0, width, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            values = tl.load(x + column, mask=real & (column < width), other=0.0).to(tl.float32)
+            squares += values * values
+        factor = inverse_rms(tl.sum(squares, 1, keep_dims=True), width, eps)
+    for start in range(0, width, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        inside = column < width
+        source = column
+        if orders is not None:
+            source = tl.load(orders + column, mask=inside, other=0)
+        values = tl.load(x + source, mask=real & inside).to(tl.float32)
+        if weight is not None:
+            values = values * factor * tl.load(weight + source, mask=inside)
+        tl.store(y + row * width + column, values, mask=real & inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gate_kernel(x, y, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, real = program_rows(rows, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = real & (column < width)
+    x += row * 2 * width + column
+    gate = tl.load(x, mask=inside).to(tl.float32)
+    up = tl.load(x + width, mask=inside).to(tl.float32)
+    tl.store(y + row * width + column, silu_product(gate, up), mask=inside)

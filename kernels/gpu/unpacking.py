@@ -1,0 +1,110 @@
+"""Turns packed codes into a tile of weights, in registers. `packing.py` gives the layout.
+
+A *twin* is an int32 with one code in each half. Working on twins halves the instructions.
+"""
+
+import triton
+import triton.language as tl
+
+from batchmill.kernels.gpu import packing
+
+PADDED_INPUTS = tl.constexpr(packing.PADDED_INPUTS)
+
+
+@triton.jit
+def unpack_tile(
+    codes, groups, lookup, outputs, inputs, n, k,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    DEPTH: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """Rows `n` and columns k to k + DEPTH of a matrix, less their gains.
+
+    SPAN divides both DEPTH and GROUP, so that many columns in a row have one scale.
+    """
+    if ENCODING == "e8p":
+        twins = _lattice_twins(_load_words(codes, outputs, n, k, 2, DEPTH), lookup)
+    elif BITS == 3:
+        upper_plane = codes + (inputs + PADDED_INPUTS - 1) // PADDED_INPUTS * 8 * outputs
+        twins = _load_twins(codes, outputs, n, k, 2, DEPTH)
+        twins |= _load_twins(upper_plane, outputs, n, k, 1, DEPTH) << 2
+    else:
+        twins = _load_twins(codes, outputs, n, k, BITS, DEPTH)
+
+    group = (k + SPAN * tl.arange(0, DEPTH // SPAN)) // GROUP
+    scale, zero = _halves(tl.load(groups + (group[None, :] * outputs + n[:, None])), DTYPE)
+    if ENCODING == "fp8":
+        values = _widen_fp8(twins, DTYPE).reshape(n.shape[0], DEPTH // SPAN, SPAN)
+    else:
+        values = _to_floats(twins, BITS, DTYPE).reshape(n.shape[0], DEPTH // SPAN, SPAN)
+        values -= zero[:, :, None]
+    return (values * scale[:, :, None]).reshape(n.shape[0], DEPTH)
+
+
+@triton.jit
+def _load_words(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    """The chunks that hold columns k to k + DEPTH, as four words each."""
+    word = tl.arange(0, (DEPTH * BITS + 127) // 128 * 4)
+    codes += (k // (128 // BITS)).to(tl.int64) * outputs * 4
+    return tl.load(codes + (n[:, None] * 4 + (word // 4 * outputs * 4 + word % 4)[None, :]))
+
+
+@triton.jit
+def _load_twins(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    words = _load_words(codes, outputs, n, k, BITS, DEPTH)
+    CHUNKS: tl.constexpr = words.shape[1] // 4
+    if DEPTH * BITS < 128:  # the tile is only a part of its chunk
+        words >>= k * BITS % 128 // 8
+    shifts = BITS * tl.arange(0, DEPTH // CHUNKS // 8)
+    fields = words.reshape(n.shape[0], CHUNKS, 1, 4) >> shifts[None, None, :, None]
+    return fields.reshape(n.shape[0], DEPTH // 2) & ((1 << BITS) - 1) * 0x10001
+
+
+@triton.jit
+def _lattice_twins(words, lookup):
+    """Codes of 4 * value + 15, from words of two E8P indices."""
+    index = tl.join(words, words >> 16).reshape(words.shape[0], 2 * words.shape[1])
+    nibbles = tl.load(lookup + (index >> 8 & 255)) ^ tl.load(lookup + 256 + (index & 255))
+    fields = nibbles[:, :, None] >> 4 * tl.arange(0, 4)[None, None, :]
+    return (fields.reshape(words.shape[0], 8 * words.shape[1]) & 0x000F000F) << 1
+
+
+@triton.jit
+def _to_floats(twins, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Each code plus a constant, exactly. It becomes the mantissa of a power of two."""
+    if tl.float32 == DTYPE:
+        values = tl.join(twins & 0xFFFF, twins >> 16).to(tl.float32)
+    elif tl.float16 == DTYPE:
+        values = _pairs(twins | 0x64006400, DTYPE)  # 1024 + code
+    elif BITS < 8:
+        values = _pairs(twins | 0x43004300, DTYPE)  # 128 + code
+    else:  # bfloat16 has room for seven bits. The eighth chooses to take off 128 or 256.
+        values = _pairs(twins & 0x007F007F | 0x43004300, DTYPE)
+        values -= _pairs(twins & 0x00800080 ^ 0x43804380, DTYPE)
+    return values
+
+
+@triton.jit
+def _widen_fp8(twins, DTYPE: tl.constexpr):
+    """Move the fields into a wider float, which needs no FP8 hardware. Scales mend the bias."""
+    signs, magnitudes = (twins & 0x00800080) << 8, twins & 0x007F007F
+    if tl.bfloat16 == DTYPE:
+        values = _pairs(signs | magnitudes << 4, DTYPE)
+    else:
+        values = _pairs(signs | magnitudes << 7, tl.float16).to(DTYPE)
+    return values
+
+
+@triton.jit
+def _pairs(twins, DTYPE: tl.constexpr):
+    low, high = _halves(twins, DTYPE)
+    return tl.join(low, high)
+
+
+@triton.jit
+def _halves(words, DTYPE: tl.constexpr):
+    """The two floats whose bits an integer holds."""
+    if tl.float32 == DTYPE:
+        low, high = words.to(tl.int32), (words >> 32).to(tl.int32)
+    else:
+        low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)

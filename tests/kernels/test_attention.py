@@ -1,0 +1,92 @@
+"""Every back end's paged attention agrees with the reference, and repeats its own bits."""
+
+import pytest
+import torch
+
+from batchmill.kernels.interface import BLOCK_TOKENS
+from testkit.kernels import (
+    Layer,
+    assert_close,
+    assert_same_bits,
+    attention_spec,
+    random_qkv,
+    tolerance,
+)
+
+SPECS = {
+    "grouped": attention_spec(8, 2, 128),
+    "seven-readers": attention_spec(7, 1, 64, normed=True),
+    "ungrouped": attention_spec(2, 2, 80),
+    "narrow-window": attention_spec(3, 1, 16, window=5),
+    "wide-heads": attention_spec(2, 1, 256, window=40),
+}
+SMALL = attention_spec(4, 1, 32)
+windows = pytest.mark.parametrize("window", [None, 70], ids=["full", "window"])
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_prefill_mixed_with_decode_matches_the_reference(backend, reference, generator, spec):
+    tokens = [random_qkv(spec, length, generator) for length in (66, 33, 2)]
+
+    def run(layer):
+        long, middle, short = map(layer.admit, tokens)
+        first = layer.step([(middle, 32), (long, 30), (short, 1)])
+        return torch.cat([*first, *layer.step([(short, 1), (long, 36), (middle, 1)])])
+
+    assert_close(run(Layer(backend, spec)), run(Layer(reference, spec)), tolerance(backend))
+
+
+def test_scores_beyond_the_range_of_float16_pick_one_value(backend, generator):
+    qkv = random_qkv(SMALL, 70, generator)
+    qkv[:, :160] = 300 * qkv[:, :32].sign().repeat(1, 5)  # each query is its own token's key
+    assert_close(Layer(backend, SMALL).whole(qkv), qkv[:, 160:].repeat(1, 4), tolerance(backend))
+
+
+@windows
+def test_chunks_and_neighbours_do_not_change_the_bits(any_backend, generator, window):
+    spec = attention_spec(6, 2, 32, window, normed=True)
+    qkv = random_qkv(spec, 140, generator)
+    layer = Layer(any_backend, spec)
+    sequence, other = layer.admit(qkv), layer.admit(random_qkv(spec, 15, generator))
+    parts = [layer.step([(other, 3), (sequence, count)])[1] for count in (63, 1, 1, 74, 1)]
+    assert_same_bits(torch.cat(parts), layer.whole(qkv))
+
+
+@windows
+def test_a_shared_prefix_does_not_change_the_bits(any_backend, generator, window):
+    spec = attention_spec(4, 1, 32, window)
+    layer = Layer(any_backend, spec)
+    parent = layer.admit(random_qkv(spec, 170, generator))
+    family = [parent]
+    for blocks, own in [(5, 3), (5, 9), (4, 4), (2, 5), (0, 6), (3, 40)]:
+        qkv = torch.cat([parent.qkv[: blocks * BLOCK_TOKENS], random_qkv(spec, own, generator)])
+        family.append(layer.admit(qkv, parent, blocks))
+
+    # The prefix is written in the same step that first reads it.
+    prefill = layer.step([(member, len(member.qkv) - member.done - 1) for member in family])
+    decode = layer.step([(member, 1) for member in family])
+    for member, *parts in zip(family, prefill, decode, strict=True):
+        found = torch.cat(parts)
+        assert_same_bits(found, layer.whole(member.qkv)[-len(found) :])
+
+
+def test_padding_gives_zeros_and_writes_nothing(any_backend, generator):
+    tokens = [random_qkv(SMALL, length, generator) for length in (3, 34)]
+    plain, padded = Layer(any_backend, SMALL), Layer(any_backend, SMALL)
+    expected = plain.step([(plain.admit(qkv), len(qkv)) for qkv in tokens])
+    *found, padding = padded.step([(padded.admit(qkv), len(qkv)) for qkv in tokens], padding=30)
+    assert_same_bits(torch.cat(found), torch.cat(expected))
+    assert not padding.any()
+    assert_same_bits(padded.cache, plain.cache)
+
+
+@pytest.mark.parametrize("column", [130, 170], ids=["key", "value"])
+def test_a_bad_token_reaches_only_the_rows_that_see_it(any_backend, generator, column):
+    qkv, other = random_qkv(SMALL, 40, generator), random_qkv(SMALL, 6, generator)
+    layer = Layer(any_backend, SMALL)
+    clean, clean_other = layer.whole(qkv), layer.whole(other)
+    qkv[35, column] = torch.nan
+    found, found_other = layer.step([(layer.admit(qkv), 40), (layer.admit(other), 6)])
+    assert_same_bits(found[:35], clean[:35])
+    assert found[35:].isnan().any(1).all()
+    assert_same_bits(found_other, clean_other)

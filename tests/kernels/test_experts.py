@@ -1,0 +1,99 @@
+"""Every back end's routing, grouped products and mixing agree with the reference."""
+
+import pytest
+import torch
+
+from batchmill.kernels.samples import random_weight
+from testkit.kernels import (
+    E8P,
+    MAIN_FORMATS,
+    assert_close,
+    assert_same_bits,
+    fp8,
+    integer,
+    tolerance,
+)
+
+
+def random_choices(tokens, experts, slots, generator):
+    return torch.rand(tokens, experts, generator=generator).argsort(1)[:, :slots].int().contiguous()
+
+
+def check(backend, reference, weights, gated, x, choices):
+    kernel = backend.grouped_linear(weights, gated)
+    found = kernel(x.to(backend.device), choices.to(backend.device))
+    assert_close(found, reference.grouped_linear(weights, gated)(x, choices), tolerance(backend))
+
+
+@pytest.mark.parametrize("form", [*MAIN_FORMATS, integer(3, 32), fp8(), E8P], ids=str)
+@pytest.mark.parametrize("gated", [True, False], ids=["row-per-token", "row-per-pair"])
+def test_each_pair_meets_its_own_expert(backend, reference, generator, form, gated):
+    weights = [random_weight(form, 76, 72, generator) for _ in range(3)]
+    x = torch.randn(11 if gated else 22, 72, generator=generator)
+    check(backend, reference, weights, gated, x, random_choices(11, 3, 2, generator))
+
+
+@pytest.mark.parametrize("tokens", [1, 1100])
+def test_a_few_experts_may_get_all_the_tokens(backend, reference, generator, tokens):
+    weights = [random_weight(MAIN_FORMATS[0], 16, 32, generator) for _ in range(6)]
+    choices = torch.tensor([[5, 1]], dtype=torch.int32).repeat(tokens, 1)
+    check(backend, reference, weights, False, torch.randn(tokens, 32, generator=generator), choices)
+
+
+@pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
+def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator, form):
+    weights = [random_weight(form, 32, 72, generator) for _ in range(3)]
+    kernel = any_backend.grouped_linear(weights, True)
+    x = torch.randn(60, 72, generator=generator).to(any_backend.device)
+    x[::2] = torch.nan
+    choices = random_choices(60, 3, 2, generator).to(any_backend.device)
+    together = kernel(x, choices).view(60, 2, 16)
+    assert together[1::2].isfinite().all()
+    for rows in ([59], [31, 5, 17]):
+        assert_same_bits(kernel(x[rows], choices[rows]), together[rows].flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    "experts, slots, renormalize", [(8, 2, True), (60, 4, False), (128, 8, True), (3, 3, False)]
+)
+def test_routing_matches_the_reference(backend, reference, generator, experts, slots, renormalize):
+    logits = 3 * torch.randn(21, experts, generator=generator)
+    logits[:5] = logits[:5].round()  # ties
+    logits[5], logits[6] = 0, 1e30 * logits[6]
+    chosen, shares = backend.mixer(experts, slots, renormalize).route(logits.to(backend.device))
+    expected, expected_shares = reference.mixer(experts, slots, renormalize).route(logits)
+    assert_same_bits(chosen, expected)
+    assert_close(shares, expected_shares, 1e-5)
+
+
+def test_a_bad_row_gets_valid_experts_and_no_shares(any_backend, generator):
+    mixer = any_backend.mixer(6, 2, True)
+    logits = torch.randn(5, 6, generator=generator).to(any_backend.device)
+    logits[0], logits[1, 2], logits[2, 5], logits[3, 0] = (
+        torch.nan,
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+    )
+    chosen, shares = mixer.route(logits)
+    assert ((chosen >= 0) & (chosen < 6)).all()
+    assert shares[:4].isnan().all()
+    for found, alone in zip((chosen, shares), mixer.route(logits[4:].clone()), strict=True):
+        assert_same_bits(found[4:], alone)
+
+
+@pytest.mark.parametrize("width", [37, 4112])
+def test_mixing_adds_each_slot_by_its_share(backend, reference, generator, width):
+    before = torch.randn(5, width, generator=generator)
+    outputs = torch.randn(15, width, generator=generator)
+    shares = torch.rand(5, 3, generator=generator)
+
+    def mix(mixer, device, first):
+        residual = before[first:].to(device, copy=True)
+        rest = (outputs[3 * first :].to(device), shares[first:].to(device))
+        mixer.add_to(residual, *rest, 0.22)
+        return residual
+
+    found = mix(backend.mixer(4, 3, True), backend.device, 0)
+    assert_close(found, mix(reference.mixer(4, 3, True), reference.device, 0), 1e-6)
+    assert_same_bits(mix(backend.mixer(4, 3, True), backend.device, 4), found[4:])

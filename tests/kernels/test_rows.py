@@ -1,0 +1,44 @@
+"""Every back end's RMSNorm and gated activation agree with the reference."""
+
+import pytest
+import torch
+
+from testkit.kernels import assert_close, assert_same_bits, random_norm
+
+widths = pytest.mark.parametrize("width", [1, 123, 5120])
+
+
+@widths
+def test_rms_norm_matches_the_reference_at_any_size(backend, reference, generator, width):
+    norm = random_norm(width, generator)
+    sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e5, 1e15])[:, None]
+    x = sizes * torch.randn(6, width, generator=generator)
+    found = backend.rms_norm(norm)(x.to(backend.device))
+    assert found.dtype == torch.float32
+    assert_close(found, reference.rms_norm(norm)(x), 2e-6)
+
+
+def test_a_row_whose_squares_overflow_is_not_normed_to_zeros(any_backend, generator):
+    x = torch.ones(4, 40, device=any_backend.device)
+    x[0, 3], x[1, 39], x[2, 0] = 1e30, torch.inf, torch.nan
+    found = any_backend.rms_norm(random_norm(40, generator))(x)
+    assert found[:3].isnan().all()
+    assert found[3].isfinite().all()
+
+
+@widths
+def test_gated_activation_matches_the_reference(backend, reference, generator, width):
+    x = 3 * torch.randn(7, 2 * width, generator=generator)
+    x[0, :width], x[1, :width], x[2] = -1e4, 1e4, 0
+    found = backend.gated_activation()(x.to(backend.device))
+    torch.testing.assert_close(found.cpu(), reference.gated_activation()(x), rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("width", [246, 5120])
+def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, width):
+    x = torch.randn(35, width, generator=generator).to(any_backend.device)
+    norm = random_norm(width, generator)
+    for kernel in (any_backend.rms_norm(norm), any_backend.gated_activation()):
+        together = kernel(x)
+        for rows in ([34], [9, 2, 33]):
+            assert_same_bits(kernel(x[rows]), together[rows])

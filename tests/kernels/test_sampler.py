@@ -1,0 +1,131 @@
+"""Every back end's sampler agrees with the reference."""
+
+import math
+
+import pytest
+import torch
+
+from batchmill.kernels.interface import NO_TOKEN, Draws
+from testkit.kernels import assert_same_bits
+
+sizes = pytest.mark.parametrize("tokens, width", [(7, 7), (500, 512), (4100, 4133)])
+OFF = {"temperature": 1, "min_p": 0, "top_k": 0, "top_p": 1, "max_surprise": math.inf}
+FILTERS = [
+    {},
+    {"temperature": 0.3},
+    {"temperature": 1e-30},
+    {"temperature": 100, "top_k": 3},
+    {"min_p": 0.1},
+    {"min_p": 1},
+    {"top_k": 1},
+    {"top_k": 40},
+    {"top_k": 1 << 30},
+    {"top_p": 0.8},
+    {"top_p": 1e-9},
+    {"max_surprise": 6.5},
+    {"max_surprise": -2},
+    {"temperature": 1.7, "min_p": 0.01, "top_k": 50, "top_p": 0.9, "max_surprise": 5},
+]
+
+
+def make_draws(filters, uniform, device):
+    columns = {name: [row.get(name, off) for row in filters] for name, off in OFF.items()}
+    return Draws(
+        **{
+            name: torch.as_tensor(column).to(
+                device, torch.int32 if name == "top_k" else torch.float32
+            )
+            for name, column in (columns | {"uniform": uniform}).items()
+        }
+    )
+
+
+def random_logits(rows, tokens, width, generator):
+    """Every other row has ties. The logits beyond the real tokens are the highest."""
+    logits = 3 * torch.randn(rows, width, generator=generator)
+    logits[::2] = logits[::2].round()
+    logits[:, tokens:] = 15
+    return logits
+
+
+@sizes
+def test_best_takes_the_lowest_of_the_likeliest_ids(backend, reference, generator, tokens, width):
+    logits = random_logits(9, tokens, width, generator)
+    logits[0], logits[1, tokens - 1], logits[2] = 0, 3e38, -3e38
+    logits[0, 0] = -0.0
+    logits[3, 0], logits[4, -1], logits[5, 3] = torch.nan, torch.inf, -torch.inf
+    found = backend.sampler(tokens).best(logits.to(backend.device))
+    assert_same_bits(found, reference.sampler(tokens).best(logits))
+    assert found[3:6].tolist() == [NO_TOKEN] * 3
+
+
+@sizes
+def test_each_filter_draws_as_the_reference_does(backend, reference, generator, tokens, width):
+    filters = [row for row in FILTERS for _ in range(2)]
+    logits = random_logits(len(filters), tokens, width, generator)
+    logits[:, 1:tokens:3] = -torch.inf
+    uniform = torch.rand(len(filters), generator=generator)
+    draws = make_draws(filters, uniform, backend.device)
+    found, surprises = backend.sampler(tokens).draw(logits.to(backend.device), draws)
+    expected = reference.sampler(tokens).draw(logits, make_draws(filters, uniform, "cpu"))
+    assert_same_bits(found, expected[0])
+    torch.testing.assert_close(surprises.cpu(), expected[1], rtol=1e-5, atol=1e-5)
+
+
+def test_the_ends_of_the_range_never_draw_a_banned_token(any_backend):
+    logits = torch.full((2, 300), -torch.inf, device=any_backend.device)
+    logits[:, 100:203] = 0.1
+    draws = make_draws([{}, {}], [0, 1 - 2**-24], any_backend.device)
+    assert any_backend.sampler(290).draw(logits, draws)[0].tolist() == [100, 202]
+
+
+def test_a_row_with_nothing_to_draw_gives_no_token(any_backend):
+    logits = torch.zeros(5, 40, device=any_backend.device)
+    logits[0, 3], logits[1, 29], logits[2, :30], logits[3] = (
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+        torch.nan,
+    )
+    logits[4, 30:] = torch.nan  # not real tokens
+    draws = make_draws([{"top_k": 5, "top_p": 0.5}] * 5, [0.52] * 5, any_backend.device)
+    assert any_backend.sampler(30).draw(logits, draws)[0].tolist() == [NO_TOKEN] * 4 + [15]
+
+
+@sizes
+@pytest.mark.parametrize("top", [0, 5])
+def test_scores_match_the_reference(backend, reference, generator, tokens, width, top):
+    logits = random_logits(6, tokens, width, generator)
+    logits[1] *= 1e4
+    logits[2] += 1e4
+    targets = torch.tensor([0, 1, 2, 3, tokens - 1, width - 1], dtype=torch.int32)
+    found = backend.sampler(tokens).score(
+        logits.to(backend.device), targets.to(backend.device), top
+    )
+    expected = reference.sampler(tokens).score(logits, targets, top)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=2e-6, check_device=False)
+
+
+def test_a_bad_row_scores_nan_and_lists_real_tokens(any_backend):
+    logits = torch.zeros(4, 40, device=any_backend.device)
+    logits[0], logits[1, 39], logits[2, 7] = torch.nan, torch.inf, -torch.inf
+    targets = torch.zeros(4, dtype=torch.int32, device=any_backend.device)
+    scores = any_backend.sampler(30).score(logits, targets, 3)
+    assert scores.logprobs.isnan().tolist() == [True, True, True, False]
+    assert ((scores.top_ids >= 0) & (scores.top_ids < 30)).all()
+
+
+def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator):
+    device, sampler = any_backend.device, any_backend.sampler(500)
+    logits = random_logits(len(FILTERS), 500, 512, generator).to(device)
+    draws = make_draws(FILTERS, torch.rand(len(FILTERS), generator=generator), device)
+    targets = torch.arange(len(FILTERS), dtype=torch.int32, device=device)
+
+    def run(rows):
+        drawn = sampler.draw(logits[rows], Draws(*(column[rows] for column in draws)))
+        return *drawn, *sampler.score(logits[rows], targets[rows], 2)
+
+    together = run(slice(None))
+    for rows in ([1], [13, 4]):
+        for found, expected in zip(run(rows), together, strict=True):
+            assert_same_bits(found, expected[rows])
