@@ -16,7 +16,7 @@ from batchmill.worker.models.formats import format_for
 from batchmill.worker.models.formats.module import Module, span
 from batchmill.worker.models.matrix import Matrix, is_plain, take_rows
 from batchmill.worker.models.tensors import FLOATS, Tensors
-from batchmill.worker.models.weight_files import find_weight_files
+from batchmill.worker.models.weight_files import local_weight_files
 
 _WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -39,8 +39,7 @@ class Checkpoint:
             )
         self._scheme = scheme
         self.quantization = self._format.name if self._format else scheme
-        paths = find_weight_files(config, lambda name: _existing(folder / name))
-        self.tensors = Tensors(paths, device)
+        self.tensors = Tensors(local_weight_files(folder, config), device)
         if adapters := sorted(name for name in self.tensors.unread if ".lora_" in name):
             raise ModelError(
                 f"The checkpoint holds a LoRA adapter ({adapters[0]}), and adapters are not "
@@ -111,7 +110,3 @@ class Checkpoint:
                     f"Tensor {name} is no part of a {self._config.family} model as config.json "
                     "describes it, and answers that ignored it could be wrong."
                 )
-
-
-def _existing(path: Path) -> Path | None:
-    return path if path.is_file() else None

@@ -21,6 +21,12 @@ def find_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) ->
     )
 
 
+def local_weight_files(folder: Path, config: ModelConfig) -> list[Path]:
+    return find_weight_files(
+        config, lambda name: path if (path := folder / name).is_file() else None
+    )
+
+
 def _candidates(quantization: Fields) -> list[str]:
     stems = []
     if "model_file_base_name" in quantization:

@@ -1,0 +1,66 @@
+"""A model in a local folder. Its revision is a digest of the contents of its files."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.errors import ModelError, ModelNotFound
+from batchmill.worker.models.weight_files import local_weight_files
+from batchmill.worker.sources.source import (
+    SMALL_FILES,
+    cache_folder,
+    changed_since_pinned,
+    digest,
+    in_background,
+    write_whole,
+)
+
+REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
+CLOCK_TICK_SECONDS = 2.0  # a file this new could change again without its times changing
+
+
+class FolderSource:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @staticmethod
+    def find(name: str) -> "FolderSource | None":
+        path = os.path.expanduser(name)  # noqa: PTH111  (os.path never raises for an odd name)
+        if os.path.isfile(path):  # noqa: PTH113
+            raise ModelError(f"{name} is a file. Name the folder that holds config.json.")
+        return FolderSource(Path(path).absolute()) if os.path.isdir(path) else None  # noqa: PTH112
+
+    def pin(self) -> str:
+        folder = self._folder
+        small = [path for name in SMALL_FILES if (path := folder / name).is_file()]
+        if not small:
+            raise ModelNotFound(f"The folder {folder} holds no model: it has no config.json.")
+        paths = [*small, *local_weight_files(folder, read_config(folder))]
+        hashes = {str(path.relative_to(folder)): in_background(_hash, path) for path in paths}
+        return digest({name: work.result() for name, work in hashes.items()})
+
+    def fetch(self, revision: str, weights: bool) -> Path:
+        if self.pin() != revision:
+            raise changed_since_pinned(str(self._folder))
+        return self._folder
+
+
+def _hash(path: Path) -> str:
+    """A large file's hash is remembered until the file system says that it was touched."""
+    stat = path.stat()
+    note = cache_folder() / "hashes-1" / digest({"path": str(path.resolve())})
+    state = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    with suppress(OSError, ValueError):
+        noted_state, noted_hash = note.read_text().splitlines()
+        if noted_state == state:
+            return noted_hash
+    settled = time.time() - stat.st_ctime >= CLOCK_TICK_SECONDS
+    with path.open("rb") as file:
+        result = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled and stat.st_size >= REMEMBERED_BYTES:
+        with suppress(OSError):
+            write_whole(note, f"{state}\n{result}")
+    return result

@@ -1,0 +1,145 @@
+"""A model on a Hugging Face hub, kept in its client's usual cache. Its revision is a commit.
+
+Files are asked for by name, since some mirrors cannot list a repository.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from batchmill.worker.models.config import ADAPTER_FILE, read_config
+from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.models.weight_files import find_weight_files, local_weight_files
+from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_whole
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+TIMEOUT_SECONDS = 10.0
+TIMEOUT_IF_CACHED_SECONDS = 3.0
+
+
+class HubSource:
+    def __init__(self, repository: str, branch: str) -> None:
+        self._repository = repository
+        self._branch = branch
+        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+        self._found_absent: list[str] = []
+
+    def pin(self) -> str:
+        """One request. If the hub is away or refuses, the cached commit, as its own client does."""
+        if COMMIT.fullmatch(self._branch):
+            return self._branch
+        reference, last_seen = self._cache / "refs" / self._branch, None
+        with suppress(OSError):
+            last_seen = reference.read_text().strip()
+        usable = last_seen is not None and self._looks_whole(last_seen)
+        try:
+            commit = self._current_commit(TIMEOUT_IF_CACHED_SECONDS if usable else TIMEOUT_SECONDS)
+        except (ModelUnavailable, ModelNotFound):
+            if last_seen and usable:
+                return last_seen
+            raise
+        if commit != last_seen:
+            with suppress(OSError):  # the cache may be read-only
+                write_whole(reference, commit)
+        return commit
+
+    def fetch(self, revision: str, weights: bool) -> Path:
+        folder, get = self._snapshot(revision), partial(self._get, revision)
+        try:
+            found = [work.result() for work in [in_background(get, name) for name in SMALL_FILES]]
+            if not any(found):
+                raise self._not_found(revision)
+            config = read_config(folder)  # refuses what it can before the large files are fetched
+            if weights:
+                find_weight_files(config, get)
+        except (ModelUnavailable, ModelNotFound):
+            if not self._looks_whole(revision):
+                raise
+            return folder
+        # Only now is it sure that a 404 meant the file, and not the model.
+        with suppress(OSError):
+            for name in self._found_absent:
+                write_whole(self._absence(revision, name), "")
+        return folder
+
+    def _snapshot(self, commit: str) -> Path:
+        return self._cache / "snapshots" / commit
+
+    def _absence(self, commit: str, name: str) -> Path:
+        return self._cache / ".no_exist" / commit / name
+
+    def _looks_whole(self, commit: str) -> bool:
+        """Weights are fetched last, so a snapshot that has them has the rest."""
+        folder = self._snapshot(commit)
+        with suppress(ModelError):
+            local_weight_files(folder, read_config(folder))
+            return (folder / "tokenizer.json").is_file()
+        return False
+
+    def _current_commit(self, timeout: float) -> str:
+        for name in ("config.json", ADAPTER_FILE):
+            if found := self._ask(self._branch, name, timeout):
+                return found[0]
+        raise self._not_found(self._branch)
+
+    def _get(self, commit: str, name: str) -> Path | None:
+        path = self._snapshot(commit) / name
+        if path.is_file():
+            return path
+        if self._absence(commit, name).exists():
+            return None
+        # Asking first tells an absent file from an outage, with no wait for the client's retries.
+        if (found := self._ask(commit, name, TIMEOUT_SECONDS)) is None:
+            self._found_absent.append(name)
+            return None
+        from huggingface_hub import hf_hub_download
+
+        check_room(self._cache, f"{name} of {self._repository}", found[1])
+        with self._faults(commit):
+            hf_hub_download(self._repository, name, revision=commit)
+        if not path.is_file():
+            raise ModelUnavailable(f"The hub no longer serves {self._repository} at {commit}.")
+        return path
+
+    def _ask(self, revision: str, name: str, timeout: float) -> tuple[str, int] | None:
+        """A file's commit and size, or None if there is no such file."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.errors import HfHubHTTPError
+
+        with self._faults(revision):
+            url = hf_hub_url(self._repository, name, revision=revision)
+            try:
+                file = get_hf_file_metadata(url, timeout=timeout)
+            except HfHubHTTPError as error:
+                if error.response.status_code == 404:
+                    return None
+                raise
+            if not COMMIT.fullmatch(file.commit_hash or ""):
+                raise ConnectionError(f"{constants.ENDPOINT} does not answer as a model hub does")
+        return str(file.commit_hash), file.size or 0
+
+    @contextmanager
+    def _faults(self, revision: str) -> Iterator[None]:
+        from huggingface_hub.errors import HFValidationError
+
+        try:
+            yield
+        except Exception as error:  # which HTTP library raises depends on the client's version
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403) or isinstance(error, HFValidationError):
+                raise self._not_found(revision) from error
+            reason = f"HTTP {status}" if status else str(error).partition("\n")[0] or repr(error)
+            raise ModelUnavailable(
+                f"Cannot fetch the model {self._repository} from the hub: {reason}"
+            ) from error
+
+    def _not_found(self, revision: str) -> ModelNotFound:
+        at = "" if revision == "main" else f" at revision {revision}"
+        return ModelNotFound(
+            f"'{self._repository}' is neither a folder nor a hub model with a config.json{at}. "
+            "Check the name; a private or gated model needs HF_TOKEN."
+        )

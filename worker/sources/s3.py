@@ -1,0 +1,147 @@
+"""A model under an S3 prefix, cached on disk. Its revision is a digest of the objects' ETags."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+from s3transfer.exceptions import S3DownloadFailedError
+
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.errors import ModelNotFound, ModelUnavailable
+from batchmill.worker.models.weight_files import find_weight_files
+from batchmill.worker.sources.source import (
+    SMALL_FILES,
+    cache_folder,
+    changed_since_pinned,
+    check_room,
+    digest,
+    write_whole,
+)
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
+NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName", "AccessDenied", "403")
+LISTING = ".listing-1.json"
+
+
+class Version(NamedTuple):
+    size: int
+    etag: str
+
+
+class S3Source:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._bucket, _, prefix = name.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix.rstrip('/')}/" if prefix.rstrip("/") else ""
+
+    def pin(self) -> str:
+        with self._faults():
+            return digest(self._list())
+
+    def fetch(self, revision: str, weights: bool) -> Path:
+        place = {"bucket": self._bucket, "prefix": self._prefix, "revision": revision}
+        folder = cache_folder() / "s3" / digest(place)
+        with self._faults():
+            get = partial(self._get, folder, self._pinned_listing(folder, revision))
+            for name in SMALL_FILES:
+                get(name)
+            config = read_config(folder)
+            if weights:
+                find_weight_files(config, get)
+        return folder
+
+    @cached_property
+    def _client(self) -> "S3Client":
+        config = Config(connect_timeout=10, retries={"mode": "standard"})
+        try:
+            return boto3.Session().client("s3", config=config)
+        except ValueError as error:  # a malformed endpoint
+            raise ModelUnavailable(f"Cannot reach the model {self._name}: {error}") from error
+
+    def _list(self) -> dict[str, Version]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"
+        )
+        listing = {}
+        for item in (item for page in pages for item in page.get("Contents", [])):
+            name = item["Key"].removeprefix(self._prefix)
+            if name in SMALL_FILES or name.endswith(WEIGHT_ENDINGS):
+                listing[name] = Version(item["Size"], item["ETag"].strip('"'))
+        if not listing:
+            raise ModelNotFound(f"There is no model at {self._name}: it has no config.json.")
+        return listing
+
+    def _pinned_listing(self, folder: Path, revision: str) -> dict[str, Version]:
+        with suppress(FileNotFoundError, ValueError):
+            kept = json.loads((folder / LISTING).read_bytes())
+            return {name: Version(*version) for name, version in kept.items()}
+        listing = self._list()
+        if digest(listing) != revision:
+            raise changed_since_pinned(self._name)
+        write_whole(folder / LISTING, json.dumps(listing))
+        return listing
+
+    def _get(self, folder: Path, listing: dict[str, Version], name: str) -> Path | None:
+        if name not in listing:
+            return None
+        path, version = folder / name, listing[name]
+        if not _has_size(path, version.size):
+            with (folder / f".{name}.lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not _has_size(path, version.size):
+                    self._download(path, version)
+        return path
+
+    def _download(self, path: Path, version: Version) -> None:
+        """A file gets its name only once it is whole, on disk, and known to be the pinned one."""
+        key, draft = self._prefix + path.name, path.with_name(f".{path.name}.part")
+        for leftover in path.parent.iterdir():  # of a worker that was killed
+            if leftover.name.startswith(draft.name):
+                leftover.unlink()
+        check_room(path.parent, f"{path.name} of {self._name}", version.size)
+        try:
+            self._client.download_file(self._bucket, key, str(draft))
+            now = self._client.head_object(Bucket=self._bucket, Key=key)
+            if now["ETag"].strip('"') != version.etag:
+                raise changed_since_pinned(self._name)
+            if not _has_size(draft, version.size):
+                raise ModelUnavailable(
+                    f"The download of {path.name} of {self._name} was cut short."
+                )
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except ParamValidationError as error:
+            raise ModelNotFound(f"{self._name} is not a valid S3 address.") from error
+        except (ClientError, BotoCoreError, Boto3Error, S3DownloadFailedError) as error:
+            code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
+            if code in NOT_FOUND_CODES:
+                raise ModelNotFound(
+                    f"There is no model at {self._name}, or this worker may not read it ({code})."
+                ) from error
+            if code in ("NoSuchKey", "404"):
+                raise changed_since_pinned(self._name) from error
+            raise ModelUnavailable(f"Cannot fetch the model {self._name}: {error}") from error
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size

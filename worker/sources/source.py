@@ -1,0 +1,99 @@
+"""What the sources have in common."""
+
+import hashlib
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES
+from batchmill.worker.models.errors import ModelError, ModelUnavailable
+
+T = TypeVar("T")
+
+# Everything but the weights that an answer may depend on. A model has only some of them.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    ADAPTER_FILE,
+    *QUANTIZATION_FILES,
+)
+
+
+class Source(Protocol):
+    def pin(self) -> str: ...
+
+    def fetch(self, revision: str, weights: bool) -> Path: ...
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BATCHMILL_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "batchmill"
+
+
+def digest(facts: Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def changed_since_pinned(name: str) -> ModelError:
+    return ModelError(
+        f"The model {name} has changed since this job began, and one job never mixes two "
+        "versions. Restore its files, or submit a new job."
+    )
+
+
+def check_room(folder: Path, name: str, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise ModelUnavailable(
+            f"{name} needs {size >> 20} MB, and {folder} has only {free >> 20} MB free."
+        )
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers see all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+@contextmanager
+def machine_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelUnavailable(f"Cannot read or store the model {name}: {error}.") from error
+
+
+def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
+    """Unlike a pool's threads, this one never keeps the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="model-fetch", daemon=True).start()
+    return future
+
+
+def wait_for(future: Future[T], give_up: Callable[[], bool]) -> T:
+    """Work that is given up on goes on, and what it downloads serves the next attempt."""
+    while not wait([future], timeout=0.1).done:
+        if give_up():
+            raise ModelUnavailable("The worker stopped waiting for the model's files.")
+    return future.result()
