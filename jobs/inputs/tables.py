@@ -95,7 +95,7 @@ def table_items(chunks: Chunks, wanted: Sequence[str], prefer_tabs: bool) -> Ite
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().removeprefix("\ufeff") for cell in cells]
+    return [cell.strip().strip('\ufeff"') for cell in cells]
 
 
 def _repeats(header: _Header, cells: list[str]) -> bool:

@@ -38,7 +38,7 @@ class BodyWriter:
             choices.append({"index": index, **choice})
 
         is_chat = isinstance(request, ChatRequest)
-        body = {
+        body: dict[str, Any] = {
             "object": "chat.completion" if is_chat else "text_completion",
             "choices": choices,
             "usage": _usage(prepared, completions),

@@ -1,0 +1,69 @@
+"""Putting request bodies to a model, and checking what comes back with OpenAI's own types."""
+
+import json
+from datetime import date
+
+import orjson
+from openai.types import Completion as TextCompletion
+from openai.types.chat import ChatCompletion
+
+from batchmill.jobs.requests import CHAT_URL, COMPLETIONS_URL, parse_request
+from batchmill.worker.engine.request import Completion, RequestFailed
+from batchmill.worker.frontend import Frontend
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.tokenizer import load_tokenizer
+
+TODAY = date(2031, 2, 3)
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+def request_for(body):
+    return parse_request(CHAT_URL if "messages" in body else COMPLETIONS_URL, orjson.dumps(body))
+
+
+def as_openai(body):
+    """The body after a trip through strict JSON, once OpenAI's types have accepted it."""
+    text = json.dumps(body | {"id": "x", "created": 0, "model": "m"}, allow_nan=False)
+    checked = json.loads(text)
+    for choice in checked["choices"]:
+        scores = choice["logprobs"] or {}
+        if scores.get("token_logprobs", [0])[:1] == [None]:
+            # OpenAI's API gives an echo's first token null, though its types do not allow for it.
+            del scores["token_logprobs"][0], scores["top_logprobs"][0]
+    schema = ChatCompletion if body["object"] == "chat.completion" else TextCompletion
+    schema.model_validate(checked, strict=True)
+    return json.loads(text)
+
+
+def ask(server, *bodies):
+    """Run bodies together on a loaded server. Each gives its answer, or its RequestFailed."""
+    for key, body in enumerate(bodies):
+        server.submit(key, request_for(body), seed=key, today=TODAY)
+    answers = {}
+    while len(answers) < len(bodies):
+        answers.update(server.poll(60))
+    outcomes = (answers[key] for key in range(len(bodies)))
+    return [each if isinstance(each, RequestFailed) else as_openai(each) for each in outcomes]
+
+
+class Puppet:
+    """A model's frontend with no engine behind it: the test says what the model writes."""
+
+    def __init__(self, folder):
+        self.frontend = Frontend(folder, read_config(folder))
+        self.tokenizer = load_tokenizer(folder)
+
+    def prepare(self, body, seed=0):
+        return self.frontend.prepare(request_for(body), seed, TODAY)
+
+    def generation(self, body):
+        (generation,) = self.prepare(body).generations
+        return generation
+
+    def prompt(self, body):
+        return self.tokenizer.decode(self.generation(body).prompt, skip_special_tokens=False)
+
+    def choice(self, body, output, finish_reason="stop", **scores):
+        tokens = self.tokenizer.encode(output, False) if isinstance(output, str) else output
+        completion = Completion(tokens, finish_reason, **scores)
+        return as_openai(self.frontend.render(self.prepare(body), [completion]))["choices"][0]
