@@ -24,6 +24,10 @@ BLOCK_TOKENS = 32  # tokens in a block of the KV cache
 NO_TOKEN = -1  # stands for the choice from a row that has none
 
 
+class UnusableDevice(ValueError):
+    """The machine options ask for something that this machine does not have."""
+
+
 @dataclass(frozen=True, eq=False)
 class Norm:
     """RMSNorm: x / sqrt(mean(x²) + eps) * weight."""
@@ -115,8 +119,8 @@ class Batch:
 
 class Attention(Protocol):
     def new_cache(self, blocks: int) -> Tensor:
-        """This layer's keys and values, in the run's dtype. Its first axis is the block; the
-        rest of the layout is the kernel's own."""
+        """This layer's keys and values, at least as precise as the run's dtype. Its first axis
+        is the block; its type and the rest of its layout are the kernel's own."""
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         """Norm and rotate, store all the keys and values, then attend from the cache.
@@ -178,6 +182,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype
     isa: str | None  # the instruction set in use, such as avx512 or sm_90
+    branch_rows: tuple[int, ...]  # row counts that between them reach every branch of a kernel
 
     def linear(self, projection: Projection) -> Linear: ...
 

@@ -5,17 +5,13 @@ import os
 
 import torch
 
-from batchmill.kernels.interface import Backend
+from batchmill.kernels.interface import Backend, UnusableDevice
 from batchmill.kernels.reference import ReferenceBackend
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 _OLDEST_TRITON_GPU = (8, 0)  # on older cards Triton's matrix product can return zeros
 
 log = logging.getLogger(__name__)
-
-
-class UnusableDevice(ValueError):
-    """The machine options ask for something that this machine does not have."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -29,6 +25,10 @@ def choose_device(name: str) -> torch.device:
     if int(index or 0) >= torch.cuda.device_count():
         raise UnusableDevice(f"Device {name} is not there: {torch.cuda.device_count()} GPUs found.")
     return torch.device("cuda", int(index or 0))
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def make_backend(

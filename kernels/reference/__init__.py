@@ -20,6 +20,7 @@ from batchmill.kernels.weights import Weight
 class ReferenceBackend:
     name = "reference"
     isa: str | None = None
+    branch_rows: tuple[int, ...] = (1,)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -1,0 +1,132 @@
+"""No kernel is trusted: each kind is compared with the reference, on the device, as it is made."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from batchmill.kernels.check import trials
+from batchmill.kernels.check.trials import Trial
+from batchmill.kernels.interface import (
+    Attention,
+    AttentionSpec,
+    Backend,
+    GroupedLinear,
+    Linear,
+    Mixer,
+    Norm,
+    Projection,
+    RowKernel,
+    Sampler,
+)
+from batchmill.kernels.reference import ReferenceBackend
+from batchmill.kernels.weights import Encoding, Weight
+
+# In the units of `trials.distance`, where a kernel that returns zeros scores 4.
+_FLOAT32_TOLERANCE = 0.001
+_HALF_TOLERANCE = 0.05
+_INT8_TOLERANCE = 0.16
+
+log = logging.getLogger(__name__)
+
+
+class Verdict(NamedTuple):
+    kernel: str
+    error: float
+    tolerance: float
+    exception: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+class CheckedBackend:
+    """A back end whose failing kernels are replaced by the reference's."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.name = backend.name
+        self.device = backend.device
+        self.dtype = backend.dtype
+        self.isa = backend.isa
+        self.branch_rows = backend.branch_rows
+        self.verdicts: dict[str, Verdict] = {}
+        self._backend = backend
+        self._reference = ReferenceBackend(backend.device, backend.dtype)
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return [kernel for kernel, verdict in self.verdicts.items() if not verdict.passed]
+
+    def linear(self, projection: Projection) -> Linear:
+        traits = ("norm", "bias", "gated", "full_precision", "float32_output")
+        named = [trait for trait in traits if _is_set(getattr(projection, trait))]
+        kernel = " ".join(["linear", _describe(projection.weight), *named])
+        exact = projection.full_precision
+        tolerance = _FLOAT32_TOLERANCE if exact else self._tolerance(projection.weight)
+        return self._vet(kernel, tolerance, partial(trials.linear, projection)).linear(projection)
+
+    def grouped_linear(self, experts: Sequence[Weight], gated: bool) -> GroupedLinear:
+        kernel = f"grouped_linear {_describe(experts[0])}{' gated' * gated}"
+        trial = partial(trials.grouped_linear, experts[0], gated)
+        return self._vet(kernel, self._tolerance(experts[0]), trial).grouped_linear(experts, gated)
+
+    def mixer(self, experts: int, slots: int, renormalize: bool) -> Mixer:
+        kernel = f"mixer {slots} of {experts}{' renormalized' * renormalize}"
+        trial = partial(trials.mixer, experts, slots, renormalize)
+        return self._vet(kernel, _FLOAT32_TOLERANCE, trial).mixer(experts, slots, renormalize)
+
+    def rms_norm(self, norm: Norm) -> RowKernel:
+        trial = partial(trials.rms_norm, len(norm.weight))
+        return self._vet(f"rms_norm {len(norm.weight)}", _FLOAT32_TOLERANCE, trial).rms_norm(norm)
+
+    def gated_activation(self) -> RowKernel:
+        backend = self._vet("gated_activation", self._tolerance(), trials.gated_activation)
+        return backend.gated_activation()
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        kernel = f"attention {spec.heads}/{spec.kv_heads}x{spec.head_dim}"
+        kernel += " window" * _is_set(spec.window) + " norm" * _is_set(spec.query_norm)
+        return self._vet(kernel, self._tolerance(), partial(trials.attention, spec)).attention(spec)
+
+    def sampler(self, tokens: int) -> Sampler:
+        trial = partial(trials.sampler, tokens)
+        return self._vet(f"sampler {tokens}", _FLOAT32_TOLERANCE, trial).sampler(tokens)
+
+    def _tolerance(self, weight: Weight | None = None) -> float:
+        if self.dtype == torch.float32:
+            return _FLOAT32_TOLERANCE
+        integers = weight is not None and weight.encoding in (Encoding.INT, Encoding.E8P)
+        return _INT8_TOLERANCE if integers else _HALF_TOLERANCE
+
+    def _vet(self, kernel: str, tolerance: float, trial: Callable[[Trial], float]) -> Backend:
+        """The back end to make this kind of kernel with."""
+        if isinstance(self._backend, ReferenceBackend):
+            return self._backend
+        if kernel not in self.verdicts:
+            try:
+                verdict = Verdict(kernel, trial(Trial(self._backend, self._reference)), tolerance)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # such as a kernel that this GPU cannot compile
+                verdict = Verdict(kernel, math.inf, tolerance, f"{type(error).__name__}: {error}")
+            self.verdicts[kernel] = verdict
+            if not verdict.passed:
+                log.warning(
+                    "The %s kernel '%s' FAILED its check (%s). The slow reference replaces it.",
+                    self.name,
+                    kernel,
+                    verdict.exception or f"error {verdict.error:.3g}, tolerance {tolerance}",
+                )
+        return self._backend if self.verdicts[kernel].passed else self._reference
+
+
+def _describe(weight: Weight) -> str:
+    return f"{weight.format} {weight.outputs}x{weight.inputs}"
+
+
+def _is_set(option: object) -> bool:
+    return option is not None and option is not False

@@ -1,0 +1,26 @@
+"""Tensors as the NumPy views that native calls take, and can check."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from batchmill.kernels.interface import Norm
+
+Array = NDArray[Any]
+
+
+def as_array(tensor: Tensor | None, dtype: torch.dtype) -> Array | None:
+    return None if tensor is None else tensor.to(dtype).contiguous().numpy()
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Array | None, float]:
+    return (as_array(norm.weight, torch.float32), norm.eps) if norm else (None, 0.0)
+
+
+def new(dtype: DTypeLike, *shape: int) -> tuple[Tensor, Array]:
+    """An empty tensor and its view. Quicker than asking torch for both."""
+    array = np.empty(shape, dtype)
+    return torch.from_numpy(array), array

@@ -1,0 +1,66 @@
+#include "arguments.h"
+
+#include <pthread.h>
+
+#define LARGEST_SIZE (1 << 28) /* so that sums and small multiples of sizes fit an int */
+
+static pthread_mutex_t one_kernel_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+
+static bool has_size(const Py_buffer *view, int axis, int *size) {
+    if (*size == ANY && view->shape[axis] <= LARGEST_SIZE) *size = (int)view->shape[axis];
+    return view->shape[axis] == *size;
+}
+
+void *take(Call *call, PyObject *array, const char *name, Element element, Access access, int *rows,
+           int *columns) {
+    if (call->failed || (access == OPTIONAL && array == Py_None)) return NULL;
+    Py_buffer *view = &call->arrays[call->taken];
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (access == WRITE ? PyBUF_WRITABLE : 0);
+    if ((call->failed = PyObject_GetBuffer(array, view, flags) < 0)) return NULL;
+    call->taken++;
+    if (view->format[0] != (char)element || view->format[1] || (uintptr_t)view->buf % view->itemsize)
+        PyErr_Format(PyExc_TypeError, "%s must hold aligned '%c' elements, not '%s'", name, element,
+                     view->format);
+    else if (view->ndim != (columns ? 2 : 1))
+        PyErr_Format(PyExc_ValueError, "%s has %d dimensions", name, view->ndim);
+    else if (!has_size(view, 0, rows))
+        PyErr_Format(PyExc_ValueError, "%s has length %zd, not %d", name, view->shape[0], *rows);
+    else if (columns && !has_size(view, 1, columns))
+        PyErr_Format(PyExc_ValueError, "%s has width %zd, not %d", name, view->shape[1], *columns);
+    else
+        return view->buf;
+    call->failed = true;
+    return NULL;
+}
+
+bool require(Call *call, bool condition, const char *message) {
+    if (!call->failed && !condition) {
+        PyErr_SetString(PyExc_ValueError, message);
+        call->failed = true;
+    }
+    return !call->failed;
+}
+
+void require_ids(Call *call, const int32_t *ids, ptrdiff_t count, int end, const char *message) {
+    if (call->failed || !ids) return;
+    int outside = 0;
+    for (ptrdiff_t i = 0; i < count; i++) outside |= (uint32_t)ids[i] >= (uint32_t)end;
+    require(call, !outside, message);
+}
+
+bool begin(Call *call) {
+    if (call->failed) return false;
+    call->python = PyEval_SaveThread();
+    pthread_mutex_lock(&one_kernel_at_a_time);
+    return true;
+}
+
+PyObject *finish(Call *call, bool out_of_memory) {
+    if (call->python) {
+        pthread_mutex_unlock(&one_kernel_at_a_time);
+        PyEval_RestoreThread(call->python);
+    }
+    while (call->taken) PyBuffer_Release(&call->arrays[--call->taken]);
+    if (call->failed) return NULL;
+    return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}

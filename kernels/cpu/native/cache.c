@@ -1,0 +1,90 @@
+#include "cache.h"
+
+#include "pool.h"
+
+typedef int16_t __attribute__((may_alias)) half_word;
+
+static const float *head_of(const Attention *a, int row, int head) {
+    return a->qkv + ((ptrdiff_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+}
+
+void narrow_in_place(word *values, int count, float factor) {
+    for (int i = 0; i < count; i += STRIP) {
+        words low = nearest_ints((floats)load_words(values + i) * factor);
+        words high = nearest_ints((floats)load_words(values + i + LANES) * factor);
+#if ISA_AVX2
+        __m256i mixed = _mm256_packs_epi32((__m256i)low, (__m256i)high);
+        store_words(values + i / 2, (words)_mm256_permute4x64_epi64(mixed, 0xd8));
+#else
+        typedef int16_t shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+        *(shorts *)(values + i / 2) = __builtin_convertvector(low, shorts);
+        *(shorts *)(values + (i + LANES) / 2) = __builtin_convertvector(high, shorts);
+#endif
+    }
+}
+
+/* Rounds a head so that `size`, its length or its peak, becomes INT16_MAX. Returns the scale. */
+static float narrow_head(const Attention *a, word *head, float size) {
+    float scale = isfinite(size) ? MAX(size, 1e-15f) / (INT16_MAX - 1) : NAN;
+    narrow_in_place(head, padded_dim(a), 1 / scale);
+    return scale;
+}
+
+static void clear_padding(const Attention *a, word *head) {
+    for (int d = a->head_dim; d < padded_dim(a); d++) head[d] = 0;
+}
+
+float encode_head(const Attention *a, int row, int head, word *encoded) {
+    ALIGNED float normed[MAX_HEAD_DIM];
+    const float *x = head_of(a, row, head);
+    Norm norm = head < a->heads ? a->query_norm : a->key_norm;
+    if (norm.weight) normalize(norm, x, normed, a->head_dim), x = normed;
+
+    int half = a->head_dim / 2;
+    const float *cosines = a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim;
+    const float *sines = cosines + half;
+    float *restrict turned = (float *)encoded;
+    for (int j = 0; j < half; j++) turned[j] = x[j] * cosines[j] - x[half + j] * sines[j];
+    for (int j = 0; j < half; j++) turned[half + j] = x[half + j] * cosines[j] + x[j] * sines[j];
+    clear_padding(a, encoded);
+    /* With both lengths at 2^15, no product of a query and a key overflows 32 bits. */
+    return a->narrow ? narrow_head(a, encoded, sqrtf(sum_of_squares(turned, a->head_dim))) : 1;
+}
+
+static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
+    ALIGNED word key[MAX_HEAD_DIM];
+    key_scales(a, page)[slot] = encode_head(a, row, a->heads + kv_head, key);
+    int lines = padded_dim(a) >> a->narrow;
+    word *lane = page + slot / STRIP * lines * STRIP + slot % STRIP;
+    for (int line = 0; line < lines; line++) lane[line * STRIP] = key[line];
+}
+
+static void store_value(const Attention *a, int row, int kv_head, word *page, int slot) {
+    ALIGNED word value[MAX_HEAD_DIM];
+    const float *x = head_of(a, row, a->heads + a->kv_heads + kv_head);
+    memcpy(value, x, sizeof(float) * a->head_dim);
+    clear_padding(a, value);
+    value_scales(a, page)[slot] =
+        a->narrow ? narrow_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
+    word *line = page + half_page(a) + (slot >> a->narrow) * STRIP;
+    for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->narrow) * STRIP) {
+        if (!a->narrow) memcpy(line, value + d, sizeof(word) * STRIP);
+        else /* another thread may be writing the other halves */
+            UNROLLED for (int lane = 0; lane < STRIP; lane++)
+                ((half_word *)line)[2 * lane + slot % 2] = ((half_word *)value)[d + lane];
+    }
+}
+
+static void store_task(const void *argument, int first, int end, int thread) {
+    const Attention *a = argument;
+    for (int row = first; row < end; row++) {
+        int position = a->positions[row];
+        for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
+            word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
+            store_key(a, row, kv_head, page, position % BLOCK_TOKENS);
+            store_value(a, row, kv_head, page, position % BLOCK_TOKENS);
+        }
+    }
+}
+
+void store_keys_and_values(const Attention *a) { pool_run(store_task, a, a->rows, a->rows); }

@@ -1,0 +1,63 @@
+/* The KV cache, and the rotation that queries and keys get before they meet.
+ *
+ * A block holds one page for each KV head. A page holds its keys, its values, and then a scale for
+ * each. Keys and values are cut into strips of STRIP lanes, each a run of lines of STRIP words:
+ *
+ *   keys     a lane is a token, and the lines go through the head's dimensions
+ *   values   a lane is a dimension, and the lines go through the tokens
+ *
+ * A word is one float. In a `narrow` cache it is two 16-bit integers, of adjacent dimensions or
+ * tokens: more precise than either 16-bit float, and twice as fast to multiply. */
+#pragma once
+
+#include "rows.h"
+
+#define BLOCK_TOKENS 32
+#define STRIP (2 * LANES)
+#define MAX_HEAD_DIM 256
+
+typedef struct {
+    int heads, kv_heads, head_dim, window; /* window 0: none */
+    bool narrow;
+    float scale;
+    const float *rotary; /* [positions][head_dim] */
+    Norm query_norm, key_norm;
+
+    int rows, table_width;
+    const float *qkv; /* [rows][heads + 2 * kv_heads][head_dim] */
+    const int32_t *positions, *sequence_of_row, *block_tables;
+    word *cache;
+    float *output; /* [rows][heads][head_dim] */
+} Attention;
+
+INLINE int padded_dim(const Attention *a) { return ROUND_UP(a->head_dim, STRIP); }
+
+/* The words of a page's keys, and of its values. */
+INLINE int half_page(const Attention *a) { return BLOCK_TOKENS * padded_dim(a) >> a->narrow; }
+
+INLINE int page_words(const Attention *a) { return 2 * (half_page(a) + BLOCK_TOKENS); }
+
+INLINE const int32_t *blocks_of(const Attention *a, int row) {
+    return a->block_tables + (ptrdiff_t)a->sequence_of_row[row] * a->table_width;
+}
+
+INLINE word *page_of(const Attention *a, int block, int kv_head) {
+    return a->cache + ((ptrdiff_t)block * a->kv_heads + kv_head) * page_words(a);
+}
+
+INLINE float *key_scales(const Attention *a, const word *page) {
+    return (float *)(page + 2 * half_page(a));
+}
+
+INLINE float *value_scales(const Attention *a, const word *page) {
+    return key_scales(a, page) + BLOCK_TOKENS;
+}
+
+/* Head `head` of a row (the keys follow the queries), normed and rotated, as words.
+ * Returns the scale by which they stand for it. */
+float encode_head(const Attention *a, int row, int head, word *encoded);
+
+/* Multiplies floats by `factor`, and rounds them in place to 16-bit integers. */
+void narrow_in_place(word *values, int count, float factor);
+
+void store_keys_and_values(const Attention *a);

@@ -1,0 +1,73 @@
+/* Weights as the matrix product reads them.
+ *
+ * Outputs are cut into panels of PANEL columns, one lane each, so no sum ever crosses lanes. A
+ * gated panel holds gates in its first half and their ups in its second. A panel is a run of
+ * lines of PANEL words, and a word holds, of one column:
+ *
+ *   32 bits   input k                   8 bits   of a bundle of 32 inputs, j + 0, 8, 16 and 24
+ *   16 bits   inputs 2j and 2j + 1      4 bits   the 8-bit words j and j + 4, in low and high nibbles
+ */
+#pragma once
+
+#include "rows.h"
+
+#define PANEL_VECTORS (LANES == 16 ? 4 : 2)
+#define PANEL (PANEL_VECTORS * LANES)
+#define BUNDLE 32
+#define BYTE_ZERO 128 /* the unsigned byte that stands for 0 in an int8 product */
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4, ODD_INT4, STORAGES } Storage;
+/* The integer ones mean scale * (code - zero), except ODD_INT4: scale * (2 * code - zero). */
+
+typedef enum { FLOAT_PRODUCTS, BFLOAT_PRODUCTS, BYTE_PRODUCTS } Arithmetic;
+
+/* One matrix, or the experts' matrices, which share all but their values. */
+typedef struct {
+    Storage storage;
+    Arithmetic arithmetic;
+    int experts, outputs, inputs, group_size;
+    bool gated, reordered;
+
+    int panels, padded_inputs, groups;
+    int scale_span;    /* BYTE_PRODUCTS: the inputs whose products are summed as integers */
+    float *run_length; /* [experts] the greatest Euclidean length of 16 codes in half a bundle */
+
+    word *codes;    /* [experts][panels][lines][PANEL] */
+    float *scales;  /* [experts][panels][groups][PANEL] */
+    uint8_t *zeros; /* likewise */
+    int32_t *order; /* [experts][inputs] */
+    float *bias;    /* [panels][PANEL] */
+    size_t bytes;   /* of the pages that start at `codes` and hold all these */
+} Matrix;
+
+/* One expert's values, row by row as `kernels.weights` defines them. */
+typedef struct {
+    const uint8_t *codes;
+    const float *scales;  /* NULL for floats */
+    const uint8_t *zeros; /* NULL for floats and FP8 */
+    const int32_t *order;
+    const float *bias;
+} PlainWeights;
+
+INLINE int bits_of(Storage storage) {
+    return storage == FLOAT32 ? 32 : storage < FP8 ? 16 : storage < INT4 ? 8 : 4;
+}
+
+/* The inputs in a word that is ready to multiply. */
+INLINE int inputs_per_word(Arithmetic arithmetic) { return 1 << arithmetic; }
+
+INLINE int result_width(const Matrix *matrix) { return matrix->outputs >> matrix->gated; }
+
+INLINE ptrdiff_t panel_words(const Matrix *matrix) {
+    return (ptrdiff_t)matrix->padded_inputs * bits_of(matrix->storage) / 32 * PANEL;
+}
+
+/* Completes a matrix whose first three lines of fields are set. Where the `arithmetic` asked for
+ * is not to be had, it takes FLOAT_PRODUCTS. Returns false if there is no memory. */
+bool reserve_matrix(Matrix *matrix);
+void release_matrix(Matrix *matrix);
+void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights);
+
+/* Inputs `first` up to `end` of a panel (counted over all experts), as lines that are ready to
+ * multiply: in place if they are stored so, and otherwise widened into `room`. */
+const word *open_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *room);

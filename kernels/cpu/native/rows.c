@@ -1,0 +1,96 @@
+#include "rows.h"
+
+#include "pool.h"
+#include "sampler.h"
+
+float sum_of_squares(const float *x, int width) {
+    floats even = {0}, odd = {0};
+    for (int i = 0; i < width; i += 2 * LANES) {
+        floats a = load_first(x + i, width - i, 0);
+        floats b = load_first(x + i + LANES, width - i - LANES, 0);
+        even = multiply_add(a, a, even);
+        odd = multiply_add(b, b, odd);
+    }
+    return sum_of_lanes(even + odd);
+}
+
+float largest_magnitude(const float *x, int width) {
+    floats largest = {0};
+    words suspect = {0};
+    for (int i = 0; i < width; i += LANES) {
+        floats value = load_first(x + i, width - i, 0);
+        largest = larger(largest, magnitude(value));
+        suspect |= (words)(value - value); /* zero, unless infinite or NaN */
+    }
+    return largest_lane(largest) + sum_of_lanes((floats)suspect);
+}
+
+void normalize(Norm norm, const float *x, float *y, int width) {
+    if (!norm.weight) {
+        memmove(y, x, sizeof(float) * width);
+        return;
+    }
+    float squares = sum_of_squares(x, width);
+    /* A sum that overflows would scale the row to zeros, and hide the fault. */
+    float factor = isfinite(squares) ? 1 / sqrtf(squares / width + norm.eps) : NAN;
+    for (int i = 0; i < width; i++) y[i] = x[i] * factor * norm.weight[i];
+}
+
+static void normalize_task(const void *argument, int first, int end, int thread) {
+    const RowJob *job = argument;
+    for (ptrdiff_t row = first; row < end; row++)
+        normalize(job->norm, job->x + row * job->width, job->y + row * job->width, job->width);
+}
+
+void normalize_rows(const RowJob *job) { pool_run(normalize_task, job, job->rows, job->rows); }
+
+static void gate_task(const void *argument, int first, int end, int thread) {
+    const RowJob *job = argument;
+    for (ptrdiff_t row = first; row < end; row++) {
+        const float *gates = job->x + 2 * row * job->width, *ups = gates + job->width;
+        for (int i = 0, left = job->width; left > 0; i += LANES, left -= LANES) {
+            floats y = gate(load_first(gates + i, left, 0), load_first(ups + i, left, 0));
+            store_first(job->y + row * job->width + i, left, y);
+        }
+    }
+}
+
+void gate_rows(const RowJob *job) { pool_run(gate_task, job, job->rows, job->rows); }
+
+static void route_task(const void *argument, int first, int end, int thread) {
+    const RouteJob *job = argument;
+    for (ptrdiff_t row = first; row < end; row++) {
+        const float *logits = job->logits + row * job->experts;
+        int32_t *chosen = job->chosen + row * job->slots;
+        float *shares = job->shares + row * job->slots;
+        if (isnan(largest_magnitude(logits, job->experts))) {
+            for (int slot = 0; slot < job->slots; slot++) chosen[slot] = slot, shares[slot] = NAN;
+            continue;
+        }
+        find_largest(logits, job->experts, job->slots, chosen, shares);
+        float best = shares[0];
+        float total = job->renormalize ? total_odds(shares, job->slots, best)
+                                       : total_odds(logits, job->experts, best);
+        for (int slot = 0; slot < job->slots; slot++)
+            shares[slot] = total_odds(shares + slot, 1, best) / total;
+    }
+}
+
+void route(const RouteJob *job) { pool_run(route_task, job, job->rows, job->rows); }
+
+static void mix_task(const void *argument, int first, int end, int thread) {
+    const MixJob *job = argument;
+    for (ptrdiff_t row = first; row < end; row++) {
+        for (int i = 0, left = job->width; left > 0; i += LANES, left -= LANES) {
+            floats total = {0};
+            for (ptrdiff_t pair = row * job->slots; pair < (row + 1) * job->slots; pair++) {
+                floats output = load_first(job->outputs + pair * job->width + i, left, 0);
+                total = multiply_add(output, splat(job->shares[pair]), total);
+            }
+            float *residual = job->residual + row * job->width + i;
+            store_first(residual, left, load_first(residual, left, 0) + total * job->scale);
+        }
+    }
+}
+
+void mix(const MixJob *job) { pool_run(mix_task, job, job->rows, job->rows); }

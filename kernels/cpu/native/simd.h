@@ -1,0 +1,195 @@
+/* The few vector operations that differ between instruction sets.
+ *
+ * Every source file is compiled once for each set, with ISA_AVX2, ISA_AVX512 (with VNNI),
+ * ISA_AVX512 and ISA_BF16, or none of them. All else is written with the compiler's vector types.
+ */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if ISA_AVX2 || ISA_AVX512
+#include <immintrin.h>
+#endif
+
+#if ISA_AVX512
+#define LANES 16
+#define INTRINSIC(name) _mm512_##name
+typedef __m512i native_ints;
+#elif ISA_AVX2
+#define LANES 8
+#define INTRINSIC(name) _mm256_##name
+typedef __m256i native_ints;
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define CACHE_LINE 64
+#define ALIGNED _Alignas(CACHE_LINE)
+#define LOG2_E 1.44269504088896341f
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* What one lane holds: a float, two 16-bit values or four bytes. */
+typedef uint32_t __attribute__((may_alias)) word;
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE floats load(const float *from) { return *(const floats *)from; }
+INLINE void store(float *to, floats x) { *(floats *)to = x; }
+INLINE words load_words(const word *from) { return *(const words *)from; }
+INLINE void store_words(word *to, words x) { *(words *)to = x; }
+INLINE words splat_word(uint32_t x) { return x + (words){0}; }
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats to_floats(words x) { return __builtin_convertvector((ints)x, floats); }
+INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
+
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ints *)numbers;
+}
+
+/* The first `count` floats, however many that is; `filler` stands in for the rest. */
+INLINE floats load_first(const float *from, int count, float filler) {
+    if (count >= LANES) return load(from);
+    floats x = splat(filler);
+    for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
+    return x;
+}
+
+INLINE void store_first(float *to, int count, floats x) {
+    if (count >= LANES) store(to, x);
+    else if (count > 0) memcpy(to, &x, sizeof(float) * count);
+}
+
+#ifdef INTRINSIC
+
+/* If either is NaN, `larger` and `smaller` return the second. */
+INLINE floats larger(floats a, floats b) { return INTRINSIC(max_ps)(a, b); }
+INLINE floats smaller(floats a, floats b) { return INTRINSIC(min_ps)(a, b); }
+INLINE floats multiply_add(floats a, floats b, floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+INLINE words nearest_ints(floats x) { return (words)INTRINSIC(cvtps_epi32)(x); }
+
+INLINE words multiply_shorts(words a, words b) {
+    return (words)INTRINSIC(madd_epi16)((native_ints)a, (native_ints)b);
+}
+
+#else
+
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return choose(a < b, a, b); }
+INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
+INLINE words nearest_ints(floats x) { return (words)(x + 0x1.8p23f) - (words)splat(0x1.8p23f); }
+
+INLINE words multiply_shorts(words a, words b) {
+    ints low = ((ints)(a << 16) >> 16) * ((ints)(b << 16) >> 16);
+    return (words)low + (words)(((ints)a >> 16) * ((ints)b >> 16));
+}
+
+#endif
+
+/* Stops the compiler from regrouping a chain of integer sums, which would spill registers. */
+#if defined(INTRINSIC) && !defined(EMULATED)
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define KEEP_IN_REGISTER(x) (void)(x)
+#endif
+
+/* Dot products within each lane, added to `sum`. */
+
+INLINE words dot_floats(words sum, words a, words b) {
+    return (words)multiply_add((floats)a, (floats)b, (floats)sum);
+}
+
+INLINE words dot_shorts(words sum, words a, words b) {
+#if ISA_AVX512
+    sum = (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else
+    sum += multiply_shorts(a, b);
+#endif
+    KEEP_IN_REGISTER(sum);
+    return sum;
+}
+
+#if ISA_BF16
+INLINE words dot_bfloats(words sum, words a, words b) {
+    return (words)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+}
+#endif
+
+#ifdef INTRINSIC
+/* Unsigned bytes times signed ones. AVX2 keeps two 16-bit sums a lane, which wrap around. */
+INLINE words dot_bytes(words sum, words unsigned_bytes, words signed_bytes) {
+    native_ints a = (native_ints)unsigned_bytes, b = (native_ints)signed_bytes;
+#if ISA_AVX512
+    sum = (words)_mm512_dpbusd_epi32((__m512i)sum, a, b);
+#else
+    sum = (words)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(a, b));
+#endif
+    KEEP_IN_REGISTER(sum);
+    return sum;
+}
+#endif
+
+/* Each lane's partner `distance` lanes away, a power of two. */
+INLINE floats partners(floats x, int distance) {
+    floats swapped;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
+    return swapped;
+}
+
+INLINE float sum_of_lanes(floats x) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x += partners(x, distance);
+    return x[0];
+}
+
+INLINE float largest_lane(floats x) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
+        x = larger(x, partners(x, distance));
+    return x[0];
+}
+
+/* 2^x, within 3 parts in 10^7. Exactly 1 at 0, and 0 from -127 down. NaN stays NaN. */
+INLINE floats power_of_two(floats x) {
+    const float rounder = 0x1.8p23f + 127; /* adding it leaves the biased exponent in the low bits */
+    x = smaller(splat(128), larger(splat(-127), x));
+    floats whole = x + rounder, fraction = x - (whole - rounder);
+    floats y = splat(1.32646304e-3f);
+    y = multiply_add(y, fraction, splat(9.67150368e-3f));
+    y = multiply_add(y, fraction, splat(5.55073395e-2f));
+    y = multiply_add(y, fraction, splat(2.40222424e-1f));
+    y = multiply_add(y, fraction, splat(6.93147004e-1f));
+    y = multiply_add(y, fraction, splat(1));
+    return y * (floats)((words)whole << 23);
+}
+
+/* silu(gate) * up */
+INLINE floats gate(floats gates, floats ups) {
+    return gates / (1 + power_of_two(gates * -LOG2_E)) * ups;
+}
+
+/* Calls `tile(rows, ...)` with a constant row count, so that its sums stay in registers. */
+#define TILE_ROWS 6
+#define WITH_CONSTANT_ROWS(tile, rows, ...)                                                        \
+    switch (rows) {                                                                                \
+    case 1: tile(1, __VA_ARGS__); break;                                                           \
+    case 2: tile(2, __VA_ARGS__); break;                                                           \
+    case 3: tile(3, __VA_ARGS__); break;                                                           \
+    case 4: tile(4, __VA_ARGS__); break;                                                           \
+    case 5: tile(5, __VA_ARGS__); break;                                                           \
+    default: tile(6, __VA_ARGS__);                                                                 \
+    }

@@ -1,0 +1,91 @@
+/* From stored codes to words that are ready to multiply, a cache-sized piece at a time. */
+#include "matrix.h"
+
+typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+INLINE words load_zeros(const uint8_t *zeros) {
+#if ISA_AVX2 /* the compiler would convert them one by one */
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)zeros));
+#elif ISA_AVX512 && !defined(EMULATED)
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)zeros));
+#else
+    return __builtin_convertvector(*(const lane_bytes *)zeros, words);
+#endif
+}
+
+/* A finite float of few bits, from the top of each lane; the lower bits are clear. */
+INLINE floats small_float(words top, int exponent_bits) {
+    uint32_t rebias = (128 - (1 << (exponent_bits - 1))) << 23, one = 1 << 23;
+    words digits = top << 1 >> (9 - exponent_bits);
+    floats subnormal = (floats)(digits + rebias + one) - (floats)splat_word(rebias + one);
+    floats value = choose((ints)digits < (int32_t)one, subnormal, (floats)(digits + rebias));
+    return (floats)((words)value | (top & 0x80000000));
+}
+
+/* Input `k` of a bundle, for LANES columns; an integer's zero point is not yet taken off. */
+INLINE floats code_value(Storage storage, const word *bundle, int k) {
+    if (bits_of(storage) == 16) {
+        words top = load_words(bundle + k / 2 * PANEL) << (k % 2 ? 0 : 16) & 0xffff0000;
+        if (storage == BFLOAT16) return (floats)top;
+        return small_float(top, 5);
+    }
+    if (bits_of(storage) == 8) {
+        words byte = load_words(bundle + k % 8 * PANEL) >> k / 8 * 8 & 0xff;
+        if (storage == FP8) return small_float(byte << 24, 4);
+        return to_floats(byte);
+    }
+    words nibble = load_words(bundle + k % 4 * PANEL) >> k / 4 * 4 & 0xf;
+    return to_floats(nibble << (storage == ODD_INT4));
+}
+
+INLINE void widen_to_floats(Storage storage, const Matrix *m, ptrdiff_t panel, int first, int end,
+                            const word *codes, word *room) {
+    ptrdiff_t group = (panel * m->groups + first / m->group_size) * PANEL;
+    int left_in_group = m->group_size - first % m->group_size;
+    for (int start = first; start < end; start += BUNDLE, codes += bits_of(storage) * PANEL) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < BUNDLE; k++, room += PANEL) {
+            UNROLLED for (int column = 0; column < PANEL; column += LANES) {
+                floats value = code_value(storage, codes + column, k);
+                if (storage >= INT8) value -= to_floats(load_zeros(m->zeros + group + column));
+                if (storage >= FP8) value *= load(m->scales + group + column);
+                store_words(room + column, (words)value);
+            }
+            if (storage >= FP8 && !--left_in_group) group += PANEL, left_in_group = m->group_size;
+        }
+    }
+}
+
+/* Bytes of code - zero + BYTE_ZERO. None overflows, so a word's four are added at once. */
+INLINE void widen_to_bytes(int shift, const Matrix *m, ptrdiff_t panel, int first, int end,
+                           const word *codes, word *room) {
+    for (int start = first; start < end; start += BUNDLE, codes += 4 * PANEL, room += 8 * PANEL) {
+        const uint8_t *zeros = m->zeros + (panel * m->groups + start / m->group_size) * PANEL;
+        UNROLLED for (int column = 0; column < PANEL; column += LANES) {
+            words offsets = (BYTE_ZERO - load_zeros(zeros + column)) * 0x01010101;
+            UNROLLED for (int j = 0; j < 8; j++) {
+                words nibbles = load_words(codes + j % 4 * PANEL + column) >> j / 4 * 4;
+                store_words(room + j * PANEL + column, ((nibbles & 0x0f0f0f0f) << shift) + offsets);
+            }
+        }
+    }
+}
+
+const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
+    int bits = bits_of(m->storage);
+    const word *codes = m->codes + panel * panel_words(m) + first / BUNDLE * bits * PANEL;
+    if (bits * inputs_per_word(m->arithmetic) == 32) return codes;
+    if (m->arithmetic == BYTE_PRODUCTS) {
+        if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
+        else widen_to_bytes(1, m, panel, first, end, codes, room);
+        return room;
+    }
+    switch (m->storage) { /* each case gets code of its own */
+    case BFLOAT16: widen_to_floats(BFLOAT16, m, panel, first, end, codes, room); break;
+    case FLOAT16: widen_to_floats(FLOAT16, m, panel, first, end, codes, room); break;
+    case FP8: widen_to_floats(FP8, m, panel, first, end, codes, room); break;
+    case INT8: widen_to_floats(INT8, m, panel, first, end, codes, room); break;
+    case INT4: widen_to_floats(INT4, m, panel, first, end, codes, room); break;
+    default: widen_to_floats(ODD_INT4, m, panel, first, end, codes, room);
+    }
+    return room;
+}

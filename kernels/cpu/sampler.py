@@ -1,0 +1,34 @@
+"""Choosing and scoring tokens."""
+
+from types import ModuleType
+
+import numpy as np
+from torch import Tensor
+
+from batchmill.kernels.cpu.arrays import new
+from batchmill.kernels.interface import Draws, Scores
+
+
+class CpuSampler:
+    def __init__(self, native: ModuleType, tokens: int) -> None:
+        self._native = native
+        self._tokens = tokens
+
+    def best(self, logits: Tensor) -> Tensor:
+        tokens, chosen = new(np.int32, len(logits))
+        self._native.best(logits.numpy(), self._tokens, chosen)
+        return tokens
+
+    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        tokens, chosen = new(np.int32, len(logits))
+        surprises, bits = new(np.float32, len(logits))
+        settings = (column.contiguous().numpy() for column in draws)
+        self._native.draw(logits.numpy(), self._tokens, *settings, chosen, bits)
+        return tokens, surprises
+
+    def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
+        rows, top = len(logits), min(top, self._tokens)
+        columns = new(np.float32, rows), new(np.int32, rows, top), new(np.float32, rows, top)
+        tensors, arrays = zip(*columns, strict=True)
+        self._native.score(logits.numpy(), self._tokens, targets.numpy(), *arrays)
+        return Scores(*tensors)
