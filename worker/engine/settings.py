@@ -13,6 +13,7 @@ class Machine:
     tensor_parallel: int = 1
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
+    hang_seconds: float = 120.0  # an engine that finishes no step for this long is restarted
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,3 +15,7 @@ class ModelNotFound(ModelError):
 
 class ModelUnavailable(Exception):
     """Not the model's fault (an outage, a full disk, too small a worker): its lines wait."""
+
+
+class UnusableMachine(ModelUnavailable):
+    """The machine options cannot work here, so waiting on this worker will not help."""

@@ -1,0 +1,120 @@
+"""From a step's hidden states to tokens and scores, a slab of logits at a time.
+
+Launching returns tensors that may still be in the making; only `read` waits for the device.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchmill.kernels.interface import NO_TOKEN, Draws, Sampler, Scores
+from batchmill.worker.engine.choice import Choice
+from batchmill.worker.engine.edits import edit_logits
+from batchmill.worker.engine.request import TokenScore
+from batchmill.worker.engine.transfer import to_device
+
+_SLAB_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+
+
+class Pick(NamedTuple):
+    """A choice's next token: NO_TOKEN if its logits were not `finite`, or all were banned."""
+
+    token: int
+    finite: bool
+    surprise: float
+    score: TokenScore | None
+
+
+class Picks(NamedTuple):
+    """A slab's picks, on the device."""
+
+    choices: list[Choice]
+    best: Tensor
+    tokens: Tensor
+    surprises: Tensor | None
+    scores: Scores | None
+
+    def read(self) -> Iterator[Pick]:
+        rows = len(self.choices)
+        finite = [best != NO_TOKEN for best in self.best.tolist()]
+        surprises = [0.0] * rows if self.surprises is None else self.surprises.tolist()
+        scores: list[TokenScore] | list[None] = [None] * rows
+        if self.scores is not None:
+            widths = [choice.generation.logprobs or 0 for choice in self.choices]
+            scores = read_scores(self.scores, widths)
+        return map(Pick, self.tokens.tolist(), finite, surprises, scores)
+
+
+def read_scores(scores: Scores, widths: list[int]) -> list[TokenScore]:
+    rows = zip(*(column.tolist() for column in scores), widths, strict=True)
+    return [TokenScore(logprob, ids[:width], top[:width]) for logprob, ids, top, width in rows]
+
+
+def needs_draw(choice: Choice) -> bool:
+    return not choice.greedy or choice.edits_logits
+
+
+class Head:
+    def __init__(
+        self, logits: Callable[[Tensor], Tensor], sampler: Sampler, width: int, device: torch.device
+    ) -> None:
+        self._logits = logits
+        self._sampler = sampler
+        self._device = device
+        self.slab_rows = max(1, _SLAB_LOGITS[device.type] // width)
+
+    def score(self, hidden: Tensor, targets: list[int], top: int) -> Scores:
+        slabs = zip(
+            hidden.split(self.slab_rows),
+            to_device(targets, np.int32, self._device).split(self.slab_rows),
+            strict=True,
+        )
+        scores = [self._sampler.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
+        return Scores(*map(torch.cat, zip(*scores, strict=True)))
+
+    def pick(self, hidden: Tensor, choices: list[Choice]) -> list[Picks]:
+        """Choose a token for each row. Those that `needs_draw` come last."""
+        return [
+            self._pick(hidden[row : row + self.slab_rows], choices[row : row + self.slab_rows])
+            for row in range(0, len(choices), self.slab_rows)
+        ]
+
+    def _pick(self, hidden: Tensor, choices: list[Choice]) -> Picks:
+        logits = self._logits(hidden)
+        widths = [c.generation.logprobs for c in choices if c.generation.logprobs is not None]
+        tokens = best = self._sampler.best(logits)
+        surprises = None
+        if drawing := [choice for choice in choices if needs_draw(choice)]:
+            plain = len(choices) - len(drawing)
+            edited = logits[plain:]
+            if any(choice.edits_logits for choice in drawing):
+                edited = edited.clone() if widths else edited  # scores are the model's own
+                edit_logits(edited, drawing)
+            settings = to_device(
+                np.array(list(map(_settings, drawing))).T, np.float32, self._device
+            )
+            draws = Draws(*settings)._replace(top_k=settings[2].int())
+            drawn, surprises = self._sampler.draw(edited, draws)
+            tokens = torch.cat([best[:plain], drawn])
+            surprises = torch.nn.functional.pad(surprises, (plain, 0))
+        scores = self._sampler.score(logits, tokens.clamp(min=0), max(widths)) if widths else None
+        return Picks(choices, best, tokens, surprises, scores)
+
+
+def _settings(choice: Choice) -> tuple[float, ...]:
+    """A row of `Draws`."""
+    if choice.greedy:
+        return 1.0, 1.0, 0, 1.0, math.inf, 0.0  # only the best tokens stay, and the first is taken
+    sampling = choice.generation.sampling
+    return (
+        min(sampling.temperature, 1e30),
+        sampling.min_p,
+        min(sampling.top_k, 2**24),
+        sampling.top_p,
+        choice.max_surprise,
+        choice.uniform(),
+    )

@@ -1,0 +1,38 @@
+"""A generation's place in the scheduler."""
+
+from dataclasses import dataclass, field
+
+from batchmill.worker.engine.prefixes import Node
+from batchmill.worker.engine.request import Generation, TokenScore
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Of its `tokens`, the first `computed` have keys and values in `blocks`.
+
+    Each step narrows that gap. Prefill, decode, a cache hit and the return from pre-emption differ
+    only in how wide it is. The step that closes it yields the next token.
+    """
+
+    key: int
+    generation: Generation
+    tokens: list[int]  # the prompt, then the output
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+    path: list[Node] = field(default_factory=list)  # a root, then its blocks in the prefix cache
+    copy_from: int | None = None  # a block to copy into its first own block, before it computes
+    cached_tokens: int | None = None  # None until it has started
+    trusts_cache: bool = True
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.generation.prompt)
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.generation.prompt)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.generation.prompt_logprobs is not None

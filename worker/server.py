@@ -1,0 +1,133 @@
+"""The real `ModelServer`: a frontend for text, and a supervised engine for tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from itertools import count
+from typing import TYPE_CHECKING
+
+from batchmill.worker.engine.messages import Load
+from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
+from batchmill.worker.engine.settings import Environment, Machine
+from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.serving import Answer, PinnedModel
+from batchmill.worker.supervision.child import ENGINE_COMMAND
+from batchmill.worker.supervision.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from batchmill.jobs.requests import Request
+    from batchmill.worker.frontend import Frontend, Prepared
+
+# Generations queued in the engine: two full batches, so that one is always ready to follow.
+_BACKLOG = {"cpu": 512, "gpu": 2048}
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A request in the engine. `parts` are the keys of its generations."""
+
+    prepared: "Prepared"
+    parts: list[int]
+    completions: dict[int, Completion] = field(default_factory=dict)
+
+
+class EngineServer:
+    def __init__(self, machine: Machine, command: Sequence[str] = ENGINE_COMMAND) -> None:
+        self._machine = machine
+        self._command = command
+        self._supervisor = Supervisor(machine.hang_seconds, command)
+        self._unused = True
+        self._loaded: tuple[PinnedModel, Environment] | None = None
+        self._frontend: Frontend | None = None
+        self._part_keys = count()
+        self._pending: dict[int, _Pending] = {}
+        self._request_of_part: dict[int, int] = {}
+        self._answers: dict[int, Answer] = {}
+
+    def pin(self, name: str) -> str:
+        from batchmill.worker import sources
+
+        return sources.pin(name)
+
+    def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
+        if self._loaded and self._loaded[0] == model:
+            return self._loaded[1]
+        # Imported here, so that the engine's process is under way first.
+        from batchmill.worker import sources
+        from batchmill.worker.frontend import Frontend
+        from batchmill.worker.models.config import read_config
+
+        folder = sources.fetch(model.name, model.revision, give_up=give_up)
+        frontend = Frontend(folder, read_config(folder))
+        if not self._unused:
+            self.close()
+            self._supervisor.wait_closed()
+            self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
+        self._unused = False
+        try:
+            load = Load(folder, self._machine, model.quantize, model.dtype)
+            environment = self._supervisor.load(load, give_up)
+        except BaseException:
+            self.close()
+            raise
+        self._frontend, self._loaded = frontend, (model, environment)
+        return environment
+
+    def room(self) -> int:
+        on_gpu = self._loaded is not None and self._loaded[1].device != "cpu"
+        return max(0, _BACKLOG["gpu" if on_gpu else "cpu"] - len(self._request_of_part))
+
+    def submit(self, key: int, request: "Request", seed: int, today: date) -> None:
+        assert self._frontend is not None, "no model is loaded"
+        try:
+            prepared = self._frontend.prepare(request, seed, today)
+        except RequestFailed as failure:
+            self._answers[key] = Answer(key, failure)
+            return
+        parts = [next(self._part_keys) for _ in prepared.generations]
+        self._pending[key] = _Pending(prepared, parts)
+        for part, generation in zip(parts, prepared.generations, strict=True):
+            self._request_of_part[part] = key
+            self._supervisor.add(part, generation)
+
+    def cancel(self, key: int) -> None:
+        self._answers.pop(key, None)
+        if pending := self._pending.pop(key, None):
+            for part in pending.parts:
+                if self._request_of_part.pop(part, None) is not None:
+                    self._supervisor.cancel(part)
+
+    def poll(self, timeout: float) -> list[Answer]:
+        if self._loaded is None:
+            return []
+        try:
+            outcomes = self._supervisor.poll(0 if self._answers else timeout)
+        except ModelUnavailable:
+            self.close()
+            raise
+        for part, outcome in outcomes:
+            if part in self._request_of_part:  # unless a sibling has just failed
+                self._record(self._request_of_part.pop(part), part, outcome)
+        answers, self._answers = self._answers, {}
+        return list(answers.values())
+
+    def close(self) -> None:
+        self._supervisor.close()
+        self._unused = False
+        self._loaded = self._frontend = None
+        self._pending.clear()
+        self._request_of_part.clear()
+        self._answers.clear()
+
+    def _record(self, key: int, part: int, outcome: Outcome) -> None:
+        if isinstance(outcome, RequestFailed):
+            self.cancel(key)
+            self._answers[key] = Answer(key, outcome)
+            return
+        pending = self._pending[key]
+        pending.completions[part] = outcome
+        if len(pending.completions) == len(pending.parts):
+            del self._pending[key]
+            assert self._frontend is not None
+            completions = [pending.completions[part] for part in pending.parts]
+            self._answers[key] = Answer(key, self._frontend.render(pending.prepared, completions))

@@ -1,0 +1,1 @@
+"""Keeps an engine process alive, and finds the request that kills it."""

@@ -1,0 +1,160 @@
+"""Answers every generation once, whatever becomes of the engine."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from batchmill.worker.engine.messages import Add, Cancel, Load, Progress
+from batchmill.worker.engine.request import Generation, Outcome, RequestFailed
+from batchmill.worker.engine.settings import Environment
+from batchmill.worker.models.errors import ModelError, ModelUnavailable
+from batchmill.worker.supervision.child import ENGINE_COMMAND, EngineProcess, Exited
+from batchmill.worker.supervision.suspects import Suspects
+
+_LONGEST_WAIT = 0.25  # silence is counted in such pieces, so a paused worker sees no hang
+_SLOW_STEP_MARGIN = 10  # a hang is also this many times the longest silence that did end
+_LOAD_MARGIN = 30  # loading may be silent for this many times as long as a step
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """Runs one model. Its process starts at once, to import torch while the model is fetched."""
+
+    def __init__(self, hang_seconds: float, command: Sequence[str] = ENGINE_COMMAND) -> None:
+        self._hang_seconds = hang_seconds
+        self._command = command
+        self._process = EngineProcess(command)
+        self._load: Load | None = None
+        self._environment: Environment | None = None
+        self._loading = True
+        self._silence = self._longest_silence = 0.0
+        self._unanswered: dict[int, Generation] = {}
+        self._sent: set[int] = set()
+        self._started: set[int] = set()
+        self._suspects = Suspects()
+
+    def load(self, load: Load, give_up: Callable[[], bool]) -> Environment:
+        self._load = load
+        self._process.send(load)
+        while self._loading:
+            if give_up():
+                raise ModelUnavailable("The worker stopped while it loaded the model.")
+            self._await_load(_LONGEST_WAIT)
+        assert self._environment is not None
+        return self._environment
+
+    def add(self, key: int, generation: Generation) -> None:
+        self._unanswered[key] = generation
+        if self._suspects.on_trial is None:
+            self._send(key)
+
+    def cancel(self, key: int) -> None:
+        if key in self._sent:
+            self._process.send(Cancel(key))
+        self._forget(key)
+
+    def poll(self, timeout: float) -> list[tuple[int, Outcome]]:
+        """The outcomes that are ready, waiting up to `timeout` seconds for the first."""
+        deadline = time.monotonic() + timeout
+        outcomes: list[tuple[int, Outcome]] = []
+        while True:
+            wait = 0.0 if outcomes else min(deadline - time.monotonic(), _LONGEST_WAIT)
+            heard = self._await_restart(wait) if self._loading else self._listen(wait, outcomes)
+            if not heard and (outcomes or time.monotonic() >= deadline):
+                return outcomes
+
+    def close(self) -> None:
+        self._process.kill()
+
+    def wait_closed(self) -> None:
+        self._process.wait()
+
+    def _receive(self, wait: float) -> object | None:
+        began = time.monotonic()
+        message = self._process.receive(wait)
+        if message is not None:
+            if not self._loading:
+                self._longest_silence = max(self._longest_silence, self._silence)
+            self._silence = 0.0
+        elif self._loading or self._sent:
+            self._silence += min(time.monotonic() - began, 2 * _LONGEST_WAIT)
+        return message
+
+    def _await_load(self, wait: float) -> bool:
+        match self._receive(wait):
+            case Environment() as environment:
+                if self._environment not in (None, environment):
+                    raise ModelUnavailable("The engine came back with other kernels than before.")
+                self._environment, self._loading = environment, False
+                return True
+            case ModelError() | ModelUnavailable() as error:
+                raise error
+            case Exited(killed=True):
+                raise ModelUnavailable("The engine was killed while loading; memory may be short.")
+            case Exited() as exited:
+                raise ModelError(f"The engine crashed while loading the model ({exited}).")
+        if self._silence > _LOAD_MARGIN * self._hang_seconds:
+            raise ModelUnavailable(f"The model did not load in {self._silence:.0f} seconds.")
+        return False
+
+    def _await_restart(self, wait: float) -> bool:
+        try:
+            return self._await_load(wait)
+        except ModelError as error:  # it loaded before, so this is not the model's fault
+            raise ModelUnavailable(str(error)) from error
+
+    def _listen(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
+        match self._receive(wait):
+            case Progress(ended, starting):
+                self._started.update(self._sent.intersection(starting))
+                for key, outcome in ended:
+                    if key in self._unanswered:
+                        outcomes.append((key, outcome))
+                        self._forget(key)
+                return True
+            case Exited(killed=True):
+                outcomes += self._restart("out_of_memory", "was killed, most likely for memory")
+            case Exited() as exited:
+                outcomes += self._restart("engine_crashed", f"crashed ({exited})")
+        if self._silence > max(self._hang_seconds, _SLOW_STEP_MARGIN * self._longest_silence):
+            outcomes += self._restart("request_timeout", f"hung for {self._silence:.0f} seconds")
+        return False
+
+    def _restart(self, code: str, what_happened: str) -> list[tuple[int, Outcome]]:
+        suspects = sorted(self._started or self._sent)
+        log.warning("The engine %s with %d in flight; restarting.", what_happened, len(suspects))
+        self._process.kill()
+        self._process.wait()
+        self._process = EngineProcess(self._command)
+        assert self._load is not None
+        self._process.send(self._load)
+        self._loading, self._silence = True, 0.0
+        self._sent.clear()
+        self._started.clear()
+
+        outcomes: list[tuple[int, Outcome]] = []
+        if suspects and (culprit := self._suspects.accuse(suspects)) is not None:
+            del self._unanswered[culprit]
+            message = (
+                f"The engine {what_happened} on this request, in a batch and again alone. "
+                "Retry it on another worker, or shorten it."
+            )
+            outcomes.append((culprit, RequestFailed(code, message)))
+        self._send_next()
+        return outcomes
+
+    def _forget(self, key: int) -> None:
+        self._unanswered.pop(key, None)
+        self._sent.discard(key)
+        self._started.discard(key)
+        if self._suspects.clear(key):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        for key in self._suspects.on_trial or self._unanswered:
+            self._send(key)
+
+    def _send(self, key: int) -> None:
+        self._sent.add(key)
+        self._process.send(Add(key, self._unanswered[key]))
