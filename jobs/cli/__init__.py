@@ -1,0 +1,57 @@
+"""The `batchmill` command. Its modules import what is slow inside their commands."""
+
+import os
+import sys
+
+import typer
+
+from batchmill.jobs.cli import fleet, manage, start
+from batchmill.jobs.errors import BatchmillError, UsageError
+
+app = typer.Typer(
+    help="A serverless batch worker for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+app.command()(start.run)
+app.command()(start.submit)
+app.command()(manage.status)
+app.command("list")(manage.list_jobs)
+app.command()(manage.wait)
+app.command()(manage.results)
+app.command()(manage.cancel)
+app.command()(manage.retry)
+app.command()(manage.delete)
+app.command()(fleet.worker)
+app.command()(fleet.tick)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("batchmill"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="batchmill")
+    except BatchmillError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        os._exit(1)

@@ -1,0 +1,3 @@
+from batchmill.jobs.cli import main
+
+main()

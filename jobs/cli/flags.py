@@ -1,0 +1,139 @@
+"""The arguments and options that several commands share."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from batchmill.jobs.errors import UsageError
+
+if TYPE_CHECKING:
+    from batchmill.jobs.client import Client
+    from batchmill.jobs.inputs import InputOptions
+    from batchmill.jobs.options import JobOptions
+
+
+class BackendName(StrEnum):
+    auto = "auto"
+    triton = "triton"
+    cpu = "cpu"
+    reference = "reference"
+
+
+def _option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+
+
+Input = Annotated[
+    str, typer.Argument(metavar="INPUT", help="A file, a folder, - for stdin, or s3://….")
+]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+Out = Annotated[Path, _option("DIR", "The folder for the result files.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+Model = Annotated[
+    str | None, _option("NAME", "A hub id[@revision], a folder or s3://…. Overrides the lines.")
+]
+Quantize = Annotated[str | None, _option("int8|int4", "Quantize the weights as they load.")]
+Dtype = Annotated[str | None, _option("TYPE", "float32, float16 or bfloat16.")]
+Seed = Annotated[int | None, _option("N", "Seeds the requests that have no seed. Default: 0.")]
+Date = Annotated[str | None, _option("YYYY-MM-DD", "What chat templates see. Default: today.")]
+Set = Annotated[
+    list[str] | None, _option("KEY=VALUE", "A default for each body; @file reads the value.")
+]
+Template = Annotated[
+    str | None, _option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
+]
+IdColumn = Annotated[str | None, _option("NAME", "The column that holds each row's id.")]
+ShardSize = Annotated[int | None, _option("LINES", "Default: 32 to 1000, by the job's size.")]
+Queue = Annotated[str | None, _option("NAME", "The queue. Default: default.")]
+ExpiresIn = Annotated[str | None, _option("TIME", "Such as 90s, 30m or 24h. Default: never.")]
+Metadata = Annotated[list[str] | None, _option("KEY=VALUE", "A label for the manifest.")]
+
+Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
+Backend = Annotated[BackendName, typer.Option(help="Which kernels to use.", show_default=False)]
+Threads = Annotated[int | None, _option("N", "CPU threads. Default: all that it may use.", min=1)]
+TensorParallel = Annotated[int, _option("N", "Split the model over N devices.", min=1)]
+KvCacheMb = Annotated[int | None, _option("MB", "The size of the KV cache.", min=1)]
+MaxBatchTokens = Annotated[int | None, _option("N", "The tokens of one step.", min=1)]
+
+Store = Annotated[
+    str | None, _option("ADDRESS", "A folder or s3://bucket/prefix. Or BATCHMILL_STORE.")
+]
+Redis = Annotated[str | None, _option("URL", "The Redis server. Or BATCHMILL_REDIS.")]
+LeaseSeconds = Annotated[float | None, _option("SECONDS", "Or BATCHMILL_LEASE_SECONDS.")]
+CheckpointSeconds = Annotated[float | None, _option("SECONDS", "Or BATCHMILL_CHECKPOINT_SECONDS.")]
+Models = Annotated[
+    str | None, _option("PATTERNS", "The models that may be loaded. Or BATCHMILL_MODELS.")
+]
+
+
+def connect(store: str | None, redis: str | None = None) -> "Client":
+    from batchmill.jobs import logs
+    from batchmill.jobs.client import Client
+
+    logs.use_sentences()
+    return Client(store, redis)
+
+
+def export_settings(**settings: object) -> None:
+    """Put flags in the environment, where child processes look and `ps` does not."""
+    for name, value in settings.items():
+        if value is not None:
+            os.environ[f"BATCHMILL_{name.upper()}"] = str(value)
+
+
+def machine(
+    device: str = "auto",
+    backend: str = "auto",
+    threads: int | None = None,
+    tensor_parallel: int = 1,
+    kv_cache_mb: int | None = None,
+    max_batch_tokens: int | None = None,
+) -> dict[str, Any]:
+    """The machine options, as a worker's process takes them."""
+    kind, _, index = device.partition(":")
+    if device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
+        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    return {
+        "device": device,
+        "backend": str(backend),
+        "threads": threads,
+        "tensor_parallel": tensor_parallel,
+        "kv_cache_mb": kv_cache_mb,
+        "max_batch_tokens": max_batch_tokens,
+    }
+
+
+def input_options(
+    model: str | None, set: list[str] | None, template: str | None, id_column: str | None
+) -> "InputOptions":
+    from batchmill.jobs.inputs import InputOptions
+    from batchmill.jobs.requests import InvalidRequest, parse_defaults
+    from batchmill.jobs.requests.defaults import read_argument
+
+    if id_column is not None and template is None:
+        raise UsageError("--id-column needs --template; a request's id is its 'custom_id'.")
+    try:
+        text = None if template is None else read_argument(template)
+        return InputOptions(model, parse_defaults(set or ()), text, id_column)
+    except InvalidRequest as error:
+        raise UsageError(error.message) from None
+
+
+def job_options(reading: "InputOptions", metadata: list[str] | None, **others: Any) -> "JobOptions":
+    from batchmill.jobs.options import JobOptions
+
+    labels = [pair.partition("=") for pair in metadata or ()]
+    if not all(key and equals for key, equals, _ in labels):
+        raise UsageError("--metadata takes KEY=VALUE.")
+    return JobOptions.check(
+        model=reading.model,
+        set=reading.defaults,
+        template=reading.template,
+        id_column=reading.id_column,
+        metadata={key: value for key, _, value in labels},
+        **others,
+    )

@@ -1,0 +1,77 @@
+"""The commands that an operator runs."""
+
+import os
+import time
+from typing import Annotated
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.launch import worker_command
+
+
+def worker(
+    queue: Annotated[str, typer.Option(metavar="NAME", help="The queue to serve.")] = "default",
+    exit_when_idle: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Exit when the queue has been empty so long."),
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, metavar="N", help="Serve Prometheus metrics.")
+    ] = None,
+    metrics_host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where the metrics listen.")
+    ] = "127.0.0.1",
+    device: flags.Device = "auto",
+    backend: flags.Backend = flags.BackendName.auto,
+    threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = 1,
+    kv_cache_mb: flags.KvCacheMb = None,
+    max_batch_tokens: flags.MaxBatchTokens = None,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+    lease_seconds: flags.LeaseSeconds = None,
+    checkpoint_seconds: flags.CheckpointSeconds = None,
+    models: flags.Models = None,
+) -> None:
+    """Run a Celery worker."""
+    flags.export_settings(
+        store=store,
+        redis=redis,
+        lease_seconds=lease_seconds,
+        checkpoint_seconds=checkpoint_seconds,
+        models=models,
+    )
+    machine = flags.machine(
+        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
+    )
+    command = worker_command(machine, queue, exit_when_idle, metrics_host, metrics_port)
+    os.execv(command[0], command)  # the same process id, so signals reach the worker itself
+
+
+def tick(
+    every: Annotated[
+        float | None, typer.Option(min=0.1, metavar="SECONDS", help="Repeat until stopped.")
+    ] = None,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+    lease_seconds: flags.LeaseSeconds = None,
+) -> None:
+    """Drain the inbox, fire schedules, requeue unowned shards and expire jobs."""
+    from batchmill.jobs import logs
+    from batchmill.jobs.tick import Tick
+
+    flags.export_settings(lease_seconds=lease_seconds)
+    client = flags.connect(store, redis)
+    logs.use_json()
+    while True:
+        done = Tick(client).run()
+        if every is None and done.troubles:
+            raise BatchmillError(done.troubles[0])
+        for trouble in done.troubles:
+            logs.warning("tick_incomplete", trouble)
+        logs.info("tick", "A tick has ended.", **done.counts)
+        if every is None:
+            return
+        time.sleep(every)

@@ -1,0 +1,110 @@
+"""The commands that look at a job, or change it."""
+
+import sys
+from enum import StrEnum
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.errors import BatchmillError
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = None) -> None:
+    """Show how far a job has come."""
+    from batchmill.jobs.cli import report
+
+    manifest = flags.connect(store).status(id)
+    print(manifest.model_dump_json(indent=2) if as_json else report.summary(manifest))
+
+
+def list_jobs(
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many to show.")] = 50,
+    after: Annotated[str | None, typer.Option(metavar="ID", help="Start beyond this job.")] = None,
+    as_json: flags.AsJson = False,
+    store: flags.Store = None,
+) -> None:
+    """List jobs, newest first, and the inbox messages that were set aside."""
+    import json
+
+    from batchmill.jobs.cli import report
+
+    client = flags.connect(store)
+    jobs = list(islice(client.jobs(after), limit))
+    rejected = [] if after else list(islice(client.rejections(), limit))
+    if as_json:
+        rows = [job.model_dump(mode="json") for job in jobs]
+        rows += [it.model_dump(mode="json") | {"status": "rejected"} for it in rejected]
+        print(json.dumps(rows, indent=2))
+    elif jobs or rejected:
+        print(report.listing(jobs, rejected))
+    else:
+        print("There are no jobs.", file=sys.stderr)
+
+
+def wait(
+    id: flags.JobId,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Give up, with status 1.")
+    ] = None,
+    store: flags.Store = None,
+) -> None:
+    """Wait until a job has ended, and show its progress."""
+    from batchmill.jobs.cli import report
+
+    report.follow(flags.connect(store), id, timeout)
+
+
+def results(
+    id: flags.JobId,
+    out: flags.Out,
+    partial: Annotated[bool, typer.Option("--partial", help="What is done so far.")] = False,
+    format: Annotated[Format, typer.Option(help="csv also writes results.csv.")] = Format.jsonl,
+    store: flags.Store = None,
+) -> None:
+    """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
+    counts = flags.connect(store).download(id, out, partial=partial).request_counts
+    if format is Format.csv:
+        _write_table(out)
+    print(
+        f"{out} holds {counts.completed + counts.failed:,} of {counts.total:,} lines.",
+        file=sys.stderr,
+    )
+
+
+def cancel(id: flags.JobId, store: flags.Store = None) -> None:
+    """Stop a job. Finished lines are kept, and the others get a failure record."""
+    print(f"{id}: {flags.connect(store).cancel(id).status}", file=sys.stderr)
+
+
+def retry(id: flags.JobId, store: flags.Store = None, redis: flags.Redis = None) -> None:
+    """Run a job's retryable failures again, as a new job, and print its id."""
+    print(flags.connect(store, redis).retry(id))
+
+
+def delete(id: flags.JobId, store: flags.Store = None) -> None:
+    """Remove a job, with its input and its results."""
+    flags.connect(store).delete(id)
+
+
+def _write_table(folder: Path) -> None:
+    from batchmill.jobs.export import write_csv
+    from batchmill.jobs.job import ERRORS, OUTPUT
+
+    path = folder / "results.csv"
+    try:
+        with (
+            (folder / OUTPUT).open("rb") as answers,
+            (folder / ERRORS).open("rb") as failures,
+            path.open("w", encoding="utf-8", newline="") as table,
+        ):
+            write_csv(answers, failures, table)
+    except OSError as error:
+        raise BatchmillError(f"Cannot write {path}: {error.strerror}.") from None

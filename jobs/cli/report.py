@@ -1,0 +1,153 @@
+"""Jobs in words for a terminal: progress, summaries and lists."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.manifest import Manifest
+
+if TYPE_CHECKING:
+    from batchmill.jobs.client import Client
+    from batchmill.jobs.rejections import Rejection
+
+_LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
+
+
+def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoReturn:
+    try:
+        with progress() as show:
+            manifest = client.wait(job_id, timeout=timeout, on_progress=show)
+    except TimeoutError as error:
+        raise BatchmillError(str(error)) from None
+    conclude(manifest, f"Fetch the files with: batchmill results {job_id} --out DIR")
+
+
+def conclude(manifest: Manifest, whereabouts: str) -> NoReturn:
+    """Sum a finished job up, and exit with the status that it earned."""
+    if manifest.status == "failed":
+        raise BatchmillError(_plain(" ".join(it.message for it in manifest.halted_models)))
+    print(summary(manifest), whereabouts, sep="\n", file=sys.stderr)
+    raise typer.Exit(3 if manifest.request_counts.failed else 0)
+
+
+def summary(manifest: Manifest) -> str:
+    counts, usage, timing = manifest.request_counts, manifest.usage, manifest.timing
+    lines = [
+        f"{manifest.id}: {manifest.status}. {counts.completed:,} of {counts.total:,} lines "
+        f"succeeded, {counts.failed:,} failed."
+    ]
+    if usage.total_tokens and timing.started_at:
+        seconds = (timing.finished_at or time.time()) - timing.started_at
+        lines.append(
+            f"{usage.prompt_tokens:,} prompt tokens and {usage.completion_tokens:,} completion "
+            f"tokens in {seconds:,.1f} s."
+        )
+    if manifest.error_counts:
+        lines.append(
+            f"Failures: {', '.join(f'{n:,} {c}' for c, n in manifest.error_counts.items())}."
+        )
+    lines += [f"{it.model}: {it.message}" for it in manifest.halted_models]
+    if manifest.truncated_json:
+        lines.append(
+            f"Warning: {manifest.truncated_json:,} JSON answers were cut short by max_tokens and "
+            "will not parse; raise max_tokens."
+        )
+    lines += [
+        f"Warning: {it.model} ran on the slow reference kernels for {', '.join(it.fallbacks)}."
+        for it in manifest.provenance
+        if it.fallbacks
+    ]
+    if waiting := _waiting(manifest):
+        lines.append(waiting)
+    return "\n".join(map(_plain, lines))
+
+
+def listing(jobs: Sequence[Manifest], rejected: Sequence["Rejection"]) -> str:
+    rows = [("ID", "STATUS", "CREATED", "COMPLETED", "FAILED", "TOTAL", "QUEUE", "DETAIL")]
+    for job in jobs:
+        counts = job.request_counts
+        numbers = f"{counts.completed:,}", f"{counts.failed:,}", f"{counts.total:,}"
+        detail = job.waiting_reason or ", ".join(job.models)
+        rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, job.queue, detail))
+    for it in rejected:
+        rows.append(
+            (it.id or "-", "rejected", _when(it.received_at), "-", "-", "-", "-", it.reason)
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    return "\n".join(_plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[Manifest], None]]:
+    """A bar on a terminal, and a line now and then anywhere else."""
+    meter = _Meter()
+    if not sys.stderr.isatty():
+        yield meter.log
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("Reading the input", total=None)
+
+        def show(manifest: Manifest) -> None:
+            counts = manifest.request_counts
+            done, text = counts.completed + counts.failed, meter.describe(manifest)
+            bar.update(task, total=counts.total, completed=done, description=text, refresh=True)
+
+        yield show
+
+
+class _Meter:
+    """Speeds count from the first report, so a resumed job gets no credit for earlier work."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, int, int] | None = None
+        self._logged: tuple[float, str | None] | None = None
+
+    def describe(self, manifest: Manifest) -> str:
+        counts, tokens = manifest.request_counts, manifest.usage.completion_tokens
+        done = counts.completed + counts.failed
+        text = f"{done:,}/{counts.total:,} lines, {counts.failed:,} failed"
+        if self._first is None or manifest.timing.started_at is None:
+            self._first = time.monotonic(), done, tokens
+        since, done_before, tokens_before = self._first
+        if done > done_before:
+            seconds = time.monotonic() - since
+            left = timedelta(seconds=round((counts.total - done) * seconds / (done - done_before)))
+            text += f", {(tokens - tokens_before) / seconds:,.0f} tokens/s, {left} left"
+        return _plain(f"{text}. {_waiting(manifest) or ''}".rstrip())
+
+    def log(self, manifest: Manifest) -> None:
+        text, now = self.describe(manifest), time.monotonic()
+        logged_at, reason = self._logged or (now - _LOG_SECONDS + 3, None)
+        self._logged = logged_at, reason
+        if now - logged_at >= _LOG_SECONDS or manifest.waiting_reason not in (None, reason):
+            self._logged = now, manifest.waiting_reason
+            print(text, file=sys.stderr)
+
+
+def _waiting(manifest: Manifest) -> str | None:
+    if manifest.waiting_reason:
+        return f"Waiting: {manifest.waiting_reason}"
+    if manifest.status == "in_progress" and manifest.timing.started_at is None:
+        return f"No worker of the queue {manifest.queue!r} has taken it yet."
+    return None
+
+
+def _when(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
+
+
+def _plain(text: str) -> str:
+    """Others wrote some of this text, and it must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,107 @@
+"""The commands that start a job."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.launch import LocalRunner
+
+
+def run(
+    input: flags.Input,
+    out: flags.Out,
+    model: flags.Model = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = None,
+    seed: flags.Seed = None,
+    date: flags.Date = None,
+    set: flags.Set = None,
+    template: flags.Template = None,
+    id_column: flags.IdColumn = None,
+    shard_size: flags.ShardSize = None,
+    queue: flags.Queue = None,
+    expires_in: flags.ExpiresIn = None,
+    metadata: flags.Metadata = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = flags.BackendName.auto,
+    threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = 1,
+    kv_cache_mb: flags.KvCacheMb = None,
+    max_batch_tokens: flags.MaxBatchTokens = None,
+    checkpoint_seconds: flags.CheckpointSeconds = None,
+) -> None:
+    """Run a job on this machine, with no services. The same command again resumes it."""
+    flags.export_settings(checkpoint_seconds=checkpoint_seconds)
+    machine = flags.machine(
+        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
+            from batchmill.jobs.cli import report
+            from batchmill.jobs.local import run_job
+            from batchmill.jobs.sources import input_files
+
+            options = flags.job_options(
+                flags.input_options(model, set, template, id_column),
+                metadata,
+                quantize=quantize,
+                dtype=dtype,
+                seed=seed,
+                date=date,
+                shard_size=shard_size,
+                queue=queue,
+                expires_in=expires_in,
+            )
+            with report.progress() as show:
+                manifest = run_job(runner, input_files(input), options, show)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the job.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    report.conclude(manifest, f"The results are in {out}.")
+
+
+def submit(
+    input: flags.Input,
+    id: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The job's id. Makes a repeat harmless.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the job has ended.")] = False,
+    model: flags.Model = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = None,
+    seed: flags.Seed = None,
+    date: flags.Date = None,
+    set: flags.Set = None,
+    template: flags.Template = None,
+    id_column: flags.IdColumn = None,
+    shard_size: flags.ShardSize = None,
+    queue: flags.Queue = None,
+    expires_in: flags.ExpiresIn = None,
+    metadata: flags.Metadata = None,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+) -> None:
+    """Store and queue a job, and print its id."""
+    from batchmill.jobs.cli import report
+
+    options = flags.job_options(
+        flags.input_options(model, set, template, id_column),
+        metadata,
+        quantize=quantize,
+        dtype=dtype,
+        seed=seed,
+        date=date,
+        shard_size=shard_size,
+        queue=queue,
+        expires_in=expires_in,
+    )
+    client = flags.connect(store, redis)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up
+    job_id = client.submit(input, id=id, options=options)
+    print(job_id, flush=True)
+    if wait:
+        report.follow(client, job_id)

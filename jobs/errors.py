@@ -1,0 +1,58 @@
+"""What can go wrong outside a single line. Each message is a sentence for the user."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class BatchmillError(Exception):
+    """The root of every error that the client raises."""
+
+
+class UsageError(BatchmillError):
+    """An option or a setting is wrong."""
+
+
+class InputRefused(BatchmillError):
+    """The input cannot be read, or is refused as a whole."""
+
+
+class JobNotFound(BatchmillError):
+    """The store has no such job."""
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"There is no job {job_id!r} in this store.")
+
+
+class JobConflict(BatchmillError):
+    """The id is taken by a job with another input or other options."""
+
+
+class JobUnfinished(BatchmillError):
+    """The job has to end first."""
+
+
+class UnknownFormat(BatchmillError):
+    """Something in the store is damaged, or was written by a later release."""
+
+
+class StoreError(BatchmillError):
+    """The store refuses: there is no such bucket, or no permission."""
+
+
+class StoreUnavailable(StoreError):
+    """The store is down, overloaded or full. The same call may work later."""
+
+
+class QueueUnavailable(BatchmillError):
+    """Redis cannot be reached."""
+
+
+def first_complaint(error: "ValidationError") -> tuple[str, str]:
+    """The name of the first wrong field, and what is wrong with it."""
+    complaint = error.errors()[0]
+    name = ".".join(str(part) for part in complaint["loc"])
+    if complaint["type"] == "extra_forbidden":
+        return name, "there is no such option"
+    return name, complaint["msg"].removeprefix("Value error, ")

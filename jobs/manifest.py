@@ -1,0 +1,158 @@
+"""manifest.json: a job's status while it runs, and its last word when it has ended."""
+
+import datetime
+import time
+from typing import Literal
+
+from pydantic import BaseModel
+
+from batchmill.jobs.documents import Document
+from batchmill.jobs.job import MANIFEST, Job, JobState, job_key
+from batchmill.jobs.ledger import Survey
+from batchmill.jobs.options import is_name
+from batchmill.jobs.store import Store
+from batchmill.jobs.tally import Provenance, Tally
+
+Status = Literal[
+    "validating",
+    "in_progress",
+    "finalizing",
+    "cancelling",
+    "completed",
+    "failed",
+    "expired",
+    "cancelled",
+]
+
+
+class RequestCounts(BaseModel):
+    total: int
+    completed: int
+    failed: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    cached_tokens: int
+
+
+class Timing(BaseModel):
+    """Moments are Unix times."""
+
+    created_at: float
+    started_at: float | None  # when a worker first took a shard
+    cancelling_at: float | None
+    finalizing_at: float | None
+    finished_at: float | None
+    expires_at: float | None
+    load_seconds: float  # spent waiting for models to load, summed over workers
+
+
+class FileFacts(BaseModel):
+    sha256: str
+    bytes: int
+    lines: int
+
+
+class HaltedModel(BaseModel):
+    model: str
+    code: str
+    message: str
+
+
+class Manifest(Document):
+    id: str
+    status: Status
+    waiting_reason: str | None
+    request_counts: RequestCounts
+    error_counts: dict[str, int]
+    finish_reasons: dict[str, int]
+    truncated_json: int  # answers that were to be JSON, and that max_tokens cut short
+    halted_models: list[HaltedModel]
+    usage: Usage
+    timing: Timing
+    files: dict[str, FileFacts]
+    provenance: list[Provenance]
+    models: list[str]
+    endpoints: list[str]
+    queue: str
+    seed: int
+    date: datetime.date
+    metadata: dict[str, str]
+    origin: dict[str, str]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.timing.finished_at is not None
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+def final_manifest(store: Store, job_id: str) -> Manifest | None:
+    return Manifest.read(store, job_key(job_id, MANIFEST)) if is_name(job_id) else None
+
+
+def current_manifest(survey: Survey, state: JobState) -> Manifest:
+    """The manifest of a job that has no final one yet, counting checkpointed lines."""
+    if state.ending:
+        return describe(survey.job, state, state.ending.tally)
+    return describe(survey.job, state, survey.tally, waiting_reason=survey.waiting_reason())
+
+
+def describe(
+    job: Job,
+    state: JobState,
+    tally: Tally,
+    *,
+    waiting_reason: str | None = None,
+    files: dict[str, FileFacts] | None = None,
+) -> Manifest:
+    status: Status = "finalizing" if state.ending else "in_progress"
+    if files and state.ending:
+        status = state.ending.status
+    elif state.cancelled_at is not None:
+        status = "cancelling"
+    return Manifest(
+        id=job.id,
+        status=status,
+        waiting_reason=waiting_reason,
+        request_counts=RequestCounts(
+            total=job.total, completed=tally.completed, failed=tally.failed
+        ),
+        error_counts=dict(sorted(tally.error_counts.items())),
+        finish_reasons=dict(sorted(tally.finish_reasons.items())),
+        truncated_json=tally.truncated_json,
+        halted_models=[
+            HaltedModel(model=job.models[model].name, code=problem.code, message=problem.message)
+            for model, problem in sorted(state.halted.items())
+        ],
+        usage=Usage(
+            prompt_tokens=tally.prompt_tokens,
+            completion_tokens=tally.completion_tokens,
+            total_tokens=tally.prompt_tokens + tally.completion_tokens,
+            cached_tokens=tally.cached_tokens,
+        ),
+        timing=Timing(
+            created_at=job.created_at,
+            started_at=state.started_at,
+            cancelling_at=state.cancelled_at,
+            finalizing_at=state.ending.decided_at if state.ending else None,
+            finished_at=time.time() if files else None,
+            expires_at=job.expires_at,
+            load_seconds=round(tally.load_seconds, 3),
+        ),
+        files=files or {},
+        provenance=sorted(
+            tally.provenance.values(), key=lambda it: (it.model, it.system_fingerprint)
+        ),
+        models=[model.name for model in job.models],
+        endpoints=job.endpoints,
+        queue=job.options.queue,
+        seed=job.options.seed,
+        date=job.date,
+        metadata=job.options.metadata,
+        origin=job.origin,
+    )

@@ -1,0 +1,120 @@
+"""What a submitter may choose about a job."""
+
+import datetime
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+)
+
+from batchmill.jobs.errors import UsageError, first_complaint
+
+DEFAULT_QUEUE = "default"
+_NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+_NAME_RULE = "use up to 128 letters, digits, '-', '_' and single dots, and start with no symbol"
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_DTYPE_SPELLINGS = {"auto": None, "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def is_name(name: str) -> bool:
+    """Whether `name` is safe as one segment of a key or a path."""
+    return _NAME.fullmatch(name) is not None
+
+
+def check_name(name: str, kind: str) -> str:
+    if not is_name(name):
+        raise UsageError(f"{name[:140]!r} is not a valid {kind}: {_NAME_RULE}.")
+    return name
+
+
+def _name(name: str) -> str:
+    if not is_name(name):
+        raise ValueError(_NAME_RULE)
+    return name
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.strip())
+    if not match:
+        raise ValueError("give seconds, or a number and a unit such as 90s, 30m, 24h or 7d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def _dtype(value: object) -> object:
+    return _DTYPE_SPELLINGS.get(value, value) if isinstance(value, str) else value
+
+
+QueueName = Annotated[str, AfterValidator(_name)]
+ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+Quantization = Literal["int8", "int4"]
+Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
+Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
+
+
+class ModelChoice(BaseModel):
+    """A model and how to load it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: ModelName
+    revision: str | None = None  # as in a manifest's provenance; None: what it is at first load
+    quantize: Quantization | None = None
+    dtype: Dtype = None
+
+    def located(self) -> str:
+        """The name, made absolute if it is a folder here: workers run in other directories."""
+        try:
+            folder = Path(self.model).expanduser()
+            return str(folder.absolute()) if folder.is_dir() else self.model
+        except (OSError, RuntimeError):
+            return self.model
+
+
+class JobOptions(BaseModel):
+    """The job options of `batchmill submit`, under the same names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: ModelName | None = None
+    quantize: Quantization | None = None
+    dtype: Dtype = None
+    seed: int = 0
+    date: datetime.date | None = None
+    set: dict[str, JsonValue] = {}
+    template: str | None = None
+    id_column: str | None = None
+    shard_size: int | None = Field(None, ge=1, le=50_000)
+    queue: QueueName = DEFAULT_QUEUE
+    expires_in: Duration | None = None
+    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = (
+        Field({}, max_length=16)
+    )
+    aliases: dict[str, ModelChoice] = {}  # what a model's name, in a line or above, stands for
+
+    @classmethod
+    def check(cls, **values: Any) -> Self:
+        """As the constructor, but None means absent, and a mistake raises UsageError."""
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None})
+        except ValidationError as error:
+            name, complaint = first_complaint(error)
+            raise UsageError(f"Option {name[:80]!r}: {complaint}.") from None
+
+    def choice_for(self, name: str) -> ModelChoice:
+        chosen = self.aliases.get(name) or ModelChoice.model_construct(model=name)
+        return chosen.model_copy(
+            update={
+                "quantize": chosen.quantize or self.quantize,
+                "dtype": chosen.dtype or self.dtype,
+            }
+        )

@@ -1,0 +1,116 @@
+"""Redis, as a hint. Each message wakes one worker, which finds its work in the store.
+
+A queue is kept as long as it has free shards, and a second list names its busy workers, so an
+autoscaler wants the sum of the two.
+"""
+
+import json
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from batchmill.jobs.errors import QueueUnavailable, UsageError
+
+WAKE_TASK = "batchmill.wake"
+MAX_WAKE_UPS = 1000  # in one queue
+_KNOWN_QUEUES = "batchmill:queues"
+
+
+def queue_key(queue: str) -> str:
+    return f"batchmill:queue:{queue}"
+
+
+def busy_key(queue: str) -> str:
+    return f"batchmill:busy:{queue}"
+
+
+class Queues:
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis = redis.Redis.from_url(
+                url, socket_connect_timeout=2, socket_timeout=5, retry=Retry(NoBackoff(), 1)
+            )
+            parts = urlsplit(url)
+            self._place = parts.netloc.rpartition("@")[2] or parts.path  # without the password
+        except ValueError:
+            raise UsageError("BATCHMILL_REDIS must be a URL such as redis://host:6379/0.") from None
+
+    @contextmanager
+    def connection(self) -> Iterator[Any]:
+        """The redis-py client, with its errors turned into QueueUnavailable."""
+        try:
+            yield self._redis
+        except redis.RedisError as error:
+            cause = str(error).rstrip(". ").rpartition(". ")[2]
+            raise QueueUnavailable(f"Cannot use Redis at {self._place}: {cause}.") from None
+
+    def check(self) -> None:
+        with self.connection() as server:
+            server.ping()
+
+    def names(self) -> set[str]:
+        with self.connection() as server:
+            return {name.decode() for name in server.smembers(_KNOWN_QUEUES)}
+
+    def length(self, queue: str) -> int:
+        with self.connection() as server:
+            return int(server.llen(queue_key(queue)))
+
+    def wake(self, queue: str, count: int) -> int:
+        """Add up to `count` messages. Returns how many."""
+        count = min(count, MAX_WAKE_UPS - self.length(queue))
+        if count <= 0:
+            return 0
+        with self.connection() as server:
+            server.sadd(_KNOWN_QUEUES, queue)
+            server.lpush(queue_key(queue), *(_wake_message(queue) for _ in range(count)))
+        return count
+
+    def drop(self, queue: str, count: int) -> None:
+        """Remove the oldest `count` messages."""
+        if count > 0:
+            with self.connection() as server:
+                server.ltrim(queue_key(queue), 0, -count - 1)
+
+    def set_busy(self, queue: str, workers: Collection[str]) -> None:
+        with self.connection() as server, server.pipeline() as transaction:
+            transaction.delete(busy_key(queue))
+            if workers:
+                transaction.rpush(busy_key(queue), *sorted(workers))
+            transaction.execute()
+
+    def mark_busy(self, queue: str, worker: str, is_busy: bool) -> None:
+        with self.connection() as server, server.pipeline() as transaction:
+            transaction.sadd(_KNOWN_QUEUES, queue).lrem(busy_key(queue), 0, worker)
+            if is_busy:
+                transaction.rpush(busy_key(queue), worker)
+            transaction.execute()
+
+    def take_turn(self, name: str, seconds: float) -> bool:
+        """True for only one caller in each period."""
+        with self.connection() as server:
+            return bool(
+                server.set(f"batchmill:turn:{name}", 1, nx=True, px=int(seconds * 1000) + 1)
+            )
+
+
+def _wake_message(queue: str) -> str:
+    """Celery's protocol 2, written out so that submitting need not import Celery."""
+    return json.dumps(
+        {
+            "body": "[[], {}, {}]",
+            "content-type": "application/json",
+            "content-encoding": "utf-8",
+            "headers": {"task": WAKE_TASK, "id": str(uuid.uuid4())},
+            "properties": {
+                "delivery_tag": str(uuid.uuid4()),
+                "delivery_info": {"exchange": "", "routing_key": queue_key(queue)},
+            },
+        }
+    )

@@ -1,0 +1,44 @@
+"""Inbox messages that could not become jobs, kept for a while with their reasons."""
+
+import time
+from collections.abc import Iterator
+
+from batchmill.jobs.catalog import newest_first
+from batchmill.jobs.documents import Document
+from batchmill.jobs.store import Store
+
+KEPT_DAYS = 30
+_KEPT_BYTES = 64 << 10
+_FOLDER = "rejected/"
+
+
+class Rejection(Document):
+    id: str | None  # the job id that the message asked for, if it could be read
+    received_at: float
+    reason: str
+    message: str  # its start, if it is long
+
+
+def set_aside(
+    store: Store, token: str, received_at: float, job_id: str | None, reason: str, message: bytes
+) -> None:
+    rejection = Rejection(
+        id=job_id,
+        received_at=received_at,
+        reason=reason.encode(errors="replace").decode(),
+        message=message[:_KEPT_BYTES].decode(errors="replace"),
+    )
+    store.put(f"{_FOLDER}{newest_first(received_at)}-{token}.json", rejection.encode())
+
+
+def recent(store: Store) -> Iterator[Rejection]:
+    """Newest first."""
+    for entry in store.entries(_FOLDER):
+        if rejection := Rejection.read(store, entry.key):
+            yield rejection
+
+
+def sweep(store: Store) -> None:
+    cutoff = _FOLDER + newest_first(time.time() - KEPT_DAYS * 86_400)
+    for entry in store.entries(_FOLDER, after=cutoff):
+        store.delete(entry.key)

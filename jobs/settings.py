@@ -1,0 +1,69 @@
+"""The operator's settings: each comes from a flag, or else from BATCHMILL_<NAME>."""
+
+import os
+import posixpath
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+
+from batchmill.jobs.errors import UsageError, first_complaint
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    store: str | None = None
+    redis: str | None = Field(None, repr=False)  # may hold a password
+    lease_seconds: Seconds = 30
+    checkpoint_seconds: Seconds = 10
+    models: Annotated[tuple[str, ...], BeforeValidator(_split)] = ("*",)
+    api_key: SecretStr | None = None
+    webhook_url: str | None = Field(None, pattern=r"^https?://[^/\s]+\S*$", repr=False)
+    webhook_secret: SecretStr | None = None
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """Read the environment. A flag that is not None wins."""
+        values = {name: os.environ.get(_variable(name)) or None for name in cls.model_fields}
+        values |= {name: value for name, value in flags.items() if value is not None}
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None})
+        except ValidationError as error:
+            name, complaint = first_complaint(error)
+            subject = f"{_variable(name)}: " if name else ""
+            raise UsageError(f"{subject}{complaint}.") from None
+
+    @model_validator(mode="after")
+    def _webhook_is_signed(self) -> Self:
+        if self.webhook_url and not self.webhook_secret:
+            raise ValueError("BATCHMILL_WEBHOOK_URL needs BATCHMILL_WEBHOOK_SECRET to sign with")
+        return self
+
+    def allows_model(self, name: str) -> bool:
+        """Whether BATCHMILL_MODELS covers `name`, with or without its @revision."""
+        if "*" in self.models:
+            return True
+        if ".." in name.split("/"):  # `/models/*` must not cover `/models/../secret`
+            return False
+        spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
+        return any(fnmatchcase(it, pattern) for it in spellings for pattern in self.models)
+
+
+def _variable(name: str) -> str:
+    return f"BATCHMILL_{name.upper()}"

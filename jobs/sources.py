@@ -1,0 +1,118 @@
+"""Turns whatever names an input into files that the reader can open."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
+
+from batchmill.jobs.errors import InputRefused
+from batchmill.jobs.inputs import InputFile, is_input_name
+from batchmill.jobs.store import Store, open_store
+
+if TYPE_CHECKING:
+    from batchmill.jobs.client import Input
+
+
+def files_of(input: "Input") -> list[InputFile]:
+    if isinstance(input, str | os.PathLike):
+        return input_files(input)
+    if isinstance(input, io.TextIOBase) or not hasattr(input, "read"):
+        return [inline_file(cast("Iterable[str]", input))]
+    name = Path(str(getattr(input, "name", "stream"))).name
+    return [InputFile(name, lambda: _Borrowed(cast("BinaryIO", input)))]
+
+
+def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
+    """A file or a folder, "-" for standard input, or an S3 object or prefix."""
+    address = os.fspath(address)
+    if address == "-":
+        return [InputFile("stdin", lambda: sys.stdin.buffer)]
+    if address.startswith("s3://"):
+        return _s3_files(address)
+    path = Path(address).expanduser()
+    if not address or not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
+        raise InputRefused(f"The input {address!r} does not exist.")
+    if not path.is_dir():
+        return [InputFile(_printable(path.name), partial(_open_path, path))]
+    names = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
+    return [
+        InputFile(_printable(name), partial(_open_path, path / name))
+        for name in _inputs_among(names, address)
+    ]
+
+
+def stored_file(store: Store, key: str, name: str) -> InputFile:
+    def open_object() -> BinaryIO:
+        if stream := store.open(key):
+            return stream
+        raise InputRefused(f"The input {store.address}/{key} does not exist.")
+
+    return InputFile(name, open_object)
+
+
+def inline_file(requests: Iterable[Mapping[str, Any] | str]) -> InputFile:
+    """Requests held in memory, or made on the fly: each an object, or a line of JSON."""
+    return InputFile("requests.jsonl", lambda: io.BufferedReader(_InlineStream(requests)))
+
+
+class _Borrowed:
+    """A caller's stream, which the caller will close."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.read = stream.read
+
+    def close(self) -> None:
+        pass
+
+
+class _InlineStream(io.RawIOBase):
+    def __init__(self, requests: Iterable[Mapping[str, Any] | str]) -> None:
+        self._requests = iter(requests)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            for request in self._requests:
+                text = request if isinstance(request, str) else json.dumps(request)
+                line = text.strip().replace("\n", " ") + "\n"
+                self._rest = memoryview(line.encode(errors="surrogatepass"))
+                break
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def _s3_files(address: str) -> list[InputFile]:
+    bucket_name, _, key = address.removeprefix("s3://").partition("/")
+    bucket = open_store(f"s3://{bucket_name}")
+    if key and not key.endswith("/"):
+        if stream := bucket.open(key):
+            stream.close()
+            return [stored_file(bucket, key, key.rpartition("/")[2])]
+        key += "/"
+    names = (entry.key.removeprefix(key) for entry in bucket.entries(key))
+    return [stored_file(bucket, key + name, name) for name in _inputs_among(names, address)]
+
+
+def _inputs_among(names: Iterable[str], address: str) -> list[str]:
+    if inputs := sorted(filter(is_input_name, names)):
+        return inputs
+    raise InputRefused(f"The input {address!r} does not exist, or holds no files.")
+
+
+def _open_path(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputRefused(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")

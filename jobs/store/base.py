@@ -1,0 +1,91 @@
+"""The store's interface. Every write is atomic: a reader sees all of an object or none."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO, NamedTuple, Self, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Versioned(NamedTuple):
+    data: bytes
+    version: str  # follows the content, so a document that is rewritten must never repeat itself
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified_at: float
+
+
+class Upload(ABC):
+    """A new object of any size, written in pieces. Leaving the block uncommitted discards it."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> bool:
+        """Publish the object, unless the key exists. Returns whether it is known to be ours."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Harmless after `commit`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+
+class Store(ABC):
+    """Keys are relative and use "/"; no key is also a folder. Safe to share between threads.
+
+    Every method may raise StoreError. After one, a write may or may not have happened.
+    """
+
+    address: str
+
+    @abstractmethod
+    def get(self, key: str) -> Versioned | None: ...
+
+    @abstractmethod
+    def open(self, key: str, start: int = 0) -> BinaryIO | None:
+        """Stream an object from byte `start`."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def swap(self, key: str, data: bytes, version: str | None) -> str | None:
+        """Write only if the object is at `version`, or absent if that is None.
+
+        Returns the new version, or None if the condition failed. Rival writers must not write
+        equal bytes if they need to know who won.
+        """
+
+    @abstractmethod
+    def upload(self, key: str) -> Upload: ...
+
+    @abstractmethod
+    def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
+        """The objects at any depth under `folder`, which ends in "/", with keys beyond `after`.
+
+        Lazy, and in key order if all keys are equally deep.
+        """
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Harmless if there is no such object."""
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None: ...
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self.swap(key, data, None) is not None
+
+    def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Apply a function that uses the store to each item, at once if that is quicker."""
+        return [call(item) for item in items]

@@ -1,0 +1,106 @@
+"""Calls to one S3 bucket: retried through brief trouble, and explained when they fail."""
+
+import random
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Any, TypeVar
+
+import boto3
+import urllib3
+from botocore import exceptions
+from botocore.config import Config
+
+from batchmill.jobs.errors import StoreError, StoreUnavailable
+
+Result = TypeVar("Result")
+
+_CONFIG = Config(
+    connect_timeout=3,
+    read_timeout=20,
+    max_pool_connections=64,
+    retries={"mode": "standard", "total_max_attempts": 1},  # `persist` also covers reading bodies
+    request_checksum_calculation="when_required",  # some S3 servers refuse the default
+    response_checksum_validation="when_required",
+)
+_ATTEMPTS = 9
+_ATTEMPTS_AT_FIRST_CONTACT = 4  # a wrong address should be reported quickly
+_PATIENCE_SECONDS = 45
+_ANSWERS = {"NoSuchKey", "NoSuchUpload", "PreconditionFailed", "InvalidRange"}
+_PASSING = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown", "IncompleteBody"}
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    urllib3.exceptions.HTTPError,
+)
+
+
+class Declined(Exception):
+    """S3 works, and says that the key is absent or that a condition does not hold."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
+        self.on_retry = False
+
+
+class Bucket:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._has_answered = False
+        try:
+            self._client = boto3.Session().client("s3", config=_CONFIG)
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise StoreError(f"The AWS settings are wrong: {error}.") from None
+
+    def call(self, operation: str, **arguments: Any) -> Any:
+        return self.persist(lambda: self.once(operation, **arguments))
+
+    def once(self, operation: str, **arguments: Any) -> Any:
+        """A single attempt, for use within `persist`."""
+        try:
+            reply = getattr(self._client, operation)(Bucket=self.name, **arguments)
+        except exceptions.ClientError as error:
+            self._has_answered = True
+            raise self._explain(error) from None
+        self._has_answered = True
+        return reply
+
+    def persist(self, attempt: Callable[[], Result]) -> Result:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for number in count(1):
+            try:
+                return attempt()
+            except Declined as declined:
+                declined.on_retry = number > 1
+                raise
+            except StoreUnavailable as error:
+                trouble = error
+            except _BROKEN_CONNECTION as error:
+                trouble = StoreUnavailable(
+                    f"Cannot reach S3 at {self._client.meta.endpoint_url} ({type(error).__name__})."
+                )
+            except exceptions.NoCredentialsError:
+                raise StoreError(
+                    "There are no S3 credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                ) from None
+            except exceptions.BotoCoreError as error:
+                reason = " ".join(str(error).split()).partition(": Bucket name must")[0]
+                raise StoreError(f"Cannot use the bucket {self.name!r}: {reason}.") from None
+            limit = _ATTEMPTS if self._has_answered else _ATTEMPTS_AT_FIRST_CONTACT
+            if number >= limit or time.monotonic() > deadline:
+                break
+            time.sleep(min(0.05 * 2**number, 1.5) * random.uniform(0.5, 1))
+        raise trouble
+
+    def _explain(self, error: exceptions.ClientError) -> Exception:
+        code = error.response.get("Error", {}).get("Code", "")
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if code in _ANSWERS:
+            return Declined(code)
+        if code == "NoSuchBucket":
+            return StoreError(f"The bucket {self.name!r} does not exist.")
+        sentence = f"S3 answered {code} to {error.operation_name} in the bucket {self.name!r}"
+        if code in _PASSING or status in (200, 408, 429) or (status >= 500 and status != 501):
+            return StoreUnavailable(f"{sentence}.")
+        return StoreError(f"{sentence}: check the address, the credentials and their policy.")

@@ -1,0 +1,124 @@
+"""One round of housekeeping. It keeps no state, and any number may run at once."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from batchmill.jobs import catalog, inbox, logs, presence, rejections, webhook
+from batchmill.jobs.assembly import assemble
+from batchmill.jobs.client import Client
+from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable, UnknownFormat
+from batchmill.jobs.job import Job
+from batchmill.jobs.ledger import Ledger, Survey
+from batchmill.jobs.manifest import Manifest, final_manifest
+
+ABANDONED_SECONDS = 86_400  # a submission that has been silent for so long is swept away
+
+
+class Tick:
+    """`give_up` asks it to skip whatever is slow. One step's failure does not stop the others."""
+
+    def __init__(self, client: Client, give_up: Callable[[], bool] = lambda: False) -> None:
+        self.client = client
+        self.give_up = give_up
+        self.counts: Counter[str] = Counter()
+        self.troubles: list[str] = []
+        self._over: list[Survey] = []
+
+    def run(self) -> "Tick":
+        steps = [self.drain_inbox, self.requeue, self.end_jobs, self.call_webhook, self.sweep]
+        for step in steps:
+            if step == self.requeue or not self.give_up():
+                with self.guarded():
+                    step()
+        return self
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except JobNotFound:
+            pass  # deleted meanwhile
+        except UnknownFormat as error:
+            logs.warning("declined", str(error))
+        except BatchmillError as error:
+            if str(error) not in self.troubles:
+                self.troubles.append(str(error))
+
+    def drain_inbox(self) -> None:
+        if self.client.queues:
+            self.counts["messages"] += inbox.drain(self.client, self.client.queues, self.give_up)
+
+    def requeue(self) -> None:
+        """Make each queue as long as it has free shards, and note the jobs that are over."""
+        store, queues = self.client.store, self.client.queues
+        lengths: dict[str, int] = {}  # from before the survey, so that no newer message is dropped
+        with self.guarded():
+            lengths = {name: queues.length(name) for name in queues.names()} if queues else {}
+        free: Counter[str] = Counter()
+        busy: defaultdict[str, set[str]] = defaultdict(set)
+        for listing, touched_at in catalog.active(store):
+            with self.guarded():
+                if survey := self._survey(listing, touched_at):
+                    state = survey.job.read_state(store)
+                    free[listing.queue] += len(survey.free(state))
+                    busy[listing.queue] |= survey.holders()
+                    if survey.is_over(state):
+                        self._over.append(survey)
+        self.counts["free_shards"] = free.total()
+        if queues:
+            for name in lengths.keys() | free.keys():
+                queues.drop(name, lengths.get(name, 0) - free[name])
+                self.counts["requeued"] += queues.wake(name, free[name] - queues.length(name))
+                queues.set_busy(name, busy[name])
+
+    def end_jobs(self) -> None:
+        for survey in self._over:
+            with self.guarded():
+                self.counts["ended"] += conclude(self.client, survey, self.give_up)
+
+    def call_webhook(self) -> None:
+        self.counts["webhooks"] += webhook.deliver(
+            self.client.store, self.client.settings, self.give_up
+        )
+
+    def sweep(self) -> None:
+        presence.sweep(self.client.store, self.client.settings.lease_seconds)
+        rejections.sweep(self.client.store)
+
+    def _survey(self, listing: catalog.Listing, touched_at: float) -> Survey | None:
+        """Of a job that has not ended. Anything else in the index is tidied away."""
+        store = self.client.store
+        job = catalog.resolve(store, listing)
+        if job is None:
+            if time.time() - touched_at > ABANDONED_SECONDS:
+                catalog.discard(store, listing)
+        elif store.get(job.state_key) is None:
+            catalog.delete(store, job)
+        elif manifest := final_manifest(store, job.id):
+            _retire(self.client, job, manifest)
+        else:
+            ledger = Ledger(store, job)
+            survey = ledger.survey()
+            with suppress(StoreUnavailable):
+                ledger.summarise()
+            return survey
+        return None
+
+
+def conclude(client: Client, survey: Survey, give_up: Callable[[], bool]) -> bool:
+    """Assemble and retire a job, if it is over and nobody else is at it."""
+    manifest = assemble(client.store, survey, client.settings.lease_seconds, give_up=give_up)
+    if manifest:
+        _retire(client, survey.job, manifest)
+    return manifest is not None
+
+
+def _retire(client: Client, job: Job, manifest: Manifest) -> None:
+    facts = manifest.model_dump(mode="json", include={"id", "status", "request_counts", "metadata"})
+    kind = f"batch.{manifest.status}"
+    webhook.announce(client.store, client.settings, f"evt_{job.token}", kind, facts)
+    catalog.retire(client.store, job)
+    counts = facts["request_counts"]
+    logs.info("job_ended", "A job has ended.", job=job.id, status=manifest.status, **counts)

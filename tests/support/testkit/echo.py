@@ -1,0 +1,133 @@
+"""A trivial, deterministic `ModelServer`, and the real CLI on top of it.
+
+    python -P echo.py ARGS…      `batchmill ARGS…`, whose workers and runners use EchoServer
+
+An answer is a hash of the request, its seed, the date and the model's revision. A model's name
+may start with a behaviour: `missing`, `broken`, `nan`, `deadly`. So may a prompt: `!fail CODE`,
+`!kill`, `!long`, `!gate NAME` (answered once the file NAME exists in ECHO_HUB).
+
+ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
+ECHO_RATE     answers a second (default: no limit)
+ECHO_ROOM     how many requests it takes at once
+"""
+
+import hashlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+COMMAND = (sys.executable, "-P", __file__)
+
+
+class EchoServer:
+    def __init__(self, machine=None):
+        self._hub = Path(os.environ.get("ECHO_HUB", "/nonexistent"))
+        self._interval = 1 / float(os.environ.get("ECHO_RATE", "inf"))
+        self._room = int(os.environ.get("ECHO_ROOM", 512))
+        self._model = None
+        self._waiting = {}
+        self._next_at = 0.0
+
+    def pin(self, name):
+        from batchmill.worker.models.errors import ModelNotFound
+
+        self._reach_hub()
+        if name.startswith("missing"):
+            raise ModelNotFound(f"There is no model '{name}'.")
+        branch = self._hub / "revision"
+        return branch.read_text() if branch.exists() else "first"
+
+    def load(self, model, give_up):
+        from batchmill.worker.engine.settings import Environment
+        from batchmill.worker.models.errors import ModelError
+
+        assert not self._waiting or model == self._model, "the model changed under requests"
+        self._reach_hub()
+        if model.name.startswith("broken"):
+            raise ModelError(f"The weights of '{model.name}' are damaged.")
+        if model.name.startswith("deadly"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        self._model = model
+        return Environment(model.dtype or "float32", model.quantize, "cpu", None, "echo")
+
+    def room(self):
+        return max(self._room - len(self._waiting), 0)
+
+    def submit(self, key, request, seed, today):
+        prompt = (
+            request.messages[-1].content if hasattr(request, "messages") else request.prompts[0]
+        )
+        if not self._waiting:
+            self._next_at = time.monotonic() + self._interval
+        self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
+
+    def cancel(self, key):
+        self._waiting.pop(key, None)
+
+    def poll(self, timeout):
+        from batchmill.worker.serving import Answer
+
+        time.sleep(min(max(self._next_at - time.monotonic(), 0), timeout))
+        answers, now = [], time.monotonic()
+        for key, request in list(self._waiting.items()):
+            if self._next_at > now:
+                break
+            if not self._is_gated(request[0]):
+                self._next_at = max(self._next_at, now - 0.1) + self._interval
+                answers.append(Answer(key, self._answer(*self._waiting.pop(key))))
+        if not answers and self._next_at <= now:
+            time.sleep(timeout)
+        return answers
+
+    def close(self):
+        self._waiting.clear()
+
+    def _reach_hub(self):
+        from batchmill.worker.models.errors import ModelUnavailable
+
+        if (self._hub / "down").exists():
+            raise ModelUnavailable("The model hub cannot be reached.")
+
+    def _is_gated(self, prompt):
+        return prompt.startswith("!gate") and not (self._hub / prompt.split()[1]).exists()
+
+    def _answer(self, prompt, is_chat, seed, today):
+        if prompt.startswith("!kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if prompt.startswith("!fail") or self._model.name.startswith("nan"):
+            from batchmill.worker.engine.request import RequestFailed
+
+            code = prompt.split()[1] if prompt.startswith("!fail") else "non_finite_logits"
+            return RequestFailed(code, "The test engine was asked to fail.")
+        facts = f"{prompt} {seed} {today} {self._model.name}".encode()
+        text = f"{self._model.revision} {hashlib.sha256(facts).hexdigest()[:16]}"
+        reply = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+        reason = "length" if prompt.startswith("!long") else "stop"
+        words = prompt.count(" ") + 1
+        return {
+            "object": "chat.completion" if is_chat else "text_completion",
+            "choices": [{"index": 0, **reply, "logprobs": None, "finish_reason": reason}],
+            "usage": {"prompt_tokens": words, "completion_tokens": 2, "total_tokens": words + 2},
+        }
+
+
+def main():
+    role = sys.argv[1]
+    if role == "--as-runner":
+        from batchmill.worker import local as process
+    elif role == "--as-worker":
+        from batchmill.worker import fleet as process
+    else:
+        from batchmill.jobs import cli, launch
+
+        launch.LOCAL_RUNNER = (*COMMAND, "--as-runner")
+        launch.FLEET_WORKER = (*COMMAND, "--as-worker")
+        return cli.main()
+    del sys.argv[1]
+    return process.main(EchoServer)
+
+
+if __name__ == "__main__":
+    main()

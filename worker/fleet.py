@@ -1,0 +1,246 @@
+"""The process behind `batchmill worker`: a runner, woken by Celery, with its housekeeping."""
+
+import json
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from batchmill.jobs import catalog, inbox, logs, webhook
+from batchmill.jobs.client import Client
+from batchmill.jobs.documents import check_store, new_token
+from batchmill.jobs.errors import (
+    BatchmillError,
+    QueueUnavailable,
+    StoreError,
+    UnknownFormat,
+    UsageError,
+)
+from batchmill.jobs.ledger import Survey
+from batchmill.jobs.options import check_name
+from batchmill.jobs.presence import WorkerInfo
+from batchmill.jobs.tick import Tick, conclude
+from batchmill.worker.engine.settings import Machine
+from batchmill.worker.local import engine_server
+from batchmill.worker.runner.runner import Runner
+from batchmill.worker.runner.shift import Shift
+from batchmill.worker.serving import ModelServer
+
+_BEAT_SECONDS = 1.0  # how often it looks at the inbox, or without Redis at the store
+
+
+class Worker:
+    def __init__(self, client: Client, server: ModelServer, queue: str) -> None:
+        host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())
+        name = f"{host}-{os.getpid()}-{new_token()[:4]}"
+        self.shift = Shift(name, client.store, client.settings, queue, self._conclude)
+        self.runner = Runner(self.shift, server)
+        self._client = client
+        self._period = client.settings.lease_seconds / 2
+        self._started_at = time.time()
+        self._woken = threading.Event()
+        self._rested = threading.Event()
+        self._tick_now = threading.Event()
+        self._tick_lock = threading.Lock()
+        self._is_leaving = threading.Event()
+
+    def work(self, exit_when_idle: float | None) -> None:
+        shift, url = self.shift, self._client.settings.redis
+        self._note_presence()
+        consumer = None
+        if url:
+            from batchmill.worker.tasks import Consumer
+
+            consumer = Consumer(url, shift.queue, shift.name, self._on_wake)
+            consumer.start()
+        presence = threading.Thread(target=self._keep_presence, daemon=True)
+        presence.start()
+        self._tick_lock.acquire()  # until the first tick has ended
+        threading.Thread(target=self._keep_house, daemon=True).start()
+        logs.info("worker_started", "The worker is ready.", queue=shift.queue)
+        self._serve(exit_when_idle)
+        self._is_leaving.set()
+        self._rested.set()
+        if consumer:
+            consumer.stop(timeout=1.5)
+        self._tick()
+        presence.join()
+        logs.info("worker_stopped", "The worker has stopped.")
+
+    def _serve(self, exit_when_idle: float | None) -> None:
+        idle_since = time.monotonic()
+        look_at = check_at = 0.0
+        while not self.shift.stopping:
+            if self._woken.wait(0.1) or time.monotonic() >= look_at:
+                if self._drain():
+                    idle_since = time.monotonic()
+                look_at = time.monotonic() + (
+                    self._period if self._client.queues else _BEAT_SECONDS
+                )
+            if exit_when_idle is not None and time.monotonic() >= check_at:
+                if self._is_needed():
+                    idle_since = time.monotonic()
+                elif time.monotonic() - idle_since >= exit_when_idle:
+                    return
+                check_at = time.monotonic() + min(max(exit_when_idle / 4, 0.2), self._period)
+
+    def _drain(self) -> bool:
+        """Run what there is, and drop the messages that were there before nothing was left."""
+        queues, shift = self._client.queues, self.shift
+        has_worked, stale = False, 0
+        self._mark_busy(self._woken.is_set())
+        while not shift.stopping:
+            self._woken.clear()
+            with suppress(QueueUnavailable):
+                stale = queues.length(shift.queue) if queues else 0
+            if not self.runner.drain():
+                with suppress(QueueUnavailable):
+                    if queues and not shift.stopping:
+                        queues.drop(shift.queue, stale)
+                break
+            has_worked = True
+        self._mark_busy(False)
+        self._rested.set()
+        return has_worked
+
+    def _on_wake(self) -> None:
+        """The Celery task. While it lasts, this worker leaves further messages to others."""
+        self._rested.clear()
+        self._woken.set()
+        if not self._is_leaving.is_set():
+            self._rested.wait()
+
+    def _mark_busy(self, is_busy: bool) -> None:
+        with suppress(QueueUnavailable):
+            if self._client.queues:
+                self._client.queues.mark_busy(self.shift.queue, self.shift.name, is_busy)
+
+    def _is_needed(self) -> bool:
+        """Whether its queue has unfinished jobs, or may be about to."""
+        store, queues = self._client.store, self._client.queues
+        if self._tick_lock.locked():
+            return True
+        with suppress(QueueUnavailable):
+            if queues and inbox.backlog(queues):
+                return True
+        try:
+            for listing, _ in catalog.active(store, self.shift.queue):
+                with suppress(UnknownFormat):
+                    if not self.runner.scout.has_declined(listing) and catalog.resolve(
+                        store, listing
+                    ):
+                        return True
+        except StoreError:
+            return True
+        return self._tick_lock.locked()
+
+    def _conclude(self, survey: Survey) -> None:
+        if conclude(self._client, survey, lambda: self.shift.stopping):
+            self._tick_now.set()  # for the webhook, and for whatever was waiting on this job
+
+    def _keep_house(self) -> None:
+        self._tick()
+        self._tick_lock.release()
+        tick_at = time.monotonic() + self._period
+        while not self._is_leaving.is_set():
+            is_wanted = self._tick_now.wait(min(_BEAT_SECONDS, self._period))
+            self._tick_now.clear()
+            if time.monotonic() >= tick_at:
+                tick_at = time.monotonic() + self._period
+                is_wanted = is_wanted or self._is_our_turn()
+            if is_wanted or self._has_mail():
+                with self._tick_lock:
+                    self._tick()
+
+    def _is_our_turn(self) -> bool:
+        """However many workers there are, one of them ticks in each period."""
+        with suppress(QueueUnavailable):
+            if self._client.queues:
+                return self._client.queues.take_turn("tick", self._period * 0.9)
+        return True
+
+    def _has_mail(self) -> bool:
+        with suppress(QueueUnavailable):
+            return bool(self._client.queues and inbox.has_new(self._client.queues))
+        return False
+
+    def _tick(self) -> None:
+        try:
+            for trouble in Tick(self._client, lambda: self.shift.stopping).run().troubles:
+                logs.warning("tick_incomplete", trouble)
+        except Exception:
+            logs.fault("tick_fault", "A tick failed.")
+
+    def _keep_presence(self) -> None:
+        while not self._is_leaving.wait(self._period):
+            with suppress(StoreError):
+                self._note_presence()
+        with suppress(StoreError):
+            self._client.store.delete(self._describe().key)
+
+    def _note_presence(self) -> None:
+        note = self._describe()
+        self._client.store.put(note.key, note.encode())
+
+    def _describe(self) -> WorkerInfo:
+        holdings, loaded = self.runner.scout.holdings, self.runner.loader.loaded
+        tally, _ = self.shift.totals()
+        return WorkerInfo(
+            name=self.shift.name,
+            queue=self.shift.queue,
+            started_at=self._started_at,
+            seen_at=time.time(),
+            until=time.time() + 3 * self._period,
+            model=loaded[0].name if loaded else None,
+            device=loaded[1].device if loaded else None,
+            jobs=sorted({holding.job.id for holding in holdings}),
+            shards=len(holdings),
+            lines=tally.lines,
+            completion_tokens=tally.completion_tokens,
+        )
+
+
+def main(make_server: Callable[[Machine], ModelServer] = engine_server) -> NoReturn:
+    order = json.loads(sys.argv[1])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it may hold something
+    server = make_server(Machine(**order["machine"]))
+    status = 0
+    try:
+        _start(server, order).work(order["exit_when_idle"])
+    except BatchmillError as error:
+        print(error, file=sys.stderr)
+        status = 2 if isinstance(error, UsageError) else 1
+    except Exception:
+        logs.fault("worker_fault", "The worker failed.")
+        status = 1
+    server.close()
+    os._exit(status)  # threads that wait on a dead server must not keep it alive
+
+
+def _start(server: ModelServer, order: dict[str, Any]) -> Worker:
+    client = Client()
+    worker = Worker(client, server, check_name(order["queue"], "queue name"))
+    logs.use_json(worker=worker.shift.name)
+    if client.settings.webhook_secret:
+        webhook.signing_key(client.settings.webhook_secret.get_secret_value())
+    if client.queues:
+        client.queues.check()
+    check_store(client.store)
+    if order["metrics_port"]:
+        from batchmill.worker.metrics import serve_metrics
+
+        serve_metrics(order["metrics_host"], order["metrics_port"], worker.shift, worker.runner)
+
+    worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
+    return worker
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What a worker knows of one job in its queue, and how it gets a shard of it."""
+
+import random
+import time
+from collections.abc import Collection
+
+from batchmill.jobs.errors import JobNotFound
+from batchmill.jobs.job import Job, JobState
+from batchmill.jobs.leases import Lease, MissingPiece
+from batchmill.jobs.ledger import Ledger, Survey
+from batchmill.jobs.records import Line, Problem
+from batchmill.worker.runner.health import Health
+from batchmill.worker.runner.shift import Shift
+
+
+class Lead:
+    def __init__(self, shift: Shift, job: Job) -> None:
+        self.job = job
+        self.ledger = Ledger(shift.store, job)
+        self.state = job.read_state(shift.store)
+        self.health = [Health() for _ in job.models]
+        self.served_at = 0.0
+        self._shift = shift
+        self._state_at = time.monotonic()
+        self._free: dict[int, bool] = {}  # shard: whether it has never been claimed
+        self._surveyed_at: float | None = None
+        self._tried: set[int] = set()
+
+    def refresh_state(self, older_than: float) -> None:
+        """Raises JobNotFound if the job has been deleted."""
+        if time.monotonic() - self._state_at >= older_than:
+            self._state_at = time.monotonic()
+            self.state = self.job.read_state(self._shift.store)
+
+    def is_running(self, model: int) -> bool:
+        return not (self.state.ending or self.job.why_not_run(self.state, model))
+
+    def revision(self, model: int) -> str | None:
+        return self.job.models[model].revision or self.state.pins.get(model)
+
+    def pin(self, model: int, revision: str) -> str:
+        """The first worker's revision stands for all."""
+        self.state = self.job.update_state(
+            self._shift.store, lambda state: state.pins.setdefault(model, revision)
+        )
+        return self.state.pins[model]
+
+    def halt(self, model: int, problem: Problem) -> None:
+        def change(state: JobState) -> None:
+            if state.ending is None:
+                state.halted.setdefault(model, problem)
+
+        self.state = self.job.update_state(self._shift.store, change)
+
+    def look_again(self) -> None:
+        self._surveyed_at = None
+
+    def survey(self) -> Survey:
+        survey = self.ledger.survey()
+        self._surveyed_at = time.monotonic()
+        if self._shift.alone:  # each shard gets one try, whatever its lease says
+            free = [it for it in survey.runnable(self.state) if it not in self._tried]
+        else:
+            free = survey.free(self.state)
+        self._free = {shard: survey.unfinished[shard] is None for shard in free}
+        return survey
+
+    def claim(self, models: Collection[int], held: Collection[int], rivals: int) -> Lease | None:
+        """A shard for one of `models`, other than those `held`."""
+        shift = self._shift
+        # A full survey reads every open lease, so it is rare while untouched shards remain.
+        patience = shift.settings.lease_seconds * (max(rivals / 8, 1) if self._free else 0.5)
+        if self._surveyed_at is None or time.monotonic() - self._surveyed_at > patience:
+            self.survey()
+        while not shift.stopping:
+            near = self._nearest(models, held, 1 + 4 * rivals)
+            if not near:
+                return None
+            shard = random.choice(near)  # so that rivals seldom reach for the same one
+            untouched = self._free.pop(shard)
+            self._tried.add(shard)
+            if lease := Lease.claim(
+                shift.store,
+                self.job,
+                shard,
+                shift.name,
+                shift.settings.lease_seconds,
+                untouched=untouched,
+                force=shift.alone,
+            ):
+                self.served_at = time.monotonic()
+                return lease
+            if untouched:
+                still = set(self.ledger.untouched())
+                self._free = {it: new for it, new in self._free.items() if it in still or not new}
+        return None
+
+    def begin(self, lease: Lease) -> list[Line]:
+        """The lines that a fresh claim has left to run."""
+        try:
+            lines = lease.unrecorded_lines()
+        except MissingPiece:
+            try:
+                self.refresh_state(0)
+            except JobNotFound:
+                self._shift.store.delete(self.job.lease_key(lease.shard))
+                raise
+            raise
+        if self.state.started_at is None:
+            self.state = self.job.update_state(self._shift.store, _mark_started)
+        return lines
+
+    def _nearest(self, models: Collection[int], held: Collection[int], count: int) -> list[int]:
+        near = []
+        for shard in self._free:
+            if self.job.shards[shard].model in models and shard not in held:
+                near.append(shard)
+                if len(near) == count:
+                    break
+        return near
+
+
+def _mark_started(state: JobState) -> None:
+    if state.started_at is None:
+        state.started_at = time.time()

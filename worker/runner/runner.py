@@ -1,0 +1,246 @@
+"""The runner's main loop: lines from held shards go to the model, and answers come back."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from itertools import count
+from typing import Any, NamedTuple
+
+from batchmill.jobs.errors import JobNotFound, StoreError
+from batchmill.jobs.records import Line, Problem, request_id
+from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wants_json
+from batchmill.jobs.tally import Provenance
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.runner.health import SAMPLE_LINES
+from batchmill.worker.runner.holding import Holding
+from batchmill.worker.runner.loading import Loader, halt
+from batchmill.worker.runner.narrowing import Narrowing, needs_narrowing
+from batchmill.worker.runner.scout import Scout
+from batchmill.worker.runner.shift import Shift
+from batchmill.worker.serving import ModelServer
+
+_HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
+_EXIT_SECONDS = 8.5
+_POLL_SECONDS = 0.05
+_FIRST_APPETITE = 512
+# In a fleet, a little over one full batch: more would keep shards from other workers and jobs.
+_FLEET_APPETITE = 0.6
+_KEEP_MODEL_LOADS = 5  # a model stays for this many times as long as it took to load
+
+
+class _Flight(NamedTuple):
+    holding: Holding
+    line: Line
+    origin: Provenance
+    wants_json: bool
+
+
+class Runner:
+    def __init__(self, shift: Shift, server: ModelServer) -> None:
+        self._shift = shift
+        self._server = server
+        self._changed = threading.Event()
+        self.scout = Scout(shift, self._changed)
+        self.loader = Loader(shift, server)
+        self._keys = count()
+        self._flights: dict[int, _Flight] = {}
+        self._ready: dict[Holding, Provenance] = {}  # the holdings whose model is loaded
+        self._narrowing: Narrowing | None = None
+        self._was_hungry = False
+        if shift.alone:  # nobody else could use the shards, so read them while the model loads
+            self.scout.appetite = _FIRST_APPETITE
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def drain(self) -> bool:
+        """Work until no shard can be had, or the shift stops. Returns whether there was any."""
+        scout = self.scout
+        scout.start()
+        while not self._shift.stopping and (scout.is_searching or scout.holdings):
+            self._changed.clear()
+            self._forget_closed()
+            self._prepare_models()
+            self._feed()
+            if self._flights:
+                self._collect()
+            elif not any(holding.is_open for holding in scout.holdings):
+                self._changed.wait(_POLL_SECONDS)
+        if self._shift.stopping:
+            self.hand_back_all()
+        return scout.has_worked
+
+    def stop_on(self, *signals: signal.Signals) -> None:
+        """Have these stop the runner, and end the process in time whatever hangs."""
+
+        def watch() -> None:
+            while not self._shift.stopping:
+                time.sleep(0.2)
+            deadline = time.monotonic() + _EXIT_SECONDS
+            self.hand_back_all()  # the main thread may be stuck in a call
+            time.sleep(deadline - time.monotonic())
+            os._exit(0)
+
+        for number in signals:
+            signal.signal(number, lambda *_: setattr(self._shift, "stopping", True))
+        threading.Thread(target=watch, daemon=True).start()
+
+    def hand_back_all(self) -> None:
+        self.scout.nudge()
+        deadline = time.monotonic() + _HAND_BACK_SECONDS
+        while (self.scout.is_searching or self.scout.holdings) and time.monotonic() < deadline:
+            self._changed.clear()
+            for holding in self.scout.holdings:
+                holding.hand_back()
+            self._changed.wait(_POLL_SECONDS)
+
+    def _forget_closed(self) -> None:
+        closed = {holding for holding in self._ready if not holding.is_open}
+        if any(holding.unanswered for holding in closed):
+            self._recall(closed)
+        for holding in closed:
+            del self._ready[holding]
+
+    def _recall(self, holdings: Iterable[Holding]) -> None:
+        """Take their requests out of the engine, to be fed again if they are still wanted."""
+        wanted = set(holdings)
+        for key, flight in reversed(list(self._flights.items())):
+            if flight.holding in wanted:
+                self._server.cancel(key)
+                del self._flights[key]
+                flight.holding.unfed.appendleft(flight.line)
+
+    def _prepare_models(self) -> None:
+        """In the order of claiming. Another model waits until this one's shards have ended."""
+        for holding in self.scout.holdings:
+            if holding in self._ready or not holding.is_open:
+                continue
+            loaded = self.loader.loaded
+            origin = self.loader.prepare(holding, may_switch=not self._ready)
+            if self.loader.loaded is not loaded:
+                stay = _KEEP_MODEL_LOADS * self.loader.load_seconds
+                self.scout.keep_model_until = time.monotonic() + stay
+            if origin:
+                self._ready[holding] = origin
+            elif holding.is_open:
+                return
+
+    def _feed(self) -> None:
+        if not self._ready:
+            return
+        room = self._server.room()
+        capacity = room + len(self._flights)
+        self.scout.appetite = capacity if self._shift.alone else round(capacity * _FLEET_APPETITE)
+        # The shortest first, so that a small job overtakes a large shard's unfed lines.
+        for holding in sorted(self._ready, key=lambda holding: len(holding.unfed)):
+            if not holding.unfed or not holding.is_open:
+                continue
+            if needs_narrowing(holding.history):
+                if len(self._ready) == 1 and not self._flights:
+                    self._feed_group(holding)
+            elif holding.health.is_on_trial:
+                self._feed_sample(holding)
+            else:
+                while holding.unfed and room > 0 and not self._shift.stopping:
+                    self._submit(holding, holding.unfed.popleft())
+                    room = self._server.room()
+        self._mind_appetite()
+
+    def _feed_group(self, holding: Holding) -> None:
+        if holding.health.is_on_trial and self._condemn(holding):
+            return
+        if self._narrowing is None or self._narrowing.holding is not holding:
+            self._narrowing = Narrowing(holding)
+        lines, strikes = self._narrowing.next_group()
+        suspects = [line.number for line in lines]
+        saved = holding.save(narrowing=True, suspects=suspects, strikes=strikes)
+        while not saved.wait(_POLL_SECONDS):
+            if self._shift.stopping or not holding.is_open:
+                return
+        for line in lines:
+            holding.unfed.remove(line)
+            self._submit(holding, line)
+
+    def _feed_sample(self, holding: Holding) -> None:
+        peers = [it for it in self._ready if it.health is holding.health and it.is_open]
+        if any(flight.holding in peers for flight in self._flights.values()):
+            return
+        if self._condemn(holding):
+            return
+        waiting = [(peer, line) for peer in peers for line in peer.unfed]
+        step = max(len(waiting) // SAMPLE_LINES, 1)
+        for peer, line in waiting[::-step][:SAMPLE_LINES]:
+            peer.unfed.remove(line)
+            self._submit(peer, line)
+
+    def _condemn(self, holding: Holding) -> bool:
+        """Halt a model that has failed its trial, unless it has results from elsewhere."""
+        if not holding.lead.is_running(holding.model_index):
+            holding.hand_back()
+        elif diagnosis := holding.health.diagnosis():
+            try:
+                if holding.lead.ledger.survey().tally.has_results_of(holding.model.name):
+                    holding.health.is_proven = True
+                else:
+                    halt(holding, diagnosis)
+            except (StoreError, JobNotFound) as error:
+                holding.hand_back(str(error))
+        return not holding.is_open
+
+    def _submit(self, holding: Holding, line: Line) -> None:
+        try:
+            request = parse_request(line.url, line.body)
+        except InvalidRequest as error:
+            holding.fail(line, Problem(error.code, error.message, error.param))
+            return
+        key, job = next(self._keys), holding.job
+        self._flights[key] = _Flight(holding, line, self._ready[holding], wants_json(request))
+        self._server.submit(key, request, line.seed(job.options.seed), job.date)
+
+    def _collect(self) -> None:
+        try:
+            answers = self._server.poll(_POLL_SECONDS)
+        except ModelUnavailable as error:
+            self._flights.clear()
+            self.loader.loaded = None
+            for holding in self._ready:
+                holding.hand_back(str(error))
+            return
+        for key, outcome in answers:
+            if flight := self._flights.pop(key, None):
+                if isinstance(outcome, RequestFailed):
+                    self._fail(flight, Problem(outcome.code, outcome.message, outcome.param))
+                else:
+                    self._succeed(flight, outcome)
+
+    def _succeed(self, flight: _Flight, answer: dict[str, Any]) -> None:
+        holding, line, origin, is_json = flight
+        kind = "chatcmpl" if line.url == CHAT_URL else "cmpl"
+        body = {
+            "id": f"{kind}-{request_id(holding.job.token, line).removeprefix('req_')}",
+            "created": int(time.time()),
+            "model": origin.model,
+            "system_fingerprint": origin.system_fingerprint,
+            **answer,
+        }
+        holding.health.is_proven = True
+        holding.succeed(line, body, origin, is_json)
+
+    def _fail(self, flight: _Flight, problem: Problem) -> None:
+        health = flight.holding.health
+        was_on_trial = health.is_on_trial
+        health.note_failure(problem)
+        flight.holding.fail(flight.line, problem)
+        if health.is_on_trial and not was_on_trial:
+            self._recall(holding for holding in self._ready if holding.health is health)
+
+    def _mind_appetite(self) -> None:
+        """Wake the scout as the backlog falls below the appetite, but not again while it stays."""
+        is_hungry = self.scout.is_hungry()
+        if is_hungry and not self._was_hungry:
+            self.scout.nudge()
+        self._was_hungry = is_hungry

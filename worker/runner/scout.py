@@ -1,0 +1,211 @@
+"""Decides which shard to take next, in a thread of its own, before the engine runs dry.
+
+Jobs take turns, so a small one is not stuck behind a huge one. A worker takes no more than its
+share of a job, so the job spreads. And it keeps to its model unless another has nobody at all.
+"""
+
+import math
+import threading
+import time
+from contextlib import suppress
+
+from batchmill.jobs import catalog, logs, presence
+from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreError, UnknownFormat
+from batchmill.jobs.leases import Lease
+from batchmill.worker.runner.holding import Holding
+from batchmill.worker.runner.leads import Lead
+from batchmill.worker.runner.narrowing import needs_narrowing
+from batchmill.worker.runner.shift import Shift
+
+MAX_HOLDINGS = 256
+_LOOK_SECONDS = 2.0
+
+
+class Scout:
+    def __init__(self, shift: Shift, changed: threading.Event) -> None:
+        self.holdings: tuple[Holding, ...] = ()  # replaced, never changed, so any thread may read
+        self.appetite = 0  # the unanswered lines to keep in hand
+        self.keep_model_until = 0.0
+        self.is_searching = False
+        self.has_worked = False
+        self._shift = shift
+        self._changed = changed
+        self._nudge = threading.Event()
+        self._lock = threading.Lock()
+        self._leads: dict[str, Lead] = {}  # by the job's token
+        self._declined: set[str] = set()
+        self._rivals = 0
+        self._look_seconds = min(_LOOK_SECONDS, shift.settings.lease_seconds / 3)
+        self._looked_at = -math.inf
+
+    def start(self) -> None:
+        """Search until this worker holds nothing and can get nothing."""
+        self.is_searching, self.has_worked = True, False
+        threading.Thread(target=self._search, daemon=True).start()
+
+    def is_hungry(self) -> bool:
+        return self._backlog() < self.appetite
+
+    def has_declined(self, listing: catalog.Listing) -> bool:
+        return listing.token in self._declined
+
+    def nudge(self) -> None:
+        self._nudge.set()
+
+    def _search(self) -> None:
+        try:
+            while not self._shift.stopping:
+                self._nudge.clear()
+                is_idle = not self.holdings
+                try:
+                    self._look_around(is_idle)
+                    if self._take_one():
+                        continue
+                except StoreError as error:
+                    self._shift.count("store_error")
+                    logs.warning("store_error", str(error))
+                    self._looked_at = -math.inf
+                if is_idle:
+                    break
+                self._nudge.wait(self._look_seconds)
+        finally:
+            self.is_searching = False
+            self._changed.set()
+
+    def _look_around(self, is_idle: bool) -> None:
+        """Learn of new jobs, and give back the shards of those that are to stop."""
+        shift = self._shift
+        if not is_idle and time.monotonic() - self._looked_at < self._look_seconds:
+            return
+        self._looked_at = time.monotonic()
+        leads = {}
+        for listing, _ in catalog.active(shift.store, shift.queue):
+            if lead := self._leads.get(listing.token) or self._meet(listing):
+                leads[listing.token] = lead
+                if is_idle:
+                    lead.look_again()
+        self._leads = leads
+        if leads and not shift.alone:
+            self._rivals = max(presence.headcount(shift.store, shift.queue) - 1, 0)
+        for holding in self._open():
+            lead = holding.lead
+            with suppress(JobNotFound):
+                if holding.job.token in leads:
+                    lead.refresh_state(self._look_seconds / 2)
+                    if lead.is_running(holding.model_index):
+                        continue
+            holding.hand_back()
+            self._changed.set()
+
+    def _meet(self, listing: catalog.Listing) -> Lead | None:
+        if listing.token not in self._declined:
+            try:
+                job = catalog.resolve(self._shift.store, listing)
+                return job and Lead(self._shift, job)
+            except JobNotFound:
+                pass
+            except UnknownFormat as error:
+                self._decline(listing.token, listing.id, error)
+        return None
+
+    def _decline(self, token: str, job_id: str, error: UnknownFormat) -> None:
+        self._declined.add(token)
+        self._leads.pop(token, None)
+        logs.warning("declined", str(error), job=job_id)
+
+    def _take_one(self) -> bool:
+        busy = self._open()
+        if len(self.holdings) >= MAX_HOLDINGS or any(needs_narrowing(it.history) for it in busy):
+            return False
+        may_switch = not busy or time.monotonic() >= self.keep_model_until
+        for lead in sorted(self._leads.values(), key=lambda lead: lead.served_at):
+            try:
+                if lease := self._claim(lead, busy, may_switch):
+                    self._hold(lead, lease)
+                    return True
+            except JobNotFound:
+                self._leads.pop(lead.job.token, None)
+            except UnknownFormat as error:
+                self._decline(lead.job.token, lead.job.id, error)
+        if busy and may_switch:
+            self.keep_model_until = time.monotonic() + self._look_seconds
+        return False
+
+    def _claim(self, lead: Lead, busy: list[Holding], may_switch: bool) -> Lease | None:
+        held = {it.shard for it in self.holdings if it.job.token == lead.job.token}
+        if busy:
+            share = math.ceil(len(lead.job.shards) / (1 + self._rivals))
+            is_newcomer = lead.state.started_at is None and self._backlog() < 8 * self.appetite
+            in_hand = sum(it.job.token == lead.job.token for it in busy)
+            if in_hand >= share or not (self.is_hungry() or is_newcomer):
+                return None
+        lead.refresh_state(self._look_seconds if busy else 0)
+        models = [model for model in range(len(lead.job.models)) if lead.is_running(model)]
+        same = [model for model in models if busy and _is_same_model(busy[-1], lead, model)]
+        if same and (lease := lead.claim(same, held, self._rivals)):
+            return lease
+        if not busy:
+            return lead.claim(models, held, self._rivals)
+        is_mixed = any(it.model != busy[-1].model for it in busy)  # a change is under way already
+        if may_switch and models != same and not is_mixed and not lead.survey().holders():
+            return lead.claim(models, held, self._rivals)
+        return None
+
+    def _hold(self, lead: Lead, lease: Lease) -> None:
+        try:
+            lines = lead.begin(lease)
+        except StoreError:
+            lease.release(None, 0)
+            with suppress(Exception):  # else it runs out
+                lease.write()
+            raise
+        holding = Holding(self._shift, lead, lease)
+        self._shift.count("shard_claimed")
+        logs.info(
+            "shard_claimed",
+            "A shard is claimed.",
+            **holding.ids,
+            lines=len(lines),
+            attempt=lease.state.attempts,
+        )
+        with self._lock:
+            holding.start(lines, self._let_go)
+            self.holdings += (holding,)
+        self.has_worked = True
+        self._changed.set()
+
+    def _let_go(self, holding: Holding) -> None:
+        """The last of a job's shards to leave this worker checks whether the job is over."""
+        lead = holding.lead
+        self._changed.set()
+        self._nudge.set()
+        try:
+            siblings = [it for it in self.holdings if it.job.token == lead.job.token]
+            if all(it.is_settled for it in siblings) and not self._shift.stopping:
+                lead.refresh_state(0)
+                is_cut_short = not all(map(lead.is_running, range(len(lead.job.models))))
+                if is_cut_short or not lead.ledger.untouched():
+                    self._shift.conclude(lead.ledger.survey())
+        except JobNotFound:
+            pass
+        except BatchmillError as error:
+            logs.warning("assembly_delayed", str(error), job=lead.job.id)
+        finally:
+            with self._lock:
+                self.holdings = tuple(it for it in self.holdings if it is not holding)
+            self._nudge.set()
+            self._changed.set()
+
+    def _open(self) -> list[Holding]:
+        return [holding for holding in self.holdings if holding.is_open]
+
+    def _backlog(self) -> int:
+        return sum(holding.unanswered for holding in self._open())
+
+
+def _is_same_model(holding: Holding, lead: Lead, model: int) -> bool:
+    ours, theirs = holding.model, lead.job.models[model]
+    revisions = {holding.lead.revision(holding.model_index), lead.revision(model)} - {None}
+    return len(revisions) < 2 and all(
+        getattr(ours, name) == getattr(theirs, name) for name in ("location", "quantize", "dtype")
+    )
