@@ -1,11 +1,12 @@
 """The `batchmill` command. Its modules import what is slow inside their commands."""
 
+import io
 import os
 import sys
 
 import typer
 
-from batchmill.jobs.cli import fleet, manage, start
+from batchmill.jobs.cli import fleet, manage, start, validate
 from batchmill.jobs.errors import BatchmillError, UsageError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
 
 app.command()(start.run)
 app.command()(start.submit)
+app.command()(validate.validate)
 app.command()(manage.status)
 app.command("list")(manage.list_jobs)
 app.command()(manage.wait)
@@ -48,6 +50,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="batchmill")
     except BatchmillError as error:

@@ -31,7 +31,7 @@ def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoRet
 def conclude(manifest: Manifest, whereabouts: str) -> NoReturn:
     """Sum a finished job up, and exit with the status that it earned."""
     if manifest.status == "failed":
-        raise BatchmillError(_plain(" ".join(it.message for it in manifest.halted_models)))
+        raise BatchmillError(plain(" ".join(it.message for it in manifest.halted_models)))
     print(summary(manifest), whereabouts, sep="\n", file=sys.stderr)
     raise typer.Exit(3 if manifest.request_counts.failed else 0)
 
@@ -65,7 +65,7 @@ def summary(manifest: Manifest) -> str:
     ]
     if waiting := _waiting(manifest):
         lines.append(waiting)
-    return "\n".join(map(_plain, lines))
+    return "\n".join(map(plain, lines))
 
 
 def listing(jobs: Sequence[Manifest], rejected: Sequence["Rejection"]) -> str:
@@ -80,7 +80,7 @@ def listing(jobs: Sequence[Manifest], rejected: Sequence["Rejection"]) -> str:
             (it.id or "-", "rejected", _when(it.received_at), "-", "-", "-", "-", it.reason)
         )
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    return "\n".join(_plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
+    return "\n".join(plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
 
 
 @contextmanager
@@ -125,7 +125,7 @@ class _Meter:
             seconds = time.monotonic() - since
             left = timedelta(seconds=round((counts.total - done) * seconds / (done - done_before)))
             text += f", {(tokens - tokens_before) / seconds:,.0f} tokens/s, {left} left"
-        return _plain(f"{text}. {_waiting(manifest) or ''}".rstrip())
+        return plain(f"{text}. {_waiting(manifest) or ''}".rstrip())
 
     def log(self, manifest: Manifest) -> None:
         text, now = self.describe(manifest), time.monotonic()
@@ -148,6 +148,6 @@ def _when(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M:%S}"
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Others wrote some of this text, and it must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

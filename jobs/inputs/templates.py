@@ -49,6 +49,8 @@ class RowTemplate:
                 f"--template is not a valid template: {error.message}. "
                 'Write a column as {{ name }}, or as {{ row["any name"] }}.'
             ) from None
+        except (RecursionError, SyntaxError):
+            raise InputError("--template is nested too deeply.") from None
         if not names:
             raise InputError("--template uses no column; write one as {{ name }}.")
         if opening is not None and not isinstance(opening, list):

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+from pydantic import ValidationError
 
-from batchmill.jobs.requests.errors import InvalidRequest, printable, shown, suggestion
+from batchmill.jobs.requests.errors import InvalidRequest, explain, printable, shown, suggestion
 from batchmill.jobs.requests.formats import FormatFields
-from batchmill.jobs.requests.schema import ENDPOINTS
+from batchmill.jobs.requests.schema import CHAT_URL, COMPLETIONS_URL, ENDPOINTS
 
 # Fields that say one thing in several ways. A body that has any of them takes no default for it.
 _SYNONYMS = (
@@ -17,6 +18,10 @@ _SYNONYMS = (
     frozenset({"mirostat", "mirostat_mode"}),
     FormatFields.honoured(),
 )
+_LEAST: dict[str, dict[str, Any]] = {
+    CHAT_URL: {"messages": [{"role": "user", "content": ""}]},
+    COMPLETIONS_URL: {"prompt": ""},
+}
 
 
 def parse_defaults(pairs: Iterable[str]) -> dict[str, Any]:
@@ -33,7 +38,24 @@ def parse_defaults(pairs: Iterable[str]) -> dict[str, Any]:
         defaults[key] = text = read_argument(text)
         with suppress(orjson.JSONDecodeError):
             defaults[key] = orjson.loads(text)
+        _check_alone(key, defaults[key])
     return defaults
+
+
+def _check_alone(key: str, value: Any) -> None:
+    """Refuse a value that would fail every line, whatever else the line said."""
+    complaints = []
+    for url, schema in ENDPOINTS.items():
+        if key in schema.honoured():
+            try:
+                schema.model_validate({**_LEAST[url], key: value})
+            except ValidationError as failure:
+                if failure.errors()[0]["loc"][:1] == (key,):
+                    complaints.append(explain(failure))
+                    continue
+            return
+    if complaints:
+        raise InvalidRequest(f"--set {complaints[0]}", key)
 
 
 def read_argument(text: str) -> str:

@@ -1,6 +1,8 @@
 """A request's format and tools as one llguidance grammar, checked before the engine sees it."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -12,7 +14,11 @@ from batchmill.worker.frontend.tools import CLOSE, OPEN, ToolUse
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
-_Syntax = Literal["json", "regex", "choice", "grammar", "lark"]
+MAX_FORMAT_LENGTH = 1 << 18
+# llguidance recurses along a chain of references, and would overflow an ordinary stack.
+_STACK_BYTES = 2048 * MAX_FORMAT_LENGTH
+
+_Syntax = Literal["json", "regex", "grammar", "lark"]
 
 
 def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | None:
@@ -33,8 +39,10 @@ def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | Non
     if tools:
         reason = f"'{answer.param}' rules out calling the 'tools'; remove one of them."
         raise RequestFailed("unsupported_parameter", reason, answer.param)
-    text = _literal(answer.value) if answer.kind == "choice" else answer.value
-    return _compile(answer.kind, text, answer.param)
+    if answer.kind == "choice":  # as one terminal, thousands of choices cost no more than a few
+        choices = " | ".join(map(_literal, answer.value))
+        return _compile("lark", f"start: CHOICE\nCHOICE: {choices}", answer.param)
+    return _compile(answer.kind, answer.value, answer.param)
 
 
 @lru_cache(maxsize=32)
@@ -46,11 +54,20 @@ def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
         grammar = grammar_from(syntax, text)
     except ValueError as error:
         return "", str(error)
-    return grammar, LLMatcher.validate_grammar(grammar)
+    except RecursionError:
+        return "", "it is nested too deeply"
+    with ThreadPoolExecutor(1) as thread:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            problem = thread.submit(LLMatcher.validate_grammar, grammar)
+        finally:
+            threading.stack_size(usual)
+    return grammar, problem.result()
 
 
 def _compile(syntax: _Syntax, text: str, param: str) -> str:
-    grammar, problem = _attempt(syntax, text)
+    too_long = "", f"it is longer than {MAX_FORMAT_LENGTH:,} characters"
+    grammar, problem = too_long if len(text) > MAX_FORMAT_LENGTH else _attempt(syntax, text)
     if problem:
         cause = " ".join(problem.partition(" Enable '")[0].split())[:300].rstrip(".")
         reason = f"'{param}' cannot be enforced: {cause}. Correct or simplify it."

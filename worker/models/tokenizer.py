@@ -130,9 +130,12 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         )
     settings = read_settings(folder / "special_tokens_map.json")
     settings |= read_settings(folder / "tokenizer_config.json")
+    is_llama = read_settings(folder / "config.json").get("model_type") == "llama"
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
+        if is_llama:
+            _split_as_named_class(backend, settings)
     except OSError:
         raise
     except Exception as error:  # the library raises nothing narrower
@@ -163,6 +166,20 @@ def _add_listed_tokens(backend: Any, listed: dict[str, dict[str, Any]]) -> None:
         if int(id_) not in present
     ]
     backend.add_tokens(absent)
+
+
+def _split_as_named_class(backend: Any, settings: dict[str, Any]) -> None:
+    """For Llama models transformers, and so vLLM, splits words as the class named in the settings
+    does, whatever tokenizer.json says. The same text must give the same ids here."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in _decoder_steps(backend))
+    pads = settings.get("add_prefix_space")
+    if name == "GPT2Tokenizer" and is_byte_level:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(pads))
+    elif name == "LlamaTokenizer" and not is_byte_level:
+        scheme = "never" if pads is False else "always" if settings.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 def _content(token: Any) -> Any:

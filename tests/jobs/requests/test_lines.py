@@ -191,11 +191,17 @@ def test_set_takes_json_text_or_a_file(tmp_path):
     pairs = ["max_tokens=5", "stop=a=b", f"response_format=@{tmp_path / 'format'}"]
     expected = {"max_tokens": 5, "stop": "a=b", "response_format": {"type": "json_object"}}
     assert parse_defaults(pairs) == expected
+    assert parse_defaults(["logprobs=3", "top_logprobs=2"]) == {"logprobs": 3, "top_logprobs": 2}
 
 
 @pytest.mark.parametrize(
     ("pair", "words"),
-    [("max_token=5", "mean 'max_tokens'"), ("seed", "KEY=VALUE"), ("stop=@/no/file", "Cannot")],
+    [
+        ("max_token=5", "mean 'max_tokens'"),
+        ("seed", "KEY=VALUE"),
+        ("top_p=2", "'top_p' should"),
+        ("stop=@/no/file", "Cannot"),
+    ],
 )
 def test_a_wrong_set_is_refused_before_any_line(pair, words):
     with pytest.raises(InvalidRequest, match=words):

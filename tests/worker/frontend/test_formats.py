@@ -83,6 +83,7 @@ def test_a_format_binds_a_sentencepiece_model_too(sentencepiece):
         (schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (schema_format({"$ref": "#/$defs/nothing"}), "nothing"),
         ({"guided_regex": "(a"}, "unclosed"),
+        ({"guided_choice": ["a" * 300_000]}, "longer than"),
         ({"guided_grammar": "root ::= ("}, "GBNF"),
     ],
 )
@@ -90,6 +91,18 @@ def test_a_format_that_cannot_be_enforced_fails(plain, fields, words):
     with pytest.raises(RequestFailed, match=f"cannot be enforced.*{words}") as caught:
         plain.prepare(HELLO | fields)
     assert (caught.value.code, caught.value.param) == ("invalid_request", *fields)
+
+
+def test_thousands_of_choices_can_be_enforced(plain):
+    body = HELLO | {"guided_choice": [f"label {number}" for number in range(5000)]}
+    assert allows(plain, body, "label 4999")
+    assert not allows(plain, body, "label 5000")
+
+
+def test_a_long_chain_of_references_does_not_end_the_process(plain):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}
+    with pytest.raises(RequestFailed, match="5000"):
+        plain.prepare(HELLO | {"guided_json": {"$ref": "#/$defs/0", "$defs": links}})
 
 
 def test_a_mask_covers_all_logits_and_every_end_id(plain):

@@ -13,7 +13,14 @@ from testkit.models import TOKENS, tiny_model
 from testkit.needs import SMALL_MODEL
 from testkit.vocabularies import with_hermes_template, with_sentencepiece
 
-TEXTS = ["", "the cat", " the  end\n\n", "naïve 日本語 😀\u2028\0", "a<|im_end|>b</s> c", "it 's ."]
+TEXTS = [
+    "",
+    "the cat",
+    " the  end\n\n",
+    "naïve 日本語 😀\u2028\0",
+    "a<|im_end|>b</s> c",
+    "it 's .  40",
+]
 TOOLS = [{"type": "function", "function": {"name": "météo", "description": "<b> & 'c'"}}]
 CALL = {"type": "function", "function": {"name": "météo", "arguments": {"z": 1, "a": "é"}}}
 MESSAGES = [
@@ -21,7 +28,22 @@ MESSAGES = [
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "12"},
 ]
+
+
+def old_llama(folder):
+    """Its tokenizer.json puts a space after every special token, which transformers does not."""
+    path = with_sentencepiece(tiny_model(folder)) / "tokenizer.json"
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    normalizer = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]}
+    changes = {"normalizer": normalizer, "pre_tokenizer": None}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+    path = folder / "tokenizer_config.json"
+    path.write_text(path.read_text().replace("PreTrainedTokenizerFast", "LlamaTokenizer"))
+    return folder
+
+
 MAKERS = {
+    "old llama": old_llama,
     "real": lambda _: sources.fetch(SMALL_MODEL, sources.pin(SMALL_MODEL), weights=False),
     "sentencepiece": lambda path: with_sentencepiece(tiny_model(path)),
     "hermes": lambda path: with_hermes_template(tiny_model(path)),

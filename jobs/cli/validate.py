@@ -1,0 +1,64 @@
+"""The command that checks an input and runs nothing."""
+
+import datetime
+from typing import TYPE_CHECKING
+
+import typer
+
+from batchmill.jobs.cli import flags
+
+if TYPE_CHECKING:
+    from batchmill.jobs.validation import Finding, ModelTotals, Report
+
+_MAX_PRINTED = 50
+
+
+def validate(
+    input: flags.Input,
+    model: flags.Model = None,
+    date: flags.Date = None,
+    set: flags.Set = None,
+    template: flags.Template = None,
+    id_column: flags.IdColumn = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Find the lines that would fail, and count tokens. Needs no weights."""
+    from batchmill.jobs import validation
+    from batchmill.jobs.inputs import read_lines
+    from batchmill.jobs.sources import input_files
+
+    reading = flags.input_options(model, set, template, id_column)
+    today = flags.job_options(reading, None, date=date).date or datetime.date.today()
+    report = validation.validate(read_lines(input_files(input), reading), today)
+    print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else _in_words(report))
+    raise typer.Exit(1 if report.no_model_loads else 3 if report.failed else 0)
+
+
+def _in_words(report: "Report") -> str:
+    from batchmill.jobs.cli.report import plain
+
+    lines = [_finding(error) for error in report.errors[:_MAX_PRINTED]]
+    if report.failed > _MAX_PRINTED:
+        lines.append(f"and {report.failed - _MAX_PRINTED:,} more.")
+    counts = ", ".join(f"{count:,} {code}" for code, count in report.error_counts.items())
+    failures = f"; {report.failed:,} would fail: {counts}" if report.failed else ""
+    lines.append(f"{report.total - report.failed:,} of {report.total:,} lines are good{failures}.")
+    for totals in report.models:
+        lines += _totals(totals)
+    return "\n".join(map(plain, lines))
+
+
+def _finding(error: "Finding") -> str:
+    source = error.source and "{file}, row {row}".format(**error.source)
+    details = "; ".join(filter(None, [source, error.custom_id and error.custom_id[:64]]))
+    return f"line {error.line}{details and f' ({details})'}: {error.code}: {error.message}"
+
+
+def _totals(totals: "ModelTotals") -> list[str]:
+    shared = 1 - totals.distinct_prompt_tokens / totals.prompt_tokens
+    return [
+        f"{totals.model}: {totals.lines:,} lines",
+        f"  prompt tokens:      {totals.prompt_tokens:,} (longest {totals.longest_prompt:,})",
+        f"  distinct:           {totals.distinct_prompt_tokens:,} ({shared:.0%} shared)",
+        f"  completion tokens:  at most {totals.max_completion_tokens:,}",
+    ]
