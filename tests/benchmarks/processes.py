@@ -40,7 +40,7 @@ def background(command, variables=None, **streams):
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile its imports
     try:
         process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True, **streams
+            command, env=environment, stdin=subprocess.DEVNULL, process_group=0, **streams
         )
     except OSError as error:
         raise BenchmarkError(f"cannot start {command[0]}: {error.strerror}") from None
