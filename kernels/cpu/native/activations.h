@@ -11,11 +11,11 @@
 
 /* The words that hold the first `inputs` of a row, a whole number of spans. */
 INLINE int activation_words(const Matrix *matrix, int inputs) {
-    int headers = matrix->arithmetic == BYTE_PRODUCTS ? inputs / matrix->scale_span : 0;
+    int headers = matrix->arithmetic == BYTE_PRODUCTS ? inputs / matrix->span : 0;
     return inputs / inputs_per_word(matrix->arithmetic) + headers * SPAN_HEADER_WORDS;
 }
 
-/* The floats of scratch that `pack_activations` needs. */
+/* The floats of aligned scratch that `pack_activations` needs. */
 size_t activation_room(const Matrix *matrix);
 
 /* Norms, reorders and rounds `x` into one row of a tile. Returns the factor for its results. */

@@ -24,7 +24,7 @@ typedef struct {
     const Attention *attention;
     int crew_rows, crews;
     Query *queries; /* [threads][crew_rows][heads / kv_heads] */
-} Plan;
+} Roster;
 
 /* The rows from `first_row` up to `end_row` at the span that starts with token `start`. */
 typedef struct {
@@ -250,13 +250,13 @@ static void attend_crew(const Attention *a, Crew crew, Query *queries) {
 }
 
 static void attend_task(const void *argument, int first, int end, int thread) {
-    const Plan *plan = argument;
-    const Attention *a = plan->attention;
-    Query *queries = plan->queries + thread * plan->crew_rows * (a->heads / a->kv_heads);
+    const Roster *roster = argument;
+    const Attention *a = roster->attention;
+    Query *queries = roster->queries + thread * roster->crew_rows * (a->heads / a->kv_heads);
     for (int item = first; item < end; item++) {
         /* A prompt's last rows have the most to do, so they go first. */
-        int first_row = (plan->crews - 1 - item / a->kv_heads) * plan->crew_rows;
-        int end_row = MIN(first_row + plan->crew_rows, a->rows);
+        int first_row = (roster->crews - 1 - item / a->kv_heads) * roster->crew_rows;
+        int end_row = MIN(first_row + roster->crew_rows, a->rows);
         attend_crew(a, (Crew){item % a->kv_heads, first_row, end_row, -1}, queries);
     }
 }
@@ -264,11 +264,11 @@ static void attend_task(const void *argument, int first, int end, int thread) {
 bool attend(const Attention *a) {
     int group = a->heads / a->kv_heads, threads = pool_threads();
     int fair_share = ROUND_UP(a->rows * a->kv_heads / (12 * threads), 2);
-    Plan plan = {a, .crew_rows = MAX(MIN(CREW_QUERIES / group, fair_share), 1)};
-    plan.crews = CEIL_DIV(a->rows, plan.crew_rows);
-    plan.queries = pool_scratch(sizeof(Query) * threads * plan.crew_rows * group);
-    if (!plan.queries) return false;
+    Roster roster = {a, .crew_rows = MAX(MIN(CREW_QUERIES / group, fair_share), 1)};
+    roster.crews = CEIL_DIV(a->rows, roster.crew_rows);
+    roster.queries = pool_scratch(sizeof(Query) * threads * roster.crew_rows * group);
+    if (!roster.queries) return false;
     store_keys_and_values(a);
-    pool_run(attend_task, &plan, plan.crews * a->kv_heads, 1);
+    pool_run(attend_task, &roster, roster.crews * a->kv_heads, 1);
     return true;
 }

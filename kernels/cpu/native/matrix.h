@@ -14,6 +14,8 @@
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
 #define PANEL (PANEL_VECTORS * LANES)
 #define BUNDLE 32
+#define RUN (BUNDLE / 2) /* inputs that meet in one half of a lane; see activations.c */
+#define OTHER_SPAN (LANES == 16 ? 2 * BUNDLE : BUNDLE / 2) /* a span is this, or a bundle */
 #define BYTE_ZERO 128 /* the unsigned byte that stands for 0 in an int8 product */
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4, ODD_INT4, STORAGES } Storage;
@@ -29,8 +31,8 @@ typedef struct {
     bool gated, reordered;
 
     int panels, padded_inputs, groups;
-    int scale_span;    /* BYTE_PRODUCTS: the inputs whose products are summed as integers */
-    float *run_length; /* [experts] the greatest Euclidean length of 16 codes in half a bundle */
+    int span; /* BYTE_PRODUCTS: the inputs whose products are summed before a factor applies */
+    int longest_runs[2]; /* the greatest sum of squared codes in a whole run, and in a split one */
 
     word *codes;    /* [experts][panels][lines][PANEL] */
     float *scales;  /* [experts][panels][groups][PANEL] */
@@ -55,6 +57,9 @@ INLINE int bits_of(Storage storage) {
 
 /* The inputs in a word that is ready to multiply. */
 INLINE int inputs_per_word(Arithmetic arithmetic) { return 1 << arithmetic; }
+
+/* Whether the spans are half bundles: lines 0 to 3, and 4 to 7. */
+INLINE bool splits_runs(const Matrix *matrix) { return LANES == 8 && matrix->span < BUNDLE; }
 
 INLINE int result_width(const Matrix *matrix) { return matrix->outputs >> matrix->gated; }
 

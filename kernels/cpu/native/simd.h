@@ -102,7 +102,7 @@ INLINE words multiply_shorts(words a, words b) {
 
 #endif
 
-/* Stops the compiler from regrouping a chain of integer sums, which would spill registers. */
+/* Left to itself, a compiler regroups chains of sums and runs out of registers. */
 #if defined(INTRINSIC) && !defined(EMULATED)
 #define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
 #else
@@ -111,36 +111,47 @@ INLINE words multiply_shorts(words a, words b) {
 
 /* Dot products within each lane, added to `sum`. */
 
+#if defined(INTRINSIC) && !defined(EMULATED) /* by name, or GCC copies the sum before each */
+#define ACCUMULATE(instruction, intrinsic, Sum, Factor)                                            \
+    __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ACCUMULATE(instruction, intrinsic, Sum, Factor)                                            \
+    sum = (words)intrinsic((Sum)sum, (Factor)a, (Factor)b)
+#endif
+
+INLINE floats add_product(floats sum, floats a, floats b) { return multiply_add(a, b, sum); }
+
 INLINE words dot_floats(words sum, words a, words b) {
-    return (words)multiply_add((floats)a, (floats)b, (floats)sum);
+    ACCUMULATE("vfmadd231ps", add_product, floats, floats);
+    return sum;
 }
 
 INLINE words dot_shorts(words sum, words a, words b) {
 #if ISA_AVX512
-    sum = (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    ACCUMULATE("vpdpwssd", _mm512_dpwssd_epi32, __m512i, __m512i);
 #else
     sum += multiply_shorts(a, b);
-#endif
     KEEP_IN_REGISTER(sum);
+#endif
     return sum;
 }
 
 #if ISA_BF16
 INLINE words dot_bfloats(words sum, words a, words b) {
-    return (words)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+    ACCUMULATE("vdpbf16ps", _mm512_dpbf16_ps, __m512, __m512bh);
+    return sum;
 }
 #endif
 
 #ifdef INTRINSIC
-/* Unsigned bytes times signed ones. AVX2 keeps two 16-bit sums a lane, which wrap around. */
-INLINE words dot_bytes(words sum, words unsigned_bytes, words signed_bytes) {
-    native_ints a = (native_ints)unsigned_bytes, b = (native_ints)signed_bytes;
+/* Unsigned bytes `a` times signed ones `b`. AVX2 keeps two 16-bit sums a lane, which wrap around. */
+INLINE words dot_bytes(words sum, words a, words b) {
 #if ISA_AVX512
-    sum = (words)_mm512_dpbusd_epi32((__m512i)sum, a, b);
+    ACCUMULATE("vpdpbusd", _mm512_dpbusd_epi32, __m512i, __m512i);
 #else
-    sum = (words)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(a, b));
-#endif
+    sum = (words)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)a, (__m256i)b));
     KEEP_IN_REGISTER(sum);
+#endif
     return sum;
 }
 #endif

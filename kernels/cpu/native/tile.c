@@ -1,0 +1,93 @@
+#include "tile.h"
+
+#include "activations.h"
+
+#if LANES == 16 /* a line is long enough to hide a loop */
+#define SPAN_UNROLLED _Pragma("GCC unroll 2")
+#else
+#define SPAN_UNROLLED UNROLLED
+#endif
+
+INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
+#ifdef INTRINSIC
+    if (arithmetic == BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
+#endif
+#if ISA_BF16
+    if (arithmetic == BFLOAT_PRODUCTS) return dot_bfloats(sum, weights, activations);
+#endif
+    return dot_floats(sum, weights, activations);
+}
+
+INLINE void add_line(int rows, Arithmetic arithmetic, Totals sums, const word *weights,
+                     const word *activations) {
+    words line[PANEL_VECTORS];
+    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+        line[v] = load_words(weights + v * LANES);
+        KEEP_IN_REGISTER(line[v]);
+    }
+    FOR_EACH_TOTAL(rows) sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
+}
+
+INLINE void float_tile(int rows, Arithmetic arithmetic, const Piece *piece, Totals totals) {
+    const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
+    const word *activations = piece->activations;
+    Totals sums;
+    FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
+    while (weights < end)
+        UNROLLED for (int j = 0; j < 4; j++, weights += PANEL, activations += TILE_ROWS)
+            add_line(rows, arithmetic, sums, weights, activations);
+    FOR_EACH_TOTAL(rows) totals[r][v] = sums[r][v];
+}
+
+/* Adds a span's integer sums, times their activations' factor, to a total. */
+INLINE words add_span(bool grouped, words total, words sums, words factor, floats scales) {
+#if ISA_AVX2
+    words widened = multiply_shorts(sums, factor);
+    if (!grouped) return total + widened;
+    return (words)multiply_add(to_floats(widened), scales, (floats)total);
+#else
+    if (grouped) factor = (words)((floats)factor * scales);
+    return (words)multiply_add(to_floats(sums), (floats)factor, (floats)total);
+#endif
+}
+
+INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Totals totals) {
+    const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
+    const word *activations = piece->activations;
+    for (const float *const *span_scales = piece->scales; weights < end; span_scales++) {
+        const word *starts = activations, *factors = activations + TILE_ROWS;
+        activations += SPAN_HEADER_WORDS * TILE_ROWS;
+        Totals sums;
+        FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
+        SPAN_UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL, activations += TILE_ROWS)
+            add_line(rows, BYTE_PRODUCTS, sums, weights, activations);
+
+        __asm__("" ::: "memory"); /* the totals have no registers; a second copy would not help */
+        floats scales[PANEL_VECTORS] = {0};
+        UNROLLED for (int v = 0; v < PANEL_VECTORS * grouped; v++)
+            scales[v] = load(*span_scales + v * LANES);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            words factor = splat_word(factors[r]);
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+                totals[r][v] = add_span(grouped, totals[r][v], sums[r][v], factor, scales[v]);
+        }
+    }
+}
+
+INLINE void any_byte_tile(int rows, const Matrix *m, const Piece *piece, Totals totals) {
+    if (m->span == BUNDLE && scales_last(m)) byte_tile(rows, BUNDLE, false, piece, totals);
+    else if (m->span == BUNDLE) byte_tile(rows, BUNDLE, true, piece, totals);
+    else if (scales_last(m)) byte_tile(rows, OTHER_SPAN, false, piece, totals);
+    else byte_tile(rows, OTHER_SPAN, true, piece, totals);
+}
+
+__attribute__((noinline)) void add_piece(const Matrix *m, int rows, const Piece *piece,
+                                         Totals totals) {
+    if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
+        WITH_CONSTANT_ROWS(any_byte_tile, rows, m, piece, totals)
+    } else if (LANES == 16 && m->arithmetic == BFLOAT_PRODUCTS) {
+        WITH_CONSTANT_ROWS(float_tile, rows, BFLOAT_PRODUCTS, piece, totals)
+    } else {
+        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, piece, totals)
+    }
+}

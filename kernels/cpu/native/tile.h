@@ -1,0 +1,24 @@
+/* The innermost loop of the matrix product: a few rows times a piece of a panel, in registers. */
+#pragma once
+
+#include "matrix.h"
+
+#define PIECE_LINES (16384 / (PANEL * (int)sizeof(word))) /* half a first-level cache */
+
+typedef struct {
+    const word *weights, *activations;
+    int lines;
+    const float *scales[PIECE_LINES / 4]; /* of each span, for BYTE_PRODUCTS in several groups */
+} Piece;
+
+typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_integers` */
+
+#define FOR_EACH_TOTAL(rows)                                                                       \
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+
+/* Whether the weights' scales are left for the finished totals. */
+INLINE bool scales_last(const Matrix *m) { return m->arithmetic == BYTE_PRODUCTS && m->groups == 1; }
+
+INLINE bool totals_are_integers(const Matrix *m) { return LANES == 8 && scales_last(m); }
+
+void add_piece(const Matrix *matrix, int rows, const Piece *piece, Totals totals);
