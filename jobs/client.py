@@ -55,6 +55,7 @@ class Client:
         if self.settings.store is None:
             raise UsageError("Name the store with BATCHMILL_STORE: a folder or s3://bucket/prefix.")
         self.store = open_store(self.settings.store)
+        self._is_store_checked = False
 
     @cached_property
     def queues(self) -> "Queues | None":
@@ -196,11 +197,17 @@ class Client:
         """The inbox messages that were set aside, newest first."""
         return rejections.recent(self.store)
 
-    def _prepare(self, job_id: str | None) -> str:
-        job_id = f"batch_{new_token()}" if job_id is None else check_name(job_id, "job id")
+    def check(self) -> None:
+        """Raise unless Redis answers and the store is fit for use."""
         if self.queues:
             self.queues.check()
-        check_store(self.store)
+        if not self._is_store_checked:
+            check_store(self.store)
+            self._is_store_checked = True
+
+    def _prepare(self, job_id: str | None) -> str:
+        job_id = f"batch_{new_token()}" if job_id is None else check_name(job_id, "job id")
+        self.check()
         return job_id
 
     def _launch(self, staged: Job) -> str:

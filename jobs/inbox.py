@@ -14,6 +14,7 @@ from batchmill.jobs.errors import (
     BatchmillError,
     InputRefused,
     QueueUnavailable,
+    StoreError,
     StoreUnavailable,
     UsageError,
 )
@@ -89,37 +90,44 @@ def _locked(queues: Queues, ticket: str, seconds: float) -> Iterator[bool]:
 
 
 def _deal_with(client: Client, queues: Queues, ticket: str) -> bool:
-    received_ms, _, token = ticket.partition("-")
     crashes_key = f"{_TAKEN}:{ticket}:crashes"
-    check_store(client.store)  # from here on, a refusal is the message's fault
     with queues.connection() as server:
         message = server.hget(_TAKEN, ticket)
         if message is None:
             return False
-        job_id = reason = None
         try:
-            if server.incr(crashes_key) > _MAX_CRASHES:
-                raise InputRefused(f"{_MAX_CRASHES} processes died while they read this message.")
-            fields = _parse(message)
-            job_id = fields["id"] if is_name(str(fields.get("id", ""))) else None
-            job_id = _submit(client, fields, f"batch_{token}")
-        except (StoreUnavailable, QueueUnavailable) as error:
-            server.decr(crashes_key)
-            logs.warning("inbox_delayed", str(error), job=job_id)
+            _settle(client, ticket, message, crashes=server.incr(crashes_key) - 1)
+        except (StoreError, QueueUnavailable) as error:
+            logs.warning("inbox_delayed", str(error))
+            server.delete(crashes_key)
             return False
-        except BatchmillError as error:
-            reason = str(error)
-        except Exception as error:
-            logs.fault("inbox_fault", "A message could not be read.", job=job_id)
-            reason = f"The message could not be read ({type(error).__name__})."
-        if reason:
-            received_at = int(received_ms) / 1000
-            rejections.set_aside(client.store, token, received_at, job_id, reason, message)
-            logs.warning("inbox_rejected", "A message was set aside.", job=job_id)
-        else:
-            logs.info("inbox_accepted", "A message became a job.", job=job_id)
         server.pipeline().hdel(_TAKEN, ticket).delete(crashes_key).execute()
     return True
+
+
+def _settle(client: Client, ticket: str, message: bytes, crashes: int) -> None:
+    """Store the message as a job or as a rejection. Raises only for trouble that is not its own."""
+    received_ms, _, token = ticket.partition("-")
+    job_id = None
+    try:
+        if crashes >= _MAX_CRASHES:
+            raise InputRefused(f"{crashes} processes died while they read this message.")
+        fields = _parse(message)
+        job_id = fields["id"] if is_name(fields.get("id", "")) else None
+        job_id = _submit(client, fields, f"batch_{token}")
+    except (StoreUnavailable, QueueUnavailable):
+        raise
+    except BatchmillError as error:
+        reason = str(error)
+    except Exception as error:
+        logs.fault("inbox_fault", "A message could not be read.", job=job_id)
+        reason = f"The message could not be read ({type(error).__name__})."
+    else:
+        logs.info("inbox_accepted", "A message became a job.", job=job_id)
+        return
+    check_store(client.store)  # lest the refusal came from our own store
+    rejections.set_aside(client.store, token, int(received_ms) / 1000, job_id, reason, message)
+    logs.warning("inbox_rejected", "A message was set aside.", job=job_id)
 
 
 def _parse(message: bytes) -> dict[str, Any]:
@@ -150,4 +158,6 @@ def _submit(client: Client, fields: dict[str, Any], default_id: str) -> str:
     if requests is not None and not isinstance(requests, list):
         raise UsageError("'requests' must be a list.")
     options = JobOptions.check(**fields)
-    return client.submit(address or requests, id=job_id, options=options, origin={"via": "inbox"})
+    return client.submit(
+        address or requests or [], id=job_id, options=options, origin={"via": "inbox"}
+    )

@@ -6,6 +6,7 @@ Fields hold ids, counts and codes. Prompts, answers and the messages that may qu
 import json
 import logging
 import sys
+import threading
 import traceback
 from datetime import UTC, datetime
 
@@ -28,6 +29,7 @@ def fault(event: str, message: str, **fields: object) -> None:
 def use_json(**context: object) -> None:
     """Log to stderr, with `context` in every line."""
     _install(_JsonFormatter(context), logging.INFO)
+    threading.excepthook = lambda _: fault("thread_fault", "A thread failed.")
 
 
 def use_sentences() -> None:

@@ -102,7 +102,7 @@ class JobOptions(BaseModel):
     aliases: dict[str, ModelChoice] = {}  # what a model's name, in a line or above, stands for
 
     @classmethod
-    def check(cls, **values: Any) -> Self:
+    def check(cls, /, **values: Any) -> Self:
         """As the constructor, but None means absent, and a mistake raises UsageError."""
         try:
             return cls.model_validate({k: v for k, v in values.items() if v is not None})

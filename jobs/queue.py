@@ -34,7 +34,7 @@ class Queues:
     def __init__(self, url: str) -> None:
         try:
             self._redis = redis.Redis.from_url(
-                url, socket_connect_timeout=2, socket_timeout=5, retry=Retry(NoBackoff(), 1)
+                url, socket_connect_timeout=2, socket_timeout=3, retry=Retry(NoBackoff(), 1)
             )
             parts = urlsplit(url)
             self._place = parts.netloc.rpartition("@")[2] or parts.path  # without the password

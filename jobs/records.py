@@ -96,6 +96,11 @@ def unpack_records(checkpoint: bytes) -> Iterator[Recorded]:
         yield Recorded(int(number), failed == b"1", text)
 
 
+def encodable(message: str) -> str:
+    """A message may quote half a surrogate pair, which UTF-8 cannot hold."""
+    return message.encode(errors="replace").decode()
+
+
 def request_id(job_token: str, line: Line) -> str:
     return f"req_{job_token}{line.number:010d}"
 
@@ -106,7 +111,7 @@ def result(job_token: str, line: Line, body: dict[str, Any]) -> Recorded:
 
 def failure(job_token: str, line: Line, problem: Problem, *, ran: bool = False) -> Recorded:
     code, message, param = problem
-    message = message.encode(errors="replace").decode()  # it may quote half a surrogate pair
+    message = encodable(message)
     error = RecordError(code=code, message=message, param=param, retryable=code in RETRYABLE)
     status, kind = (
         (500, "server_error") if code in ENGINE_FAULTS else (400, "invalid_request_error")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from batchmill.jobs.catalog import newest_first
 from batchmill.jobs.documents import Document
+from batchmill.jobs.records import encodable
 from batchmill.jobs.store import Store
 
 KEPT_DAYS = 30
@@ -25,7 +26,7 @@ def set_aside(
     rejection = Rejection(
         id=job_id,
         received_at=received_at,
-        reason=reason.encode(errors="replace").decode(),
+        reason=encodable(reason),
         message=message[:_KEPT_BYTES].decode(errors="replace"),
     )
     store.put(f"{_FOLDER}{newest_first(received_at)}-{token}.json", rejection.encode())

@@ -1,5 +1,7 @@
 """The operator's settings: each comes from a flag, or else from BATCHMILL_<NAME>."""
 
+import base64
+import binascii
 import os
 import posixpath
 from fnmatch import fnmatchcase
@@ -51,9 +53,21 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _webhook_is_signed(self) -> Self:
-        if self.webhook_url and not self.webhook_secret:
+        try:
+            key = self.webhook_key()
+        except binascii.Error:
+            raise ValueError(
+                "BATCHMILL_WEBHOOK_SECRET: whsec_ must be followed by base64"
+            ) from None
+        if self.webhook_url and not key:
             raise ValueError("BATCHMILL_WEBHOOK_URL needs BATCHMILL_WEBHOOK_SECRET to sign with")
         return self
+
+    def webhook_key(self) -> bytes:
+        secret = self.webhook_secret.get_secret_value() if self.webhook_secret else ""
+        if secret.startswith("whsec_"):
+            return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+        return secret.encode()
 
     def allows_model(self, name: str) -> bool:
         """Whether BATCHMILL_MODELS covers `name`, with or without its @revision."""

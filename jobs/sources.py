@@ -102,7 +102,7 @@ def _s3_files(address: str) -> list[InputFile]:
 
 
 def _inputs_among(names: Iterable[str], address: str) -> list[str]:
-    if inputs := sorted(filter(is_input_name, names)):
+    if inputs := sorted(name for name in names if all(map(is_input_name, name.split("/")))):
         return inputs
     raise InputRefused(f"The input {address!r} does not exist, or holds no files.")
 

@@ -4,7 +4,6 @@ Events wait in an outbox in the store. Headers and signature follow Standard Web
 """
 
 import base64
-import binascii
 import hmac
 import http.client
 import json
@@ -16,7 +15,6 @@ from typing import Any
 
 from batchmill.jobs import logs
 from batchmill.jobs.documents import Document, new_token
-from batchmill.jobs.errors import UsageError
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import Store
 
@@ -49,9 +47,9 @@ def announce(
 
 def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lambda: False) -> int:
     """Send the events that are due, until one fails. Returns how many arrived."""
-    if not (settings.webhook_url and settings.webhook_secret):
+    if not settings.webhook_url:
         return 0
-    key = signing_key(settings.webhook_secret.get_secret_value())
+    key = settings.webhook_key()
     count = 0
     for entry in store.entries(_OUTBOX):
         letter, version = Letter.read_versioned(store, entry.key)
@@ -80,15 +78,6 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
             logs.info("webhook_sent", "The webhook was called.", webhook=letter.id)
             count += 1
     return count
-
-
-def signing_key(secret: str) -> bytes:
-    if not secret.startswith("whsec_"):
-        return secret.encode()
-    try:
-        return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
-    except binascii.Error:
-        raise UsageError("BATCHMILL_WEBHOOK_SECRET: what follows whsec_ must be base64.") from None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from batchmill.jobs import catalog, inbox, logs, webhook
+from batchmill.jobs import catalog, inbox, logs
 from batchmill.jobs.client import Client
-from batchmill.jobs.documents import check_store, new_token
+from batchmill.jobs.documents import new_token
 from batchmill.jobs.errors import (
     BatchmillError,
     QueueUnavailable,
@@ -69,7 +69,8 @@ class Worker:
         self._rested.set()
         if consumer:
             consumer.stop(timeout=1.5)
-        self._tick()
+        with self._tick_lock:
+            self._tick()
         presence.join()
         logs.info("worker_stopped", "The worker has stopped.")
 
@@ -84,9 +85,10 @@ class Worker:
                     self._period if self._client.queues else _BEAT_SECONDS
                 )
             if exit_when_idle is not None and time.monotonic() >= check_at:
+                is_ticking = self._tick_lock.locked()  # a tick may be about to bring work
                 if self._is_needed():
                     idle_since = time.monotonic()
-                elif time.monotonic() - idle_since >= exit_when_idle:
+                elif not is_ticking and time.monotonic() - idle_since >= exit_when_idle:
                     return
                 check_at = time.monotonic() + min(max(exit_when_idle / 4, 0.2), self._period)
 
@@ -124,8 +126,6 @@ class Worker:
     def _is_needed(self) -> bool:
         """Whether its queue has unfinished jobs, or may be about to."""
         store, queues = self._client.store, self._client.queues
-        if self._tick_lock.locked():
-            return True
         with suppress(QueueUnavailable):
             if queues and inbox.backlog(queues):
                 return True
@@ -138,7 +138,7 @@ class Worker:
                         return True
         except StoreError:
             return True
-        return self._tick_lock.locked()
+        return False
 
     def _conclude(self, survey: Survey) -> None:
         if conclude(self._client, survey, lambda: self.shift.stopping):
@@ -228,11 +228,7 @@ def _start(server: ModelServer, order: dict[str, Any]) -> Worker:
     client = Client()
     worker = Worker(client, server, check_name(order["queue"], "queue name"))
     logs.use_json(worker=worker.shift.name)
-    if client.settings.webhook_secret:
-        webhook.signing_key(client.settings.webhook_secret.get_secret_value())
-    if client.queues:
-        client.queues.check()
-    check_store(client.store)
+    client.check()
     if order["metrics_port"]:
         from batchmill.worker.metrics import serve_metrics
 

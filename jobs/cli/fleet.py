@@ -60,11 +60,14 @@ def tick(
 ) -> None:
     """Drain the inbox, fire schedules, requeue unowned shards and expire jobs."""
     from batchmill.jobs import logs
+    from batchmill.jobs.documents import check_store
     from batchmill.jobs.tick import Tick
 
     flags.export_settings(lease_seconds=lease_seconds)
     client = flags.connect(store, redis)
     logs.use_json()
+    if every is None:
+        check_store(client.store)
     while True:
         done = Tick(client).run()
         if every is None and done.troubles:

@@ -38,7 +38,7 @@ def run(
     machine = flags.machine(
         device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _interrupt_on_signals()
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
             from batchmill.jobs.cli import report
@@ -100,8 +100,14 @@ def submit(
         expires_in=expires_in,
     )
     client = flags.connect(store, redis)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up
+    _interrupt_on_signals()
     job_id = client.submit(input, id=id, options=options)
     print(job_id, flush=True)
     if wait:
         report.follow(client, job_id)
+
+
+def _interrupt_on_signals() -> None:
+    """So that SIGTERM, like Ctrl-C, leaves time to tidy up."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)

@@ -16,7 +16,7 @@ from batchmill.jobs.tally import Provenance, Tally
 from batchmill.worker.runner.leads import Lead
 from batchmill.worker.runner.shift import Shift
 
-_LONGEST_PAUSE_LEASES = 10
+_LONGEST_PAUSE_LEASES = 4
 
 
 class Holding:

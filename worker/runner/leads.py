@@ -1,5 +1,6 @@
 """What a worker knows of one job in its queue, and how it gets a shard of it."""
 
+import math
 import random
 import time
 from collections.abc import Collection
@@ -25,6 +26,7 @@ class Lead:
         self._free: dict[int, bool] = {}  # shard: whether it has never been claimed
         self._surveyed_at: float | None = None
         self._tried: set[int] = set()
+        self._excuses: dict[int, tuple[str, float]] = {}
 
     def refresh_state(self, older_than: float) -> None:
         """Raises JobNotFound if the job has been deleted."""
@@ -34,6 +36,19 @@ class Lead:
 
     def is_running(self, model: int) -> bool:
         return not (self.state.ending or self.job.why_not_run(self.state, model))
+
+    def wanted_models(self) -> list[int]:
+        models = range(len(self.job.models))
+        return [model for model in models if self.is_running(model) and not self.excuse(model)]
+
+    def rest(self, model: int, reason: str) -> None:
+        """This worker cannot serve the model now, so it leaves the other shards alone too."""
+        pause = math.inf if self._shift.alone else self._shift.settings.lease_seconds / 2
+        self._excuses[model] = reason, time.monotonic() + pause
+
+    def excuse(self, model: int) -> str | None:
+        reason, until = self._excuses.get(model, (None, 0))
+        return reason if time.monotonic() < until else None
 
     def revision(self, model: int) -> str | None:
         return self.job.models[model].revision or self.state.pins.get(model)
@@ -68,6 +83,8 @@ class Lead:
     def claim(self, models: Collection[int], held: Collection[int], rivals: int) -> Lease | None:
         """A shard for one of `models`, other than those `held`."""
         shift = self._shift
+        if not models:
+            return None
         # A full survey reads every open lease, so it is rare while untouched shards remain.
         patience = shift.settings.lease_seconds * (max(rivals / 8, 1) if self._free else 0.5)
         if self._surveyed_at is None or time.monotonic() - self._surveyed_at > patience:

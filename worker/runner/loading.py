@@ -8,7 +8,7 @@ import orjson
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError
-from batchmill.jobs.records import Problem
+from batchmill.jobs.records import Problem, encodable
 from batchmill.jobs.tally import Provenance
 from batchmill.worker.engine.settings import Environment
 from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
@@ -33,19 +33,21 @@ class Loader:
             except ModelError as error:
                 self._condemn(holding, Problem(error.code, str(error), "model"))
         except (ModelUnavailable, StoreError) as error:
-            is_our_choice = self._shift.stopping or not holding.is_open
-            holding.hand_back(None if is_our_choice else str(error))
+            if self._shift.stopping or not holding.is_open:  # we gave up ourselves
+                holding.hand_back()
+            else:
+                put_off(holding, str(error))
         except JobNotFound:
             holding.hand_back()
         return None
 
     def _prepare(self, holding: Holding, may_switch: bool) -> Provenance | None:
         model, lead, index = holding.model, holding.lead, holding.model_index
-        if not lead.is_running(index):
-            holding.hand_back()
+        if index not in lead.wanted_models():
+            holding.hand_back(lead.excuse(index))
             return None
-        if dies_in_loading(holding.history):
-            self._condemn(holding, KILLER_MODEL)
+        if may_switch and dies_in_loading(holding.history) and not has_results(holding):
+            halt(holding, KILLER_MODEL)
             return None
         if not self._shift.settings.allows_model(model.location):
             raise ModelNotFound(
@@ -66,8 +68,14 @@ class Loader:
             self.load_seconds = time.monotonic() - started_at
             holding.charge_loading(self.load_seconds)
             self._shift.count("model_loaded")
-            facts = {"model": model.name, "revision": revision, "seconds": self.load_seconds}
+            facts = {
+                "model": model.name,
+                "revision": revision,
+                "seconds": round(self.load_seconds, 3),
+            }
             logs.info("model_loaded", "A model is ready.", **holding.ids, **facts)
+        if holding.history.waiting_reason:
+            holding.save(waiting_reason=None)
         return _provenance(model.name, revision, self.loaded[1])
 
     def _condemn(self, holding: Holding, problem: Problem) -> None:
@@ -79,9 +87,19 @@ class Loader:
         halt(holding, problem)
 
 
+def has_results(holding: Holding) -> bool:
+    """Whether its model has answered any line of the job, on any worker."""
+    return holding.lead.ledger.survey().tally.has_results_of(holding.model.name)
+
+
+def put_off(holding: Holding, reason: str) -> None:
+    reason = encodable(reason)
+    holding.lead.rest(holding.model_index, reason)
+    holding.hand_back(reason)
+
+
 def halt(holding: Holding, problem: Problem) -> None:
-    message = problem.message.encode(errors="replace").decode()
-    holding.lead.halt(holding.model_index, problem._replace(message=message))
+    holding.lead.halt(holding.model_index, problem._replace(message=encodable(problem.message)))
     holding.hand_back()
     facts = {"model": holding.model.name, "code": problem.code}
     logs.info("model_halted", "A model will run no more lines.", **holding.ids, **facts)

@@ -16,7 +16,7 @@ from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.models.errors import ModelUnavailable
 from batchmill.worker.runner.health import SAMPLE_LINES
 from batchmill.worker.runner.holding import Holding
-from batchmill.worker.runner.loading import Loader, halt
+from batchmill.worker.runner.loading import Loader, halt, has_results, put_off
 from batchmill.worker.runner.narrowing import Narrowing, needs_narrowing
 from batchmill.worker.runner.scout import Scout
 from batchmill.worker.runner.shift import Shift
@@ -183,7 +183,7 @@ class Runner:
             holding.hand_back()
         elif diagnosis := holding.health.diagnosis():
             try:
-                if holding.lead.ledger.survey().tally.has_results_of(holding.model.name):
+                if has_results(holding):
                     holding.health.is_proven = True
                 else:
                     halt(holding, diagnosis)
@@ -208,7 +208,7 @@ class Runner:
             self._flights.clear()
             self.loader.loaded = None
             for holding in self._ready:
-                holding.hand_back(str(error))
+                put_off(holding, str(error))
             return
         for key, outcome in answers:
             if flight := self._flights.pop(key, None):

@@ -101,7 +101,7 @@ class Scout:
         if listing.token not in self._declined:
             try:
                 job = catalog.resolve(self._shift.store, listing)
-                return job and Lead(self._shift, job)
+                return Lead(self._shift, job) if job else None
             except JobNotFound:
                 pass
             except UnknownFormat as error:
@@ -133,23 +133,27 @@ class Scout:
 
     def _claim(self, lead: Lead, busy: list[Holding], may_switch: bool) -> Lease | None:
         held = {it.shard for it in self.holdings if it.job.token == lead.job.token}
-        if busy:
-            share = math.ceil(len(lead.job.shards) / (1 + self._rivals))
-            is_newcomer = lead.state.started_at is None and self._backlog() < 8 * self.appetite
-            in_hand = sum(it.job.token == lead.job.token for it in busy)
-            if in_hand >= share or not (self.is_hungry() or is_newcomer):
-                return None
-        lead.refresh_state(self._look_seconds if busy else 0)
-        models = [model for model in range(len(lead.job.models)) if lead.is_running(model)]
-        same = [model for model in models if busy and _is_same_model(busy[-1], lead, model)]
-        if same and (lease := lead.claim(same, held, self._rivals)):
-            return lease
         if not busy:
-            return lead.claim(models, held, self._rivals)
-        is_mixed = any(it.model != busy[-1].model for it in busy)  # a change is under way already
-        if may_switch and models != same and not is_mixed and not lead.survey().holders():
-            return lead.claim(models, held, self._rivals)
+            lead.refresh_state(0)
+            return lead.claim(lead.wanted_models(), held, self._rivals)
+        models = lead.wanted_models()
+        same = [model for model in models if _is_same_model(busy[-1], lead, model)]
+        if same and self._has_room_for(lead, busy):
+            lead.refresh_state(self._look_seconds)
+            return lead.claim(set(same) & set(lead.wanted_models()), held, self._rivals)
+        is_switching = not all(_is_same_model(busy[-1], it.lead, it.model_index) for it in busy)
+        if models and not same and may_switch and not is_switching:
+            lead.refresh_state(self._look_seconds)
+            if not lead.survey().holders():
+                return lead.claim(lead.wanted_models(), held, self._rivals)
         return None
+
+    def _has_room_for(self, lead: Lead, busy: list[Holding]) -> bool:
+        share = math.ceil(len(lead.job.shards) / (1 + self._rivals))
+        if sum(holding.job.token == lead.job.token for holding in busy) >= share:
+            return False
+        is_newcomer = lead.state.started_at is None  # it may be small, and should not wait
+        return self._backlog() < self.appetite * (8 if is_newcomer else 1)
 
     def _hold(self, lead: Lead, lease: Lease) -> None:
         try:

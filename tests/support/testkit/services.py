@@ -18,6 +18,7 @@ from botocore.config import Config
 from testkit.needs import ROOT, missing
 
 BUCKET = "batchmill"
+ACCESS_KEY, SECRET_KEY = "test-key", "test-secret-key"
 
 
 def program(name):
@@ -35,12 +36,12 @@ def eventually(condition, timeout=120, what=None):
     return value
 
 
-def free_port():
-    """Below the ephemeral range, as is its twin 10,000 higher, which SeaweedFS also takes."""
+def free_port(span=1):
+    """The first of `span` ports, free like their twins 10,000 higher, which SeaweedFS takes too."""
     while True:
         port = random.SystemRandom().randrange(12_000, 22_000)
         try:
-            for candidate in (port, port + 10_000):
+            for candidate in (port + step + twin for step in range(span) for twin in (0, 10_000)):
                 with socket.socket() as probe:
                     probe.bind(("127.0.0.1", candidate))
         except OSError:
@@ -94,14 +95,12 @@ class S3Server:
         self.bucket = BUCKET
         self.env = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-            "AWS_ACCESS_KEY_ID": "test-key",
-            "AWS_SECRET_ACCESS_KEY": "test-secret-key",
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        self.client = boto3.Session(
-            self.env["AWS_ACCESS_KEY_ID"], self.env["AWS_SECRET_ACCESS_KEY"], None, "us-east-1"
-        ).client(
+        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, None, "us-east-1").client(
             "s3",
             endpoint_url=self.env["AWS_ENDPOINT_URL"],
             config=Config(retries={"total_max_attempts": 1}),

@@ -1,0 +1,25 @@
+# kubectl apply -k infra/kubernetes     (needs KEDA 2 in the cluster)
+# Set the images, the store and the models here, and the IAM role in account.yaml.
+# Keys (HF_TOKEN, BATCHMILL_WEBHOOK_SECRET, AWS_*) go in an optional Secret named batchmill-keys.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: batchmill
+
+resources:
+  - account.yaml
+  - redis.yaml
+  - tick.yaml
+  - workers.yaml
+
+images:
+  - {name: batchmill-cpu, newName: registry.example.com/batchmill, newTag: cpu}
+  - {name: batchmill-cuda, newName: registry.example.com/batchmill, newTag: cuda}
+
+configMapGenerator:
+  - name: batchmill-settings
+    options: {disableNameSuffixHash: true} # kustomize cannot rename it within a ScaledJob
+    literals:
+      - BATCHMILL_STORE=s3://my-bucket/my-team/store
+      - BATCHMILL_REDIS=redis://redis:6379/0
+      - BATCHMILL_MODELS=HuggingFaceTB/*,s3://my-bucket/my-team/models/*
+      - AWS_DEFAULT_REGION=us-east-1

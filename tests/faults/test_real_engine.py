@@ -1,0 +1,39 @@
+"""The whole product at once: submit, Redis, Celery, the real engine and S3."""
+
+import sys
+
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from testkit.fleet import DATE, cli, codes, essence, folder_records, write_jsonl
+from testkit.models import tiny_model
+
+BATCHMILL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
+
+
+def test_a_fleet_that_loses_a_worker_gives_the_same_bits_as_run(fleet, tmp_path):
+    tiny_model(tmp_path / "model")
+    sampled = {"max_tokens": 24, "temperature": 0.8}
+    requests = [
+        {"messages": [{"role": "user", "content": f"Tell me of {n}."}], "logprobs": True, **sampled}
+        if n % 2
+        else {"prompt": f"{n} is", "logprobs": 2, **sampled}
+        for n in range(60)
+    ]
+    source = write_jsonl(tmp_path / "input.jsonl", [*requests, {"prompt": "long " * 600}, "{"])
+    options = ["--model", tmp_path / "model", "--quantize", "int8", "--date", DATE]
+    steady = {"command": BATCHMILL, "BATCHMILL_LEASE_SECONDS": 3}
+
+    first = fleet.worker(**steady)
+    job = fleet.cli("submit", source, "--shard-size", 4, *options).stdout.strip()
+    first.await_event("shard_done")
+    first.kill()
+    fleet.worker("--threads", 1, **steady)
+    records = fleet.finish(job)
+
+    assert codes(records) == {61: "context_length_exceeded", 62: "invalid_json"}
+    Completion.model_validate(records[0]["response"]["body"])
+    ChatCompletion.model_validate(records[1]["response"]["body"])
+    done = cli("run", source, "--out", tmp_path / "out", *options, command=BATCHMILL)
+    assert done.returncode == 3
+    assert essence(folder_records(tmp_path / "out")) == essence(records)

@@ -1,0 +1,47 @@
+"""A worker's part, played step by step in the test's own process."""
+
+from batchmill.jobs import catalog, records
+from batchmill.jobs.leases import Lease
+from batchmill.jobs.tally import Provenance, Tally
+from batchmill.jobs.tick import Tick
+
+ORIGIN = Provenance(
+    system_fingerprint="fp_test",
+    model="echo",
+    revision="first",
+    dtype="float32",
+    quantization=None,
+    device="cpu",
+    isa=None,
+    backend="test",
+    fallbacks=[],
+    tensor_parallel=1,
+    versions={},
+)
+
+
+def claim(client, job, shard=0, seconds=60):
+    return Lease.claim(client.store, catalog.load(client.store, job), shard, "test", seconds)
+
+
+def answer(lease, lines, text="yes"):
+    """Checkpoint an answer for each line."""
+    body = {
+        "choices": [{"text": text, "finish_reason": "stop"}],
+        "usage": {"prompt_tokens": 3, "completion_tokens": 1},
+    }
+    tally = Tally()
+    for _ in lines:
+        tally.count_result(body, ORIGIN, wants_json=False)
+    lease.stage([records.result(lease.job.token, line, body) for line in lines], tally)
+    lease.write()
+
+
+def answer_all(client, job, text="yes"):
+    """Run the job to its end."""
+    stored = catalog.load(client.store, job)
+    for shard in range(len(stored.shards)):
+        if lease := Lease.claim(client.store, stored, shard, "test", 60):
+            answer(lease, lease.unrecorded_lines(), text)
+    assert not Tick(client).run().troubles
+    return job
