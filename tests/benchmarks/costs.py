@@ -27,7 +27,7 @@ class Costs:
 
     @cached_property
     def baseline(self):
-        return self._run("greedy int8", self.lines, *_INT8, watch_memory=True)
+        return self._run("greedy int8", self.lines, *_INT8)
 
     def start(self):
         line = ours.one_line(self.chat.model)
@@ -38,7 +38,7 @@ class Costs:
             self._row(f"a one-line job, {precision}", measured, "4 s", again.wall_seconds <= 4)
 
     def memory(self):
-        peak = self.baseline.peak_bytes / 1e9
+        peak = self._run("memory", self.lines, *_INT8, watch_memory=True).peak_bytes / 1e9
         self._row("peak memory of all processes, int8", f"{peak:.2f} GB", "1.5 GB", peak < 1.5)
 
     def sampling(self):
