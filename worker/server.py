@@ -1,8 +1,10 @@
 """The real `ModelServer`: a frontend for text, and a supervised engine for tokens."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 # Generations queued in the engine: two full batches, so that one is always ready to follow.
 _BACKLOG = {"cpu": 512, "gpu": 2048}
+_CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
 
 
 @dataclass(slots=True)
@@ -66,7 +69,7 @@ class EngineServer:
         self._unused = False
         try:
             load = Load(folder, self._machine, model.quantize, model.dtype)
-            environment = self._supervisor.load(load, give_up)
+            environment = self._supervisor.load(load, give_up, partial(_confirm_files, model))
         except BaseException:
             self.close()
             raise
@@ -131,3 +134,10 @@ class EngineServer:
             assert self._frontend is not None
             completions = [pending.completions[part] for part in pending.parts]
             self._answers[key] = Answer(key, self._frontend.render(pending.prepared, completions))
+
+
+def _confirm_files(model: PinnedModel) -> None:
+    from batchmill.worker import sources
+
+    deadline = time.monotonic() + _CONFIRM_SECONDS
+    sources.fetch(model.name, model.revision, give_up=lambda: time.monotonic() > deadline)

@@ -4,8 +4,10 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from batchmill.worker.engine.grammar import Constraint
-from batchmill.worker.engine.request import FinishReason, Generation, TokenScore
+from batchmill.worker.engine.request import FinishReason, Generation, RequestFailed, TokenScore
 from batchmill.worker.engine.stops import StopStrings
 
 _GREEDY_BELOW = 1e-5
@@ -37,6 +39,7 @@ class Choice:
     scores: list[TokenScore] = field(default_factory=list)
     seen: SeenTokens | None = None  # only under a penalty
     max_surprise: float = math.inf  # Mirostat's μ
+    failure: RequestFailed | None = None  # of its grammar, in the middle of a step
 
     def __post_init__(self) -> None:
         sampling = self.generation.sampling
@@ -60,6 +63,19 @@ class Choice:
     def edits_logits(self) -> bool:
         bias = self.generation.sampling.logit_bias
         return bool(self.seen or self.constraint or bias or self.banned)
+
+    def allowed(self) -> Tensor | None:
+        """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
+        try:
+            mask = self.constraint.allowed() if self.constraint else None
+        except RequestFailed as failure:
+            self.failure = failure  # the step goes on for the others
+            return None
+        if mask is None or not self.banned:
+            return mask
+        narrowed = mask.clone()
+        narrowed[list(self.banned)] = False
+        return narrowed if narrowed.any() else mask
 
     def uniform(self) -> float:
         """The next token's random number in [0, 1): a hash of the seed and the token's place."""

@@ -50,10 +50,11 @@ def _penalize(logits: Tensor, choices: list[Choice]) -> None:
 
 
 def _ban(logits: Tensor, choices: list[Choice]) -> None:
-    width = logits.shape[1]
-    banned = [row * width + token for row, choice in enumerate(choices) for token in choice.banned]
+    banned: list[int] = []
+    for row, choice in enumerate(choices):
+        if (allowed := choice.allowed()) is None:
+            banned += [row * logits.shape[1] + token for token in choice.banned]
+        else:
+            logits[row].masked_fill_(to_device(~allowed.numpy(), bool, logits.device), -torch.inf)
     if banned:
         logits.view(-1).index_fill_(0, to_device(banned, np.int64, logits.device), -torch.inf)
-    for row, choice in zip(logits, choices, strict=True):
-        if choice.constraint:
-            row.masked_fill_(~choice.constraint.allowed().to(logits.device), -torch.inf)

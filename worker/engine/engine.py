@@ -2,13 +2,14 @@
 
 import logging
 import math
-
-import torch
+from collections.abc import Callable
+from typing import TypeVar
 
 from batchmill.kernels.interface import BLOCK_TOKENS, NO_TOKEN
 from batchmill.worker.engine.choice import Choice
-from batchmill.worker.engine.executor import Executor, StepResult
+from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
 from batchmill.worker.engine.grammar import Grammars
+from batchmill.worker.engine.memory import is_out_of_memory
 from batchmill.worker.engine.request import (
     Completion,
     FinishReason,
@@ -22,17 +23,30 @@ from batchmill.worker.engine.stops import StopStrings
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Call `plan`, then `run`, while `busy`; `take_outcomes` has what ended meanwhile."""
+    """Call `plan`, then `run`, while `busy`; `take_outcomes` has what ended meanwhile.
+
+    With `overlap`, `run` leaves its step to the device, and the next `run` reads it once its own
+    forward pass is queued behind. So the device never waits for the host.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, config: ModelConfig, tokenizer: Tokenizer
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        overlap: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self._executor = executor
+        self._overlap = overlap
+        self._unread: LaunchedStep | None = None
         self._config = config
         self._tokenizer = tokenizer
         self._grammars = Grammars(tokenizer, config.vocab_size, config.eos_token_ids)
@@ -81,12 +95,32 @@ class Engine:
         return self.scheduler.schedule()
 
     def run(self, chunks: list[Chunk]) -> None:
-        try:
-            result = self._executor.launch(chunks, self._choices).read()
-        except (MemoryError, torch.OutOfMemoryError):
+        executor, forwarded = self._executor, None
+        if chunks := self._still_running(chunks):
+            forwarded = _unless_out_of_memory(lambda: executor.forward(chunks, self._unread))
+        if self._unread:
+            self._read()
+            chunks = self._still_running(chunks)
+        if chunks and forwarded:
+            self._unread = _unless_out_of_memory(
+                lambda: executor.choose(forwarded, chunks, self._choices)
+            )
+        if self._unread and self._overlap:
+            self.scheduler.launch(chunks)
+        elif self._unread:
+            self._read()
+        elif chunks:
             self._shrink_step(chunks)
-            return
-        for chunk in chunks:
+
+    def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
+        running = self.scheduler.running
+        return [chunk for chunk in chunks if chunk.sequence in running]
+
+    def _read(self) -> None:
+        assert self._unread is not None
+        step, self._unread = self._unread, None
+        result = step.read()
+        for chunk in self._still_running(step.chunks):
             try:
                 self._commit(chunk, result)
             except RequestFailed as failure:
@@ -105,14 +139,12 @@ class Engine:
             if sequence.computed == len(sequence.tokens):
                 self._complete(sequence, "length")
             return
-        if pick.token == NO_TOKEN:
-            raise RequestFailed(
-                "invalid_request",
-                "No token is allowed next: min_tokens bans all that the output format permits. "
-                "Lower min_tokens.",
-                "min_tokens",
-            )
         choice = self._choices[sequence]
+        if choice.failure:
+            raise choice.failure
+        if pick.token == NO_TOKEN:
+            message = "No token is allowed next. Lower min_tokens, or simplify the format."
+            raise RequestFailed("invalid_request", message, "min_tokens")
         sequence.tokens.append(pick.token)
         if pick.score:
             choice.scores.append(pick.score)
@@ -137,11 +169,12 @@ class Engine:
     def _shrink_step(self, chunks: list[Chunk]) -> None:
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         if tokens > 1:
-            self.scheduler.token_budget = tokens // 2
+            self.scheduler.step_limit = tokens // 2
             log.warning("Out of memory on a step of %d tokens; steps are now half that.", tokens)
             return
         message = "The device ran out of memory on one token of this request. Use a larger worker."
         self._end(chunks[0].sequence, RequestFailed("out_of_memory", message))
+        self.scheduler.step_limit = math.inf  # the cause may have left with it
 
     def _check_tokens(self, generation: Generation) -> None:
         """The frontend explains these mistakes; this keeps them from the kernels regardless."""
@@ -180,3 +213,12 @@ class Engine:
         del self._sequences[sequence.key]
         if outcome is not None:
             self._outcomes.append((sequence.key, outcome))
+
+
+def _unless_out_of_memory(launch: Callable[[], T]) -> T | None:
+    try:
+        return launch()
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        raise

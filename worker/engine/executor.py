@@ -1,7 +1,10 @@
-"""Runs a scheduled step on the model. It owns the KV cache's tensors, and changes no sequence."""
+"""Runs a scheduled step on the model, in two launches. It changes no sequence.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+`forward` needs nothing on the host from the step before, so it can start while that one runs.
+`choose` does: penalties, grammars and Mirostat depend on the last token.
+"""
+
+from collections.abc import Callable, Mapping
 from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
@@ -9,14 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Batch, Sampler, Scores
+from batchmill.kernels.interface import Scores
 from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.head import Head, Pick, Picks, needs_draw, read_scores
+from batchmill.worker.engine.layout import Layout
 from batchmill.worker.engine.request import TokenScore
 from batchmill.worker.engine.scheduler import Chunk
 from batchmill.worker.engine.sequence import Sequence
-from batchmill.worker.engine.transfer import to_device
-from batchmill.worker.models.model import Model
+from batchmill.worker.engine.transfer import fence, to_device
+
+
+class Forwarded(NamedTuple):
+    """`hidden` has a row for each sequence that picks a token, then the rows to score."""
+
+    hidden: Tensor
+    picking: list[Sequence]
+    scoring: list[Chunk]  # the positions whose next token is scored
 
 
 class StepResult(NamedTuple):
@@ -24,16 +35,18 @@ class StepResult(NamedTuple):
     prompt_scores: dict[Sequence, list[TokenScore]]
 
 
-@dataclass(frozen=True, slots=True)
-class LaunchedStep:
+class LaunchedStep(NamedTuple):
     """A step that the device may still be working on."""
 
+    chunks: list[Chunk]
     picking: list[Sequence]
     picks: list[Picks]
-    scoring: list[Chunk]  # the positions whose next token is scored
+    scoring: list[Chunk]
     scores: Scores | None
+    wait: Callable[[], None]
 
     def read(self) -> StepResult:
+        self.wait()
         picks = chain.from_iterable(slab.read() for slab in self.picks)
         prompt_scores = {}
         if self.scores is not None:
@@ -48,62 +61,64 @@ class LaunchedStep:
 
 
 class Executor:
-    def __init__(self, model: Model, sampler: Sampler, blocks: int, device: torch.device) -> None:
-        self._model = model
+    def __init__(
+        self, forward: Callable[[Tensor, Layout], Tensor], head: Head, device: torch.device
+    ) -> None:
+        self._forward = forward
+        self._head = head
         self._device = device
-        self._caches = model.new_caches(blocks)
-        self._head = Head(model.logits, sampler, model.config.vocab_size, device)
 
     @torch.inference_mode()
-    def launch(self, chunks: list[Chunk], choices: Mapping[Sequence, Choice]) -> LaunchedStep:
+    def forward(self, chunks: list[Chunk], unread: LaunchedStep | None) -> Forwarded:
+        """A chunk may take one token more than its sequence has: the one that `unread` picks."""
         first_rows = list(accumulate((end - start for _, start, end in chunks), initial=0))
+        tokens: list[int] = []
+        promised_row: dict[Sequence, int] = {}
         row_to_pick: dict[Sequence, int] = {}
         scoring: list[Chunk] = []
         rows_to_score: list[int] = []
         for (sequence, start, end), row in zip(chunks, first_rows, strict=False):
-            if end == len(sequence.tokens) and sequence.generation.max_tokens:
+            tokens += sequence.tokens[start:end] or [0]
+            if sequence.promised:
+                promised_row[sequence] = row
+            if end >= len(sequence.tokens) and sequence.generation.max_tokens:
                 row_to_pick[sequence] = row + end - start - 1
             if sequence.scores_prompt and start < (stop := min(end, sequence.prompt_length - 1)):
                 scoring.append(Chunk(sequence, start, stop))
                 rows_to_score += range(row, row + stop - start)
-        picking = sorted(row_to_pick, key=lambda sequence: needs_draw(choices[sequence]))
 
-        self._copy_blocks(chunks)
-        hidden = self._model.forward(
-            self._int32([token for s, start, end in chunks for token in s.tokens[start:end]]),
-            self._batch(chunks, first_rows),
-            self._caches,
-            self._int32([row_to_pick[sequence] for sequence in picking] + rows_to_score),
-        )
-        picks = self._head.pick(hidden[: len(picking)], [choices[s] for s in picking])
-        scores = self._score(hidden[len(picking) :], scoring) if scoring else None
-        return LaunchedStep(picking, picks, scoring, scores)
+        inputs = to_device(tokens, np.int32, self._device)
+        if unread and promised_row:
+            self._feed_back(unread, promised_row, inputs)
+        layout = Layout.of(chunks, first_rows, [*row_to_pick.values(), *rows_to_score])
+        return Forwarded(self._forward(inputs, layout), list(row_to_pick), scoring)
 
-    def _copy_blocks(self, chunks: list[Chunk]) -> None:
-        copies = [
-            (sequence.copy_from, sequence.blocks[len(sequence.path) - 1])
-            for sequence, _, _ in chunks
-            if sequence.copy_from is not None
-        ]
-        if copies:
-            sources, targets = to_device(np.array(copies).T, np.int64, self._device)
-            for cache in self._caches:
-                cache.index_copy_(0, targets, cache.index_select(0, sources))
+    @torch.inference_mode()
+    def choose(
+        self, forwarded: Forwarded, chunks: list[Chunk], choices: Mapping[Sequence, Choice]
+    ) -> LaunchedStep:
+        """`chunks` and `choices` leave out the sequences that have ended since `forward`."""
+        hidden, candidates, scoring = forwarded
+        rows = [row for row, sequence in enumerate(candidates) if sequence in choices]
+        rows.sort(key=lambda row: needs_draw(choices[candidates[row]]))
+        picking = [candidates[row] for row in rows]
+        picks = self._head.pick(self._take(hidden, rows), [choices[s] for s in picking])
+        scores = self._score(hidden[len(candidates) :], scoring) if scoring else None
+        return LaunchedStep(chunks, picking, picks, scoring, scores, fence(self._device))
 
-    def _batch(self, chunks: list[Chunk], first_rows: list[int]) -> Batch:
-        tables = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int32)
-        for table, (sequence, _, _) in zip(tables, chunks, strict=True):
-            table[: len(sequence.blocks)] = sequence.blocks
-        sequence_of_row = np.repeat(np.arange(len(chunks)), np.diff(first_rows))
-        offsets = np.array([chunk.start for chunk in chunks]) - first_rows[:-1]
-        positions = np.arange(first_rows[-1]) + offsets[sequence_of_row]
-        arrays = (positions, sequence_of_row, np.array(first_rows), tables)
-        return Batch(*(to_device(array, np.int32, self._device) for array in arrays))
+    def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
+        moves = [(place, rows[s]) for place, s in enumerate(unread.picking) if s in rows]
+        sources, targets = to_device(np.array(moves).T, np.int64, self._device)
+        picked = torch.cat([slab.on_device for slab in unread.picks])
+        # NO_TOKEN has no embedding. What is computed in its place is never read.
+        inputs.index_copy_(0, targets, picked.index_select(0, sources).clamp(min=0))
+
+    def _take(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        if rows == list(range(len(rows))):
+            return hidden[: len(rows)]
+        return hidden.index_select(0, to_device(rows, np.int32, self._device))
 
     def _score(self, hidden: Tensor, scoring: list[Chunk]) -> Scores:
         targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
         top = max(chunk.sequence.generation.prompt_logprobs or 0 for chunk in scoring)
         return self._head.score(hidden, targets, top)
-
-    def _int32(self, values: list[int]) -> Tensor:
-        return to_device(values, np.int32, self._device)

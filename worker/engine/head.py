@@ -1,9 +1,10 @@
 """From a step's hidden states to tokens and scores, a slab of logits at a time.
 
-Launching returns tensors that may still be in the making; only `read` waits for the device.
+Launching returns tensors that may still be in the making; `read` them after a fence.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from batchmill.kernels.interface import NO_TOKEN, Draws, Sampler, Scores
 from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.edits import edit_logits
 from batchmill.worker.engine.request import TokenScore
-from batchmill.worker.engine.transfer import to_device
+from batchmill.worker.engine.transfer import to_device, to_host
 
 _SLAB_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
@@ -30,9 +31,10 @@ class Pick(NamedTuple):
 
 
 class Picks(NamedTuple):
-    """A slab's picks, on the device."""
+    """A slab's picks, on their way to the host."""
 
     choices: list[Choice]
+    on_device: Tensor  # the tokens again
     best: Tensor
     tokens: Tensor
     surprises: Tensor | None
@@ -58,6 +60,10 @@ def needs_draw(choice: Choice) -> bool:
     return not choice.greedy or choice.edits_logits
 
 
+def slab_rows(width: int, device: torch.device) -> int:
+    return max(1, _SLAB_LOGITS[device.type] // width)
+
+
 class Head:
     def __init__(
         self, logits: Callable[[Tensor], Tensor], sampler: Sampler, width: int, device: torch.device
@@ -65,7 +71,7 @@ class Head:
         self._logits = logits
         self._sampler = sampler
         self._device = device
-        self.slab_rows = max(1, _SLAB_LOGITS[device.type] // width)
+        self.slab_rows = slab_rows(width, device)
 
     def score(self, hidden: Tensor, targets: list[int], top: int) -> Scores:
         slabs = zip(
@@ -74,7 +80,7 @@ class Head:
             strict=True,
         )
         scores = [self._sampler.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
-        return Scores(*map(torch.cat, zip(*scores, strict=True)))
+        return Scores(*(to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
 
     def pick(self, hidden: Tensor, choices: list[Choice]) -> list[Picks]:
         """Choose a token for each row. Those that `needs_draw` come last."""
@@ -87,9 +93,9 @@ class Head:
         logits = self._logits(hidden)
         widths = [c.generation.logprobs for c in choices if c.generation.logprobs is not None]
         tokens = best = self._sampler.best(logits)
-        surprises = None
-        if drawing := [choice for choice in choices if needs_draw(choice)]:
-            plain = len(choices) - len(drawing)
+        surprises = scores = None
+        plain = bisect_left(choices, True, key=needs_draw)
+        if drawing := choices[plain:]:
             edited = logits[plain:]
             if any(choice.edits_logits for choice in drawing):
                 edited = edited.clone() if widths else edited  # scores are the model's own
@@ -100,9 +106,11 @@ class Head:
             draws = Draws(*settings)._replace(top_k=settings[2].int())
             drawn, surprises = self._sampler.draw(edited, draws)
             tokens = torch.cat([best[:plain], drawn])
-            surprises = torch.nn.functional.pad(surprises, (plain, 0))
-        scores = self._sampler.score(logits, tokens.clamp(min=0), max(widths)) if widths else None
-        return Picks(choices, best, tokens, surprises, scores)
+            surprises = to_host(torch.nn.functional.pad(surprises, (plain, 0)))
+        if widths:
+            scores = self._sampler.score(logits, tokens.clamp(min=0), max(widths))
+            scores = Scores(*map(to_host, scores))
+        return Picks(choices, tokens, to_host(best), to_host(tokens), surprises, scores)
 
 
 def _settings(choice: Choice) -> tuple[float, ...]:

@@ -16,6 +16,18 @@ class Load(NamedTuple):
     dtype: str | None = None
 
 
+class Follow(NamedTuple):
+    """The first message to a further rank. Its reply is `Loaded`, or as Load's; layouts follow."""
+
+    load: Load
+    index: int
+    port: int  # where the ranks meet
+
+
+class Loaded(NamedTuple):
+    fallbacks: list[str]
+
+
 class Add(NamedTuple):
     key: int
     generation: Generation

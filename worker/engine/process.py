@@ -1,55 +1,32 @@
 """The engine's process: `python -m batchmill.worker.engine.process SOCKET_FD`."""
 
+import ctypes
 import gc
 import logging
 import os
 import signal
 import sys
 import time
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Thread
 
 import torch
 
 from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.select import make_backend
 from batchmill.worker.engine.engine import Engine
-from batchmill.worker.engine.messages import Add, Cancel, Load, Log, Progress
-from batchmill.worker.engine.startup import BackendFactory, start_engine
+from batchmill.worker.engine.followers import mirror
+from batchmill.worker.engine.group import reach_store
+from batchmill.worker.engine.link import ForwardLogs, Link
+from batchmill.worker.engine.memory import is_out_of_memory
+from batchmill.worker.engine.messages import Add, Cancel, Follow, Load, Loaded, Progress
+from batchmill.worker.engine.share import BackendFactory, Share, group_for
+from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.models.errors import ModelError, ModelUnavailable, UnusableMachine
 
 _HEARTBEAT_SECONDS = 0.5
-
-
-class Link:
-    """The engine's end of the socket. The process ends when the other end closes."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.inbox: SimpleQueue[Load | Add | Cancel] = SimpleQueue()
-        self._connection = Connection(descriptor)
-        Thread(target=self._receive, daemon=True).start()
-
-    def send(self, message: object) -> None:
-        with suppress(ConnectionError):
-            self._connection.send(message)
-
-    def _receive(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self.inbox.put(self._connection.recv())
-        os._exit(0)
-
-
-class ForwardLogs(logging.Handler):
-    def __init__(self, link: Link) -> None:
-        super().__init__()
-        self._link = link
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._link.send(Log(record.levelno, record.getMessage()))
+_PR_SET_PDEATHSIG = 1
 
 
 def main(backend_factory: BackendFactory = make_backend) -> None:
@@ -61,20 +38,38 @@ def main(backend_factory: BackendFactory = make_backend) -> None:
     logging.getLogger("batchmill").addHandler(ForwardLogs(link))
     logging.getLogger("batchmill").setLevel(logging.INFO)
 
-    load = link.inbox.get()
-    assert isinstance(load, Load)
-    try:
-        engine, environment = start_engine(*load, backend_factory)
-    except (ModelError, ModelUnavailable) as error:
-        link.send(error)
-    except UnusableDevice as error:
-        link.send(UnusableMachine(str(error)))
-    except (MemoryError, torch.OutOfMemoryError):
-        link.send(ModelUnavailable("The model does not fit in this worker's memory."))
-    else:
-        gc.freeze()  # a collection need not walk through torch and the model again
-        link.send(environment)
-        serve(engine, link)
+    match link.inbox.get():
+        case Load() as load:
+            lead(load, link, backend_factory)
+        case Follow() as order:
+            follow(order, link, backend_factory)
+
+
+def lead(load: Load, link: Link, backend_factory: BackendFactory) -> None:
+    own_command = [sys.executable, *sys.orig_argv[1:-1]]
+    with _reporting_refusals(link):
+        engine, environment = start_engine(*load, backend_factory, own_command)
+    gc.freeze()  # a collection need not walk through torch and the model again
+    link.send(environment)
+    serve(engine, link)
+
+
+def follow(order: Follow, link: Link, backend_factory: BackendFactory) -> None:
+    with suppress(AttributeError):  # on Linux, even a rank that is stuck ends with the first
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    with _reporting_refusals(link):
+        group = group_for(order.load.machine, order.index)
+        share = Share(order.load, group, backend_factory)
+        link.send(Loaded(share.backend.fallbacks))
+        group.join(reach_store(order.port))
+        try:
+            forward = share.make_forward_pass()
+        except ModelUnavailable:  # the first rank has found the same, and says so
+            signal.pause()
+    gc.freeze()
+    with torch.inference_mode():
+        while True:
+            mirror(group, forward, link.inbox.get())
 
 
 def serve(engine: Engine, link: Link) -> None:
@@ -96,7 +91,7 @@ def serve(engine: Engine, link: Link) -> None:
             _obey(link.inbox.get(), engine, unstarted)
 
 
-def _obey(message: Load | Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
+def _obey(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
     match message:
         case Add(key, generation):
             unstarted.add(key)
@@ -104,6 +99,23 @@ def _obey(message: Load | Add | Cancel, engine: Engine, unstarted: set[int]) -> 
         case Cancel(key):
             unstarted.discard(key)
             engine.cancel(key)
+
+
+@contextmanager
+def _reporting_refusals(link: Link) -> Iterator[None]:
+    """If the model does not load for a reason that a user can act on, say it and end."""
+    try:
+        yield
+        return
+    except (ModelError, ModelUnavailable) as error:
+        link.send(error)
+    except UnusableDevice as error:
+        link.send(UnusableMachine(str(error)))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        link.send(ModelUnavailable("The model does not fit in this worker's memory."))
+    os._exit(0)
 
 
 if __name__ == "__main__":

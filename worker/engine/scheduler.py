@@ -3,9 +3,11 @@
 A step spends one budget of tokens: first on the running sequences, oldest first, then on waiting
 ones. When the pool runs out, the newest sequence gives up its blocks and is computed again later.
 Nothing counts as computed until `advance`, so a step that failed can simply be planned again.
+After `launch`, the next step can be planned while that one still runs.
 """
 
 import heapq
+import math
 from collections.abc import Hashable
 from itertools import count
 from typing import NamedTuple
@@ -20,6 +22,7 @@ _ARRIVAL_WINDOW = 256
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute
 _MOST_PASSED_OVER = 512  # in one step
 _HEADROOM_BLOCKS = 2  # that admission leaves for each sequence to grow into
+_REGROWTH = 1.001  # of `step_limit`, with each step: a shortage of memory may pass
 
 
 class Chunk(NamedTuple):
@@ -33,6 +36,7 @@ class Chunk(NamedTuple):
 class Scheduler:
     def __init__(self, blocks: int, token_budget: int, max_sequences: int) -> None:
         self.token_budget = token_budget
+        self.step_limit = math.inf  # fewer tokens than the budget, while memory is short
         self.max_sequences = max_sequences
         self.prefixes = PrefixCache(blocks)
         self.pool = self.prefixes.pool
@@ -60,6 +64,7 @@ class Scheduler:
         for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
             self.pool.release(block)
         sequence.blocks, sequence.path, sequence.computed = [], [], 0
+        sequence.in_flight, sequence.promised = 0, False
 
     def distrust(self, sequence: Sequence) -> None:
         """Take every block that a faulty sequence read or wrote out of the prefix cache."""
@@ -69,36 +74,50 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         preemptions = self.preemptions
         chunks = []
-        budget = self.token_budget
+        budget = int(min(self.token_budget, self.step_limit))
+        self.step_limit *= _REGROWTH
         for sequence in list(self.running):
-            if budget and sequence in self.running and self._make_room(sequence):
-                end = min(len(sequence.tokens), sequence.computed + budget)
-                chunks.append(Chunk(sequence, sequence.computed, end))
-                budget -= end - sequence.computed
+            start = sequence.computed + sequence.in_flight
+            end = min(len(sequence.tokens) + sequence.promised, start + budget)
+            if start == end or sequence not in self.running:
+                continue
+            if end <= len(sequence.blocks) * BLOCK_TOKENS or self._grow(sequence):
+                chunks.append(Chunk(sequence, start, end))
+                budget -= end - start
+            elif sequence in self.running:
+                return []  # the step in flight must be read first
         if self._queue and budget and (preemptions == self.preemptions or not chunks):
             chunks += self._admit(budget)
         chunks.sort(key=lambda chunk: chunk.sequence.blocks)  # sharers of blocks become neighbours
         return chunks
 
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Record that a step is under way. Its chunks must `advance` before another is launched."""
+        for sequence, start, end in chunks:
+            sequence.in_flight = end - start
+            goes_on = sequence.output_length + 1 < sequence.generation.max_tokens
+            sequence.promised = goes_on and end == len(sequence.tokens)
+
     def advance(self, chunk: Chunk) -> None:
         """Record that a chunk was computed, with its prompt scores."""
         sequence = chunk.sequence
-        sequence.computed = chunk.end
+        sequence.computed, sequence.in_flight, sequence.promised = chunk.end, 0, False
         if chunk.start < sequence.prompt_length:
             self._drop_copy_source(sequence)
             self._publish(sequence)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        while len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
-            if self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
-                continue
+    def _grow(self, sequence: Sequence) -> bool:
+        """Find a sequence one more block. One that is in flight is never pre-empted."""
+        while not self.pool.available:
             newest = next(reversed(self.running))
+            if newest.in_flight:
+                return False
             self.remove(newest)
             self.add(newest)
             self.preemptions += 1
             if newest is sequence:
                 return False
+        sequence.blocks.append(self.pool.allocate())
         return True
 
     def _admit(self, budget: int) -> list[Chunk]:

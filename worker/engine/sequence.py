@@ -18,6 +18,8 @@ class Sequence:
     generation: Generation
     tokens: list[int]  # the prompt, then the output
     computed: int = 0
+    in_flight: int = 0  # further tokens, in a step that is launched but not yet read
+    promised: bool = False  # that step picks a token, which the next one may compute
     blocks: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)  # a root, then its blocks in the prefix cache
     copy_from: int | None = None  # a block to copy into its first own block, before it computes

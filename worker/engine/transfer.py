@@ -1,4 +1,6 @@
-"""Moving a step's small arrays from the host to the device."""
+"""Moving a step's small arrays between the host and the device, without waiting for either."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -7,6 +9,21 @@ from torch import Tensor
 
 
 def to_device(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> Tensor:
-    """The values as a tensor. A GPU gets them from pinned memory, and the host does not wait."""
+    """torch does not reuse pinned memory before the copy out of it is done."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, dtype))
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A copy that may be read only after a later `fence`."""
+    if tensor.is_cpu:
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work launched so far, and for none launched later."""
+    if device.type == "cpu":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize

@@ -1,4 +1,4 @@
-"""An engine process, seen from outside. No call waits on it beyond a timeout."""
+"""An engine process, seen from outside. Sending never waits on it."""
 
 import logging
 import os
@@ -13,7 +13,8 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import NamedTuple
 
-from batchmill.worker.engine.messages import Add, Cancel, Load, Log
+from batchmill.worker.engine.messages import Log
+from batchmill.worker.models.errors import ModelError, ModelUnavailable
 
 ENGINE_COMMAND = (sys.executable, "-P", "-m", "batchmill.worker.engine.process")
 _EXIT_GRACE_SECONDS = 5
@@ -30,6 +31,11 @@ class Exited(NamedTuple):
     def killed(self) -> bool:
         """Ended as Linux ends a process when memory runs out."""
         return self.status == -signal.SIGKILL
+
+    def while_loading(self) -> Exception:
+        if self.killed:
+            return ModelUnavailable("The engine was killed while loading; memory may be short.")
+        return ModelError(f"The engine crashed while loading the model ({self}).")
 
     def __str__(self) -> str:
         if self.status >= 0:
@@ -49,16 +55,16 @@ class EngineProcess:
                 env={"OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1", **os.environ},
             )
         self._inbox: SimpleQueue[object] = SimpleQueue()
-        self._outbox: SimpleQueue[Load | Add | Cancel | None] = SimpleQueue()
+        self._outbox: SimpleQueue[object] = SimpleQueue()
         Thread(target=self._write, args=[Connection(os.dup(ours.fileno()))], daemon=True).start()
         Thread(target=self._read, args=[Connection(ours.detach())], daemon=True).start()
 
-    def send(self, message: Load | Add | Cancel) -> None:
+    def send(self, message: object) -> None:
         self._outbox.put(message)
 
-    def receive(self, timeout: float) -> object | None:
+    def receive(self, timeout: float | None) -> object | None:
         try:
-            return self._inbox.get(timeout=max(timeout, 0))
+            return self._inbox.get(timeout=timeout and max(timeout, 0))
         except Empty:
             return None
 

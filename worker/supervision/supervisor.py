@@ -27,14 +27,22 @@ class Supervisor:
         self._process = EngineProcess(command)
         self._load: Load | None = None
         self._environment: Environment | None = None
+        self._confirm_files: Callable[[], None] = lambda: None
         self._loading = True
         self._silence = self._longest_silence = 0.0
         self._unanswered: dict[int, Generation] = {}
         self._sent: set[int] = set()
         self._started: set[int] = set()
+        self._withdrew = False  # a generation that this process had been sent was cancelled
         self._suspects = Suspects()
 
-    def load(self, load: Load, give_up: Callable[[], bool]) -> Environment:
+    def load(
+        self,
+        load: Load,
+        give_up: Callable[[], bool],
+        confirm_files: Callable[[], None] = lambda: None,
+    ) -> Environment:
+        """`confirm_files` is called around each restart, and raises if the model has changed."""
         self._load = load
         self._process.send(load)
         while self._loading:
@@ -42,6 +50,7 @@ class Supervisor:
                 raise ModelUnavailable("The worker stopped while it loaded the model.")
             self._await_load(_LONGEST_WAIT)
         assert self._environment is not None
+        self._confirm_files = confirm_files
         return self._environment
 
     def add(self, key: int, generation: Generation) -> None:
@@ -52,6 +61,7 @@ class Supervisor:
     def cancel(self, key: int) -> None:
         if key in self._sent:
             self._process.send(Cancel(key))
+            self._withdrew = True
         self._forget(key)
 
     def poll(self, timeout: float) -> list[tuple[int, Outcome]]:
@@ -60,7 +70,10 @@ class Supervisor:
         outcomes: list[tuple[int, Outcome]] = []
         while True:
             wait = 0.0 if outcomes else min(deadline - time.monotonic(), _LONGEST_WAIT)
-            heard = self._await_restart(wait) if self._loading else self._listen(wait, outcomes)
+            try:
+                heard = self._await_load(wait) if self._loading else self._listen(wait, outcomes)
+            except ModelError as error:  # it loaded before, so let a new load judge the model
+                raise ModelUnavailable(str(error)) from error
             if not heard and (outcomes or time.monotonic() >= deadline):
                 return outcomes
 
@@ -86,23 +99,16 @@ class Supervisor:
             case Environment() as environment:
                 if self._environment not in (None, environment):
                     raise ModelUnavailable("The engine came back with other kernels than before.")
+                self._confirm_files()
                 self._environment, self._loading = environment, False
                 return True
             case ModelError() | ModelUnavailable() as error:
                 raise error
-            case Exited(killed=True):
-                raise ModelUnavailable("The engine was killed while loading; memory may be short.")
             case Exited() as exited:
-                raise ModelError(f"The engine crashed while loading the model ({exited}).")
+                raise exited.while_loading()
         if self._silence > _LOAD_MARGIN * self._hang_seconds:
             raise ModelUnavailable(f"The model did not load in {self._silence:.0f} seconds.")
         return False
-
-    def _await_restart(self, wait: float) -> bool:
-        try:
-            return self._await_load(wait)
-        except ModelError as error:  # it loaded before, so this is not the model's fault
-            raise ModelUnavailable(str(error)) from error
 
     def _listen(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
         match self._receive(wait):
@@ -122,14 +128,16 @@ class Supervisor:
         return False
 
     def _restart(self, code: str, what_happened: str) -> list[tuple[int, Outcome]]:
-        suspects = sorted(self._started or self._sent)
+        # With none started, it fell while taking one in, or on one that has been cancelled since.
+        suspects = sorted(self._started or (() if self._withdrew else self._sent))
         log.warning("The engine %s with %d in flight; restarting.", what_happened, len(suspects))
         self._process.kill()
         self._process.wait()
         self._process = EngineProcess(self._command)
+        self._confirm_files()
         assert self._load is not None
         self._process.send(self._load)
-        self._loading, self._silence = True, 0.0
+        self._loading, self._silence, self._withdrew = True, 0.0, False
         self._sent.clear()
         self._started.clear()
 

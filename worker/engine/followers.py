@@ -1,0 +1,86 @@
+"""The other ranks of a tensor-parallel engine, as the first one sees them.
+
+The first rank schedules and samples. A follower is a process that mirrors each forward pass on
+its own share of the model. When any rank ends they all do, and the supervisor starts them anew.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import Thread
+
+from torch import Tensor
+
+from batchmill.worker.engine.forward import ForwardPass
+from batchmill.worker.engine.group import Group, open_store
+from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.memory import is_out_of_memory
+from batchmill.worker.engine.messages import Follow, Load, Loaded
+from batchmill.worker.supervision.child import EngineProcess, Exited
+
+log = logging.getLogger(__name__)
+
+
+class Followers:
+    def __init__(self, group: Group, load: Load, command: Sequence[str]) -> None:
+        """Start them loading."""
+        self._group = group
+        self._store = open_store()
+        self._processes = {index: EngineProcess(command) for index in range(1, group.rank.count)}
+        for index, process in self._processes.items():
+            process.send(Follow(load, index, self._store.port))
+
+    def join(self) -> list[str]:
+        """Wait until all have loaded. Returns the kernels that any of them has replaced."""
+        fallbacks = []
+        for index, process in self._processes.items():
+            match process.receive(timeout=None):
+                case Loaded(replaced):
+                    fallbacks += replaced
+                case Exited() as exited:
+                    raise exited.while_loading()
+                case Exception() as error:
+                    raise error
+            Thread(target=_end_with, args=[index, process], daemon=True).start()
+        self._group.join(self._store)
+        return fallbacks
+
+    def forward(self, own: ForwardPass, tokens: Tensor, layout: Layout) -> Tensor:
+        for process in self._processes.values():
+            process.send(layout)
+        with _fatal_shortage():
+            self._group.gather(tokens)  # some may be known to the device alone
+            return own(tokens, layout)
+
+
+def mirror(group: Group, own: ForwardPass, layout: Layout) -> None:
+    """A follower's side of `Followers.forward`."""
+    with _fatal_shortage():
+        own(group.gather(own.blank_tokens(len(layout.positions)))[0], layout)
+
+
+def _end_with(index: int, process: EngineProcess) -> None:
+    """Otherwise this rank could wait for ever on one that is gone."""
+    last_word = process.receive(timeout=None)
+    log.warning("Rank %d has ended (%s), so all the ranks end.", index, last_word)
+    if isinstance(last_word, Exited) and not last_word.killed:
+        os._exit(1)
+    _end_as_out_of_memory()
+
+
+@contextmanager
+def _fatal_shortage() -> Iterator[None]:
+    """One rank cannot try a smaller step while the others wait for its part of this one."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            log.warning("A rank ran out of memory. Lower --max-batch-tokens or --kv-cache-mb.")
+            _end_as_out_of_memory()
+        raise
+
+
+def _end_as_out_of_memory() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,33 @@
+"""The forward pass on one device. It owns the KV cache's tensors, and knows no sequence."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchmill.worker.engine.graphs import Graphs
+from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.transfer import to_device
+from batchmill.worker.models.model import Model
+
+
+class ForwardPass:
+    def __init__(self, model: Model, blocks: int) -> None:
+        self.blocks = blocks
+        self.caches = model.new_caches(blocks)
+        self.device = model.embeddings.device
+        self.graphs: Graphs | None = None
+        self._model = model
+
+    def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """The hidden states of the wanted rows, which last until the next call."""
+        if layout.copies:
+            sources, targets = to_device(np.array(layout.copies).T, np.int64, self.device)
+            for cache in self.caches:
+                cache.index_copy_(0, targets, cache.index_select(0, sources))
+        if self.graphs and len(tokens) <= self.graphs.largest:
+            return self.graphs.replay(tokens, layout)
+        wanted_rows = to_device(layout.wanted_rows, np.int32, self.device)
+        return self._model.forward(tokens, layout.batch(self.device), self.caches, wanted_rows)
+
+    def blank_tokens(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self.device)

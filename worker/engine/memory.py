@@ -1,0 +1,73 @@
+"""How much memory is left for the KV cache, and how running out of it shows."""
+
+import errno
+import re
+
+import torch
+
+from batchmill.kernels import host
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.worker.engine.forward import ForwardPass
+from batchmill.worker.engine.head import slab_rows
+from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.settings import Machine
+from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.models.model import Model
+
+MB = 1 << 20
+_CPU_CACHE_TOKENS = 65536  # a larger batch would be no faster on a CPU
+_PEAK_MARGIN = 1.25  # for the graphs' own memory, and for gaps between allocations
+_GPU_RESERVE = 512 * MB  # for kernels that load later, and for the driver
+
+# torch's CPU allocator, the CUDA driver and Triton all raise a plain RuntimeError.
+_SHORTAGE = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
+
+
+def room_for_cache(model: Model, machine: Machine, step_tokens: int) -> int:
+    """The bytes that are free beside this rank's weights, and on a GPU its largest step."""
+    device = model.embeddings.device
+    if device.type == "cpu":
+        return host.free_memory() // machine.tensor_parallel
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    resident = torch.cuda.memory_allocated(device)
+    rehearse(model, step_tokens)
+    torch.cuda.synchronize(device)
+    peak = torch.cuda.max_memory_allocated(device) - resident
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info(device)
+    return max(0, free - int(peak * _PEAK_MARGIN) - _GPU_RESERVE)
+
+
+def rehearse(model: Model, step_tokens: int) -> None:
+    """Run the step that needs most memory: all rows wanted, and a slab of logits edited."""
+    forward = ForwardPass(model, blocks=1)
+    layout = Layout.rehearsal(step_tokens)
+    hidden = forward(forward.blank_tokens(step_tokens), layout)
+    model.logits(hidden[: slab_rows(model.config.vocab_size, forward.device)]).clone()
+
+
+def cache_blocks(model: Model, machine: Machine, room: int) -> int:
+    block_bytes = model.block_bytes
+    if machine.kv_cache_mb is not None:
+        size = machine.kv_cache_mb * MB
+    elif model.embeddings.is_cpu:
+        useful_blocks = max(_CPU_CACHE_TOKENS, model.config.context_length) // BLOCK_TOKENS + 1
+        size = min(room // 2, useful_blocks * block_bytes)
+    else:
+        size = room
+    if not block_bytes <= size <= room:
+        raise ModelUnavailable(
+            f"A KV cache of {size // MB} MB will not do: one block takes "
+            f"{block_bytes / MB:.1f} MB, and {room // MB} MB are free beside the weights. "
+            "Change --kv-cache-mb, or use a larger worker."
+        )
+    return size // block_bytes
