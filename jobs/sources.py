@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
@@ -94,8 +95,11 @@ def _s3_files(address: str) -> list[InputFile]:
     bucket = open_store(f"s3://{bucket_name}")
     if key and not key.endswith("/"):
         if stream := bucket.open(key):
-            stream.close()
-            return [stored_file(bucket, key, key.rpartition("/")[2])]
+            with closing(stream):
+                has_data = bool(stream.read(1))
+            # Some stores answer for a prefix with an empty object.
+            if has_data or not any(bucket.entries(key + "/")):
+                return [stored_file(bucket, key, key.rpartition("/")[2])]
         key += "/"
     names = (entry.key.removeprefix(key) for entry in bucket.entries(key))
     return [stored_file(bucket, key + name, name) for name in _inputs_among(names, address)]

@@ -81,6 +81,8 @@ def validate(lines: Iterable[GoodLine | BadLine], today: date) -> Report:
             raise InputRefused(str(error)) from None
         finally:
             survey.kill()
+            with suppress(BrokenPipeError):  # or unsent lines would hide the real error
+                survey.stdin.close()
     if survey.returncode:
         raise BatchmillError(reply.decode() or "The process that counts tokens ended early.")
     if not report.total:

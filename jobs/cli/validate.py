@@ -49,7 +49,7 @@ def _in_words(report: "Report") -> str:
 
 
 def _finding(error: "Finding") -> str:
-    source = error.source and "{file}, row {row}".format(**error.source)
+    source = "{file}, row {row}".format(**error.source) if error.source else None
     details = "; ".join(filter(None, [source, error.custom_id and error.custom_id[:64]]))
     return f"line {error.line}{details and f' ({details})'}: {error.code}: {error.message}"
 

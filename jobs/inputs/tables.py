@@ -134,6 +134,8 @@ def _find_header(head: bytes, wanted: Sequence[str], delimiters: str) -> _Header
 
     header = min(candidates, key=lambda each: (len(missing(each)), each.row, -len(each.names)))
     if absent := missing(header):
+        if printable(text := "".join(header.names)) != text:
+            raise InputError("its header is not UTF-8; save the file as UTF-8.")
         hint = suggestion(absent[0], header.names)
         listed = ", ".join(map(shown, header.names[:20]))
         raise InputError(f"it has no column {shown(absent[0])}, only {listed}.{hint}")

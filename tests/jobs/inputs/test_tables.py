@@ -137,5 +137,10 @@ def test_two_columns_of_one_name_are_refused():
         read("text,text\na,b", template="{{ text }}")
 
 
+def test_a_header_in_another_encoding_is_named_as_the_cause():
+    with pytest.raises(InputError, match="not UTF-8"):
+        read("résumé\na".encode("cp1252"), template="{{ résumé }}")
+
+
 def test_a_template_cannot_reach_python():
     assert prompts("id,text\na,b", "{{ text.__class__.__mro__ }}") == [("a", "invalid_request")]
