@@ -1,5 +1,6 @@
 """A checkpoint's norms and linear layers by name, whatever their format."""
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +15,12 @@ from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.formats import format_for
 from batchmill.worker.models.formats.module import Module, span
-from batchmill.worker.models.matrix import Matrix, is_plain, take_rows
+from batchmill.worker.models.matrix import Matrix, take_rows
 from batchmill.worker.models.tensors import FLOATS, Tensors
 from batchmill.worker.models.weight_files import local_weight_files
 
 _WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
+_SCHEME_BITS = {"int8": 8, "int4": 4}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _NOT_NEEDED = re.compile(
     r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
@@ -97,16 +99,29 @@ class Checkpoint:
 
     @staticmethod
     def quantized(matrix: Matrix, scheme: str | None) -> Matrix:
-        if scheme is None or not is_plain(matrix):
+        if scheme is None:
             return matrix
         return replace(matrix, weight=quantize(matrix.weight.codes, scheme))
 
+    def layer_bytes(self) -> int:
+        """The least that the decoder layers will take in memory."""
+        entries = map(self.tensors.entry, self._unread_in_layers())
+        bits = _SCHEME_BITS.get(self._scheme or "")
+        return sum(math.prod(e.shape) * (bits or 8 * e.dtype.itemsize) for e in entries) // 8
+
     def check_all_used(self) -> None:
         """A tensor that a layer holds and nothing read means an architecture we do not compute."""
-        for name in sorted(self.tensors.unread):
-            layer = _LAYER.match(name)
-            if layer and int(layer[1]) < self._config.layers and not _NOT_NEEDED.search(name):
-                raise ModelError(
-                    f"Tensor {name} is no part of a {self._config.family} model as config.json "
-                    "describes it, and answers that ignored it could be wrong."
-                )
+        if unread := self._unread_in_layers():
+            raise ModelError(
+                f"Tensor {min(unread)} is no part of a {self._config.family} model as config.json "
+                "describes it, and answers that ignored it could be wrong."
+            )
+
+    def _unread_in_layers(self) -> list[str]:
+        return [
+            name
+            for name in self.tensors.unread
+            if (layer := _LAYER.match(name))
+            and int(layer[1]) < self._config.layers
+            and not _NOT_NEEDED.search(name)
+        ]

@@ -14,6 +14,8 @@ QUANTIZATION_FILES = {
     "quant_config.json": "awq",
     "quantization_config.json": None,
 }
+MAX_LAYERS = 1024
+MAX_CONTEXT = 1 << 24  # positions are exact in float32 up to here
 ROPE_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
@@ -74,6 +76,8 @@ def read_config(folder: Path) -> ModelConfig:
     head_dim = config.integer("head_dim", width // heads)
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if layers > MAX_LAYERS:
+        raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
     if head_dim % 2:
         raise config.invalid("head_dim", "even")
     rope = _rope(config)
@@ -157,7 +161,9 @@ def _context_length(config: Fields, rope: Rope) -> int:
     # Linear and YaRN scaling are often switched on with the stated length left as it was.
     # Dynamic scaling starts only past that length, where it would turn the keys already cached.
     if rope.kind in ("linear", "yarn"):
-        return max(length, int(rope.trained_length * rope.factor))
+        length = max(length, int(rope.trained_length * rope.factor))
+    if length > MAX_CONTEXT:
+        raise config.invalid("max_position_embeddings", f"at most {MAX_CONTEXT}, once scaled")
     return length
 
 

@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -97,17 +98,17 @@ class Safetensors:
     def read(self, name: str, rows: range, columns: range) -> Tensor:
         entry = self.entries[name]
         width, item = entry.grid[1], entry.dtype.itemsize
-        data = torch.empty(len(rows), len(columns) * item, dtype=torch.uint8)
-        runs = data.view(1, -1) if len(columns) == width else data
+        data = np.empty((len(rows), len(columns) * item), np.uint8)
+        runs = data.reshape(1, -1) if len(columns) == width else data
         with self._path.open("rb", buffering=0) as file:
-            for row, run in enumerate(runs.numpy(), rows.start):
+            for row, run in enumerate(runs, rows.start):
                 file.seek(self._offsets[name] + (row * width + columns.start) * item)
                 unread = memoryview(run)
                 while unread:
                     if not (count := file.readinto(unread)):
                         raise _damaged(self._path, f"tensor {name} is not whole")
                     unread = unread[count:]
-        return data.view(entry.dtype)
+        return torch.from_numpy(data).view(entry.dtype)
 
 
 class Pickled:

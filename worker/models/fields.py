@@ -76,8 +76,8 @@ class Fields:
     def section(self, key: str) -> "Fields":
         return Fields(f"{self.source}'s {key}", self._get(key, {}, (dict,), "an object"))
 
-    def sections(self) -> list["Fields"]:
-        return [self.section(key) for key in self.values]
+    def sections(self) -> dict[str, "Fields"]:
+        return {key: self.section(key) for key in self.values}
 
     def invalid(self, key: str, expected: str) -> ModelError:
         found = json.dumps(self.values.get(key))[:80]

@@ -88,10 +88,11 @@ class LayerBuilder:
             return self._mixture(prefix, experts, norm)
         return self._mlp(f"{prefix}.mlp", self.config.mlp_width, norm)
 
-    def _mlp(self, prefix: str, inner: int, norm: Norm | None) -> Mlp:
+    def _mlp(self, prefix: str, inner: int, norm: Norm | None, float32_output: bool = False) -> Mlp:
         gate_up, down = self._mlp_matrices(prefix, inner)
         return Mlp(
-            make_linear(self.backend, gate_up, norm, gated=True), make_linear(self.backend, [down])
+            make_linear(self.backend, gate_up, norm, gated=True),
+            make_linear(self.backend, [down], float32_output=float32_output),
         )
 
     def _mlp_matrices(self, prefix: str, inner: int) -> tuple[list[Matrix], Matrix]:
@@ -156,7 +157,7 @@ class LayerBuilder:
         row = dequantize(gate.weight)
         beside_zero = Weight.dense(torch.cat([row, torch.zeros_like(row)]))
         return SharedExpert(
-            self._mlp(f"{block}.shared_expert", inner, None),
+            self._mlp(f"{block}.shared_expert", inner, None, float32_output=True),
             self.backend.linear(Projection(beside_zero, full_precision=True)),
             self.backend.mixer(2, 2, renormalize=False),
         )

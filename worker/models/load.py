@@ -13,12 +13,14 @@ from batchmill.worker.models.errors import ModelUnavailable
 from batchmill.worker.models.layers import LayerBuilder
 from batchmill.worker.models.linears import make_linear
 from batchmill.worker.models.matrix import Matrix
+from batchmill.worker.models.memory import check_fits, release_freed
 from batchmill.worker.models.model import Model
 from batchmill.worker.models.rank import ALONE, Rank, check_split
 from batchmill.worker.models.rotary import rotary_table
 
 EMBEDDINGS = "model.embed_tokens"
 HEAD = "lm_head"
+RELEASES = 6  # of freed memory, during a load; after each, the next copies cost page faults
 
 
 def load_model(
@@ -30,11 +32,18 @@ def load_model(
     check_split(config, rank.count)
     try:
         checkpoint = Checkpoint(folder, config, backend.device, quantize)
+        if backend.device.type == "cpu":
+            check_fits(checkpoint.layer_bytes() // rank.count)
         # The largest tensors go first, while there is the most room for their copies.
         embeddings, head = _ends(config, checkpoint, backend, "int8" if quantize else None)
         rotary = rotary_table(config.rope, config.head_dim, config.context_length)
         builder = LayerBuilder(config, checkpoint, backend, rank, rotary.to(backend.device))
-        layers = [builder.layer(index) for index in range(config.layers)]
+        layers = []
+        for index in range(config.layers):
+            if index % -(-config.layers // RELEASES) == 0:
+                release_freed()
+            layers.append(builder.layer(index))
+        release_freed()
     except OSError as error:
         raise ModelUnavailable(f"Cannot read the model's weights: {error}.") from error
     checkpoint.check_all_used()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
+from batchmill.kernels.weights import Weight, pack_bits, unpack_bits
 
 
 class Side(NamedTuple):
@@ -89,7 +89,3 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
         for m in matrices
     ]
     return Matrix(weight, torch.cat(biases))
-
-
-def is_plain(matrix: Matrix) -> bool:
-    return matrix.weight.encoding is Encoding.FLOAT

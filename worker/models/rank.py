@@ -6,7 +6,9 @@ routers and the head are whole on every rank, and so are the residual stream and
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
+import torch
 from torch import Tensor
 
 from batchmill.worker.models.config import ModelConfig
@@ -26,10 +28,7 @@ class Rank:
 
     def total(self, partial: Tensor) -> Tensor:
         """The sum over all ranks, in rank order: an all-reduce's order depends on the size."""
-        total, *others = self.gather(partial)
-        for other in others:
-            total = total + other
-        return total
+        return reduce(torch.add, self.gather(partial).unbind())
 
 
 ALONE = Rank(0, 1, lambda tensor: tensor[None])

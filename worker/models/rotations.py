@@ -2,7 +2,7 @@
 
     y = after.factors * (T_after · W · T_beforeᵀ · (before.factors * x)),  T = R ⊗ H
 
-A rotation is two small matrix products, since R ⊗ H = (R ⊗ H_outer) ⊗ H_inner.
+A large rotation is two small matrix products, since R ⊗ H = (R ⊗ H_outer) ⊗ H_inner.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from batchmill.kernels.interface import Backend, Projection
 from batchmill.kernels.weights import Weight
 from batchmill.worker.models.matrix import Matrix, Side
 
-INNER_SIZE = 128
+LARGEST_WHOLE = 512  # up to this size, one product is quicker than two
 
 
 def hadamard(size: int) -> Tensor:
@@ -46,23 +46,24 @@ class Rotation:
     def __init__(self, backend: Backend, sides: Sequence[Side], transposed: bool) -> None:
         self._size = sides[0].size
         walsh_size = self._size // len(sides[0].rotation)
-        self._inner_size = min(walsh_size, INNER_SIZE)
-        self._inner = Product(backend, [Weight.dense(hadamard(self._inner_size))], exact=True)
-        self._outer = None
-        if self._size > self._inner_size:
-            walsh = hadamard(walsh_size // self._inner_size)
-            outer = [torch.kron(side.rotation.cpu(), walsh) for side in sides]
-            weights = [Weight.dense((m.T if transposed else m).contiguous()) for m in outer]
-            self._outer = Product(backend, weights, exact=True)
+        near_square_root = 1 << self._size.bit_length() // 2
+        self._inner_size = 1 if self._size <= LARGEST_WHOLE else min(walsh_size, near_square_root)
+        self._inner = None
+        if self._inner_size > 1:
+            self._inner = Product(backend, [Weight.dense(hadamard(self._inner_size))], exact=True)
+        walsh = hadamard(walsh_size // self._inner_size)
+        outer = [torch.kron(side.rotation.cpu(), walsh) for side in sides]
+        weights = [Weight.dense((m.T if transposed else m).contiguous()) for m in outer]
+        self._outer = Product(backend, weights, exact=True)
 
     def __call__(self, x: Tensor, experts: Tensor | None) -> Tensor:
         rows = len(x)
         x = torch.nn.functional.pad(x, (0, self._size - x.shape[1]))
-        x = self._inner(x.view(-1, self._inner_size)).view(rows, -1, self._inner_size)
-        if self._outer:
-            across = x.transpose(1, 2).contiguous()
-            x = self._outer(across.flatten(0, 1), experts).view(across.shape).transpose(1, 2)
-        return x.contiguous().view(rows, self._size)
+        if self._inner:
+            x = self._inner(x.view(-1, self._inner_size))
+        across = x.view(rows, -1, self._inner_size).transpose(1, 2).contiguous()
+        y = self._outer(across.flatten(0, 1), experts).view(across.shape)
+        return y.transpose(1, 2).contiguous().view(rows, self._size)
 
 
 class Rotated:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name, each checked as it is read."""
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -86,4 +87,4 @@ def _finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return True
     extremes = (tensor.float() if tensor.itemsize == 1 else tensor).aminmax()
-    return all(extreme.isfinite() for extreme in extremes)
+    return all(map(math.isfinite, extremes))

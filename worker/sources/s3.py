@@ -64,7 +64,11 @@ class S3Source:
 
     @cached_property
     def _client(self) -> "S3Client":
-        config = Config(connect_timeout=10, retries={"mode": "standard"})
+        config = Config(
+            connect_timeout=10,
+            retries={"mode": "standard"},
+            response_checksum_validation="when_required",
+        )
         try:
             return boto3.Session().client("s3", config=config)
         except ValueError as error:  # a malformed endpoint

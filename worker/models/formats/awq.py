@@ -5,7 +5,14 @@ from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
 from batchmill.worker.models.fields import Fields
-from batchmill.worker.models.formats.module import WORDS, Groups, Module, block_size, unsupported
+from batchmill.worker.models.formats.module import (
+    WORDS,
+    Groups,
+    Module,
+    Rule,
+    block_size,
+    unsupported,
+)
 from batchmill.worker.models.matrix import Matrix
 
 FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # within a word
@@ -27,7 +34,7 @@ class Awq:
         if not module.has("qweight"):
             return None
         count = module.grid("scales")[0]
-        size = block_size(module, "scales", module.inputs, count, [self._group_size])
+        size = block_size(module, "scales", module.inputs, count, [Rule(self._group_size)])
         groups = Groups(module, size)
         width = -(-module.outputs // 8)
         words = range(module.rows.start // 8, -(-module.rows.stop // 8))

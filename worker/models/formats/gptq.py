@@ -1,7 +1,6 @@
 """GPTQ, as AutoGPTQ, GPTQModel and auto-round write it.
 
-Each layer's width and group size are read from its tensors, so per-module overrides need no
-matching of names.
+Layers may differ in width and group size, so each one's are read from its own tensors.
 """
 
 import re
@@ -16,6 +15,7 @@ from batchmill.worker.models.formats.module import (
     WORDS,
     Groups,
     Module,
+    Rule,
     block_size,
     packed_bits,
     span,
@@ -42,12 +42,14 @@ class Gptq:
         if (word := settings.text("pack_dtype", "int32").removeprefix("torch.")) != "int32":
             raise unsupported(f"GPTQ with pack_dtype {word}")
         bits = settings.integer("bits")
-        variants = [settings, *settings.section("dynamic").sections()]
-        for variant in variants:
-            if variant.integer("bits", bits) not in BITS:
-                raise unsupported(f"GPTQ at {variant.integer('bits')} bits")
         self._bits = (bits, *BITS)
-        self._group_sizes = [variant.integer("group_size", -1, least=-1) for variant in variants]
+        self._group_sizes = []
+        for pattern, overrides in [*settings.section("dynamic").sections().items(), ("", settings)]:
+            variant = overrides.with_defaults(settings.values)
+            if variant.integer("bits") not in BITS and not pattern.startswith("-:"):
+                raise unsupported(f"GPTQ at {variant.integer('bits')} bits")
+            size = variant.integer("group_size", -1, least=-1)
+            self._group_sizes.append(Rule(size, pattern.removeprefix("+:")))
         self._symmetric = settings.flag("sym", True)
         self._maybe_old_3_bit = _may_be_old_gptqmodel(settings)
         self.name = f"gptq-int{bits}"

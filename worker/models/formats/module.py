@@ -1,8 +1,10 @@
 """What a format is asked to read, and the steps that all formats share."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -60,6 +62,13 @@ class Format(Protocol):
         """The wanted part, without its bias; None if this module was left in floating point."""
 
 
+class Rule(NamedTuple):
+    """A group size that the settings give to some modules. The first that matches wins."""
+
+    size: int
+    pattern: str = ""  # a regular expression for the start of a module's name
+
+
 def unsupported(what: str) -> ModelError:
     return ModelError(f"{what} is not supported. docs/models.md lists the formats that are.")
 
@@ -81,14 +90,21 @@ def packed_bits(module: Module, suffix: str, words: int, allowed: Iterable[int])
     raise module.misshapen(suffix, f"{module.inputs} inputs packed at {widths} bits")
 
 
-def block_size(module: Module, suffix: str, size: int, blocks: int, stated: Iterable[int]) -> int:
-    """How many of `size` values share a scale, given the number of scales."""
-    fitting = {block for block in stated if block > 0 and -(-size // block) == blocks}
-    if blocks in (1, size) or (not fitting and size % blocks == 0):
+def block_size(module: Module, suffix: str, size: int, blocks: int, rules: Iterable[Rule]) -> int:
+    """How many of `size` values share a scale, given the number of scales.
+
+    The tensors come before the rules, whose patterns may use other names than the file does.
+    """
+    fitting = [rule for rule in rules if rule.size > 0 and -(-size // rule.size) == blocks]
+    if blocks in (1, size) or (blocks and not fitting and size % blocks == 0):
         return size // blocks
-    if len(fitting) != 1:
-        raise module.misshapen(suffix, f"equal groups among {size} values")
-    return fitting.pop()
+    if len({rule.size for rule in fitting}) == 1:
+        return fitting[0].size
+    for rule in fitting:
+        with suppress(re.error):
+            if re.match(rule.pattern, module.name):
+                return rule.size
+    raise module.misshapen(suffix, f"groups of the stated size among {size} values")
 
 
 class Groups:

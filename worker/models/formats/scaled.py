@@ -4,7 +4,8 @@ The weights are used as stored and activations are never quantized, so activatio
 scales go unused.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from batchmill.worker.models.formats.module import (
     WORDS,
     Groups,
     Module,
+    Rule,
     block_size,
     packed_bits,
     span,
@@ -30,11 +32,11 @@ PACKED_BITS = (4, 8, 2)
 
 
 class ScaledWeights:
-    def __init__(self, name: str, blocks: Sequence[Sequence[int]]) -> None:
-        """`blocks` are the (outputs, inputs) that the settings say may share a scale."""
+    def __init__(self, name: str, blocks: Mapping[str, Sequence[int]]) -> None:
+        """`blocks` gives, by pattern of module names, the (outputs, inputs) that share a scale."""
         self.name = name
-        self._heights = [block[0] for block in blocks]
-        self._widths = [block[-1] for block in blocks]
+        self._heights = [Rule(block[0], pattern) for pattern, block in blocks.items()]
+        self._widths = [Rule(block[-1], pattern) for pattern, block in blocks.items()]
 
     def read(self, module: Module) -> Matrix | None:
         suffix = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
@@ -98,8 +100,8 @@ def compressed_tensors(settings: Fields) -> ScaledWeights:
         raise unsupported("compressed-tensors with a transform_config (SpinQuant, QuIP)")
     if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
         raise unsupported(f"compressed-tensors in the sparse layout '{sparse}'")
-    schemes, blocks = set(), []
-    for group in settings.section("config_groups").sections():
+    schemes, blocks = set(), {}
+    for group in settings.section("config_groups").sections().values():
         layout = group.text("format", settings.text("format", "dense"))
         if layout not in (*LAYOUTS, "mixed-precision"):
             raise unsupported(f"compressed-tensors in the '{layout}' layout")
@@ -112,11 +114,20 @@ def compressed_tensors(settings: Fields) -> ScaledWeights:
             raise unsupported(f"compressed-tensors with {scheme} weights")
         schemes.add(scheme)
         group_size = weights.integer("group_size", -1, least=-1)
-        blocks.append(weights.items("block_structure", int) or [1, group_size])
-    return ScaledWeights("-".join(["compressed-tensors", *sorted(schemes)]), blocks)
+        for target in group.items("targets", str):
+            blocks[_pattern(target)] = weights.items("block_structure", int) or [1, group_size]
+    by_rank = {pattern: block for (_, pattern), block in sorted(blocks.items())}
+    return ScaledWeights("-".join(["compressed-tensors", *sorted(schemes)]), by_rank)
+
+
+def _pattern(target: str) -> tuple[int, str]:
+    """A target's rank and pattern: an exact name beats an expression, which beats a class."""
+    if target.startswith("re:"):
+        return 1, target.removeprefix("re:")
+    return (2, "") if target[:1].isupper() else (0, f"{re.escape(target)}$")
 
 
 def fp8(settings: Fields) -> ScaledWeights:
     if (kind := settings.text("fmt", "e4m3")) != "e4m3":
         raise unsupported(f"FP8 of the type {kind}")
-    return ScaledWeights("fp8", [settings.items("weight_block_size", int) or [1, 1]])
+    return ScaledWeights("fp8", {"": settings.items("weight_block_size", int) or [1, 1]})

@@ -1,0 +1,62 @@
+"""A model hub on loopback that serves files by name, and can be made to misbehave."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+
+class Hub:
+    def __init__(self):
+        self.url = None
+        self.commits = {}  # (repository, commit or branch) -> (commit, files)
+        self.requests = []  # (method, file name)
+        self.status = None  # answers every request, if set
+        self.before_sending = lambda name, data: data
+
+    def publish(self, repository, folder, branch="main"):
+        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        self.commits[repository, branch] = self.commits[repository, commit] = commit, files
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server.hub
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        if name:
+            hub.requests.append((self.command, name))
+        commit, files = hub.commits.get((repository, unquote(revision)), (None, {}))
+        found = name in files and not hub.status
+        self.send_response(200 if found else hub.status or 404)  # a bare 404, as mirrors give
+        if found:
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", f'"{hashlib.sha256(files[name]).hexdigest()}"')
+        self.send_header("Content-Length", len(files[name]) if found else 0)
+        self.end_headers()
+        if found and self.command == "GET":
+            self.wfile.write(hub.before_sending(name, files[name]))
+
+    do_GET = do_HEAD
+
+    def log_message(self, *arguments):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
+@contextmanager
+def mock_hub():
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.hub = Hub()
+        server.hub.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server.hub
+        finally:
+            server.shutdown()

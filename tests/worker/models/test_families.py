@@ -1,0 +1,164 @@
+"""Each family, and each way to configure and store it, against transformers."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchmill.kernels.interface import Batch
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.load import load_model
+from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model
+from testkit.models import FAMILIES, edit_config, tiny_model
+
+PROMPT = random_tokens(70)
+WINDOW = {"sliding_window": 9, "use_sliding_window": True}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+VARIANTS = {
+    "tied granitemoe": ("granitemoe", {"tie_word_embeddings": True}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "bfloat16": ("llama", {"torch_dtype": "bfloat16", "rope_theta": 500000}),
+    "odd sizes": ("llama", {"hidden_size": 72, "head_dim": 10, "intermediate_size": 101}),
+    "one KV head": ("llama", {"num_key_value_heads": 1}),
+    "linear RoPE": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "dynamic RoPE": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+    "llama3 RoPE": (
+        "llama",
+        {
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            }
+        },
+    ),
+    "YaRN": ("qwen2", {"rope_scaling": YARN}),
+    "tuned YaRN": (
+        "qwen3",
+        {"rope_scaling": YARN | {"beta_fast": 4, "attention_factor": 1.1, "truncate": False}},
+    ),
+    "YaRN with mscale": ("llama", {"rope_scaling": YARN | {"mscale": 2, "mscale_all_dim": 0.5}}),
+    "mistral window": ("mistral", {"sliding_window": 9}),
+    "mixtral window": ("mixtral", {"sliding_window": 9}),
+    "qwen2 window": ("qwen2", WINDOW | {"max_window_layers": 1}),
+    "qwen2 window off": ("qwen2", {"sliding_window": 9, "max_window_layers": 0}),
+    "qwen3 window": ("qwen3", WINDOW | {"max_window_layers": 1}),
+    "qwen2_moe window": ("qwen2_moe", WINDOW | {"max_window_layers": 2}),
+    "qwen3_moe window": ("qwen3_moe", WINDOW),
+    "dense first layer": ("qwen2_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+    "sparse step": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+}
+
+
+def assert_matches(folder, backend, expected):
+    (logits,) = logits_of(load_model(folder, backend), [PROMPT])
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers(tmp_path, backend, family):
+    folder = tiny_model(tmp_path, family)
+    assert_matches(folder, backend, transformers_logits(folder, PROMPT))
+
+
+@pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
+def test_old_and_new_configs_match_transformers(tmp_path, backend, family, changes):
+    old = tiny_model(tmp_path / "old", family, **changes)
+    expected = transformers_logits(old, PROMPT)
+    assert_matches(old, backend, expected)
+
+    transformers_model(old).save_pretrained(tmp_path / "new", max_shard_size="100KB")
+    assert "rope_parameters" in json.loads((tmp_path / "new/config.json").read_text())
+    assert (tmp_path / "new/model.safetensors.index.json").exists()
+    assert_matches(tmp_path / "new", backend, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, family):
+    from transformers import AutoConfig
+
+    path = tiny_model(tmp_path, family) / "config.json"
+    optional = ("rope_theta", "rms_norm_eps", "max_position", "sliding", "head_dim", "norm_topk")
+    settings = json.loads(path.read_text())
+    path.write_text(json.dumps({k: v for k, v in settings.items() if not k.startswith(optional)}))
+    terse = read_config(tmp_path)
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    full = read_config(tmp_path)
+    assert terse.rope.theta == full.rope.theta
+    assert vars(terse) | {"rope": None} == vars(full) | {"rope": None}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"])
+def test_experts_stacked_as_transformers_5_holds_them(tmp_path, reference, family):
+    folder = tiny_model(tmp_path, family)
+    expected = transformers_logits(folder, PROMPT)
+    tensors = {name: t.clone() for name, t in transformers_model(folder).state_dict().items()}
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    save_file(tensors, folder / "model.safetensors")
+    assert_matches(folder, reference, expected)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_weights_load(tmp_path, reference, zipped):
+    folder = tiny_model(tmp_path)
+    expected = transformers_logits(folder, PROMPT)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (folder / "model.safetensors").unlink()
+    assert_matches(folder, reference, expected)
+
+
+def test_a_tied_pair_may_be_stored_under_the_name_of_the_head(tmp_path, reference):
+    folder = tiny_model(tmp_path, tie_word_embeddings=True)
+    expected = transformers_logits(folder, PROMPT)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    assert_matches(folder, reference, expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    path = tiny_model(tmp_path) / "config.json"
+    clean = read_config(tmp_path)
+    text = json.dumps(json.loads(path.read_text()), indent=2)
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert read_config(tmp_path) == clean
+
+
+def test_end_of_sequence_ids_come_from_the_generation_config_first(tmp_path):
+    generation = tiny_model(tmp_path, eos_token_id=5) / "generation_config.json"
+    generation.write_text('{"eos_token_id": [0, 7]}')
+    assert read_config(tmp_path).eos_token_ids == {0, 7}
+    generation.unlink()
+    assert read_config(tmp_path).eos_token_ids == {5}
+
+
+def test_switching_yarn_on_lengthens_the_context(tmp_path):
+    assert read_config(tiny_model(tmp_path)).context_length == 512
+    edit_config(tmp_path, rope_scaling=YARN | {"original_max_position_embeddings": 400})
+    assert read_config(tmp_path).context_length == 6400
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_only_the_wanted_rows_are_returned(tmp_path, backend, family):
+    model = load_model(tiny_model(tmp_path, family), backend)
+    (whole,) = logits_of(model, [PROMPT[:8]])
+    caches = model.new_caches(1)
+    assert sum(cache.nbytes for cache in caches) == model.block_bytes
+
+    def step(positions, rows):
+        def ints(values):
+            return torch.tensor(values, dtype=torch.int32)
+
+        batch = Batch(ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]]))
+        return model.logits(model.forward(ints(PROMPT)[positions], batch, caches, ints(rows)))
+
+    assert step([0, 1, 2, 3], []).shape == (0, model.config.vocab_size)
+    assert torch.equal(step([4, 5, 6, 7], [1, 3]), whole[[5, 7]])

@@ -1,0 +1,64 @@
+"""Files that others wrote: the real quantizers' checkpoints, and a real mixture of experts."""
+
+import json
+
+import pytest
+import torch
+
+from batchmill.worker.models.load import load_model
+from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.sources import fetch, pin
+from testkit.forward import logits_of, prompt_logprobs, transformers_logits
+from testkit.needs import shared
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = (
+    "A mill grinds 240 kg of wheat a day. On Monday it stood still for a third of the day, and on "
+    "Tuesday it ran a quarter longer than usual. How much did it grind in the two days?\n"
+    "Monday: 240 * 2 / 3 = 160. Tuesday: 240 * 5 / 4 = 300. Together that is 460 kg.\n"
+    "def total(days):\n    return sum(240 * share for share in days)\n"
+    "Die Mühle mahlte an beiden Tagen zusammen 460 Kilogramm Weizen."
+)
+CHECKPOINTS = [
+    "mixtral",
+    "mixtral-awq-4bit",
+    "mixtral-gptq-4bit-projnames",
+    "qwen2",
+    "qwen2-awq-4bit",
+    "qwen2-ct-fp8-dynamic",
+    "qwen2-ct-w4a16",
+    "qwen2-ct-w8a8",
+    "qwen2-gptq-2bit",
+    "qwen2-gptq-2bit-asym",
+    "qwen2-gptq-3bit",
+    "qwen2-gptq-4bit",
+    "qwen2-gptq-4bit-actorder",
+    "qwen2-gptq-8bit",
+    "qwen2-quip-2bit",
+]
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_real_quantizers_files_give_their_expected_values(name, backend):
+    folder = shared(f"checkpoints/{name}")
+    cases = json.loads((folder / "expected.json").read_text())["cases"]
+    texts = [case["prompt"] + case["greedy"] for case in cases]
+    for case, logits in zip(cases, logits_of(load_model(folder, backend), texts), strict=True):
+        length = len(case["prompt"])
+        torch.testing.assert_close(
+            prompt_logprobs(logits[:length], case["prompt"]),
+            torch.tensor(case["prompt_logprobs"][1:]),
+            atol=0.005 if "quip" in name else 0.002,
+            rtol=0,
+        )
+        assert logits[length - 1 : -1].argmax(1).tolist() == case["greedy"]
+
+
+@pytest.mark.slow
+def test_granite_matches_transformers(cpu):
+    folder = fetch(GRANITE, pin(GRANITE))
+    prompt = load_tokenizer(folder).encode(TEXT)
+    ours = prompt_logprobs(logits_of(load_model(folder, cpu), [prompt])[0], prompt)
+    theirs = prompt_logprobs(transformers_logits(folder, prompt), prompt)
+    print(f"mean difference over {len(ours)} tokens: {(ours - theirs).abs().mean():.1e}")
+    assert (ours - theirs).abs().mean() < 0.002

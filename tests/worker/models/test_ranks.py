@@ -1,0 +1,109 @@
+"""Tensor parallelism, with a thread for each rank."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from batchmill.worker.models.containers import Safetensors
+from batchmill.worker.models.load import load_model
+from batchmill.worker.models.rank import ImpossibleSplit, Rank
+from testkit.forward import logits_of, random_tokens
+from testkit.models import FAMILIES, tiny_model
+from testkit.quantizers import FORMATS, quantize_model
+
+PROMPT = random_tokens(20)
+SPLITS = [
+    *((family, None, 2) for family in FAMILIES),
+    *(("qwen2", name, 4) for name in FORMATS if "quip" not in name),
+    ("granitemoe", "ct-w4a16-act-order", 2),
+    ("mixtral", "awq", 4),
+    ("mixtral", "gptq-own-orders", 2),
+    ("qwen2_moe", "gptq-act-order", 2),
+    ("qwen3_moe", "fp8-block", 4),
+]
+
+
+def model_in(tmp_path, family, name, **changes):
+    source = tiny_model(tmp_path / "source", family, **changes)
+    return quantize_model(source, tmp_path, *FORMATS[name])[0] if name else source
+
+
+def load_ranks(folder, backend, count):
+    barrier, slots = threading.Barrier(count, timeout=120), [None] * count
+
+    def rank(index):
+        def gather(tensor):
+            slots[index] = tensor
+            barrier.wait()
+            gathered = torch.stack(slots)
+            barrier.wait()
+            return gathered
+
+        return Rank(index, count, gather)
+
+    return [load_model(folder, backend, rank=rank(index)) for index in range(count)]
+
+
+def run_ranks(models, prompts):
+    """The last prompt's logits, on which all the ranks must agree."""
+    with ThreadPoolExecutor(len(models)) as pool:
+        first, *others = pool.map(lambda model: logits_of(model, prompts)[-1], models)
+    assert all(torch.equal(first, other) for other in others)
+    return first
+
+
+def assert_split_matches(folder, backend, count):
+    (whole,) = logits_of(load_model(folder, backend), [PROMPT])
+    split = run_ranks(load_ranks(folder, backend, count), [PROMPT])
+    torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "name", "count"), SPLITS)
+def test_ranks_match_one_within_rounding(tmp_path, reference, family, name, count):
+    assert_split_matches(model_in(tmp_path, family, name), reference, count)
+
+
+def test_a_bias_is_added_once(tmp_path, reference):
+    assert_split_matches(tiny_model(tmp_path, attention_bias=True, mlp_bias=True), reference, 2)
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-4-v2", "ct-w4a16-asym"])
+def test_a_share_may_end_inside_a_packed_word(tmp_path, reference, name):
+    assert_split_matches(model_in(tmp_path, "llama", name, intermediate_size=104), reference, 4)
+
+
+def test_bits_do_not_depend_on_the_batch(tmp_path, reference):
+    models = load_ranks(model_in(tmp_path, "mixtral", "awq"), reference, 4)
+    crowd = [random_tokens(33, seed=1), PROMPT]
+    assert torch.equal(run_ranks(models, [PROMPT]), run_ranks(models, crowd))
+
+
+@pytest.mark.parametrize("name", [None, "awq", "gptq-4", "ct-w4a16"])
+def test_a_rank_reads_only_its_share_of_each_matrix(tmp_path, reference, monkeypatch, name):
+    folder = model_in(tmp_path, "mixtral", name, hidden_size=128, num_key_value_heads=4)
+    shares, read = [], Safetensors.read
+
+    def counting(self, tensor, rows, columns):
+        part = read(self, tensor, rows, columns)
+        if tensor.endswith(("weight", "packed")) and ("_proj" in tensor or "experts" in tensor):
+            shares.append(part.numel() / torch.Size(self.entries[tensor].shape).numel())
+        return part
+
+    monkeypatch.setattr(Safetensors, "read", counting)
+    load_model(folder, reference, rank=Rank(2, 4, gather=None))
+    assert shares == [0.25] * 2 * (4 + 3 * 4)
+
+
+def test_an_impossible_split_names_the_sizes_that_work(tmp_path, reference):
+    sizes = {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 96}
+    folder = tiny_model(tmp_path, intermediate_size=90, **sizes)
+    with pytest.raises(ImpossibleSplit, match=r"over 2 devices.*one of: 1, 3, 6\."):
+        load_model(folder, reference, rank=Rank(0, 2, gather=None))
+    assert_split_matches(folder, reference, 6)
+
+
+def test_quip_cannot_be_split(tmp_path, reference):
+    with pytest.raises(ImpossibleSplit, match="--tensor-parallel to 1"):
+        load_model(model_in(tmp_path, "llama", "quip"), reference, rank=Rank(0, 2, gather=None))

@@ -1,0 +1,156 @@
+"""The real hub client, against a mock hub."""
+
+import json
+import shutil
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants, file_download
+
+from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.sources import fetch, pin
+from testkit.hub import mock_hub
+from testkit.models import edit_config, tiny_model
+
+NAME = "someone/tiny"
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock_hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_model(tmp_path / "model")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_cached_model_costs_one_request_to_pin_and_none_to_fetch(hub, model):
+    commit = hub.publish(NAME, model)
+    assert pin(NAME) == commit
+    assert contents(fetch(NAME, commit)) == contents(model)
+    hub.requests.clear()
+    fetch(NAME, pin(NAME))
+    assert pin(f"{NAME}@{commit}") == commit
+    assert hub.requests == [("HEAD", "config.json")]
+
+
+def test_a_branch_that_moves_does_not_move_a_pinned_model(hub, model, tmp_path):
+    hub.publish(NAME, model, "refs/pr/1")
+    name = f"{NAME}@refs/pr/1"
+    pinned = pin(name)
+    newer = hub.publish(NAME, tiny_model(tmp_path / "newer", seed=1), "refs/pr/1")
+    assert contents(fetch(name, pinned)) == contents(model)
+    assert pin(name) == newer
+
+
+def test_shards_are_found_from_their_index_and_only_when_wanted(hub, model):
+    (model / WEIGHTS).rename(model / "part-1.safetensors")
+    index = {"weight_map": {"lm_head.weight": "part-1.safetensors"}}
+    (model / f"{WEIGHTS}.index.json").write_text(json.dumps(index))
+    expected = contents(model)
+    (model / "pytorch_model.bin").write_text("the same weights again")
+    commit = hub.publish(NAME, model)
+    assert "part-1.safetensors" not in contents(fetch(NAME, commit, weights=False))
+    assert contents(fetch(NAME, commit)) == expected
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_an_outage_is_not_the_models_fault_and_spares_a_cached_model(hub, model, status):
+    commit = hub.publish(NAME, model)
+    hub.status = status
+    for attempt in (lambda: pin(NAME), lambda: fetch(NAME, commit)):
+        with pytest.raises(ModelUnavailable, match=f"HTTP {status}"):
+            attempt()
+    hub.status = None
+    fetch(NAME, pin(NAME))
+    hub.status = status
+    assert contents(fetch(NAME, pin(NAME))) == contents(model)
+
+
+def test_a_cache_that_another_program_filled_works_offline(hub, model, monkeypatch):
+    hub.publish(NAME, model)
+    for path in model.iterdir():
+        file_download.hf_hub_download(NAME, path.name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(fetch(NAME, pin(NAME))) == contents(model)
+    with pytest.raises(ModelUnavailable, match="offline"):
+        pin("someone/else")
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("someone/else", None), (f"{NAME}@v9", None), (NAME, 401), (NAME, 403)]
+)
+def test_a_missing_or_forbidden_model_is_not_found(hub, model, name, status):
+    hub.publish(NAME, model)
+    hub.status = status
+    with pytest.raises(ModelNotFound, match=name.partition("@")[0]):
+        pin(name)
+
+
+def test_a_commit_that_a_mirror_lacks_is_found_once_it_is_there(hub, model):
+    commit = hub.publish("other/copy", model)
+    with pytest.raises(ModelNotFound, match=commit):
+        fetch(NAME, commit)
+    hub.publish(NAME, model)
+    assert contents(fetch(NAME, commit)) == contents(model)
+
+
+def test_a_download_cut_short_is_never_taken_for_a_model(hub, model, monkeypatch):
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(**vars(time) | {"sleep": id}))
+    commit = hub.publish(NAME, model)
+    hub.before_sending = lambda name, data: data[:1000] if name == WEIGHTS else data
+    for _ in range(2):
+        with pytest.raises(ModelUnavailable):
+            fetch(NAME, commit)
+    hub.before_sending = lambda name, data: data
+    assert contents(fetch(NAME, commit)) == contents(model)
+
+
+def test_a_stalled_download_can_be_given_up(hub, model):
+    commit = hub.publish(NAME, model)
+    stalled, resume = threading.Event(), threading.Event()
+
+    def stall(name, data):
+        if name == WEIGHTS:
+            stalled.set()
+            resume.wait(60)
+        return data
+
+    hub.before_sending = stall
+    with pytest.raises(ModelUnavailable, match="stopped waiting"):
+        fetch(NAME, commit, give_up=stalled.is_set)
+    resume.set()
+    assert contents(fetch(NAME, commit)) == contents(model)
+
+
+def test_a_full_disk_is_not_the_models_fault(hub, model, monkeypatch):
+    commit = hub.publish(NAME, model)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    with pytest.raises(ModelUnavailable, match=rf"{WEIGHTS} .* free"):
+        fetch(NAME, commit)
+
+
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, model):
+    hub.publish(NAME, edit_config(model, model_type="gpt2"))
+    with pytest.raises(ModelError, match="'gpt2'"):
+        fetch(NAME, pin(NAME))
+    (model / "config.json").rename(model / "adapter_config.json")
+    hub.publish(NAME, model)
+    with pytest.raises(ModelError, match="LoRA adapter"):
+        fetch(NAME, pin(NAME))
+    assert not [request for request in hub.requests if request[1] == WEIGHTS]
