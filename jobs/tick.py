@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from batchmill.jobs import catalog, inbox, logs, presence, rejections, webhook
+from batchmill.jobs import catalog, files, inbox, logs, presence, rejections, webhook
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable, UnknownFormat
@@ -86,6 +86,7 @@ class Tick:
     def sweep(self) -> None:
         presence.sweep(self.client.store, self.client.settings.lease_seconds)
         rejections.sweep(self.client.store)
+        files.sweep(self.client.store)
 
     def _survey(self, listing: catalog.Listing, touched_at: float) -> Survey | None:
         """Of a job that has not ended. Anything else in the index is tidied away."""

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from batchmill.jobs.cli import fleet, manage, start, validate
+from batchmill.jobs.cli import fleet, manage, serve, start, validate
 from batchmill.jobs.errors import BatchmillError, UsageError
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ app.command()(manage.retry)
 app.command()(manage.delete)
 app.command()(fleet.worker)
 app.command()(fleet.tick)
+app.command()(serve.serve)
 
 
 def _show_version(wanted: bool) -> None:

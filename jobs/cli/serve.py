@@ -1,0 +1,106 @@
+"""The HTTP server's command."""
+
+import os
+import shlex
+from typing import Annotated
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.errors import UsageError
+from batchmill.jobs.launch import worker_command
+
+LOCAL_STORE = "batchmill-store"
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs BATCHMILL_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
+    ] = 8000,
+    with_worker: Annotated[
+        bool, typer.Option("--with-worker", help="Also run a worker, with the machine options.")
+    ] = False,
+    alias: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=MODEL",
+            help="Then any of ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES.",
+        ),
+    ] = None,
+    queue: Annotated[
+        str, typer.Option(metavar="NAME", help="The queue of batches whose alias names none.")
+    ] = "default",
+    max_file_mb: Annotated[
+        int,
+        typer.Option(
+            min=1, metavar="MB", envvar="BATCHMILL_MAX_FILE_MB", help="The largest upload."
+        ),
+    ] = 4096,
+    device: flags.Device = "auto",
+    backend: flags.Backend = flags.BackendName.auto,
+    threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = 1,
+    kv_cache_mb: flags.KvCacheMb = None,
+    max_batch_tokens: flags.MaxBatchTokens = None,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+    models: flags.Models = None,
+) -> None:
+    """Serve the OpenAI Files and Batches API, and the dashboard."""
+    from batchmill.jobs import logs
+    from batchmill.jobs.options import check_name
+    from batchmill.jobs.server import process
+    from batchmill.jobs.server.api.aliases import parse_aliases
+    from batchmill.jobs.server.api.submission import Submitter
+    from batchmill.jobs.server.app import create_app
+
+    api_key = _api_key(host)
+    machine = flags.machine(
+        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
+    )
+    if machine != flags.machine() and not with_worker:
+        raise UsageError("The machine options are for a worker: add --with-worker.")
+    if with_worker and not store and not os.environ.get("BATCHMILL_STORE"):
+        store = LOCAL_STORE
+    flags.export_settings(store=store, redis=redis, models=models)
+    client = Submitter()
+    client.queue = check_name(queue, "queue name")
+    client.aliases = parse_aliases(alias or _aliases_in_environment(), queue, client.settings)
+
+    listener = process.listen(host, port)
+    client.check()
+    logs.use_json()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    message = f"The dashboard is at {url}, and the API at {url}/v1."
+    logs.info("server_started", message, url=url, store=client.store.address)
+    for name, it in client.aliases.items():
+        if with_worker and it.queue != queue:
+            message = f"The alias {name!r} needs a worker of its own, for the queue {it.queue!r}."
+            logs.warning("queue_unserved", message)
+    app = create_app(client, api_key, max_file_mb << 20)
+    raise typer.Exit(
+        process.run(app, listener, worker_command(machine, queue) if with_worker else None)
+    )
+
+
+def _api_key(host: str) -> str | None:
+    from batchmill.jobs.server.guard import is_loopback
+    from batchmill.jobs.settings import Settings
+
+    secret = Settings.load().api_key
+    key = secret and secret.get_secret_value().strip()  # a mounted secret may end in a line break
+    if not key and not is_loopback(host):
+        raise UsageError(
+            f"Other machines could reach {host!r}: set BATCHMILL_API_KEY, or listen on 127.0.0.1."
+        )
+    return key or None
+
+
+def _aliases_in_environment() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("BATCHMILL_ALIASES", ""))
+    except ValueError as error:
+        raise UsageError(f"BATCHMILL_ALIASES: {error}.") from None

@@ -1,0 +1,1 @@
+"""`batchmill serve`: the OpenAI Files and Batches API, and the dashboard. It keeps no state."""

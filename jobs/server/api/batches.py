@@ -1,0 +1,112 @@
+"""OpenAI's Batches API. A batch is a job, whichever way it came in."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Annotated
+
+import anyio
+from fastapi import APIRouter, Header, Query, Request
+from starlette.requests import ClientDisconnect
+
+from batchmill.jobs import files
+from batchmill.jobs.inputs import InputError, InputFile
+from batchmill.jobs.inputs.streams import as_file, utf8_chunks
+from batchmill.jobs.server.api.files import load, no_such_file
+from batchmill.jobs.server.api.objects import ERROR_RESPONSES, Batch, NewBatch, Page
+from batchmill.jobs.server.errors import ApiError
+from batchmill.jobs.server.service import Served, Service
+
+MAX_LINES = 20_000_000
+_WINDOW = re.compile(r"([0-9]+)([hd])")
+_HOURS = range(24, 365 * 24 + 1)
+
+router = APIRouter(responses=ERROR_RESPONSES, tags=["Batches"])
+
+
+@router.post("/v1/batches")
+async def create_batch(
+    order: NewBatch,
+    request: Request,
+    service: Served,
+    idempotency_key: Annotated[str, Header()] = "",
+) -> Batch:
+    def go_on() -> None:
+        # A client that has timed out will ask again, and must not end up with two jobs.
+        if anyio.from_thread.run(request.is_disconnected):
+            raise ClientDisconnect
+
+    return await anyio.to_thread.run_sync(
+        _create, service, order, idempotency_key, go_on, limiter=service.intakes
+    )
+
+
+@router.get("/v1/batches")
+def list_batches(
+    service: Served, after: str = "", limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Page[Batch]:
+    return Page[Batch].of(map(Batch.of, service.client.jobs(after or None)), limit)
+
+
+@router.get("/v1/batches/{batch_id}")
+def retrieve_batch(batch_id: str, service: Served) -> Batch:
+    return Batch.of(service.client.status(batch_id))
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+def cancel_batch(batch_id: str, service: Served) -> Batch:
+    job = service.client.status(batch_id)
+    if job.status in ("completed", "failed", "expired"):
+        message = f"The batch has ended as '{job.status}', and cannot be cancelled."
+        raise ApiError(409, message, "batch_ended")
+    return Batch.of(service.client.cancel(batch_id))
+
+
+def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], None]) -> Batch:
+    client = service.client
+    window = _seconds(order.completion_window)
+    file = load(client.store, order.input_file_id, "input_file_id")
+    if file.purpose != "batch":
+        message = "This file holds a batch's results. Upload requests with the purpose 'batch'."
+        raise ApiError(400, message, "invalid_file", "input_file_id")
+    notes = {"input_file_id", "endpoint", "completion_window"}
+    origin = {"via": "api", **order.model_dump(include=notes)}
+    if order.output_expires_after:
+        origin[files.RESULTS_LIFETIME] = str(order.output_expires_after.seconds)
+    job_id = client.submit_upload(
+        InputFile(file.filename, lambda: as_file(_text(service, file, go_on))),
+        id=f"batch_{hashlib.sha256(key.encode()).hexdigest()[:24]}" if key else None,
+        window=window,
+        metadata=order.metadata or {},
+        origin=origin,
+    )
+    return Batch.of(client.status(job_id))
+
+
+def _seconds(window: str) -> int:
+    match = _WINDOW.fullmatch(window)
+    hours = int(match[1]) * (24 if match[2] == "d" else 1) if match else 0
+    if hours not in _HOURS:
+        message = "'completion_window' should be '24h', or longer, such as '72h' or '30d'."
+        raise ApiError(400, message, "invalid_value", "completion_window")
+    return hours * 3600
+
+
+def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iterator[bytes]:
+    """A file's text, within limits that compression does not get around."""
+    content = service.client.store.open(file.key)
+    if content is None:
+        raise no_such_file(file.id, "input_file_id")
+    size = lines = 0
+    with closing(content):
+        for chunk in utf8_chunks(content):
+            if not size and chunk.startswith(b"\x1f\x8b"):
+                raise InputError("it is compressed more than twice.")
+            size, lines = size + len(chunk), lines + chunk.count(b"\n")
+            if size > service.max_file_bytes:
+                raise InputError(f"it unpacks to more than {service.max_file_bytes:,} bytes.")
+            if lines > MAX_LINES:
+                raise InputError(f"it has more than {MAX_LINES:,} lines; split it.")
+            go_on()
+            yield chunk

@@ -1,0 +1,37 @@
+"""Puts the routes and the middleware together."""
+
+from importlib.metadata import version
+
+import anyio
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from batchmill.jobs.server import monitoring
+from batchmill.jobs.server.api import batches, files
+from batchmill.jobs.server.api.submission import Submitter
+from batchmill.jobs.server.dashboard import jobs, pages
+from batchmill.jobs.server.errors import respond
+from batchmill.jobs.server.guard import Guard
+from batchmill.jobs.server.service import Service
+
+_INTAKES_AT_ONCE = 4
+
+
+def create_app(client: Submitter, api_key: str | None, max_file_bytes: int) -> FastAPI:
+    app = FastAPI(
+        title="Batchmill",
+        version=version("batchmill"),
+        docs_url=None,  # FastAPI's viewers load their scripts from the internet
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: respond, RequestValidationError: respond},
+    )
+    app.state.service = Service(client, max_file_bytes, anyio.CapacityLimiter(_INTAKES_AT_ONCE))
+    registry = monitoring.new_registry(client)
+    for module in (files, batches, pages, jobs):
+        app.include_router(module.router)
+    app.include_router(monitoring.router(client, registry))
+    app.add_middleware(Guard, api_key, max_file_bytes)
+    app.add_middleware(monitoring.Meter, registry)
+    return app

@@ -1,0 +1,1 @@
+"""Read-only pages about the store, rendered on the server."""

@@ -1,0 +1,111 @@
+"""Finds a few of a job's records, without reading all of them."""
+
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from itertools import dropwhile
+from typing import NamedTuple
+
+import orjson
+
+from batchmill.jobs.client import Client
+from batchmill.jobs.job import ERRORS, OUTPUT, job_key
+from batchmill.jobs.leases import MissingPiece
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.records import Record
+from batchmill.jobs.store import Store
+
+PAGE_RECORDS = 25
+EXAMPLES = 3
+_SEARCH_SECONDS = 2.0
+_NEAR_BYTES = 256 << 10
+
+
+class Page(NamedTuple):
+    records: list[Record]
+    next_line: int | None  # where the next page starts
+
+
+def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[bytes, None, None]:
+    """The lines of one of a job's files, as far as it has come, from `line` or a little before."""
+    if not job.is_finished:
+        last = line - 1
+        try:
+            for number, failed, text in client._so_far(job.id)[1]:
+                if failed == (name == ERRORS) and number > last:
+                    last = number
+                    yield text
+        except MissingPiece:  # it has ended meanwhile, and its checkpoints are gone
+            job = client.status(job.id)
+            if not job.is_finished:
+                raise
+            rest = texts(client, job, name, last + 1)
+            yield from dropwhile(lambda text: orjson.loads(text)["line"] <= last, rest)
+        return
+    key = job_key(job.id, name)
+    start = _offset_before(client.store, key, job.files[name].bytes, line)
+    if stream := client.store.open(key, start):  # the Files API may have deleted it
+        with stream:
+            yield from stream
+
+
+def page(client: Client, job: Manifest, name: str, line: int, code: str | None = None) -> Page:
+    """A search for a rare `code` gives up after a while, and says where to go on from."""
+    found: list[Record] = []
+    deadline = None
+    with closing(texts(client, job, name, line)) as lines:
+        for record in map(orjson.loads, lines):
+            if record["line"] < line:
+                continue
+            deadline = deadline or time.monotonic() + _SEARCH_SECONDS
+            is_wanted = code is None or record["error"]["code"] == code
+            if (is_wanted and len(found) == PAGE_RECORDS) or time.monotonic() > deadline:
+                return Page(found, record["line"])
+            if is_wanted:
+                found.append(record)
+    return Page(found, None)
+
+
+def examples(client: Client, job: Manifest) -> Mapping[str, list[Record]]:
+    """The first failures of each code, or as many as a short search finds."""
+    found: dict[str, list[Record]] = {code: [] for code in job.error_counts}
+    wanted = {code: min(count, EXAMPLES) for code, count in job.error_counts.items()}
+    deadline = None
+    with closing(texts(client, job, ERRORS)) as lines:
+        while any(wanted.values()) and (text := next(lines, None)):
+            record = orjson.loads(text)
+            if wanted.get(code := record["error"]["code"]):
+                wanted[code] -= 1
+                found[code].append(record)
+            deadline = deadline or time.monotonic() + _SEARCH_SECONDS
+            if time.monotonic() > deadline:
+                break
+    return found
+
+
+def _has_file(store: Store, job: Manifest, name: str) -> bool:
+    if stream := store.open(job_key(job.id, name), max(job.files[name].bytes - 1, 0)):
+        stream.close()
+    return stream is not None
+
+
+def deleted_files(store: Store, job: Manifest) -> list[str]:
+    return [it for it in (OUTPUT, ERRORS) if job.is_finished and not _has_file(store, job, it)]
+
+
+def _offset_before(store: Store, key: str, size: int, line: int) -> int:
+    """Bisects a file that is in input order, for the start of a record not long before `line`."""
+    low, high = 0, size
+    while line > 1 and high - low > _NEAR_BYTES:
+        middle = (low + high) // 2
+        stream = store.open(key, middle)
+        if stream is None:
+            break
+        with stream:
+            start = middle + len(stream.readline())
+            text = stream.readline()
+        if text and orjson.loads(text)["line"] <= line:
+            low = start
+        else:
+            high = middle
+    return low

@@ -1,0 +1,126 @@
+"""A record beside the prompt that it answers, as text for a page."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import orjson
+
+from batchmill.jobs import catalog
+from batchmill.jobs.job import Job
+from batchmill.jobs.leases import read_shard
+from batchmill.jobs.ordering import sections
+from batchmill.jobs.records import Record, RecordError
+from batchmill.jobs.store import Store
+
+_SHOWN_CHARACTERS = 4000
+_SHOWN_PASSAGES = 12
+_READS_AT_ONCE = 8
+_RETRIES_FOLLOWED = 3
+
+
+class Passage(NamedTuple):
+    label: str
+    text: str
+    omitted: int  # characters beyond `text`
+
+    @classmethod
+    def of(cls, label: object, value: object) -> "Passage":
+        text = value if isinstance(value, str) else orjson.dumps(value).decode()
+        return cls(str(label), text[:_SHOWN_CHARACTERS], max(len(text) - _SHOWN_CHARACTERS, 0))
+
+
+class Exchange(NamedTuple):
+    line: int
+    custom_id: str | None
+    source: dict[str, Any] | None
+    prompt: list[Passage]  # none for a line that was refused at intake: its text is not kept
+    answers: list[Passage]  # labelled with their finish reasons
+    usage: dict[str, Any] | None
+    error: RecordError | None
+
+
+def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, Exchange]:
+    """By line."""
+    prompts = _prompts(store, job, {record["line"] for record in records})
+    return {it["line"]: _exchange(it, prompts.get(it["line"], [])) for it in records}
+
+
+def _exchange(record: Record, prompt: list[Passage]) -> Exchange:
+    body = record["response"]["body"] if record["response"] else {}
+    answers = [
+        Passage.of(it["finish_reason"], it["text"] if "text" in it else _said(it["message"]))
+        for it in body.get("choices", ())
+    ]
+    return Exchange(
+        line=record["line"],
+        custom_id=record["custom_id"],
+        source=record.get("source"),
+        prompt=_abridged(prompt),
+        answers=_abridged(answers),
+        usage=body.get("usage"),
+        error=record["error"],
+    )
+
+
+def _prompts(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:
+    """A retry holds only the requests that it ran again. The others are with its original."""
+    found = _search(store, job, lines)
+    for _ in range(_RETRIES_FOLLOWED):
+        original = catalog.find(store, job.origin.get("retry_of", ""))
+        if len(found) == len(lines) or not original or job.digest != f"retry of {original.token}":
+            break
+        job = original
+        found |= _search(store, job, lines - found.keys())
+    return found
+
+
+def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:
+    """Shards are sorted by prompt, so a line may be in any shard of its section."""
+    spans = [shards for _, shards in sections(job)]
+    sizes = (
+        section.settled_lines + sum(job.shards[shard].lines for shard in shards)
+        for section, shards in zip(job.sections, spans, strict=True)
+    )
+    ends = list(accumulate(sizes))
+    found: dict[int, list[Passage]] = {}
+    wanted, index = set(lines), len(spans)
+    while wanted and index > 0:
+        # Blank lines take a number but no room, so a line is in this section or an earlier one.
+        index = min(bisect_left(ends, max(wanted)), index - 1)
+        lowest = max(wanted) + 1
+        for start in range(0, len(spans[index]), _READS_AT_ONCE):
+            some = spans[index][start : start + _READS_AT_ONCE]
+            for shard in store.map(lambda it: read_shard(store, job, it), some):
+                for line in shard:
+                    lowest = min(lowest, line.number)
+                    if line.number in wanted:
+                        found[line.number] = _passages(orjson.loads(line.body))
+            if wanted <= found.keys():
+                break
+        wanted = {line for line in wanted - found.keys() if line < lowest}
+    return found
+
+
+def _passages(body: dict[str, Any]) -> list[Passage]:
+    if messages := body.get("messages"):
+        return [Passage.of(message.get("role"), _said(message)) for message in messages]
+    return [Passage.of("prompt", body.get("prompt"))]
+
+
+def _said(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    parts: Iterable[Any] = content if isinstance(content, list) else [content]
+    texts = [part.get("text") or "" if isinstance(part, dict) else str(part) for part in parts]
+    calls = [
+        orjson.dumps(call.get("function")).decode() for call in message.get("tool_calls") or ()
+    ]
+    return "\n".join(filter(None, [*texts, *calls]))
+
+
+def _abridged(passages: list[Passage]) -> list[Passage]:
+    if len(passages) <= _SHOWN_PASSAGES:
+        return passages
+    gap = Passage("…", f"{len(passages) - _SHOWN_PASSAGES + 1:,} more are not shown", 0)
+    return [passages[0], gap, *passages[2 - _SHOWN_PASSAGES :]]

@@ -1,0 +1,116 @@
+"""The pages of one job, and its downloads."""
+
+import heapq
+import io
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Annotated
+
+import orjson
+from fastapi import APIRouter, Query
+from starlette.responses import Response
+
+from batchmill.jobs.client import Client
+from batchmill.jobs.export import write_csv
+from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, job_key
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.records import RETRYABLE
+from batchmill.jobs.server.dashboard import browse
+from batchmill.jobs.server.dashboard.exchanges import exchanges
+from batchmill.jobs.server.dashboard.templates import html
+from batchmill.jobs.server.errors import ApiError
+from batchmill.jobs.server.progress import Progress
+from batchmill.jobs.server.service import Served
+from batchmill.jobs.server.streaming import Blocks, Download, blocks_of
+
+TABLE = "results.csv"
+_RECORDS_IN_A_BLOCK = 256
+
+router = APIRouter(include_in_schema=False)
+FirstLine = Annotated[int, Query(alias="from", ge=1)]
+
+
+@router.get("/jobs/{job_id}")
+def overview(job_id: str, service: Served, live: bool = True) -> Response:
+    client = service.client
+    progress = Progress.read(client, job_id)
+    job = progress.manifest
+    examples = browse.examples(client, job)
+    shown = exchanges(client.store, progress.job, list(chain(*examples.values())))
+    return html(
+        "job.html",
+        progress=progress,
+        job=job,
+        examples={code: [shown[it["line"]] for it in some] for code, some in examples.items()},
+        retryable=RETRYABLE,
+        deleted=browse.deleted_files(client.store, job),
+        workers=[] if job.is_finished else client.workers(),
+        live=None if job.is_finished else live,
+    )
+
+
+@router.get("/jobs/{job_id}/results")
+def results(job_id: str, service: Served, line: FirstLine = 1) -> Response:
+    return _records(service.client, job_id, OUTPUT, line, None)
+
+
+@router.get("/jobs/{job_id}/failures")
+def failures(job_id: str, service: Served, line: FirstLine = 1, code: str = "") -> Response:
+    return _records(service.client, job_id, ERRORS, line, code or None)
+
+
+@router.get("/jobs/{job_id}/files/{name}")
+def download(job_id: str, name: str, service: Served) -> Response:
+    """Before the job has ended: what is done so far."""
+    client = service.client
+    job = client.status(job_id)
+    filename = f"{job.id}_{name}" if job.is_finished else f"{job.id}_partial_{name}"
+    if name == TABLE and not browse.deleted_files(client.store, job):
+        return Download(_table(client, job), filename)
+    if name in (OUTPUT, ERRORS, MANIFEST) and job.is_finished:
+        if stream := client.store.open(job_key(job.id, name)):
+            size = None if name == MANIFEST else job.files[name].bytes
+            return Download(blocks_of(stream), filename, size)
+    elif name == MANIFEST:
+        return Download((it for it in [job.encode()]), filename)
+    elif name in (OUTPUT, ERRORS):
+        return Download((b"".join(it) for it in _some(browse.texts(client, job, name))), filename)
+    raise ApiError(404, f"The job {job.id!r} has no file {name[:100]!r}.", "not_found")
+
+
+def _records(client: Client, job_id: str, name: str, line: int, code: str | None) -> Response:
+    progress = Progress.read(client, job_id)
+    job = progress.manifest
+    page = browse.page(client, job, name, line, code)
+    return html(
+        "records.html",
+        progress=progress,
+        job=job,
+        tab="results" if name == OUTPUT else "failures",
+        exchanges=exchanges(client.store, progress.job, page.records).values(),
+        is_deleted=name in browse.deleted_files(client.store, job),
+        line=line,
+        next_line=page.next_line,
+        code=code,
+    )
+
+
+def _table(client: Client, job: Manifest) -> Blocks:
+    files = (browse.texts(client, job, name) for name in (OUTPUT, ERRORS))
+    records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
+    header = _as_csv([])
+    yield header
+    for some in _some(records):
+        yield _as_csv(some).removeprefix(header)
+
+
+def _as_csv(records: list[bytes]) -> bytes:
+    table = io.StringIO(newline="")
+    write_csv(records, (), table)
+    return table.getvalue().encode()
+
+
+def _some(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
+    rest = iter(texts)
+    while some := list(islice(rest, _RECORDS_IN_A_BLOCK)):
+        yield some

@@ -1,0 +1,67 @@
+"""The pages about the whole service."""
+
+from contextlib import suppress
+from itertools import islice
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from batchmill.jobs import catalog
+from batchmill.jobs.errors import JobNotFound
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.server.dashboard.templates import html, render
+from batchmill.jobs.server.progress import Progress, unfinished
+from batchmill.jobs.server.service import Served
+
+PAGE_ROWS = 25
+_REJECTIONS = 5
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+def jobs(service: Served, after: str = "", live: bool = True) -> Response:
+    """Unfinished jobs come first, however old they are."""
+    client = service.client
+
+    def with_speed(manifest: Manifest) -> Progress | None:
+        with suppress(JobNotFound):
+            return Progress(catalog.load(client.store, manifest.id), manifest)
+        return None
+
+    running = [] if after else unfinished(client)
+    shown = {it.job.id for it in running}
+    others = (job for job in client.jobs(after or None) if job.is_finished and job.id not in shown)
+    ended = list(islice(others, PAGE_ROWS + 1))
+    return html(
+        "jobs.html",
+        running=running,
+        ended=list(filter(None, client.store.map(with_speed, ended[:PAGE_ROWS]))),
+        after=after,
+        next=ended[PAGE_ROWS - 1].id if len(ended) > PAGE_ROWS else None,
+        workers=client.workers(),
+        rejections=[] if after else list(islice(client.rejections(), _REJECTIONS)),
+        live=None if after else live,
+    )
+
+
+@router.get("/workers")
+def workers(service: Served, live: bool = True) -> Response:
+    living = service.client.workers()
+    waiting = [it.manifest.queue for it in unfinished(service.client)]
+    unserved = sorted(set(waiting) - {worker.queue for worker in living})
+    return html("workers.html", workers=living, unserved=unserved, live=live)
+
+
+@router.get("/static/style.css")
+def style() -> Response:
+    return _asset("style.css", "text/css")
+
+
+@router.get("/static/icon.svg")
+def icon() -> Response:
+    return _asset("icon.svg.jinja", "image/svg+xml")
+
+
+def _asset(name: str, media_type: str) -> Response:
+    return Response(render(name), media_type=media_type, headers={"cache-control": "max-age=300"})

@@ -1,0 +1,68 @@
+"""Renders the pages in this folder. Every value is escaped."""
+
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette.responses import HTMLResponse
+
+_NOTHING = "\N{EN DASH}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return _NOTHING
+    if isinstance(value, int) or value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000 or unit == "GB":
+            break
+        count /= 1000
+    return f"{number(count)} {unit}"
+
+
+def duration(seconds: float | None) -> str:
+    """Its two largest units."""
+    if seconds is None:
+        return _NOTHING
+    minutes, seconds = divmod(max(round(seconds), 1), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "min"), (seconds, "s")]
+    first = next(index for index, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount:,} {unit}" for amount, unit in parts[first : first + 2] if amount)
+
+
+def distance(moment: float) -> str:
+    seconds = moment - time.time()
+    roughly = " ".join(duration(abs(seconds)).split()[:2])
+    return f"in {roughly}" if seconds > 1 else f"{roughly} ago"
+
+
+def utc(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+_pages = Environment(
+    loader=FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_pages.filters |= {it.__name__: it for it in (number, size, duration, distance, utc)}
+_pages.globals |= {"nothing": _NOTHING, "live": None}
+
+
+def render(name: str, /, **values: object) -> bytes:
+    return _pages.get_template(name).render(values).encode(errors="replace")
+
+
+def html(name: str, /, **values: object) -> HTMLResponse:
+    return HTMLResponse(render(name, **values))

@@ -1,0 +1,134 @@
+"""Health for probes, and metrics for Prometheus."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import anyio
+from fastapi import APIRouter
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from batchmill.jobs.client import Client
+from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.server.progress import unfinished
+
+_PROBE_SECONDS = 5
+_METHODS = ("GET", "HEAD", "POST", "DELETE")
+
+
+def new_registry(client: Client) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_StoreCollector(client))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+def router(client: Client, registry: CollectorRegistry) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    probing = anyio.CapacityLimiter(4)  # apart from the routes' threads, which an outage ties up
+
+    @routes.get("/healthz")
+    async def alive() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @routes.get("/health")
+    async def ready() -> Response:
+        states = {}
+        for name, probe in _probes(client).items():
+            states[name] = "unavailable"
+            with anyio.move_on_after(_PROBE_SECONDS), suppress(BatchmillError):
+                await anyio.to_thread.run_sync(probe, abandon_on_cancel=True, limiter=probing)
+                states[name] = "ok"
+        status = "unavailable" if "unavailable" in states.values() else "ok"
+        return JSONResponse({"status": status, **states}, 200 if status == "ok" else 503)
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return routes
+
+
+def _probes(client: Client) -> dict[str, Callable[[], object]]:
+    probes: dict[str, Callable[[], object]] = {"store": lambda: client.store.get("store.json")}
+    if client.queues:
+        probes["redis"] = client.queues.check
+    return probes
+
+
+class Meter:
+    """Counts requests by the pattern of their route, so that callers cannot invent labels."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        labels = ["method", "route"]
+        self._requests = Counter(
+            "batchmill_http_requests", "Requests answered.", [*labels, "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "batchmill_http_request_seconds",
+            "Time until the reply's first byte.",
+            labels,
+            buckets=(0.01, 0.05, 0.25, 1, 5, 30, 300),
+            registry=registry,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started_at = time.monotonic()
+
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                method = scope["method"] if scope["method"] in _METHODS else "other"
+                route = getattr(scope.get("route"), "path", "other")
+                self._requests.labels(method, route, message["status"]).inc()
+                self._seconds.labels(method, route).observe(time.monotonic() - started_at)
+            await send(message)
+
+        await self._app(scope, receive, count_and_send)
+
+
+class _StoreCollector(Collector):
+    """The state of the whole service, which every server reports alike."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def collect(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily("batchmill_up", "Whether a service answers.", labels=["service"])
+        for name, probe in _probes(self._client).items():
+            try:
+                probe()
+                if name == "store":
+                    yield from self._queues()
+                up.add_metric([name], 1)
+            except BatchmillError:
+                up.add_metric([name], 0)
+        yield up
+
+    def _queues(self) -> Iterator[Metric]:
+        jobs, lines = Tally[str](), Tally[str]()
+        for progress in unfinished(self._client):
+            jobs[progress.manifest.queue] += 1
+            lines[progress.manifest.queue] += progress.lines_left
+        workers = Tally(worker.queue for worker in self._client.workers())
+        for name, meaning, counts in (
+            ("active_jobs", "Jobs that have not ended.", jobs),
+            ("lines_left", "Their lines that have no record yet.", lines),
+            ("workers", "Living workers.", workers),
+        ):
+            family = GaugeMetricFamily(f"batchmill_{name}", meaning, labels=["queue"])
+            for queue in sorted({"default", *jobs, *workers}):
+                family.add_metric([queue], counts[queue])
+            yield family

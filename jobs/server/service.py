@@ -1,0 +1,24 @@
+"""What every route is handed."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from anyio import CapacityLimiter
+from fastapi import Depends, Request
+
+from batchmill.jobs.server.api.submission import Submitter
+
+
+@dataclass(frozen=True)
+class Service:
+    client: Submitter
+    max_file_bytes: int
+    intakes: CapacityLimiter  # each holds a section of its input in memory
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,37 @@
+"""Downloads, a block at a time."""
+
+import re
+from collections.abc import Generator
+from typing import BinaryIO
+from urllib.parse import quote
+
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+BLOCK_BYTES = 1 << 20
+Blocks = Generator[bytes, None, None]
+
+
+class Download(StreamingResponse):
+    """Never shown by a browser, whatever it holds."""
+
+    def __init__(self, blocks: Blocks, filename: str, size: int | None = None) -> None:
+        plain = re.sub(r"[^\w.-]", "_", filename, flags=re.ASCII)
+        names = f"filename=\"{plain}\"; filename*=UTF-8''{quote(filename, safe='')}"
+        headers = {"content-disposition": f"attachment; {names}"}
+        if size is not None:
+            headers["content-length"] = str(size)
+        super().__init__(blocks, headers=headers, media_type="application/octet-stream")
+        self._blocks = blocks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._blocks.close()  # frees the store's connection if the caller hung up
+
+
+def blocks_of(stream: BinaryIO) -> Blocks:
+    with stream:
+        while block := stream.read(BLOCK_BYTES):
+            yield block
