@@ -50,8 +50,9 @@ class TritonAttention:
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         spec, rows, sequences = self._spec, len(qkv), len(batch.block_tables)
+        batch = Batch(**{name: column.contiguous() for name, column in vars(batch).items()})
         tables = batch.block_tables
-        places = (batch.positions, batch.sequence_of_row, tables, rows, tables.stride(0))
+        places = (batch.positions, batch.sequence_of_row, tables, rows, tables.shape[1])
         output = cache.new_empty(rows, spec.heads * spec.head_dim)
         queries = self._rotate_and_store(qkv, output, cache, places)
         groups = self._find_groups(places)

@@ -17,6 +17,7 @@ from batchmill.kernels.interface import Projection
 from batchmill.kernels.weights import Encoding, Weight
 
 BAND_TILES = 8  # row tiles that run side by side, and so share weights through the L2 cache
+WIDEST_SPAN = 32  # so that a tile has a scale for each thread: Triton 3.6 loads fewer very slowly
 
 
 class _Matrices:
@@ -67,6 +68,7 @@ class _Matrices:
             inputs=stack.inputs,
             outputs=stack.outputs,
             width=self._width,
+            group_size=stack.group_size,
             codes_stride=stack.codes.stride(0),
             groups_stride=0 if stack.groups is None else stack.groups.stride(0),
             experts=matrices,
@@ -75,8 +77,7 @@ class _Matrices:
             accumulate=int(add_scale is not None),
             ENCODING=stack.encoding.value,
             BITS=stack.bits,
-            GROUP=stack.group_size,
-            SPAN=math.gcd(stack.group_size, tile.depth),
+            SPAN=math.gcd(stack.group_size, WIDEST_SPAN),
             GATED=self._gated,
             EXPERTS=0 if experts is None else triton.next_power_of_2(matrices),
             RAGGED=stack.inputs % tile.depth != 0,
@@ -113,7 +114,9 @@ class TritonLinear(_Matrices):
 class TritonGroupedLinear(_Matrices):
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         experts = experts.contiguous()
-        y = x.new_empty(experts.numel(), self._width, dtype=self._dtype)
+        # What goes into the residual stream may be beyond the range of float16.
+        wide = self._dtype == torch.float16 and not self._gated
+        y = x.new_empty(experts.numel(), self._width, dtype=torch.float32 if wide else self._dtype)
         orders = self._stack.orders
         choices = None if orders is None else experts.view(-1)
         self._multiply(prepare_rows(self._card, x, self._dtype, None, orders, choices), y, experts)

@@ -12,12 +12,12 @@ from batchmill.kernels.gpu.rows import silu_product
 from batchmill.kernels.gpu.unpacking import unpack_tile
 
 
-@triton.jit(do_not_specialize=["rows", "experts", "pairs_per_row", "accumulate"])
+@triton.jit(do_not_specialize=["rows", "group_size", "experts", "pairs_per_row", "accumulate"])
 def matmul_kernel(
     x, y, codes, groups, lookup, gains, bias, sorted_pairs, first_pairs,
-    rows, inputs, outputs, width, codes_stride, groups_stride, experts, pairs_per_row,
-    scale, accumulate,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    rows, inputs, outputs, width, group_size, codes_stride, groups_stride, experts,
+    pairs_per_row, scale, accumulate,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
     GATED: tl.constexpr, EXPERTS: tl.constexpr, RAGGED: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -33,12 +33,9 @@ def matmul_kernel(
         expert, first, end = 0, row_tile * ROWS, rows
     if first >= end:
         return
-    row = first + tl.arange(0, ROWS)
-    real = row < end
-    source = row
+    row, real = _rows(sorted_pairs, first, end, ROWS)
     if EXPERTS:
-        row = tl.load(sorted_pairs + row, mask=real, other=0)
-        source = row // pairs_per_row
+        row //= pairs_per_row
         codes += expert * codes_stride
         gains += expert * outputs
         if ENCODING != "float":
@@ -53,20 +50,21 @@ def matmul_kernel(
         n = (tl.program_id(1) * OUTPUTS + lane) % width
 
     column = tl.arange(0, DEPTH)
-    x += source.to(tl.int64)[None, :] * inputs + column[:, None]
+    x += row.to(tl.int64) * inputs + column[:, None]
     if ENCODING == "float":
         codes += n.to(tl.int64)[:, None] * inputs + column[None, :]
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    tl.assume(inputs > 0)  # a path round the loop makes ptxas serialize Hopper's multiplies
     for k in range(0, inputs, DEPTH):
         if RAGGED:
             inside = k + column < inputs
-            x_tile = tl.load(x + k, mask=real[None, :] & inside[:, None], other=0.0)
+            x_tile = tl.load(x + k, mask=real & inside[:, None], other=0.0)
         else:
-            x_tile = tl.load(x + k, mask=real[None, :], other=0.0)
+            x_tile = tl.load(x + k, mask=real, other=0.0)
         if ENCODING != "float":
             weights = unpack_tile(
-                codes, groups, lookup, outputs, inputs, n, tl.cast(k, tl.int32),
-                ENCODING, BITS, GROUP, SPAN, DEPTH, x_tile.dtype,
+                codes, groups, lookup, outputs, inputs, group_size, n, tl.cast(k, tl.int32),
+                ENCODING, BITS, SPAN, DEPTH, x_tile.dtype,
             )  # fmt: skip
         elif RAGGED:
             weights = tl.load(codes + k, mask=inside[None, :], other=0.0)
@@ -78,12 +76,32 @@ def matmul_kernel(
     if GATED:
         gate, up = total.reshape(OUTPUTS // 16, 2, 8, ROWS).permute(0, 2, 3, 1).split()
         total = silu_product(gate, up).reshape(OUTPUTS // 2, ROWS)
-    place = tl.program_id(1) * total.shape[0] + tl.arange(0, total.shape[0])
-    y += row.to(tl.int64)[None, :] * width + place[:, None]
+    if y.dtype.element_ty == tl.float32 and ROWS >= 128:  # at once, this would spill registers
+        early, late = total.reshape(total.shape[0], 2, ROWS // 2).permute(0, 2, 1).split()
+        _store(y, early, sorted_pairs, first, end, width, scale, accumulate)
+        _store(y, late, sorted_pairs, first + ROWS // 2, end, width, scale, accumulate)
+    else:
+        _store(y, total, sorted_pairs, first, end, width, scale, accumulate)
+
+
+@triton.jit
+def _rows(sorted_pairs, first, end, ROWS: tl.constexpr):
+    """The rows of y that a tile computes, and which of them are real."""
+    row = first + tl.arange(0, ROWS)
+    real = row < end
+    if sorted_pairs is not None:
+        row = tl.load(sorted_pairs + row, mask=real, other=0)
+    return row[None, :], real[None, :]
+
+
+@triton.jit
+def _store(y, total, sorted_pairs, first, end, width, scale, accumulate):
+    row, real = _rows(sorted_pairs, first, end, total.shape[1])
+    column = tl.program_id(1) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
+    y += row.to(tl.int64) * width + column
     if y.dtype.element_ty == tl.float32:
-        added = real[None, :] & (place < width * accumulate)[:, None]
-        total = total * scale + tl.load(y, mask=added, other=0.0)
-    tl.store(y, total, mask=real[None, :] & (place < width)[:, None])
+        total = total * scale + tl.load(y, mask=real & (column < width * accumulate), other=0.0)
+    tl.store(y, total, mask=real & (column < width))
 
 
 @triton.jit

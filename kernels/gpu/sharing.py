@@ -6,6 +6,7 @@ import triton.language as tl
 from batchmill.kernels.gpu.rotary import BLOCK_TOKENS
 
 COMPARED_AT_ONCE = tl.constexpr(64)
+ROUNDS = tl.constexpr(3)
 UNLIMITED = tl.constexpr(1 << 30)
 
 
@@ -42,15 +43,26 @@ def find_groups_kernel(
         blocks = tl.minimum(blocks, tl.min(tl.where(own != above, entry, UNLIMITED), 1))
     common = blocks * BLOCK_TOKENS // KEYS * KEYS
 
-    # All may share a short prefix, and some a long one. Join at the length that saves most reads.
-    saved = common * tl.sum((common[None, :] >= common[:, None]).to(tl.int32), 1)
-    least = tl.max(tl.where(saved == tl.max(saved, 0), common, 0), 0)
-    joined = (common >= least) & (common > 0)
-    leads = ~follows | (border & ~joined)
+    # All may share a short prefix, and some a long one. So join at the length that saves the most
+    # reads, then do the same among the rows that are left.
+    joined = tl.full((LANES,), 0, tl.int32)  # `common`, at the borders inside a group
+    shared, end = joined, joined
+    for _ in range(ROUNDS):
+        taken = tl.max(tl.where(lane[None, :] == lane[:, None] - 1, shared[None, :], 0), 1) + shared
+        free = tl.where(taken > 0, 0, common)
+        saved = free * tl.sum((free[None, :] >= free[:, None]).to(tl.int32), 1)
+        least = tl.max(tl.where(saved == tl.max(saved, 0), free, 0), 0)
+        joined += tl.where(free >= least, free, 0)
+        shared, end = _groups(row, ~follows | (border & (joined == 0)), joined)
+    tl.store(shared_tokens + row, shared, mask=inside)
+    tl.store(group_ends + row, end, mask=inside)
+
+
+@triton.jit
+def _groups(row, leads, joined):
     group = tl.cumsum(leads.to(tl.int32), 0)
     together = group[None, :] == group[:, None]
-    shared = tl.min(tl.where(together & joined[None, :], common[None, :], UNLIMITED), 1)
+    shared = tl.min(tl.where(together & (joined[None, :] > 0), joined[None, :], UNLIMITED), 1)
     shared = tl.where(shared == UNLIMITED, 0, shared)
     end = tl.max(tl.where(together, row[None, :] + 1, 0), 1)
-    tl.store(shared_tokens + row, shared, mask=inside)
-    tl.store(group_ends + row, tl.where(leads & (shared > 0), end, 0), mask=inside)
+    return shared, tl.where(leads & (shared > 0), end, 0)

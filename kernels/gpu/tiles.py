@@ -35,10 +35,10 @@ class Card(NamedTuple):
     dense: Tiles
     packed: Tiles
     fine_groups: Tiles = (MatmulTile(64, 32, 64, 4, 1),)  # their scales crowd out the pipeline
-    float32: Tiles = (MatmulTile(32, 32, 64, 8, 2),)
-    attention: AttentionTile = AttentionTile(64, 64, 4, 3)
-    wide_attention: AttentionTile = AttentionTile(64, 32, 4, 2)  # heads of over 128
-    float32_attention: AttentionTile = AttentionTile(16, 32, 8, 1)
+    float32: Tiles = (MatmulTile(16, 16, 64, 8, 4), MatmulTile(32, 64, 64, 8, 2))
+    attention: AttentionTile = AttentionTile(32, 64, 4, 5)
+    wide_attention: AttentionTile = AttentionTile(32, 32, 4, 3)  # heads of over 128
+    float32_attention: AttentionTile = AttentionTile(16, 16, 8, 1)
     buckets: tuple[int, ...] = (32, 64, 128, 256, 512, 2048)  # token counts round up to these
     rows: int = 1  # that one program takes, in kernels that work row by row
     columns: int = 4096  # that it takes at a time
@@ -59,8 +59,8 @@ SM_80 = Card(
     ),
     packed=(
         MatmulTile(64, 32, 128, 4, 4),
-        MatmulTile(64, 128, 64, 4, 3),
-        MatmulTile(128, 128, 64, 4, 3),
+        MatmulTile(128, 64, 64, 4, 4),
+        MatmulTile(128, 128, 64, 8, 3),
     ),
 )
 SM_89 = Card(
@@ -71,7 +71,7 @@ SM_89 = Card(
         MatmulTile(128, 128, 64, 4, 3),
     ),
     packed=SM_80.packed,
-    attention=AttentionTile(64, 32, 4, 3),
+    attention=AttentionTile(32, 64, 4, 3),
 )
 SM_90 = Card(
     busy_programs=96,
@@ -85,6 +85,7 @@ SM_90 = Card(
         MatmulTile(64, 128, 64, 4, 4),
         MatmulTile(128, 256, 64, 8, 4),
     ),
+    attention=AttentionTile(64, 64, 4, 5),
 )
 
 # The interpreter pays for each operation, whatever its size: it gets few, large programs.

@@ -13,13 +13,13 @@ PADDED_INPUTS = tl.constexpr(packing.PADDED_INPUTS)
 
 @triton.jit
 def unpack_tile(
-    codes, groups, lookup, outputs, inputs, n, k,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+    codes, groups, lookup, outputs, inputs, group_size, n, k,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
     DEPTH: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     """Rows `n` and columns k to k + DEPTH of a matrix, less their gains.
 
-    SPAN divides both DEPTH and GROUP, so that many columns in a row have one scale.
+    SPAN divides both DEPTH and `group_size`, so each run of SPAN columns has one scale.
     """
     if ENCODING == "e8p":
         twins = _lattice_twins(_load_words(codes, outputs, n, k, 2, DEPTH), lookup)
@@ -30,7 +30,7 @@ def unpack_tile(
     else:
         twins = _load_twins(codes, outputs, n, k, BITS, DEPTH)
 
-    group = (k + SPAN * tl.arange(0, DEPTH // SPAN)) // GROUP
+    group = (k + SPAN * tl.arange(0, DEPTH // SPAN)) // group_size
     scale, zero = _halves(tl.load(groups + (group[None, :] * outputs + n[:, None])), DTYPE)
     if ENCODING == "fp8":
         values = _widen_fp8(twins, DTYPE).reshape(n.shape[0], DEPTH // SPAN, SPAN)
@@ -42,30 +42,31 @@ def unpack_tile(
 
 @triton.jit
 def _load_words(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
-    """The chunks that hold columns k to k + DEPTH, as four words each."""
-    word = tl.arange(0, (DEPTH * BITS + 127) // 128 * 4)
+    """The chunks that hold columns k to k + DEPTH, as [rows, chunks, 4]."""
+    chunk = tl.arange(0, (DEPTH * BITS + 127) // 128)[:, None, None]
     codes += (k // (128 // BITS)).to(tl.int64) * outputs * 4
-    return tl.load(codes + (n[:, None] * 4 + (word // 4 * outputs * 4 + word % 4)[None, :]))
+    words = tl.load(codes + ((chunk * outputs + n[None, :, None]) * 4 + tl.arange(0, 4)))
+    return words.permute(1, 0, 2)
 
 
 @triton.jit
 def _load_twins(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
     words = _load_words(codes, outputs, n, k, BITS, DEPTH)
-    CHUNKS: tl.constexpr = words.shape[1] // 4
     if DEPTH * BITS < 128:  # the tile is only a part of its chunk
         words >>= k * BITS % 128 // 8
-    shifts = BITS * tl.arange(0, DEPTH // CHUNKS // 8)
-    fields = words.reshape(n.shape[0], CHUNKS, 1, 4) >> shifts[None, None, :, None]
+    shifts = BITS * tl.arange(0, DEPTH // words.shape[1] // 8)
+    # With a reshape for this new axis, Triton 3.6 sends the tile through shared memory.
+    fields = words[:, :, None, :] >> shifts[None, None, :, None]
     return fields.reshape(n.shape[0], DEPTH // 2) & ((1 << BITS) - 1) * 0x10001
 
 
 @triton.jit
 def _lattice_twins(words, lookup):
     """Codes of 4 * value + 15, from words of two E8P indices."""
-    index = tl.join(words, words >> 16).reshape(words.shape[0], 2 * words.shape[1])
+    index = tl.join(words, words >> 16).reshape(words.shape[0], 8 * words.shape[1])
     nibbles = tl.load(lookup + (index >> 8 & 255)) ^ tl.load(lookup + 256 + (index & 255))
     fields = nibbles[:, :, None] >> 4 * tl.arange(0, 4)[None, None, :]
-    return (fields.reshape(words.shape[0], 8 * words.shape[1]) & 0x000F000F) << 1
+    return (fields.reshape(index.shape[0], 4 * index.shape[1]) & 0x000F000F) << 1
 
 
 @triton.jit

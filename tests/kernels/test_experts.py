@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from batchmill.kernels.samples import random_weight
+from batchmill.kernels.weights import Weight
 from testkit.kernels import (
+    CPU,
     E8P,
     MAIN_FORMATS,
     assert_close,
@@ -40,6 +42,12 @@ def test_a_few_experts_may_get_all_the_tokens(backend, reference, generator, tok
     check(backend, reference, weights, False, torch.randn(tokens, 32, generator=generator), choices)
 
 
+def test_outputs_may_lie_beyond_the_range_of_float16(backend, reference, generator):
+    weights = [Weight.dense(1e3 * torch.randn(16, 32, generator=generator)) for _ in range(2)]
+    x = 1e3 * torch.randn(3, 32, generator=generator)
+    check(backend, reference, weights, False, x, random_choices(3, 2, 2, generator))
+
+
 @pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator, form):
     weights = [random_weight(form, 32, 72, generator) for _ in range(3)]
@@ -51,6 +59,18 @@ def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator
     assert together[1::2].isfinite().all()
     for rows in ([59], [31, 5, 17]):
         assert_same_bits(kernel(x[rows], choices[rows]), together[rows].flatten(0, 1))
+
+
+@pytest.mark.parametrize("form", [MAIN_FORMATS[0], integer(4, 64)], ids=str)
+def test_each_branch_gives_a_pair_the_same_bits(backend, generator, form):
+    outputs, inputs = (32, 64) if backend.device == CPU else (4096, 512)  # a GPU's large tiles
+    weights = [random_weight(form, outputs, inputs, generator) for _ in range(3)]
+    kernel, most = backend.grouped_linear(weights, True), max(backend.branch_rows)
+    x = torch.randn(most, inputs, generator=generator).to(backend.device)
+    choices = random_choices(most, 3, 2, generator).to(backend.device)
+    alone = kernel(x[:1], choices[:1])
+    for rows in backend.branch_rows:
+        assert_same_bits(kernel(x[:rows], choices[:rows])[:2], alone)
 
 
 @pytest.mark.parametrize(

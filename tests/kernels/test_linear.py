@@ -10,6 +10,7 @@ from batchmill.kernels.reference.linear import dequantize
 from batchmill.kernels.samples import random_weight
 from batchmill.kernels.weights import Encoding, Weight, pack_bits
 from testkit.kernels import (
+    CPU,
     FORMATS,
     MAIN_FORMATS,
     assert_close,
@@ -130,3 +131,20 @@ def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, form):
     for count in (1, 3, 41):
         rows = torch.randperm(135, generator=generator)[:count]
         assert_same_bits(linear(x[rows]), together[rows])
+
+
+@main_formats
+def test_each_branch_gives_a_row_the_same_bits(backend, generator, form):
+    outputs, inputs = (32, 64) if backend.device == CPU else (4096, 1024)  # a GPU's large tiles
+    linear = backend.linear(Projection(random_weight(form, outputs, inputs, generator)))
+    x = torch.randn(max(backend.branch_rows), inputs, generator=generator).to(backend.device)
+
+    def run(rows):
+        residual = torch.ones(rows, outputs, device=backend.device)
+        linear.add_to(residual, x[-rows:], 0.22)
+        return linear(x[-rows:])[-1], residual[-1]
+
+    alone = run(1)
+    for rows in backend.branch_rows:
+        for found, expected in zip(run(rows), alone, strict=True):
+            assert_same_bits(found, expected)

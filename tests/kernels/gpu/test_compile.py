@@ -1,0 +1,61 @@
+"""The kernels compile for each card, into machine code that fits it. No GPU is needed.
+
+The launches are recorded on meta tensors, which also shows that none reads a tensor on the host.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from testkit.needs import ROOT
+from testkit.offline_gpu import DTYPES, SHARED_MEMORY
+
+MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
+LARGE_TENSORS = {
+    "matmul_kernel": {"x", "y", "codes"},
+    "_attend_kernel": {"cache", "queries", "output", "sums"},
+    "rotate_kernel": {"cache", "qkv", "queries"},
+    "best_kernel": {"logits"},
+    "score_kernel": {"logits"},
+    "draw_kernel": {"logits"},
+}
+
+
+def compile_for(capability, extent):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), *sys.path])
+    }
+    environment.pop("TRITON_INTERPRET", None)
+    command = [sys.executable, "-P", "-m", "testkit.offline_gpu", str(capability), extent]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def faults(report):
+    name, given = report["name"], report["arguments"]
+    operands = {"matmul_kernel": given.get("x"), "_attend_kernel": given.get("queries")}.get(name)
+    instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
+    expected = [instruction] if operands in ("*bf16", "*fp16") else []
+    promises = {
+        "tensor cores for 16 bits, and only then": report["tensor_core"] == expected,
+        "loads ahead": report["pipelined"] or not expected or given.get("SPAN", 16) < 16,
+        "fits shared memory": report["shared_bytes"] <= SHARED_MEMORY[report["capability"]],
+        "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
+        "no atomics": not report["atomics"],
+        "no TF32": not report["tf32"],
+        "64-bit offsets": LARGE_TENSORS.get(name, set()) <= set(report["wide_pointers"]),
+    }
+    return [f"{promise}: {report}" for promise, kept in promises.items() if not kept]
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "extent", ["sample", *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES)]
+)
+def test_kernels_compile_for_the_card(capability, extent):
+    reports = compile_for(capability, extent)
+    assert {report["name"] for report in reports} > set(LARGE_TENSORS)
+    assert [fault for report in reports for fault in faults(report)] == []
