@@ -6,7 +6,6 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 
 FOLDERS = ["kernels", "worker", "jobs"]
-NATIVE = Path("kernels/cpu/native")
 
 # No fused or regrouped arithmetic beyond what the source spells out: answers must repeat.
 FLAGS = "-std=gnu11 -O3 -g0 -fno-wrapv -ffp-contract=off -fno-math-errno -fvisibility=hidden"
@@ -23,8 +22,8 @@ if platform.machine() == "x86_64":
 def kernels_for(isa: str) -> Extension:
     return Extension(
         f"batchmill.kernels.cpu._{isa}",
-        sources=sorted(map(str, NATIVE.glob("*.c"))),
-        depends=sorted(map(str, NATIVE.glob("*.h"))),
+        sources=["kernels/cpu/build.c"],
+        depends=sorted(map(str, Path("kernels/cpu/native").glob("*.[ch]"))),
         define_macros=[("MODULE", f"_{isa}"), ("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=f"{FLAGS} {ISA_FLAGS[isa]} -pthread".split(),
         extra_link_args=["-pthread"],

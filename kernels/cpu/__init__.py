@@ -40,7 +40,7 @@ def load_kernels() -> tuple[str, ModuleType]:
 class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
-    branch_rows: tuple[int, ...] = (1, 2, 3, 4, 5, 13)  # each height of a tile, and several tiles
+    branch_rows: tuple[int, ...] = (1, 2, 3, 4, 5, 13, 197)  # each tile height; tiles; bands
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import torch
 
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.select import choose_device, make_backend
+from testkit.emulation import emulated_backend
 from testkit.kernels import CPU
 
 
@@ -21,14 +22,19 @@ def _case(name, dtype, isa=None):
     return pytest.param((name, getattr(torch, dtype), isa), id=label)
 
 
+EMULATED = "avx512emulated"
 DTYPES = ["float32", "float16", "bfloat16"]
 FAST = [
     *(_case("triton", dtype) for dtype in DTYPES[: 3 if torch.cuda.is_available() else 2]),
     *(_case("cpu", dtype, isa) for isa in _instruction_sets() for dtype in DTYPES),
 ]
+if _instruction_sets()[-1:] in (["avx2"], ["avx512"]):
+    FAST += [_case("cpu", dtype, EMULATED) for dtype in ("float32", "bfloat16")]
 
 
 def _make(monkeypatch, name, dtype, isa):
+    if isa == EMULATED:
+        return emulated_backend(dtype)
     if isa:
         monkeypatch.setenv("BATCHMILL_CPU_ISA", isa)
     made = make_backend(name, CPU if name == "cpu" else choose_device("auto"), dtype)

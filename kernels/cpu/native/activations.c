@@ -60,12 +60,18 @@ typedef word Headers[2][4];
  *
  * Each run gets the finest step that allows. Its multiple of the unit is the 16-bit factor that
  * widens its sum. A row's multiples add up to under 2^16, so its total fits in 32 bits. */
-static Grid choose_grid(const Matrix *m, float row_length) {
+static Grid choose_grid(const Matrix *m, const float *x, float row_length) {
     float rounding = 2.01f; /* adds up to sqrt(RUN) / 2 to a length */
     float limit = INT16_MAX / sqrtf(m->longest_runs[splits_runs(m)]) - rounding;
     float runs = 2.0f * swept_inputs(m) / m->span;
-    float all_steps = MAX(sqrtf(2) / 127, 1 / limit) * sqrtf(runs) * row_length; /* at most */
-    return (Grid){all_steps / (65000 - runs), limit};
+    floats even = {0}, odd = {0};
+    for (int k = 0; k < m->padded_inputs; k += 2 * LANES)
+        even += magnitude(load(x + k)), odd += magnitude(load(x + k + LANES));
+    /* Two bounds on the sum of the runs' lengths. The second is tight when a few inputs are huge. */
+    float lengths = fminf(sqrtf(runs) * row_length, sum_of_lanes(even + odd));
+    lengths = fmaxf(lengths, 2 * row_length); /* so that no multiple reaches 2^15 */
+    float step_per_length = MAX(sqrtf(2) / 127, 1 / limit);
+    return (Grid){step_per_length * lengths / (65000 - runs), limit};
 }
 
 INLINE void store_shorts(word to[4], eight values) {
@@ -103,7 +109,7 @@ INLINE void starting_sums(ByRun run_sums, int span, Headers starts) {
 #else
 
 /* VNNI adds in 32 bits, where a span's runs meet, so they share one step. It is a float. */
-static Grid choose_grid(const Matrix *m, float row_length) { return (Grid){.unit = 1}; }
+static Grid choose_grid(const Matrix *m, const float *x, float row_length) { return (Grid){1}; }
 
 INLINE eight over_span(bool sum, eight x, int span) {
     x = combine(sum, x, _mm256_shuffle_ps(x, x, 0xb1));
@@ -174,7 +180,7 @@ static float pack_bytes(const Matrix *m, float *x, word *row) {
         for (int k = 0; k < m->inputs; k++) x[k] = size > 0 ? x[k] / size : 0;
         squares = fmaxf(sum_of_squares(x, m->padded_inputs), 1);
     }
-    Grid grid = choose_grid(m, sqrtf(squares));
+    Grid grid = choose_grid(m, x, sqrtf(squares));
     if (m->span == BUNDLE) pack_spans(BUNDLE, m->padded_inputs, grid, x, row);
     else pack_spans(OTHER_SPAN, m->padded_inputs, grid, x, row);
     return size * grid.unit;

@@ -28,8 +28,9 @@ typedef struct {
 
 /* The rows from `first_row` up to `end_row` at the span that starts with token `start`. */
 typedef struct {
-    int start, first_row, end_row;
+    int start, first_row, end_row, blocks;
     const word *pages[SPAN_BLOCKS];
+    const word *ahead[SPAN_BLOCKS]; /* for each page, a later one to fetch while it is read */
 } Visit;
 
 /* A tile's scores, then its odds; and the sums of values that those weigh. */
@@ -42,17 +43,17 @@ typedef word Sums[TILE_ROWS][MAX_HEAD_DIM];
 /* Adds `lines` of a strip, each times one word of every row. Fetches as much from `ahead`. */
 INLINE void add_lines(int rows, bool narrow, words sums[][2], const word *strip, int lines,
                       const word *factors, size_t row_stride, const word *ahead) {
-    _Pragma("GCC unroll 2") for (int line = 0; line < lines; line++, strip += STRIP) {
+    ptrdiff_t line = 0;
+    do {
+        const word *at = strip + line * STRIP;
         UNROLLED for (int i = 0; i < STRIP; i += CACHE_LINE / sizeof(word))
             __builtin_prefetch(ahead + line * STRIP + i, 0, 2);
-        words both[2] = {load_words(strip), load_words(strip + LANES)};
-        KEEP_IN_REGISTER(both[0]);
-        KEEP_IN_REGISTER(both[1]);
+        words both[2] = {load_words(at), load_words(at + LANES)};
         FOR_EACH_SUM(rows) {
             words factor = splat_word(factors[r * row_stride + line]);
             sums[r][v] = (narrow ? dot_shorts : dot_floats)(sums[r][v], both[v], factor);
         }
-    }
+    } while (++line < lines);
 }
 
 INLINE void score_tile(int rows, bool narrow, const Attention *a, const Query *queries,
@@ -60,13 +61,15 @@ INLINE void score_tile(int rows, bool narrow, const Attention *a, const Query *q
     int lines = padded_dim(a) >> narrow;
     for (int token = 0; token < tokens; token += STRIP) {
         const word *page = visit->pages[token / BLOCK_TOKENS];
-        const word *strip = page + token % BLOCK_TOKENS * lines;
+        const word *ahead = visit->ahead[token / BLOCK_TOKENS];
+        int strip = token % BLOCK_TOKENS * lines;
         const float *scales = key_scales(a, page) + token % BLOCK_TOKENS;
-        __builtin_prefetch(scales), __builtin_prefetch(scales + BLOCK_TOKENS);
+        __builtin_prefetch(key_scales(a, ahead) + token % BLOCK_TOKENS, 0, 2);
+        __builtin_prefetch(value_scales(a, ahead) + token % BLOCK_TOKENS, 0, 2);
         words sums[TILE_ROWS][2];
         FOR_EACH_SUM(rows) sums[r][v] = (words){0};
-        add_lines(rows, narrow, sums, strip, lines, queries->encoded, sizeof(Query) / sizeof(word),
-                  strip + half_page(a));
+        add_lines(rows, narrow, sums, page + strip, lines, queries->encoded,
+                  sizeof(Query) / sizeof(word), ahead + strip);
         FOR_EACH_SUM(rows) {
             floats score = (floats)sums[r][v];
             if (narrow) score = to_floats(sums[r][v]) * load(scales + v * LANES);
@@ -76,18 +79,19 @@ INLINE void score_tile(int rows, bool narrow, const Attention *a, const Query *q
 }
 
 /* Adds the values from token `first` up to `end` to `totals`, which start at 0 with token 0. */
-INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *visit,
-                       const Visit *next, int first, int end, const word *odds, word *totals) {
+INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *visit, int first,
+                       int end, const word *odds, word *totals) {
     const int block_lines = BLOCK_TOKENS >> narrow, end_line = (end + narrow) >> narrow;
     for (int d = 0; d < padded_dim(a); d += STRIP) {
         words sums[TILE_ROWS][2];
         FOR_EACH_SUM(rows)
         sums[r][v] = first ? load_words(totals + r * MAX_HEAD_DIM + d + v * LANES) : (words){0};
         for (int line = first >> narrow, lines; line < end_line; line += lines) {
-            int block = line / block_lines, offset = d * block_lines + line % block_lines * STRIP;
+            int block = line / block_lines;
+            int offset = half_page(a) + d * block_lines + line % block_lines * STRIP;
             lines = MIN(end_line, (block + 1) * block_lines) - line;
-            add_lines(rows, narrow, sums, visit->pages[block] + half_page(a) + offset, lines,
-                      odds + line, SPAN, next->pages[block] + offset);
+            add_lines(rows, narrow, sums, visit->pages[block] + offset, lines, odds + line, SPAN,
+                      visit->ahead[block] + offset);
         }
         FOR_EACH_SUM(rows) store_words(totals + r * MAX_HEAD_DIM + d + v * LANES, sums[r][v]);
     }
@@ -139,7 +143,7 @@ INLINE Update weigh_scores(bool narrow, bool masked, const Attention *a, Query *
 }
 
 INLINE void visit_with_tile(bool narrow, const Attention *a, Query *queries, int rows,
-                            const Visit *visit, const Visit *next) {
+                            const Visit *visit) {
     ALIGNED Odds odds;
     ALIGNED Sums sums;
     Update updates[TILE_ROWS];
@@ -157,10 +161,10 @@ INLINE void visit_with_tile(bool narrow, const Attention *a, Query *queries, int
     }
     /* An integer times 0 is 0, but a float that a query must not see could be NaN. */
     int together = narrow ? most : fewest;
-    WITH_CONSTANT_ROWS(weigh_tile, rows, narrow, a, visit, next, 0, together, odds[0], sums[0])
+    WITH_CONSTANT_ROWS(weigh_tile, rows, narrow, a, visit, 0, together, odds[0], sums[0])
     for (int r = 0; r < rows; r++) {
         if (seen[r] > together)
-            weigh_tile(1, narrow, a, visit, next, together, seen[r], odds[r], sums[r]);
+            weigh_tile(1, narrow, a, visit, together, seen[r], odds[r], sums[r]);
         for (int d = 0; d < padded_dim(a); d += LANES) {
             floats added = (floats)load_words(&sums[r][d]);
             if (narrow) added = to_floats((words)added) * updates[r].scale;
@@ -201,14 +205,23 @@ static bool advance(const Attention *a, const Crew *crew, Visit *visit) {
     int end = row + 1, last = a->positions[row];
     for (; end < crew->end_row && sees(a, end, start) && share_span(a, row, end, start); end++)
         last = MAX(last, a->positions[end]);
-    *visit = (Visit){.start = start, .first_row = row, .end_row = end};
-    for (int block = 0; block < SPAN_BLOCKS; block++) {
-        int token = start + block * BLOCK_TOKENS;
-        visit->pages[block] = token > last
-                                  ? visit->pages[block - 1]
-                                  : page_of(a, blocks_of(a, row)[token / BLOCK_TOKENS], crew->kv_head);
-    }
+    *visit = (Visit){start, row, end, MIN((last - start) / BLOCK_TOKENS + 1, SPAN_BLOCKS)};
+    const int32_t *blocks = blocks_of(a, row) + start / BLOCK_TOKENS;
+    for (int i = 0; i < visit->blocks; i++) visit->pages[i] = page_of(a, blocks[i], crew->kv_head);
     return true;
+}
+
+/* Goes through a crew's pages a span's worth ahead of it. */
+typedef struct {
+    Visit visit;
+    int block;
+} Scout;
+
+/* At the end it stays on the last page. */
+static const word *next_page(const Attention *a, const Crew *crew, Scout *scout) {
+    if (scout->block + 1 < scout->visit.blocks) scout->block++;
+    else if (advance(a, crew, &scout->visit)) scout->block = 0;
+    return scout->visit.pages[scout->block];
 }
 
 static void attend_crew(const Attention *a, Crew crew, Query *queries) {
@@ -225,15 +238,16 @@ static void attend_crew(const Attention *a, Crew crew, Query *queries) {
         crew.last_position = MAX(crew.last_position, query->position);
     }
 
-    Visit next = {.end_row = crew.first_row};
-    for (bool more = advance(a, &crew, &next); more;) {
-        Visit visit = next;
-        more = advance(a, &crew, &next);
+    Visit visit = {.end_row = crew.first_row};
+    Scout scout = {visit};
+    for (int i = 0; i < SPAN_BLOCKS; i++) next_page(a, &crew, &scout);
+    while (advance(a, &crew, &visit)) {
+        for (int i = 0; i < visit.blocks; i++) visit.ahead[i] = next_page(a, &crew, &scout);
         int end = (visit.end_row - crew.first_row) * group;
         for (int i = (visit.first_row - crew.first_row) * group; i < end; i += TILE_ROWS) {
             int rows = MIN(end - i, TILE_ROWS);
-            if (a->narrow) visit_with_tile(true, a, queries + i, rows, &visit, &next);
-            else visit_with_tile(false, a, queries + i, rows, &visit, &next);
+            if (a->narrow) visit_with_tile(true, a, queries + i, rows, &visit);
+            else visit_with_tile(false, a, queries + i, rows, &visit);
         }
     }
 

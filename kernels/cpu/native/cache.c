@@ -51,11 +51,15 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     return a->narrow ? narrow_head(a, encoded, sqrtf(sum_of_squares(turned, a->head_dim))) : 1;
 }
 
+static int key_offset(const Attention *a, int slot) {
+    return slot / STRIP * (padded_dim(a) >> a->narrow) * STRIP + slot % STRIP;
+}
+
 static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
     ALIGNED word key[MAX_HEAD_DIM];
     key_scales(a, page)[slot] = encode_head(a, row, a->heads + kv_head, key);
     int lines = padded_dim(a) >> a->narrow;
-    word *lane = page + slot / STRIP * lines * STRIP + slot % STRIP;
+    word *lane = page + key_offset(a, slot);
     for (int line = 0; line < lines; line++) lane[line * STRIP] = key[line];
 }
 
@@ -75,10 +79,22 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     }
 }
 
+/* A key lies across many cache lines. Asked for together, they arrive together. */
+static void fetch_slot(const Attention *a, int row) {
+    int position = a->positions[row], lines = padded_dim(a) >> a->narrow;
+    for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
+        const word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
+        const word *lane = page + key_offset(a, position % BLOCK_TOKENS);
+        for (int line = 0; line < lines; line++) __builtin_prefetch(lane + line * STRIP, 1);
+    }
+}
+
 static void store_task(const void *argument, int first, int end, int thread) {
     const Attention *a = argument;
     for (int row = first; row < end; row++) {
         int position = a->positions[row];
+        if (row + 1 < end && a->sequence_of_row[row + 1] != a->sequence_of_row[row])
+            fetch_slot(a, row + 1);
         for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
             word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
             store_key(a, row, kv_head, page, position % BLOCK_TOKENS);

@@ -27,8 +27,14 @@ typedef __m256i native_ints;
 #define LANES 4
 #endif
 
+#ifdef EMULATED /* the tests' build for a processor without AVX-512; it need only compile quickly */
+#define INLINE static
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 #define CACHE_LINE 64
 #define ALIGNED _Alignas(CACHE_LINE)
 #define LOG2_E 1.44269504088896341f
@@ -102,43 +108,34 @@ INLINE words multiply_shorts(words a, words b) {
 
 #endif
 
-/* Left to itself, a compiler regroups chains of sums and runs out of registers. */
+/* Dot products within each lane, added to `sum`. They name their instructions, because left to
+ * itself GCC regroups and copies a tile's sums until it runs out of registers. */
 #if defined(INTRINSIC) && !defined(EMULATED)
-#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
-#else
-#define KEEP_IN_REGISTER(x) (void)(x)
-#endif
-
-/* Dot products within each lane, added to `sum`. */
-
-#if defined(INTRINSIC) && !defined(EMULATED) /* by name, or GCC copies the sum before each */
-#define ACCUMULATE(instruction, intrinsic, Sum, Factor)                                            \
+#define ACCUMULATE(instruction, a, b, otherwise)                                                   \
     __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
-#define ACCUMULATE(instruction, intrinsic, Sum, Factor)                                            \
-    sum = (words)intrinsic((Sum)sum, (Factor)a, (Factor)b)
+#define ACCUMULATE(instruction, a, b, otherwise) sum = (words)(otherwise)
 #endif
 
-INLINE floats add_product(floats sum, floats a, floats b) { return multiply_add(a, b, sum); }
-
 INLINE words dot_floats(words sum, words a, words b) {
-    ACCUMULATE("vfmadd231ps", add_product, floats, floats);
+    ACCUMULATE("vfmadd231ps", a, b, multiply_add((floats)a, (floats)b, (floats)sum));
     return sum;
 }
 
 INLINE words dot_shorts(words sum, words a, words b) {
 #if ISA_AVX512
-    ACCUMULATE("vpdpwssd", _mm512_dpwssd_epi32, __m512i, __m512i);
+    ACCUMULATE("vpdpwssd", a, b, _mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b));
+#elif ISA_AVX2
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(multiply_shorts(a, b)));
 #else
     sum += multiply_shorts(a, b);
-    KEEP_IN_REGISTER(sum);
 #endif
     return sum;
 }
 
 #if ISA_BF16
 INLINE words dot_bfloats(words sum, words a, words b) {
-    ACCUMULATE("vdpbf16ps", _mm512_dpbf16_ps, __m512, __m512bh);
+    ACCUMULATE("vdpbf16ps", a, b, _mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b));
     return sum;
 }
 #endif
@@ -147,10 +144,9 @@ INLINE words dot_bfloats(words sum, words a, words b) {
 /* Unsigned bytes `a` times signed ones `b`. AVX2 keeps two 16-bit sums a lane, which wrap around. */
 INLINE words dot_bytes(words sum, words a, words b) {
 #if ISA_AVX512
-    ACCUMULATE("vpdpbusd", _mm512_dpbusd_epi32, __m512i, __m512i);
+    ACCUMULATE("vpdpbusd", a, b, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b));
 #else
-    sum = (words)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)a, (__m256i)b));
-    KEEP_IN_REGISTER(sum);
+    __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(_mm256_maddubs_epi16((__m256i)a, (__m256i)b)));
 #endif
     return sum;
 }

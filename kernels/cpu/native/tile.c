@@ -2,12 +2,6 @@
 
 #include "activations.h"
 
-#if LANES == 16 /* a line is long enough to hide a loop */
-#define SPAN_UNROLLED _Pragma("GCC unroll 2")
-#else
-#define SPAN_UNROLLED UNROLLED
-#endif
-
 INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
 #ifdef INTRINSIC
     if (arithmetic == BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
@@ -21,10 +15,7 @@ INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activati
 INLINE void add_line(int rows, Arithmetic arithmetic, Totals sums, const word *weights,
                      const word *activations) {
     words line[PANEL_VECTORS];
-    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-        line[v] = load_words(weights + v * LANES);
-        KEEP_IN_REGISTER(line[v]);
-    }
+    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) line[v] = load_words(weights + v * LANES);
     FOR_EACH_TOTAL(rows) sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
 }
 
@@ -33,9 +24,11 @@ INLINE void float_tile(int rows, Arithmetic arithmetic, const Piece *piece, Tota
     const word *activations = piece->activations;
     Totals sums;
     FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
-    while (weights < end)
-        UNROLLED for (int j = 0; j < 4; j++, weights += PANEL, activations += TILE_ROWS)
-            add_line(rows, arithmetic, sums, weights, activations);
+    do {
+        add_line(rows, arithmetic, sums, weights, activations);
+        add_line(rows, arithmetic, sums, weights + PANEL, activations + TILE_ROWS);
+        activations += 2 * TILE_ROWS;
+    } while ((weights += 2 * PANEL) < end);
     FOR_EACH_TOTAL(rows) totals[r][v] = sums[r][v];
 }
 
@@ -59,7 +52,7 @@ INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Tota
         activations += SPAN_HEADER_WORDS * TILE_ROWS;
         Totals sums;
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
-        SPAN_UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL, activations += TILE_ROWS)
+        UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL, activations += TILE_ROWS)
             add_line(rows, BYTE_PRODUCTS, sums, weights, activations);
 
         __asm__("" ::: "memory"); /* the totals have no registers; a second copy would not help */

@@ -1,0 +1,122 @@
+"""What only the C kernels promise: checked arguments, any thread count, and no integer overflow."""
+
+import pytest
+import torch
+
+from batchmill.kernels.interface import AttentionSpec, Batch, Projection, UnusableDevice
+from batchmill.kernels.quantize import quantize
+from batchmill.kernels.reference.linear import dequantize
+from batchmill.kernels.weights import Encoding, Weight
+from testkit.kernels import assert_same_bits
+
+cpu = pytest.importorskip("batchmill.kernels.cpu", reason="the C kernels are not built")
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.fixture
+def native():
+    return cpu.CpuBackend(torch.bfloat16)
+
+
+def test_the_variable_sets_the_highest_instruction_set(monkeypatch):
+    for isa in cpu.supported_isas():
+        monkeypatch.setenv("BATCHMILL_CPU_ISA", isa)
+        assert cpu.CpuBackend(torch.float32).isa == isa
+    monkeypatch.setenv("BATCHMILL_CPU_ISA", "avx512bf16")
+    assert cpu.CpuBackend(torch.float32).isa == cpu.supported_isas()[-1]
+    monkeypatch.setenv("BATCHMILL_CPU_ISA", "sse9")
+    with pytest.raises(UnusableDevice, match="sse9"):
+        cpu.CpuBackend(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("x", "complaint"),
+    [
+        (torch.zeros(2, 63), "width 63, not 64"),
+        (torch.zeros(64), "1 dimensions"),
+        (torch.zeros(2, 64, dtype=torch.float16), "must hold aligned 'f'"),
+        (torch.zeros(64, 2).T, "contiguous"),
+    ],
+)
+def test_a_product_refuses_a_wrong_input(native, x, complaint):
+    linear = native.linear(Projection(Weight.dense(torch.ones(8, 64))))
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        linear(x)
+
+
+def test_a_product_refuses_a_residual_of_other_rows(native):
+    linear = native.linear(Projection(Weight.dense(torch.ones(8, 64))))
+    with pytest.raises(ValueError, match="do not match"):
+        linear.add_to(torch.zeros(4, 8), torch.zeros(2, 64))
+
+
+@pytest.mark.parametrize("outside", [-1, 2])
+def test_ids_outside_their_tables_are_refused(native, outside):
+    experts = native.grouped_linear([Weight.dense(torch.ones(8, 64))] * 2, gated=False)
+    with pytest.raises(ValueError, match="no such expert"):
+        experts(torch.zeros(1, 64), int32([[outside]]))
+    with pytest.raises(ValueError, match="target has no logit"):
+        native.sampler(2).score(torch.zeros(1, 2), int32([outside]), 0)
+    codes = torch.zeros(1, 2, dtype=torch.uint8)
+    reordered = Weight(Encoding.INT, 8, 2, codes, torch.ones(1, 1), order=int32([0, outside]))
+    with pytest.raises(ValueError, match="input that is not there"):
+        native.linear(Projection(reordered))
+
+
+def test_more_tokens_than_logits_are_refused(native):
+    with pytest.raises(ValueError, match="more tokens than logits"):
+        native.sampler(9).best(torch.zeros(1, 8))
+
+
+@pytest.mark.parametrize(
+    ("position", "sequence", "table", "complaint"),
+    [
+        (40, 0, [0, 2], "outside the cache"),
+        (40, 0, [-1, 1], "outside the cache"),
+        (40, 0, [0], "beyond its block table"),
+        (50, 0, [0, 1], "beyond the rotary table"),
+        (40, 1, [0, 1], "names no sequence"),
+    ],
+)
+def test_attention_refuses_places_that_are_not_there(native, position, sequence, table, complaint):
+    attention = native.attention(AttentionSpec(2, 1, 8, 1.0, torch.ones(50, 8)))
+    batch = Batch(int32([position]), int32([sequence]), int32([0, 1]), int32([table]))
+    with pytest.raises(ValueError, match=complaint):
+        attention(torch.zeros(1, 32), batch, attention.new_cache(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_any_number_of_threads_gives_the_same_bits(dtype, generator):
+    weight = quantize(torch.randn(160, 1100, generator=generator), "int8")
+    x = torch.randn(400, 1100, generator=generator)
+    spec = AttentionSpec(3, 1, 32, 0.01, torch.randn(400, 32, generator=generator))
+    batch = Batch(int32(range(400)), int32([0] * 400), int32([0, 400]), int32([list(range(13))]))
+
+    def run(threads):
+        backend = cpu.CpuBackend(dtype, threads)
+        attention = backend.attention(spec)
+        return attention(backend.linear(Projection(weight))(x), batch, attention.new_cache(13))
+
+    alone = run(1)
+    for threads in 2, 7, 3:
+        assert_same_bits(run(threads), alone)
+
+
+@pytest.mark.parametrize("inputs", [32, 1056, 28672])
+@pytest.mark.parametrize("largest", [50, 57, 127])
+def test_integer_sums_hold_when_inputs_line_up_with_weights(backend, generator, inputs, largest):
+    """Row n of x is row n of W, so no sum could be larger. Then the same with one input far out."""
+    if backend.name != "cpu":
+        pytest.skip("only the C kernels add integers")
+    signs = torch.randint(2, (6, inputs), generator=generator) * 2 - 1
+    signs[0], signs[1] = 1, -1
+    codes = (128 + largest * signs).to(torch.uint8)
+    weight = Weight(Encoding.INT, 8, inputs, codes, torch.ones(6, 1), zeros=128)
+    spiked = signs.float()
+    spiked[:, 0] *= 1e6
+    x = torch.cat([signs.float(), -signs.float(), spiked])
+    found, expected = backend.linear(Projection(weight))(x), x @ dequantize(weight).T
+    assert ((found - expected).abs().amax(1) / expected.abs().amax(1)).max() < 0.03
