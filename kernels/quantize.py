@@ -1,5 +1,7 @@
 """Quantizing a float matrix at load. It needs no data, and gives the same codes every time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,7 +18,8 @@ _INT8_RUN_LENGTH = 200.0
 _INT4_GROUP = 32
 _INT4_CLIPPINGS = (1.03, 0.98, 0.93, 0.88)  # shares of a group's range that the codes may cover
 
-_SLAB_WEIGHTS = 1 << 17  # worked on at once: they stay in the cache, and add nothing to the peak
+# Weights worked on at once: on a CPU they stay in the cache, and a GPU needs few launches.
+_SLAB_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 25}
 _TINY = 1e-30
 
 
@@ -25,12 +28,21 @@ def quantize(matrix: Tensor, scheme: str) -> Weight:
     if scheme not in SCHEMES:
         raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
     inputs = matrix.shape[1]
-    slabs = (slab.float() for slab in matrix.split(max(1, _SLAB_WEIGHTS // inputs)))
     if scheme == "int8":
-        codes, scales = map(torch.cat, zip(*map(_to_int8, slabs), strict=True))
+        codes, scales = _by_slabs(_to_int8, matrix)
         return Weight(Encoding.INT, 8, inputs, codes, scales, zeros=128)
-    codes, scales, zeros = map(torch.cat, zip(*map(_to_int4, slabs), strict=True))
+    codes, scales, zeros = _by_slabs(_to_int4, matrix)
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _INT4_GROUP)
+
+
+def _by_slabs(convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor) -> list[Tensor]:
+    results = [row.new_empty(len(matrix), row.shape[1]) for row in convert(matrix[:1].float())]
+    slab_rows = max(1, _SLAB_WEIGHTS[matrix.device.type] // matrix.shape[1])
+    for first in range(0, len(matrix), slab_rows):
+        rows = slice(first, first + slab_rows)
+        for result, part in zip(results, convert(matrix[rows].float()), strict=True):
+            result[rows] = part
+    return results
 
 
 def _in_groups(rows: Tensor, size: int) -> Tensor:

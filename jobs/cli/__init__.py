@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from batchmill.jobs.cli import fleet, manage, serve, start, validate
+from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, serve, start, validate
 from batchmill.jobs.errors import BatchmillError, UsageError
 
 app = typer.Typer(
@@ -30,6 +30,12 @@ app.command()(manage.retry)
 app.command()(manage.delete)
 app.command()(fleet.worker)
 app.command()(fleet.tick)
+app.command()(doctor.doctor)
+app.command("eval")(evaluate.evaluate)
+app.command()(evaluate.report)
+app.command()(evaluate.compare)
+app.add_typer(schedule.app, name="schedule")
+app.command("lm-eval", context_settings=evaluate.PASS_ALL, add_help_option=False)(evaluate.harness)
 app.command()(serve.serve)
 
 

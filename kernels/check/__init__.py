@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -23,12 +24,13 @@ from batchmill.kernels.interface import (
     Sampler,
 )
 from batchmill.kernels.reference import ReferenceBackend
+from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.kernels.weights import Encoding, Weight
 
-# In the units of `trials.distance`, where a kernel that returns zeros scores 4.
-_FLOAT32_TOLERANCE = 0.001
-_HALF_TOLERANCE = 0.05
-_INT8_TOLERANCE = 0.16
+# In the units of `trials.distance`, where a kernel that returns zeros scores 1.
+_FLOAT32_TOLERANCE = 0.0002
+_HALF_TOLERANCE = 0.025
+_INT8_TOLERANCE = 0.06
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,10 @@ class CheckedBackend:
         self.isa = backend.isa
         self.branch_rows = backend.branch_rows
         self.verdicts: dict[str, Verdict] = {}
+        self.seconds = 0.0  # spent on checks
         self._backend = backend
-        self._reference = ReferenceBackend(backend.device, backend.dtype)
+        self._standard = ReferenceBackend(backend.device, torch.float32)
+        self._fallback = ReferenceBackend(backend.device, backend.dtype)
 
     @property
     def fallbacks(self) -> list[str]:
@@ -107,13 +111,15 @@ class CheckedBackend:
         if isinstance(self._backend, ReferenceBackend):
             return self._backend
         if kernel not in self.verdicts:
+            began = time.monotonic()
             try:
-                verdict = Verdict(kernel, trial(Trial(self._backend, self._reference)), tolerance)
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
+                verdict = Verdict(kernel, trial(Trial(self._backend, self._standard)), tolerance)
             except Exception as error:  # such as a kernel that this GPU cannot compile
+                if is_out_of_memory(error):
+                    raise
                 verdict = Verdict(kernel, math.inf, tolerance, f"{type(error).__name__}: {error}")
             self.verdicts[kernel] = verdict
+            self.seconds += time.monotonic() - began
             if not verdict.passed:
                 log.warning(
                     "The %s kernel '%s' FAILED its check (%s). The slow reference replaces it.",
@@ -121,7 +127,7 @@ class CheckedBackend:
                     kernel,
                     verdict.exception or f"error {verdict.error:.3g}, tolerance {tolerance}",
                 )
-        return self._backend if self.verdicts[kernel].passed else self._reference
+        return self._backend if self.verdicts[kernel].passed else self._fallback
 
 
 def _describe(weight: Weight) -> str:

@@ -25,7 +25,7 @@ from batchmill.kernels.weights import Weight
 
 _ROW_PERIOD = 13
 _OUTPUT_PERIOD = 37
-_CPU_OUTPUTS = 256  # a CPU's kernels take the same branches for any more
+_CPU_OUTPUTS = 256  # on a CPU the width matters only past the last whole panel of 64
 _EXPERTS, _SLOTS = 3, 2
 
 # The steps of the attention trial, as (blocks, first position, rows) of each sequence: a prefill;
@@ -65,7 +65,7 @@ class Trial:
         halves = 1 + gated
         width = like.outputs // halves
         if self.backend.device.type == "cpu":
-            width = min(width, _CPU_OUTPUTS + width % (_CPU_OUTPUTS // 4))
+            width = _CPU_OUTPUTS + width % 64
         small = random_weight(like.format, halves * _OUTPUT_PERIOD, like.inputs, self.generator)
         pattern = torch.arange(width) % _OUTPUT_PERIOD
         rows = torch.cat([pattern + half * _OUTPUT_PERIOD for half in range(halves)])
@@ -79,13 +79,11 @@ class Trial:
 
 
 def distance(got: Tensor, expected: Tensor) -> float:
-    """The worst element's relative error, or four times the whole's, if that is more."""
+    """The largest error over the largest value, or the same for their norms, if that is more."""
     if got.shape != expected.shape or not got.isfinite().all():
         return math.inf
-    errors, expected = (got.float() - expected).abs(), expected.float()
-    typical = expected.square().mean().sqrt().clamp(min=1e-6)
-    worst = (errors / (typical + expected.abs())).max()
-    return max(float(worst), float(4 * errors.square().mean().sqrt() / typical))
+    errors, sizes = (got.float() - expected).abs(), expected.abs().clamp(min=1e-6)
+    return max(float(errors.max() / sizes.max()), float(errors.norm() / sizes.norm()))
 
 
 def linear(like: Projection, trial: Trial) -> float:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from batchmill.kernels.interface import BLOCK_TOKENS, NO_TOKEN
+from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
 from batchmill.worker.engine.grammar import Grammars
-from batchmill.worker.engine.memory import is_out_of_memory
 from batchmill.worker.engine.request import (
     Completion,
     FinishReason,

@@ -13,10 +13,10 @@ from threading import Thread
 
 from torch import Tensor
 
+from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.forward import ForwardPass
 from batchmill.worker.engine.group import Group, open_store
 from batchmill.worker.engine.layout import Layout
-from batchmill.worker.engine.memory import is_out_of_memory
 from batchmill.worker.engine.messages import Follow, Load, Loaded
 from batchmill.worker.supervision.child import EngineProcess, Exited
 

@@ -1,7 +1,4 @@
-"""How much memory is left for the KV cache, and how running out of it shows."""
-
-import errno
-import re
+"""How much memory is left for the KV cache."""
 
 import torch
 
@@ -18,17 +15,6 @@ MB = 1 << 20
 _CPU_CACHE_TOKENS = 65536  # a larger batch would be no faster on a CPU
 _PEAK_MARGIN = 1.25  # for the graphs' own memory, and for gaps between allocations
 _GPU_RESERVE = 512 * MB  # for kernels that load later, and for the driver
-
-# torch's CPU allocator, the CUDA driver and Triton all raise a plain RuntimeError.
-_SHORTAGE = re.compile(r"out of memory|can't allocate memory|not enough memory|std::bad_alloc")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
 
 
 def room_for_cache(model: Model, machine: Machine, step_tokens: int) -> int:

@@ -15,11 +15,11 @@ import torch
 
 from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.select import make_backend
+from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.followers import mirror
 from batchmill.worker.engine.group import reach_store
 from batchmill.worker.engine.link import ForwardLogs, Link
-from batchmill.worker.engine.memory import is_out_of_memory
 from batchmill.worker.engine.messages import Add, Cancel, Follow, Load, Loaded, Progress
 from batchmill.worker.engine.share import BackendFactory, Share, group_for
 from batchmill.worker.engine.startup import start_engine

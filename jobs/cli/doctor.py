@@ -1,0 +1,88 @@
+"""The command that checks the device, the kernels and the services."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.errors import BatchmillError
+
+_EXAMINATION = (sys.executable, "-P", "-m", "batchmill.worker.examination")
+
+
+def doctor(
+    model: flags.Model = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = "auto",
+    backend: flags.Backend = flags.BackendName.auto,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Check the device, the kernels (all kinds, or those of --model) and the services."""
+    from batchmill.jobs.options import JobOptions
+
+    JobOptions.check(quantize=quantize, dtype=dtype)
+    machine = flags.machine(device, backend)
+    findings = _examine({"machine": machine, "model": model, "quantize": quantize, "dtype": dtype})
+    findings["services"] = _try_services(store, redis)
+    checks = [*findings["kernels"], *findings["services"]]
+    findings["ok"] = findings["problem"] is None and all(c["ok"] is not False for c in checks)
+    print(json.dumps(findings, indent=2) if as_json else "\n".join(_in_words(findings)))
+    raise typer.Exit(0 if findings["ok"] else 1)
+
+
+def _examine(order: dict[str, Any]) -> dict[str, Any]:
+    ended = subprocess.run([*_EXAMINATION, json.dumps(order)], stdout=subprocess.PIPE, check=False)
+    nothing: dict[str, Any] = {"problem": None, "kernels": []}
+    if ended.returncode:
+        return nothing | {"problem": f"The kernels' check crashed with status {ended.returncode}."}
+    return nothing | dict(json.loads(ended.stdout.splitlines()[-1]))
+
+
+def _try_services(store: str | None, redis: str | None) -> list[dict[str, Any]]:
+    from batchmill.jobs.documents import check_store
+    from batchmill.jobs.queue import Queues
+    from batchmill.jobs.settings import Settings
+    from batchmill.jobs.store import open_store
+
+    settings = Settings.load(store=store, redis=redis)
+    return [
+        _try("store", settings.store, lambda address: check_store(open_store(address))),
+        _try("redis", settings.redis, lambda url: Queues(url).check()),
+    ]
+
+
+def _try(name: str, address: str | None, check: Callable[[str], None]) -> dict[str, Any]:
+    if address is None:
+        return {"name": name, "ok": None, "detail": f"not set (BATCHMILL_{name.upper()})"}
+    try:
+        check(address)
+    except BatchmillError as error:
+        return {"name": name, "ok": False, "detail": f"FAILED: {error}"}
+    return {"name": name, "ok": True, "detail": "ok"}
+
+
+def _in_words(findings: dict[str, Any]) -> list[str]:
+    lines = [f"{service['name']:9}{service['detail']}" for service in findings["services"]]
+    if findings["problem"]:
+        return [*lines, f"engine   FAILED: {findings['problem']}"]
+    lines += [
+        "device   {device}; {cores} cores and {free_memory_mb:,} MB free".format(**findings),
+        f"kernels  {' '.join(filter(None, (findings[k] for k in ('backend', 'isa', 'dtype'))))}",
+        "",
+    ]
+    if not findings["kernels"]:
+        return [*lines, "The slow reference kernels are in use; there is nothing to compare."]
+    width = max(len(row["kernel"]) for row in findings["kernels"])
+    lines.append(f"{'kernel':{width}}  {'error':>8}  {'tolerance':>9}  result")
+    for row in findings["kernels"]:
+        error = "-" if row["error"] is None else f"{row['error']:.1e}"
+        result = "ok" if row["ok"] else f"FAILED: {row['exception'] or 'wrong results'}"
+        lines.append(f"{row['kernel']:{width}}  {error:>8}  {row['tolerance']:>9}  {result}")
+    return lines
