@@ -70,10 +70,9 @@ class _Common(FormatFields):
     HARMLESS = frozenset(
         {"user", "metadata", "store", "stream_options", "service_tier", "safety_identifier"}
         | {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-        | {"request_id", "priority", "cache_salt", "guided_decoding_backend"}
+        | {"stream", "request_id", "priority", "cache_salt", "guided_decoding_backend"}
     )
     NEUTRAL = {  # noqa: RUF012
-        "stream": (False,),
         "use_beam_search": (False,),
         "early_stopping": (False,),
         "length_penalty": (1,),

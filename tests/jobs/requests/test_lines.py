@@ -99,7 +99,7 @@ def test_ids_become_text(given, id_):
         (CHAT | {"tools": [{"type": "web_search"}]}, UNSUPPORTED, "tools", "web_search"),
         (CHAT | {"echo": True}, UNSUPPORTED, "echo", COMPLETIONS_URL),
         (TEXT | {"tools": TOOLS}, UNSUPPORTED, "tools", CHAT_URL),
-        (TEXT | {"stream": True}, UNSUPPORTED, "stream", "not supported"),
+        (TEXT | {"use_beam_search": True}, UNSUPPORTED, "use_beam_search", "not supported"),
         (TEXT | {"suffix": "end"}, UNSUPPORTED, "suffix", "not supported"),
         (TEXT | {"best_of": 3}, UNSUPPORTED, "best_of", "'n'"),
         (TEXT | {"mirostat": 1}, UNSUPPORTED, "mirostat", "version 1"),
@@ -143,7 +143,7 @@ def test_null_means_absent_inside_messages_too():
 
 
 def test_fields_that_change_nothing_are_accepted():
-    extra = {"user": "u", "metadata": {"a": "b"}, "store": True, "stream": False, "best_of": None}
+    extra = {"user": "u", "metadata": {"a": "b"}, "store": True, "stream": True, "best_of": None}
     extra |= {"stream_options": {"include_usage": True}, "modalities": ["text"], "echo": False}
     assert parsed(CHAT | extra) == parsed(CHAT)
 
