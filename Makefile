@@ -1,0 +1,74 @@
+# Each target installs what it needs: Python packages into .venv, other programs into .tools.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+OLDEST ?= .tools/oldest-triton
+
+BIN := .venv/bin
+PIP := $(BIN)/pip --disable-pip-version-check --quiet
+BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
+PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
+
+.PHONY: test-oldest-triton
+.PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
+
+install: .venv/.installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(PACKAGE) | $(BIN)/pip
+	$(PIP) install '$(TORCH)' --editable .
+	touch $@
+
+.venv/.developing: $(PACKAGE) | $(BIN)/pip
+	$(PIP) install '$(TORCH)' --editable '.[dev]'
+	touch .venv/.installed $@
+
+tools:
+	infra/install-tools.sh '$(CURDIR)/.tools'
+
+# Exit status 3 means that some lines failed. One in the example is meant to.
+demo: install
+	$(BIN)/batchmill run examples/requests.jsonl --out out/demo \
+		--model $(DEMO_MODEL) --quantize int8 || [ $$? = 3 ]
+	@$(BIN)/python examples/show_results.py out/demo
+
+test: .venv/.developing tools
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+up: install tools
+	$(BIN)/python -P infra/up.py $(ARGS)
+
+soak: .venv/.developing tools
+	SOAK_FAULTS=200 $(BIN)/pytest tests/faults/test_soak.py -s
+
+# For a GPU host as it is: this one installs nothing.
+gpu-check:
+	$(PYTHON) tests/gpu_check/check.py $(CHECK)
+
+# The Triton kernels on the oldest release supported, whose interpreter needs an older NumPy.
+test-oldest-triton:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install \
+		'$(TORCH)' triton==3.6.0 'numpy<2.4' pytest
+	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-deps --editable .
+	$(OLDEST)/bin/pytest tests/kernels -k 'triton or test_card_tiles or test_sharing or test_compile'
+
+bench: .venv/.developing
+	$(BENCHMARK)/speed.py $(BENCH)
+
+bench-costs: .venv/.developing tools
+	$(BENCHMARK)/costs.py $(BENCH)
+
+bench-accuracy: .venv/.developing
+	$(BENCHMARK)/accuracy.py $(BENCH)
+
+bench-jobs: .venv/.developing tools
+	$(BENCHMARK)/job_layer.py $(BENCH)
