@@ -69,6 +69,7 @@ class Fields:
         """A list, for which a single item may stand."""
         value = self.values[key] if key in self else []
         items = value if isinstance(value, list) else [value]
+        items = [int(i) if isinstance(i, float) and i.is_integer() else i for i in items]
         if any(type(item) is not kind for item in items):
             raise self.invalid(key, f"a list of {kind.__name__}")
         return items

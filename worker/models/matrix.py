@@ -39,9 +39,19 @@ def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
     )
 
 
-def take_codes(codes: Tensor, bits: int, columns: slice | Tensor) -> Tensor:
-    values = unpack_bits(codes, bits, codes.shape[1] * 8 // bits)
-    return pack_bits(values[:, columns], bits)
+def take_codes(codes: Tensor, bits: int, columns: Tensor) -> Tensor:
+    """Some columns of packed codes, packed again."""
+    per_byte = 8 // bits
+    if 8 % bits or len(columns) % per_byte:
+        return pack_bits(unpack_bits(codes, bits, codes.shape[1] * 8 // bits)[:, columns], bits)
+    # No code straddles two bytes, so they can move without being unpacked, which is far quicker.
+    result = codes.new_zeros(len(codes), len(columns) // per_byte)
+    for field, sources in enumerate(columns.view(-1, per_byte).T):
+        moved = codes.gather(1, (sources // per_byte).expand(result.shape))
+        moved >>= (sources % per_byte * bits).to(torch.uint8)
+        moved &= (1 << bits) - 1
+        result.add_(moved, alpha=1 << field * bits)
+    return result
 
 
 def take_groups(table: Tensor, group_size: int, columns: range) -> tuple[Tensor, int]:

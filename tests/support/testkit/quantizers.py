@@ -215,6 +215,8 @@ FORMATS = {
     "gptq-one-group": _gptq(4, -1, g_idx=False),
     "gptq-partial-group": _gptq(4, 40, sym=False, g_idx=False),
     "gptq-act-order": _gptq(4, sym=False, order="shared"),
+    "gptq-2-act-order": _gptq(2, order="shared"),
+    "gptq-8-act-order": _gptq(8, order="shared"),
     "gptq-own-orders": _gptq(3, 24, order="own"),
     "gptq-overrides": (_gptq(4, dynamic=_OVERRIDES)[0], _overridden),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),

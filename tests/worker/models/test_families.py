@@ -134,7 +134,7 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
 
 def test_end_of_sequence_ids_come_from_the_generation_config_first(tmp_path):
     generation = tiny_model(tmp_path, eos_token_id=5) / "generation_config.json"
-    generation.write_text('{"eos_token_id": [0, 7]}')
+    generation.write_text('{"eos_token_id": [0, 7.0]}')
     assert read_config(tmp_path).eos_token_ids == {0, 7}
     generation.unlink()
     assert read_config(tmp_path).eos_token_ids == {5}

@@ -145,11 +145,11 @@ class Groups:
         the inputs; `scales` and `zeros` with a column for each of the layer's groups."""
         wanted = self._module.columns
         order = None if self._order is None else self._order[span(wanted)]
-        first = wanted.start - self.columns.start
         if order is not None:
             codes = take_codes(codes, bits, order)
         elif wanted != self.columns or len(wanted) % 32:
-            codes = take_codes(codes, bits, slice(first, first + len(wanted)))
+            run = torch.arange(wanted.start, wanted.stop, device=codes.device)
+            codes = take_codes(codes, bits, run - self.columns.start)
         scales, size = take_groups(scales, self._size, wanted)
         if isinstance(zeros, Tensor):
             least, most = map(int, zeros.aminmax())
