@@ -7,7 +7,7 @@ import select
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -41,32 +41,23 @@ def worker_command(
 class LocalRunner:
     """A runner on a private folder store within `out`. Its engine starts at once."""
 
-    def __init__(
-        self, out: Path, machine: Mapping[str, Any], command: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, out: Path, machine: Mapping[str, Any]) -> None:
         self.out = out
         self.machine = machine
         self.store = out.absolute() / STATE_FOLDER
         self._lock = self._take_lock()
-        order = json.dumps({"machine": machine, "store": str(self.store)})
-        self._process = subprocess.Popen(
-            [*(command or LOCAL_RUNNER), order],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,  # carries nothing: it closes when the runner ends
-            pass_fds=[self._lock],
-        )
+        self._process = self._spawn()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """If the runner is at work, it checkpoints first."""
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-        self._process.wait()
-        self._process.stdout.close()
+        self._reap()
         os.close(self._lock)
+
+    def restart(self) -> None:
+        self._reap()
+        self._process = self._spawn()
 
     def begin(self, queue: str) -> None:
         assert self._process.stdin
@@ -82,6 +73,23 @@ class LocalRunner:
                 return self._process.wait()
             sys.stderr.write(noise.decode(errors="replace"))
         return self._process.poll()
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        order = json.dumps({"machine": self.machine, "store": str(self.store)})
+        return subprocess.Popen(
+            [*LOCAL_RUNNER, order],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,  # carries nothing: it closes when the runner ends
+            pass_fds=[self._lock],
+        )
+
+    def _reap(self) -> None:
+        """If the runner is at work, it checkpoints first."""
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.wait()
+        self._process.stdout.close()
 
     def _take_lock(self) -> int:
         try:

@@ -27,6 +27,7 @@ from batchmill.jobs.store import Store, open_store
 
 _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
+_MAX_FRUITLESS_RESTARTS = 15
 
 
 def run_job(
@@ -56,11 +57,21 @@ def _finish(
     on_progress: Callable[[Manifest], None],
 ) -> Manifest:
     job = ledger.job
-    runner.begin(job.options.queue)
-    status = None
-    while status is None:
-        on_progress(current_manifest(ledger.survey(), job.read_state(store)))
-        status = runner.wait(_PROGRESS_SECONDS)
+    fruitless, recorded = 0, -1
+    while True:
+        runner.begin(job.options.queue)
+        status = None
+        while status is None:
+            on_progress(current_manifest(ledger.survey(), job.read_state(store)))
+            status = runner.wait(_PROGRESS_SECONDS)
+        if status >= 0:
+            break
+        # A signal killed it. If a request did that, the next runners will narrow down on it.
+        before, recorded = recorded, ledger.survey().tally.lines
+        fruitless = 0 if recorded > before else fruitless + 1
+        if fruitless > _MAX_FRUITLESS_RESTARTS:
+            break
+        runner.restart()
     if manifest := final_manifest(store, job.id):
         return manifest
     survey = ledger.survey()

@@ -1,6 +1,7 @@
 """What a submitter may choose about a job."""
 
 import datetime
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -75,7 +76,7 @@ class ModelChoice(BaseModel):
         """The name, made absolute if it is a folder here: workers run in other directories."""
         try:
             folder = Path(self.model).expanduser()
-            return str(folder.absolute()) if folder.is_dir() else self.model
+            return os.path.normpath(folder.absolute()) if folder.is_dir() else self.model
         except (OSError, RuntimeError):
             return self.model
 

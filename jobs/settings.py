@@ -76,7 +76,11 @@ class Settings(BaseModel):
         if ".." in name.split("/"):  # `/models/*` must not cover `/models/../secret`
             return False
         spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
-        return any(fnmatchcase(it, pattern) for it in spellings for pattern in self.models)
+        patterns = {
+            *self.models,
+            *map(posixpath.abspath, self.models),
+        }  # a job's folders are absolute
+        return any(fnmatchcase(it, pattern) for it in spellings for pattern in patterns)
 
 
 def _variable(name: str) -> str:

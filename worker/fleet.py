@@ -96,7 +96,7 @@ class Worker:
         """Run what there is, and drop the messages that were there before nothing was left."""
         queues, shift = self._client.queues, self.shift
         has_worked, stale = False, 0
-        self._mark_busy(self._woken.is_set())
+        self._mark_busy(True)
         while not shift.stopping:
             self._woken.clear()
             with suppress(QueueUnavailable):
@@ -155,8 +155,11 @@ class Worker:
                 tick_at = time.monotonic() + self._period
                 is_wanted = is_wanted or self._is_our_turn()
             if is_wanted or self._has_mail():
+                started_at = time.monotonic()
                 with self._tick_lock:
                     self._tick()
+                # A stream of small jobs must not keep it ticking, at the engine's expense.
+                self._is_leaving.wait(min(4 * (time.monotonic() - started_at), self._period))
 
     def _is_our_turn(self) -> bool:
         """However many workers there are, one of them ticks in each period."""

@@ -59,7 +59,7 @@ def test_a_job_deleted_while_it_runs_leaves_nothing_and_frees_its_id(fleet, tria
     worker = fleet.worker()
     fleet.await_progress(trial.id, 118)
     assert fleet.cli("delete", trial.id).returncode == 0
-    worker.await_event("lease_lost")
+    eventually(lambda: worker.events("lease_lost") or worker.events("shard_handed_back"))
     eventually(lambda: not [key for key in fleet.s3.keys(fleet.store) if trial.id in key])
 
     assert len(fleet.finish(fleet.submit(prompts(2), id=trial.id))) == 2

@@ -91,7 +91,9 @@ def test_what_a_killed_submit_leaves_is_invisible_and_swept_later(client, monkey
 
 
 def test_shards_hold_one_model_and_neighbouring_prefixes(client):
-    requests = [it | {"model": "ab"[n % 2]} for n, it in enumerate(prompts(140))]
+    requests = [
+        {"model": "ab"[n % 2], "prompt": f"topic {n % 7} " * 50 + str(n)} for n in range(140)
+    ]
     job = catalog.load(client.store, client.submit(requests, options=JobOptions(shard_size=10)))
     for shard in range(14):
         held = [requests[line.number - 1] for line in read_shard(client.store, job, shard)]

@@ -92,6 +92,12 @@ def test_an_interrupted_run_resumes(tmp_path, send, number, status):
     assert essence(folder_records("out")) == quiet_run(requests, tmp_path / "quiet")
 
 
+def test_run_outlives_requests_that_kill_its_runner_or_meet_a_bug():
+    write_jsonl("input.jsonl", prompts(4, special={2: "!bug", 3: "!kill"}))
+    assert run().returncode == 3
+    assert codes(folder_records("out")) == {2: "engine_crashed", 3: "engine_crashed"}
+
+
 def test_run_says_why_it_cannot_go_on_and_resumes_when_it_can(tmp_path):
     write_jsonl("input.jsonl", prompts(100))
     (tmp_path / "down").touch()

@@ -71,7 +71,13 @@ def test_an_at_sign_in_a_message_reads_no_file(fleet, tmp_path):
     at = f"@{tmp_path}/secret"
     push(
         fleet,
-        {"id": "a", "requests": [{"x": 1}], "model": "m", "template": at, "set": {"stop": at}},
+        {
+            "id": "a",
+            "requests": [{"x": 1}],
+            "model": "m",
+            "template": at + "{{ x }}",
+            "set": {"stop": at},
+        },
     )
     Tick(fleet.client).run()
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any, NamedTuple
 
+from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError
 from batchmill.jobs.records import Line, Problem, request_id
 from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wants_json
@@ -145,10 +146,13 @@ class Runner:
             elif holding.health.is_on_trial:
                 self._feed_sample(holding)
             else:
-                while holding.unfed and room > 0 and not self._shift.stopping:
+                while holding.unfed and room > 0 and not self._is_interrupted(holding):
                     self._submit(holding, holding.unfed.popleft())
                     room = self._server.room()
         self._mind_appetite()
+
+    def _is_interrupted(self, holding: Holding) -> bool:
+        return self._shift.stopping or not holding.is_open or holding.health.is_on_trial
 
     def _feed_group(self, holding: Holding) -> None:
         if holding.health.is_on_trial and self._condemn(holding):
@@ -199,7 +203,13 @@ class Runner:
             return
         key, job = next(self._keys), holding.job
         self._flights[key] = _Flight(holding, line, self._ready[holding], wants_json(request))
-        self._server.submit(key, request, line.seed(job.options.seed), job.date)
+        try:
+            self._server.submit(key, request, line.seed(job.options.seed), job.date)
+        except Exception as error:  # a bug that one request provokes must cost only that request
+            logs.fault("request_fault", "A request could not be started.", **holding.ids)
+            self._server.cancel(key)
+            message = f"The worker could not start this request ({type(error).__name__})."
+            self._fail(self._flights.pop(key), Problem("engine_crashed", message))
 
     def _collect(self) -> None:
         try:

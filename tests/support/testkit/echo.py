@@ -4,7 +4,7 @@
 
 An answer is a hash of the request, its seed, the date and the model's revision. A model's name
 may start with a behaviour: `missing`, `broken`, `nan`, `deadly`. So may a prompt: `!fail CODE`,
-`!kill`, `!long`, `!gate NAME` (answered once the file NAME exists in ECHO_HUB).
+`!kill`, `!bug`, `!long`, `!gate NAME` (answered once the file NAME exists in ECHO_HUB).
 
 ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
 ECHO_RATE     answers a second (default: no limit)
@@ -59,6 +59,7 @@ class EchoServer:
         prompt = (
             request.messages[-1].content if hasattr(request, "messages") else request.prompts[0]
         )
+        assert prompt != "!bug"
         if not self._waiting:
             self._next_at = time.monotonic() + self._interval
         self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)

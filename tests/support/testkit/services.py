@@ -64,11 +64,11 @@ class RedisServer:
         self.client = redis.Redis(port=self.port, host="127.0.0.1", retry=None)
         self._process = None
 
-    def start(self):
+    def start(self, *options):
         """It keeps nothing on disk, so each start is empty."""
         command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
         self._process = subprocess.Popen(
-            [*command, "--save", ""], stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir()
+            [*command, "--save", "", *options], stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir()
         )
         eventually(lambda: _succeeds(self.client.ping), what="Redis")
 
@@ -80,10 +80,10 @@ class RedisServer:
 
 
 @contextmanager
-def redis_server():
+def redis_server(*options):
     server = RedisServer()
     try:
-        server.start()
+        server.start(*options)
         yield server
     finally:
         server.kill()
