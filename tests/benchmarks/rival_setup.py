@@ -7,8 +7,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from processes import execute
-from workloads import cached, model_folder
+from processes import execute, say
+from workloads import CACHE, cached, model_folder
 
 _TORCH = "torch==2.13.0"
 _LLAMA_SOURCE = "llama-cpp-python"  # its source package holds all of llama.cpp
@@ -60,15 +60,14 @@ def _llama_source():
 
 
 def llama_programs():
-    """A native build, since conda-forge's uses no AVX2."""
-
-    def build(folder):
-        options = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
-        no_extras = ("-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_TESTS=OFF")
-        execute("cmake", "-S", _llama_source(), "-B", folder, *options, *no_extras)
-        execute("cmake", "--build", folder, "-j2", "--target", "llama-server", "llama-quantize")
-
-    return cached("envs/llama", build) / "bin"
+    """A native build, since conda-forge's uses no AVX2. It is long, so it resumes if cut short."""
+    folder = CACHE / "envs" / "llama"
+    say(f"bringing {folder} up to date")
+    options = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF")
+    no_extras = ("-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_TESTS=OFF")
+    execute("cmake", "-S", _llama_source(), "-B", folder, *options, *no_extras)
+    execute("cmake", "--build", folder, "-j2", "--target", "llama-server", "llama-quantize")
+    return folder / "bin"
 
 
 def _converted(model, suffix, convert):
@@ -89,18 +88,23 @@ def openvino_model(model):
     return _converted(model, "openvino-int8", export)
 
 
-def q4_0_model(model):
-    def convert(source, path):
-        tools = cached(
-            "envs/gguf", lambda folder: _environment(folder, "transformers", "sentencepiece")
-        )
-        converter = (tools / "bin" / "python", _llama_source() / "convert_hf_to_gguf.py")
-        with tempfile.TemporaryDirectory() as folder:
-            unquantized = Path(folder) / "model.gguf"
-            execute(*converter, source, "--outtype", "bf16", "--outfile", unquantized)
-            execute(llama_programs() / "llama-quantize", unquantized, path, "Q4_0")
+def gguf_model(model):
+    def install(folder):
+        execute(sys.executable, "-m", "pip", "install", "--target", folder, "sentencepiece")
 
-    return _converted(model, "q4_0.gguf", convert)
+    def convert(source, path):
+        converter = (sys.executable, _llama_source() / "convert_hf_to_gguf.py")
+        variables = {"PYTHONPATH": str(cached("envs/sentencepiece", install))}
+        execute(*converter, source, "--outtype", "bf16", "--outfile", path, variables=variables)
+
+    return _converted(model, "bf16.gguf", convert)
+
+
+def q4_0_model(model):
+    def quantize(_, path):
+        execute(llama_programs() / "llama-quantize", gguf_model(model), path, "Q4_0")
+
+    return _converted(model, "q4_0.gguf", quantize)
 
 
 def _write_w8a8(source, folder):

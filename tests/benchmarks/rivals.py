@@ -1,6 +1,7 @@
 """The rival engines, each timed by its driver in ../shared/peers."""
 
 import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,15 @@ def _openvino(workload):
 def _llama(workload):
     server, slots = rival_setup.llama_programs() / "llama-server", 16
     arguments = (server, rival_setup.q4_0_model(workload.model), workload.token_ids(), slots)
-    command = ("python3", _DRIVERS / "peer_llama.py", *arguments, "--cache-ram", 0, "-fa", "on")
+    command = (
+        sys.executable,
+        _DRIVERS / "peer_llama.py",
+        *arguments,
+        "--cache-ram",
+        0,
+        "-fa",
+        "on",
+    )
     return Launch(command, f"llama.cpp of llama-cpp-python {rival_setup.LLAMA_SOURCE_VERSION}")
 
 
@@ -70,10 +79,10 @@ RIVALS = {
 
 
 def contenders(workload):
-    """The rivals that have a chance of being the fastest on this kind of machine."""
+    """The likely fastest on this kind of machine. llama.cpp, a long build, runs only by name."""
     vllm = "vllm-bf16" if _HAS_BF16 else "vllm-fp32"
     return {
-        "chat": [vllm, "vllm-w8a8", "openvino-int8", "llama.cpp-q4_0"],
+        "chat": [vllm, "vllm-w8a8", "openvino-int8"],
         "fewshot": [vllm, "vllm-w8a8"],
         "score": [vllm],
         "moe": [vllm],

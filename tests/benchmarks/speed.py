@@ -26,7 +26,7 @@ def parse_arguments():
         "--rivals",
         nargs="*",
         choices=list(rivals.RIVALS),
-        help="default: those that may be the fastest here; with no name, Batchmill runs alone",
+        help="default: vLLM at its best here, and OpenVINO on chat; with no name, none",
     )
     parser.add_argument("--scale", type=float, default=1, help="the share of the questions to ask")
     parser.add_argument("--prepare", action="store_true", help="install and convert; time nothing")
