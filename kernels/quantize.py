@@ -1,11 +1,14 @@
 """Quantizing a float matrix at load. It needs no data, and gives the same codes every time."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from batchmill.kernels import host
 from batchmill.kernels.weights import Encoding, Weight, pack_bits
 
 SCHEMES = ("int8", "int4")
@@ -16,10 +19,12 @@ _INT8_RUN = 16
 _INT8_RUN_LENGTH = 200.0
 
 _INT4_GROUP = 32
-_INT4_CLIPPINGS = (1.03, 0.98, 0.93, 0.88)  # shares of a group's range that the codes may cover
+# Steps to try, over that of plain rounding. Finer ones would clip the weights that matter most.
+_INT4_STEPS = (1.06, 1.03, 1.0, 0.97, 0.94)
 
 # Weights worked on at once: on a CPU they stay in the cache, and a GPU needs few launches.
 _SLAB_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 25}
+_MOST_THREADS = 8  # more would only wait for the interpreter
 _TINY = 1e-30
 
 
@@ -38,11 +43,21 @@ def quantize(matrix: Tensor, scheme: str) -> Weight:
 def _by_slabs(convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor) -> list[Tensor]:
     results = [row.new_empty(len(matrix), row.shape[1]) for row in convert(matrix[:1].float())]
     slab_rows = max(1, _SLAB_WEIGHTS[matrix.device.type] // matrix.shape[1])
-    for first in range(0, len(matrix), slab_rows):
+
+    @torch.inference_mode()
+    def fill(first: int) -> None:
         rows = slice(first, first + slab_rows)
         for result, part in zip(results, convert(matrix[rows].float()), strict=True):
             result[rows] = part
+
+    firsts = range(0, len(matrix), slab_rows)
+    list(_threads().map(fill, firsts) if matrix.is_cpu else map(fill, firsts))
     return results
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS))
 
 
 def _in_groups(rows: Tensor, size: int) -> Tensor:
@@ -63,18 +78,20 @@ def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     step = ((high - low) / 15).clamp(min=_TINY)
     zeros = (-low / step).round()
 
-    def levels(scales: Tensor) -> Tensor:
-        return (groups / scales).round_().clamp_(min=-zeros).clamp_(max=15 - zeros)
+    def levels(steps: Tensor) -> Tensor:
+        return (groups / steps).round_().clamp_(min=-zeros).clamp_(max=15 - zeros)
 
-    # For given levels the best scale is a least-squares fit, and its gain is the error removed.
-    best_scales, best_gains = step, torch.zeros_like(step)
-    for clipping in _INT4_CLIPPINGS:
-        trial = levels(step * clipping)
-        overlap = (trial * groups).sum(2, True)
-        fitted = overlap / trial.square_().sum(2, True).clamp(min=1)
-        gains = fitted * overlap
-        best_scales = fitted.where(gains > best_gains, best_scales)
-        best_gains = torch.maximum(gains, best_gains)
+    # The best levels are those that point most nearly along the weights.
+    best_steps, best_fits = step, torch.zeros_like(step)
+    for factor in _INT4_STEPS:
+        trial = levels(step * factor)
+        fits = (trial * groups).sum(2, True) / trial.square_().sum(2, True).clamp(min=1).sqrt()
+        best_steps = (step * factor).where(fits > best_fits, best_steps)
+        best_fits = torch.maximum(fits, best_fits)
 
-    codes = levels(best_scales).add_(zeros).flatten(1)[:, : rows.shape[1]].to(torch.int32)
-    return pack_bits(codes, 4), best_scales[..., 0], zeros[..., 0].to(torch.uint8)
+    # This scale leaves an error at right angles to the weights. Least squares would shrink them a
+    # little in every layer, and that adds up.
+    best = levels(best_steps)
+    scales = groups.square().sum(2) / (best * groups).sum(2).clamp(min=_TINY)
+    codes = best.add_(zeros).flatten(1)[:, : rows.shape[1]].to(torch.int32)
+    return pack_bits(codes, 4), scales, zeros[..., 0].to(torch.uint8)
