@@ -6,6 +6,7 @@ OLDEST ?= .tools/oldest-triton
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check --quiet
+COMPILE := $(BIN)/python -m compileall -q jobs kernels worker
 BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
 PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
 
@@ -19,10 +20,12 @@ $(BIN)/pip:
 
 .venv/.installed: $(PACKAGE) | $(BIN)/pip
 	$(PIP) install '$(TORCH)' --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/.developing: $(PACKAGE) | $(BIN)/pip
 	$(PIP) install '$(TORCH)' --editable '.[dev]'
+	$(COMPILE)
 	touch .venv/.installed $@
 
 tools:
@@ -59,6 +62,7 @@ test-oldest-triton:
 	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install \
 		'$(TORCH)' triton==3.6.0 'numpy<2.4' pytest
 	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-deps --editable .
+	$(COMPILE)
 	$(OLDEST)/bin/pytest tests/kernels -k 'triton or test_card_tiles or test_sharing or test_compile'
 
 bench: .venv/.developing

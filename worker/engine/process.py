@@ -1,4 +1,4 @@
-"""The engine's process: `python -m batchmill.worker.engine.process SOCKET_FD`."""
+"""What an engine's process does with the messages that it gets."""
 
 import ctypes
 import gc
@@ -116,7 +116,3 @@ def _reporting_refusals(link: Link) -> Iterator[None]:
             raise
         link.send(ModelUnavailable("The model does not fit in this worker's memory."))
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

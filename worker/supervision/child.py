@@ -16,7 +16,7 @@ from typing import NamedTuple
 from batchmill.worker.engine.messages import Log
 from batchmill.worker.models.errors import ModelError, ModelUnavailable
 
-ENGINE_COMMAND = (sys.executable, "-P", "-m", "batchmill.worker.engine.process")
+ENGINE_COMMAND = (sys.executable, "-P", "-m", "batchmill.worker.engine")
 _EXIT_GRACE_SECONDS = 5
 
 log = logging.getLogger("batchmill.engine")
