@@ -5,7 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from batchmill.jobs import catalog, files, inbox, logs, presence, rejections, webhook
+from batchmill.jobs import (
+    catalog,
+    evaluation,
+    files,
+    inbox,
+    logs,
+    presence,
+    rejections,
+    schedules,
+    webhook,
+)
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable, UnknownFormat
@@ -27,7 +37,15 @@ class Tick:
         self._over: list[Survey] = []
 
     def run(self) -> "Tick":
-        steps = [self.drain_inbox, self.requeue, self.end_jobs, self.call_webhook, self.sweep]
+        steps = [
+            self.drain_inbox,
+            self.fire_schedules,
+            self.requeue,
+            self.end_jobs,
+            self.end_evaluations,
+            self.call_webhook,
+            self.sweep,
+        ]
         for step in steps:
             if step == self.requeue or not self.give_up():
                 with self.guarded():
@@ -49,6 +67,13 @@ class Tick:
     def drain_inbox(self) -> None:
         if self.client.queues:
             self.counts["messages"] += inbox.drain(self.client, self.client.queues, self.give_up)
+
+    def fire_schedules(self) -> None:
+        for name in schedules.names(self.client.store):
+            from batchmill.jobs.schedules.firing import fire
+
+            with self.guarded():
+                self.counts["fired"] += not self.give_up() and fire(self.client, name)
 
     def requeue(self) -> None:
         """Make each queue as long as it has free shards, and note the jobs that are over."""
@@ -77,6 +102,13 @@ class Tick:
         for survey in self._over:
             with self.guarded():
                 self.counts["ended"] += conclude(self.client, survey, self.give_up)
+
+    def end_evaluations(self) -> None:
+        for run_id in evaluation.unfinished(self.client.store):
+            from batchmill.jobs.evaluation.queued import finish
+
+            with self.guarded():
+                self.counts["evaluated"] += not self.give_up() and finish(self.client, run_id)
 
     def call_webhook(self) -> None:
         self.counts["webhooks"] += webhook.deliver(
@@ -119,7 +151,8 @@ def conclude(client: Client, survey: Survey, give_up: Callable[[], bool]) -> boo
 def _retire(client: Client, job: Job, manifest: Manifest) -> None:
     facts = manifest.model_dump(mode="json", include={"id", "status", "request_counts", "metadata"})
     kind = f"batch.{manifest.status}"
-    webhook.announce(client.store, client.settings, f"evt_{job.token}", kind, facts)
+    if job.origin.get("via") != evaluation.VIA:  # its verdict speaks for it
+        webhook.announce(client.store, client.settings, f"evt_{job.token}", kind, facts)
     catalog.retire(client.store, job)
     counts = facts["request_counts"]
     logs.info("job_ended", "A job has ended.", job=job.id, status=manifest.status, **counts)

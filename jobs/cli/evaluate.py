@@ -1,0 +1,187 @@
+"""The commands that run evaluations, and show their reports."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.errors import BatchmillError, UsageError
+
+if TYPE_CHECKING:
+    from batchmill.jobs.client import Client
+    from batchmill.jobs.evaluation.runs import Run
+
+DEFAULT_STORE = "batchmill-store"
+PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
+_EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
+_HARNESS = (sys.executable, "-P", "-m", "batchmill.worker.harness")
+
+Store = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help=f"Or BATCHMILL_STORE. Default: ./{DEFAULT_STORE}."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Also copy the report there.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait until the queued run has ended.")]
+Side = Annotated[str, typer.Argument(help="A run's id or --out folder, with an optional :MODEL.")]
+
+
+def evaluate(
+    suite: Annotated[str, typer.Argument(metavar="SUITE", help="A TOML file, local or s3://….")],
+    submit: Annotated[
+        bool, typer.Option("--submit", help="Go through the queue, and print the run's id.")
+    ] = False,
+    wait: Wait = False,
+    id: Annotated[str | None, typer.Option(metavar="NAME", help="The run's id.")] = None,
+    out: Out = None,
+    as_json: flags.AsJson = False,
+    device: flags.Device = "auto",
+    backend: flags.Backend = flags.BackendName.auto,
+    threads: flags.Threads = None,
+    tensor_parallel: flags.TensorParallel = 1,
+    kv_cache_mb: flags.KvCacheMb = None,
+    max_batch_tokens: flags.MaxBatchTokens = None,
+    store: Store = None,
+    redis: flags.Redis = None,
+) -> None:
+    """Score models on a suite of tasks. The same command again resumes a run that was cut off."""
+    from batchmill.jobs.cli.report import progress
+    from batchmill.jobs.evaluation import queued
+    from batchmill.jobs.evaluation.local import run_here
+    from batchmill.jobs.evaluation.plan import make_plan
+    from batchmill.jobs.evaluation.suite import load_suite
+
+    here = flags.machine(device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens)
+    if submit and here != flags.machine():
+        raise UsageError("With --submit, the machine options are the workers' to choose.")
+    if (wait and not submit) or (submit and not wait and (out or as_json)):
+        raise UsageError("--wait needs --submit; with --submit, --out and --json need --wait.")
+    plan = make_plan(load_suite(suite))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if submit:
+        client = flags.connect(store, redis)
+        run_id = queued.submit(client, plan, id)
+        print(run_id, file=sys.stderr if as_json else sys.stdout, flush=True)
+        if wait:
+            report(run_id, True, out, as_json, store=client.store.address)
+        return
+    client = _connect(store)
+    try:
+        with progress() as show:
+            run_id = run_here(client, plan, here, id, show).id
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the run.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    _present(_finished(client, run_id), out, as_json)
+
+
+def report(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The run's id.")] = None,
+    wait: Wait = False,
+    out: Out = None,
+    as_json: flags.AsJson = False,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to list.")] = 50,
+    store: Store = None,
+) -> None:
+    """Show an evaluation's report. With no id, list the runs, newest first."""
+    import json
+
+    from batchmill.jobs.cli.report import progress
+    from batchmill.jobs.evaluation import queued, runs, table
+
+    client = _connect(store)
+    if id is not None:
+        if wait:
+            with progress() as show:
+                queued.wait(client, id, show)
+        _present(_finished(client, id), out, as_json)
+    if wait or out:
+        raise UsageError("--wait and --out need a run's id.")
+    summaries = list(islice(runs.recent(client.store), limit))
+    if as_json:
+        print(json.dumps([it.model_dump(mode="json") for it in summaries], indent=2))
+    elif summaries:
+        print_lines(table.listing_lines(summaries))
+    else:
+        print(f"There are no evaluations in {client.store.address}.", file=sys.stderr)
+
+
+def compare(
+    a: Side,
+    b: Side,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="The loss to put up with. Default: as in B's suite."),
+    ] = None,
+    as_json: flags.AsJson = False,
+    store: Store = None,
+) -> None:
+    """Test whether run B is worse than run A, item by item."""
+    from batchmill.jobs.evaluation import table
+    from batchmill.jobs.evaluation.comparison import compare_runs
+
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UsageError("--threshold is between 0 and 1: 0.02 stands for 2 points.")
+    (before, before_model), (after, after_model) = (_side(it, store) for it in (a, b))
+    judged = compare_runs(before, after, before_model, after_model, threshold)
+    if as_json:
+        print(judged.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        print_lines(table.judged_lines(judged, with_flips=True))
+    raise typer.Exit(_EXIT_STATUS[judged.verdict])
+
+
+def harness(context: typer.Context) -> None:
+    """Run lm-evaluation-harness's own CLI, with the model type `batchmill`."""
+    if find_spec("lm_eval") is None:
+        raise BatchmillError("This needs the harness: pip install 'batchmill[lm-eval]'.")
+    os.execv(_HARNESS[0], [*_HARNESS, *context.args])
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    from batchmill.jobs.cli.report import plain
+
+    print(*map(plain, lines), sep="\n")
+
+
+def _connect(store: str | None) -> "Client":
+    return flags.connect(store or os.environ.get("BATCHMILL_STORE") or DEFAULT_STORE)
+
+
+def _finished(client: "Client", run_id: str) -> "Run":
+    from batchmill.jobs.evaluation import runs
+
+    is_active = runs.is_active(client.store, run_id)
+    if run := runs.find(client.store, run_id):
+        return run
+    if is_active:
+        raise BatchmillError(f"{run_id} has not ended: see `batchmill report {run_id} --wait`.")
+    raise runs.RunNotFound(client.store, run_id)
+
+
+def _side(text: str, store: str | None) -> tuple["Run", str | None]:
+    from batchmill.jobs.evaluation import runs
+
+    name, model = text, None
+    if ":" in text and not os.path.exists(text):  # noqa: PTH110 (Path.exists can raise)
+        name, model = text.rsplit(":", 1)
+    return runs.in_folder(name) or _finished(_connect(store), name), model
+
+
+def _present(run: "Run", out: Path | None, as_json: bool) -> NoReturn:
+    from batchmill.jobs.evaluation import runs, table
+
+    if as_json:
+        print(run.report.model_dump_json(indent=2, ensure_ascii=True), flush=True)
+    else:
+        print_lines(table.report_lines(run.report))
+    shown = run.copied_to(out) if out else run
+    sys.stdout.flush()
+    print(f"The report is at {shown.store.address}/{shown.folder}{runs.PAGE}", file=sys.stderr)
+    raise typer.Exit(_EXIT_STATUS[run.report.outcome])

@@ -1,0 +1,140 @@
+"""`batchmill schedule`: suites and inputs that `tick` starts at set times."""
+
+import sys
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from batchmill.jobs.cli import flags
+from batchmill.jobs.cli.evaluate import print_lines
+
+if TYPE_CHECKING:
+    from batchmill.jobs.schedules.book import Schedule
+    from batchmill.jobs.store import Store
+
+app = typer.Typer(help="Run a suite or an input at set times.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
+
+
+@app.command()
+def add(
+    name: Name,
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A suite (.toml) or an input, local or s3://….")
+    ],
+    cron: Annotated[str, typer.Option(metavar="LINE", help="Five fields, such as '0 2 * * *'.")],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/Paris.")] = "UTC",
+    skip_if_running: Annotated[
+        bool, typer.Option("--skip-if-running", help="Start no run until the last has ended.")
+    ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite its namesake.")] = False,
+    model: flags.Model = None,
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = None,
+    set: flags.Set = None,
+    template: flags.Template = None,
+    id_column: flags.IdColumn = None,
+    seed: flags.Seed = None,
+    date: flags.Date = None,
+    queue: flags.Queue = None,
+    expires_in: flags.ExpiresIn = None,
+    shard_size: flags.ShardSize = None,
+    metadata: flags.Metadata = None,
+    store: flags.Store = None,
+) -> None:
+    """Add a schedule. The job options are for a plain input."""
+    from batchmill.jobs.schedules import editing
+
+    draft = editing.draft(name, cron, timezone, source, skip_if_running)
+    reading = flags.input_options(model, set, template, id_column)
+    running = {"quantize": quantize, "dtype": dtype, "seed": seed, "date": date}
+    queueing = {"queue": queue, "expires_in": expires_in, "shard_size": shard_size}
+    options = flags.job_options(reading, metadata, **running, **queueing)
+    schedule = editing.add(flags.connect(store).store, draft, options, replace)
+    if schedule.copies or schedule.suite:
+        note = "Local files were copied into the store; after an edit, add it again with --replace."
+        print(note, file=sys.stderr)
+    _say_when(schedule)
+
+
+@app.command("list")
+def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> None:
+    """List the schedules, with their next and last runs."""
+    import json
+
+    from batchmill.jobs.evaluation.table import columns
+    from batchmill.jobs.schedules import book
+
+    opened = flags.connect(store).store
+    schedules = book.every(opened)
+    if as_json:
+        print(json.dumps([_facts(opened, it) for it in schedules], indent=2))
+        return
+    if not schedules:
+        print("There are no schedules.", file=sys.stderr)
+        return
+    rows = [["NAME", "CRON", "TIMEZONE", "NEXT", "LAST", "STATUS", "SOURCE"]]
+    notes = []
+    for it in schedules:
+        last = [[run.id, book.status_of(opened, it, run)] for run in it.runs[:1]] or [["-", "-"]]
+        rows.append([it.name, it.cron, it.timezone, _next(it), *last[0], it.source])
+        notes += [f"{run.id}: {run.reason}" for run in it.runs[:1] if run.reason]
+    print_lines(columns(rows) + notes)
+
+
+@app.command()
+def remove(name: Name, store: flags.Store = None) -> None:
+    """Remove a schedule. Its runs stay."""
+    from batchmill.jobs.schedules import editing
+
+    editing.remove(flags.connect(store).store, name)
+
+
+@app.command()
+def pause(name: Name, store: flags.Store = None) -> None:
+    """Start no runs until it is resumed."""
+    from batchmill.jobs.schedules import editing
+
+    _say_when(editing.pause(flags.connect(store).store, name))
+
+
+@app.command()
+def resume(name: Name, store: flags.Store = None) -> None:
+    """Go on from the next due time."""
+    from batchmill.jobs.schedules import editing
+
+    _say_when(editing.resume(flags.connect(store).store, name))
+
+
+@app.command()
+def run_now(name: Name, store: flags.Store = None, redis: flags.Redis = None) -> None:
+    """Start an extra run, and print its id."""
+    from batchmill.jobs.schedules import firing
+
+    print(firing.run_now(flags.connect(store, redis), name))
+
+
+def _say_when(schedule: "Schedule") -> None:
+    state = "is paused" if schedule.paused else f"is next due at {_next(schedule)}"
+    print(f"{schedule.name} {state}.", file=sys.stderr)
+
+
+def _next(schedule: "Schedule") -> str:
+    from batchmill.jobs.schedules.cron import zone
+
+    if schedule.next_at is None:
+        return "paused"
+    return f"{datetime.fromtimestamp(schedule.next_at, zone(schedule.timezone)):%Y-%m-%d %H:%M %Z}"
+
+
+def _facts(store: "Store", schedule: "Schedule") -> dict[str, Any]:
+    from batchmill.jobs.schedules.book import status_of
+
+    shown = {"name", "cron", "timezone", "kind", "source", "skip_if_running", "next_at"}
+    runs = [
+        run.model_dump(exclude={"outcome"}) | {"status": status_of(store, schedule, run)}
+        for run in schedule.runs
+    ]
+    return schedule.model_dump(include=shown) | {"paused": schedule.paused, "runs": runs}

@@ -1,0 +1,13 @@
+"""Evaluations: a suite becomes one ordinary job, and that job's records become a report.
+
+Only what every tick needs is here, as the rest is slow to import.
+"""
+
+from batchmill.jobs.store import Store
+
+ACTIVE = "index/evaluations/active/"
+VIA = "evaluation"  # in the origin of a run's job
+
+
+def unfinished(store: Store) -> list[str]:
+    return [entry.key.removeprefix(ACTIVE) for entry in store.entries(ACTIVE)]

@@ -1,0 +1,196 @@
+"""One result against another, item by item, and the verdict that follows."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from batchmill.jobs.errors import UsageError
+from batchmill.jobs.evaluation import statistics
+from batchmill.jobs.evaluation.differences import differences
+from batchmill.jobs.evaluation.report import (
+    VERDICTS,
+    Comparison,
+    Flip,
+    Judged,
+    MetricChange,
+    Result,
+    Score,
+    Verdict,
+)
+from batchmill.jobs.evaluation.runs import Outcome, Run
+from batchmill.jobs.evaluation.wording import describe_change, describe_failures
+
+MAX_FLIPS = 50  # shown in each direction
+_MAX_MOVED_LOSSES = 5  # nearly every loss moves, if any does
+_MAX_TEXT = 1500
+_ROUNDING = 1e-12
+
+Pair = tuple[Outcome, Outcome]
+
+
+class Side(NamedTuple):
+    run: Run
+    model: str
+
+
+def counterpart(model: str, models: Collection[str], others: Collection[str]) -> str | None:
+    """Which of the `others` stands for `model`: its namesake, or the only one."""
+    if model in others:
+        return model
+    return next(iter(others)) if len(models) == len(others) == 1 else None
+
+
+def compare_runs(
+    before: Run,
+    after: Run,
+    before_model: str | None = None,
+    after_model: str | None = None,
+    threshold: float | None = None,
+) -> Judged:
+    """Every task that the two have in common. A model that is named stands for its whole run."""
+    old, new = _chosen(before, before_model), _chosen(after, after_model)
+    pairs = [(before_model or counterpart(model, new, old), model) for model in new]
+    tasks = [task for task in after.report.tasks if task in before.report.tasks]
+    comparisons = [
+        compare(Side(before, baseline), Side(after, model), task, threshold)
+        for task in tasks
+        for baseline, model in pairs
+        if baseline
+    ]
+    if not comparisons:
+        lack = "model; choose them as RUN:MODEL" if tasks else "task"
+        raise UsageError(f"{before.report.id} and {after.report.id} have no common {lack}.")
+    compared = {(it.model, it.task) for it in comparisons}
+    results = [it for it in after.report.results if (it.model, it.task) in compared]
+    return judge(results, comparisons, after.report.max_failed)
+
+
+def judge(
+    results: Sequence[Result],
+    comparisons: list[Comparison],
+    max_failed: float,
+    doubts: Sequence[str] = (),
+) -> Judged:
+    """The worst of the comparisons. Too many failed requests, or any doubt, rule out a pass."""
+    doubts = [*doubts, *(describe_failures(it) for it in results if not is_sound(it, max_failed))]
+    ranked = sorted(comparisons, key=lambda it: -VERDICTS.index(it.verdict))
+    reasons = [f"{it.model} on {it.task}: {it.reason}" for it in ranked if it.reason]
+    verdict = _worst([*(it.verdict for it in comparisons), "inconclusive" if doubts else "pass"])
+    return Judged(verdict=verdict, reasons=doubts + reasons, comparisons=comparisons)
+
+
+def is_sound(result: Result, max_failed: float) -> bool:
+    return result.failed < result.items and result.failed / result.items <= max_failed
+
+
+def compare(before: Side, after: Side, task: str, threshold: float | None = None) -> Comparison:
+    threshold = after.run.report.thresholds[task] if threshold is None else threshold
+    items = after.run.outcomes(after.model, task)
+    pairs = _pair(before.run.outcomes(before.model, task), items)
+    changes = {metric: _change(metric, pairs, threshold) for metric in _common_metrics(pairs)}
+    metrics = {metric: change for metric, change in changes.items() if change}
+    verdict, reason = _worst(it.verdict for it in metrics.values()), None
+    if verdict != "pass":
+        metric = next(name for name, it in metrics.items() if it.verdict == verdict)
+        reason = describe_change(metric, metrics[metric], threshold)
+    elif not metrics or 2 * len(pairs) < len(items):
+        verdict = "inconclusive"
+        reason = (
+            f"only {len(pairs) * bool(metrics)} of {len(items)} items pair with the baseline's."
+        )
+    flipped, flips = _flips(pairs, list(metrics))
+    return Comparison(
+        model=after.model,
+        task=task,
+        baseline_run=before.run.report.id,
+        baseline_model=before.model,
+        threshold=threshold,
+        paired=len(pairs),
+        unpaired=len(items) - len(pairs),
+        flags=differences(before.run.report, before.model, after.run.report, after.model, task),
+        metrics=metrics,
+        flipped=flipped,
+        flips=flips,
+        verdict=verdict,
+        reason=reason,
+    )
+
+
+def _chosen(run: Run, model: str | None) -> list[str]:
+    if model and model not in run.report.models:
+        known = ", ".join(run.report.models)
+        raise UsageError(f"{run.report.id} has no model {model!r}, only {known}.")
+    return [model] if model else list(run.report.models)
+
+
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=VERDICTS.index, default="pass")
+
+
+def _pair(before: Sequence[Outcome], after: Sequence[Outcome]) -> list[Pair]:
+    """The items that both answered, matched by the cells that were used, or else by whole rows."""
+    by_key = {it.key: it for it in before}
+    pairs = [(by_key[it.key], it) for it in after if it.key in by_key]
+    if not pairs:
+        by_row = {it.row_key: it for it in before}
+        pairs = [(by_row[it.row_key], it) for it in after if it.row_key in by_row]
+    return [(old, new) for old, new in pairs if not (old.error or new.error)]
+
+
+def _common_metrics(pairs: Sequence[Pair]) -> list[str]:
+    metrics = [name for old, new in pairs[:1] for name in new.measures if name in old.measures]
+    if "perplexity" in metrics:
+        counts = ([side.measures["perplexity"].weight for side in pair] for pair in pairs)
+        if any(old != new for old, new in counts):
+            metrics.remove("perplexity")  # it is per token, and the tokenizers differ
+    return metrics
+
+
+def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> MetricChange | None:
+    before, after = ([pair[side].measures[metric] for pair in pairs] for side in (0, 1))
+    tested = statistics.change(metric, before, after)
+    old, new = statistics.score(metric, before), statistics.score(metric, after)
+    if not (tested and old and new):
+        return None
+    change, p_value = tested
+    verdict: Verdict = "pass"
+    if (change.value if statistics.is_loss(metric) else -change.value) > threshold + _ROUNDING:
+        verdict = "regressed" if p_value < statistics.SIGNIFICANCE else "inconclusive"
+    harms = [_harm(metric, pair) for pair in pairs]
+    return MetricChange(
+        before=old.value,
+        after=new.value,
+        change=Score(**change._asdict()),
+        p_value=p_value,
+        worse=sum(harm > 0 for harm in harms),
+        better=sum(harm < 0 for harm in harms),
+        verdict=verdict,
+    )
+
+
+def _harm(metric: str, pair: Pair) -> float:
+    old, new = (side.measures[metric].total for side in pair)
+    return new - old if statistics.is_loss(metric) else old - new
+
+
+def _flips(pairs: Sequence[Pair], metrics: list[str]) -> tuple[int, list[Flip]]:
+    harms = (next(filter(None, (_harm(it, pair) for it in metrics)), 0) for pair in pairs)
+    moved = [(harm, pair) for harm, pair in zip(harms, pairs, strict=True) if harm]
+    moved.sort(key=lambda it: -abs(it[0]))
+    most = _MAX_MOVED_LOSSES if any(map(statistics.is_loss, metrics)) else MAX_FLIPS
+    return len(moved), [
+        Flip(
+            key=new.key,
+            worse=worse,
+            prompt=_clipped(new.prompt),
+            expected=_clipped(new.expected),
+            before=_clipped(old.answer),
+            after=_clipped(new.answer),
+        )
+        for worse in (True, False)
+        for old, new in [pair for harm, pair in moved if (harm > 0) == worse][:most]
+    ]
+
+
+def _clipped(text: str) -> str:
+    half = _MAX_TEXT // 2
+    return text if len(text) <= _MAX_TEXT else f"{text[:half]} […] {text[-half:]}"

@@ -1,0 +1,146 @@
+"""The scoring step. Any number of processes may take it at once: one report results."""
+
+import time
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+
+from batchmill.jobs import logs, webhook
+from batchmill.jobs.evaluation import history, runs
+from batchmill.jobs.evaluation.comparison import Side, compare, judge
+from batchmill.jobs.evaluation.datasets import digest
+from batchmill.jobs.evaluation.page import render_page
+from batchmill.jobs.evaluation.plan import Plan
+from batchmill.jobs.evaluation.report import (
+    Comparison,
+    ModelVersion,
+    Report,
+    Summary,
+)
+from batchmill.jobs.evaluation.runs import Outcomes, Run
+from batchmill.jobs.evaluation.scoring import score_all
+from batchmill.jobs.evaluation.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
+from batchmill.jobs.evaluation.tasks import Mistake
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.records import Record
+from batchmill.jobs.settings import Settings
+from batchmill.jobs.store import Store
+
+
+def check_baseline(store: Store, suite: Suite) -> None:
+    named = suite.baseline.earlier_run
+    if named not in (PREVIOUS, BEST, NONE) and not runs.report(store, named):
+        reason = f"{store.address} has no finished run {named!r}; name one, 'previous' or 'best'"
+        raise SuiteError(suite.name, Mistake("baseline.run", reason))
+
+
+def score_run(
+    store: Store, start: Summary, plan: Plan, manifest: Manifest, records: Iterable[Record]
+) -> Report:
+    """Write each item's outcome, and compare the scores with their baselines."""
+    report = _unscored(store, start, plan)
+    for result, outcomes, fingerprints in score_all(plan, records):
+        key = runs.folder_of(start.id) + runs.outcomes_name(result.model, result.task)
+        store.put(key, Outcomes(items=outcomes).encode())
+        report.results.append(result)
+        known = report.models[result.model].provenance
+        known += [
+            it
+            for it in manifest.provenance
+            if it.system_fingerprint in fingerprints and it not in known
+        ]
+
+    doubts = [f"{it.model}: {it.message}" for it in manifest.halted_models]
+    if manifest.status in ("cancelled", "expired"):
+        doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")
+    report.status = "failed" if doubts or not manifest.request_counts.completed else "completed"
+    run = Run(store, runs.folder_of(start.id), report)
+    comparisons = list(_comparisons(run, plan.suite.baseline, doubts))
+    judged = judge(report.results, comparisons, report.max_failed, doubts)
+    return report.model_copy(update=dict(judged) | {"history": report.history[-history.LATEST :]})
+
+
+def failed_run(store: Store, start: Summary, plan: Plan, reason: str) -> Report:
+    """The report of a run that has no records to score."""
+    return _unscored(store, start, plan).model_copy(update={"reasons": [reason], "history": []})
+
+
+def publish(store: Store, report: Report) -> Report:
+    """Store the report, unless a rival's is there, and then all that follows from it."""
+    folder = runs.folder_of(report.id)
+    if not store.create(folder + runs.REPORT, report.encode()):
+        report = runs.report(store, report.id) or report
+    store.create(folder + runs.PAGE, render_page(report).encode())
+    history.record(store, report)
+    summary = report.summary()
+    store.put(runs.index_key(summary), summary.encode())
+    return report
+
+
+def announce(store: Store, settings: Settings, report: Report) -> None:
+    facts = {"run": report.id, "status": report.status, "verdict": report.verdict}
+    logs.info("evaluation_ended", "An evaluation has ended.", **facts)
+    if report.verdict == "pass":
+        return
+    data = report.model_dump(
+        mode="json", include={"id", "suite", "status", "verdict", "reasons", "job", "schedule"}
+    )
+    data["report"] = f"{store.address}/{runs.folder_of(report.id)}{runs.PAGE}"
+    kind = f"evaluation.{report.outcome}"
+    webhook.announce(store, settings, f"evt_{digest([report.id, report.created_at])}", kind, data)
+
+
+def _unscored(store: Store, start: Summary, plan: Plan) -> Report:
+    suite, baseline = plan.suite, plan.suite.baseline
+    return Report(
+        **start.model_dump(include={"id", "suite", "created_at", "job", "schedule"}),
+        status="failed",
+        verdict="inconclusive",
+        reasons=[],
+        finished_at=time.time(),
+        seed=suite.seed,
+        date=suite.date.isoformat(),
+        baseline=_in_words(baseline),
+        thresholds={
+            name: baseline.threshold if task.threshold is None else task.threshold
+            for name, task in suite.tasks.items()
+        },
+        max_failed=baseline.max_failed,
+        models={
+            name: ModelVersion(model=it.model, quantize=it.quantize, provenance=[])
+            for name, it in suite.models.items()
+        },
+        tasks={name: task.version for name, task in plan.tasks.items()},
+        results=[],
+        comparisons=[],
+        history=history.before(store, suite.name, start.created_at, start.id),
+    )
+
+
+def _in_words(baseline: Baseline) -> str:
+    named = {PREVIOUS: "the previous run", BEST: "the best run", NONE: ""}
+    run = named.get(baseline.earlier_run, f"the run {baseline.run}")
+    model = baseline.model and f"the model {baseline.model}"
+    return " and ".join(filter(None, [run, model])) or "none"
+
+
+def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Comparison]:
+    """A named run that lacks a result is added to the `doubts`."""
+    find, wanted = cache(partial(runs.find, run.store)), baseline.earlier_run
+    report, is_named = run.report, wanted not in (PREVIOUS, BEST, NONE)
+    for result in (it for it in report.results if it.failed < it.items):
+        here = Side(run, result.model)
+        if baseline.model and baseline.model != result.model:
+            yield compare(Side(run, baseline.model), here, result.task)
+        if is_named:
+            named = [other.report.as_past()] if (other := find(wanted)) else []
+            earlier = list(history.series(named, report.as_past(), result))
+        else:
+            past = [] if wanted == NONE else report.history
+            earlier = history.baselines(
+                past, report.as_past(), result, report.max_failed, by_score=wanted == BEST
+            )
+        still_there = (Side(it, its.model) for then, its in earlier if (it := find(then.id)))
+        if side := next(still_there, None):
+            yield compare(side, here, result.task)
+        elif is_named:
+            doubts.append(f"{result.model} on {result.task}: the run {wanted} has no such result.")

@@ -1,0 +1,132 @@
+"""A data set's rows, read through a task's templates."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import orjson
+
+from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
+from batchmill.jobs.evaluation.tasks import Mistake
+from batchmill.jobs.inputs import InputError, InputFile
+from batchmill.jobs.inputs.items import Item
+from batchmill.jobs.inputs.layouts import json_items
+from batchmill.jobs.inputs.streams import Readable, peek, utf8_chunks
+from batchmill.jobs.inputs.tables import table_items
+from batchmill.jobs.inputs.templates import RowTemplate, columns_named
+from batchmill.jobs.requests.errors import shown
+
+Opener = Callable[[str], Sequence[InputFile]]
+
+
+class Row(NamedTuple):
+    place: str  # for messages
+    cells: dict[str, Any]
+
+
+class Templates:
+    """Some keys of a task, ready to be filled in."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+        self._compiled: dict[str, RowTemplate] = {}
+        for key, text in texts.items():
+            try:
+                if "{{" in text or "{%" in text:
+                    self._compiled[key] = RowTemplate(text, None, None)
+            except InputError as error:
+                raise Mistake(key, str(error).replace("--template", "it")) from None
+        if "prompt" not in self._compiled:
+            raise Mistake("prompt", "it uses no column; write one as {{ name }}")
+        self.columns = sorted({name for it in self._compiled.values() for name in it.columns})
+
+    def key_using(self, column: str) -> str:
+        return next(key for key, it in self._compiled.items() if column in it.columns)
+
+    def fill(self, row: Row) -> dict[str, str]:
+        filled = dict(self._texts)
+        for key, template in self._compiled.items():
+            _, request, error = template.apply(Item(0, row.cells))
+            if error:
+                reason = error.message.replace("--template", "the template")
+                raise Mistake(key, reason[:1].lower() + reason[1:])
+            filled[key] = request["messages"][-1]["content"]
+        return filled
+
+    def content_of(self, row: Row) -> str:
+        """A digest of the cells that the templates read, which no wording around them changes."""
+        used = [column for name in self.columns for column in columns_named(name, row.cells)]
+        return digest([_as_text(row.cells[column]) for column in used or sorted(row.cells)])
+
+
+class DataSet:
+    """The rows at an address. Once they have all been read, `sha256` is that of its bytes."""
+
+    def __init__(self, key: str, address: str, opener: Opener) -> None:
+        self._key = key
+        self._address = address
+        self._opener = opener
+        self._bytes = hashlib.sha256()
+
+    @property
+    def sha256(self) -> str:
+        return self._bytes.hexdigest()
+
+    def rows(self, templates: Templates) -> Iterator[Row]:
+        try:
+            for file in self._opener(self._address):
+                with closing(Hashed(file.open(), self._bytes.update)) as stream:
+                    yield from self._checked(_items(stream, file.name, templates.columns), file)
+        except StoreUnavailable:
+            raise
+        except (InputRefused, StoreError) as error:
+            raise Mistake(self._key, str(error).replace("The input", "the data set")) from None
+        except InputError as error:
+            reason = str(error)
+            lacking = [it for it in templates.columns if f"no column {shown(it)}" in reason]
+            key = templates.key_using(lacking[0]) if lacking else self._key
+            raise Mistake(key, f"cannot use {self._address}: {reason}") from None
+
+    def _checked(self, items: Iterable[Item], file: InputFile) -> Iterator[Row]:
+        for number, cells, error in items:
+            place = f"{file.name}, row {number}"
+            if error or not isinstance(cells, dict):
+                reason = error.message if error else f"it is {shown(cells)}, and not an object"
+                raise Mistake(self._key, f"{place}: {reason}")
+            yield Row(place, cells)
+
+
+class Hashed:
+    """A stream that feeds a hash as it is read."""
+
+    def __init__(self, stream: Readable, update: Callable[[bytes], None]) -> None:
+        self._stream, self._update, self.close = stream, update, stream.close
+
+    def read(self, size: int, /) -> bytes:
+        self._update(data := self._stream.read(size))
+        return data
+
+
+def _items(stream: Readable, name: str, columns: Sequence[str]) -> Iterator[Item]:
+    head, chunks = peek(utf8_chunks(stream), 4096)
+    name = name.lower().removesuffix(".gz")
+    if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(rb'[\s\[]*\{\s*"', head):
+        return json_items(chunks)[0]
+    return table_items(chunks, columns, prefer_tabs=name.endswith(".tsv"))
+
+
+def whole_content(row: Row) -> str:
+    return digest(sorted(filter(None, map(_as_text, row.cells.values()))))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
+def _as_text(cell: Any) -> str:
+    """The same for a number in JSON as for that number in CSV."""
+    if isinstance(cell, str):
+        return cell.strip()
+    return "" if cell is None else orjson.dumps(cell, option=orjson.OPT_SORT_KEYS).decode()

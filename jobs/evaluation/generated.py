@@ -1,0 +1,212 @@
+"""Scorers that have the model write an answer, and judge its text."""
+
+import math
+import re
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import AfterValidator, Field, JsonValue, field_validator
+
+from batchmill.jobs.evaluation.tasks import (
+    Choice,
+    FewShotTask,
+    Judgement,
+    Measure,
+    Mistake,
+    Question,
+    Text,
+)
+from batchmill.jobs.requests.errors import shown
+
+_GENERATION = {"max_tokens": 256, "temperature": 0}
+_SET_BY_THE_SUITE = ("model", "prompt", "messages", "n", "echo")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(rf"((?<![\w)])[-\u2212])?[$€£]?((?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)")
+_UNCLEAR_NUMBER = re.compile(r"\d,(?!\d{3}(?!\d))\d|\d\.\d+[.,]\d|\d[\s'\u2019/]\d")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a valid regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[Text, AfterValidator(_compiles)]
+
+
+class GenerationTask(FewShotTask):
+    chat: bool = False
+    generation: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @field_validator("generation")
+    @classmethod
+    def _leaves_the_rest_alone(cls, generation: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := [name for name in _SET_BY_THE_SUITE if name in generation]:
+            raise ValueError(f"'{taken[0]}' cannot be set here")
+        return generation
+
+    @abstractmethod
+    def accepts(self, text: str, answer: str) -> bool:
+        """Whether the model's `text` is right, given the row's `answer`."""
+
+    def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
+        if not self.chat:
+            stop = {"stop": ["\n\n"]} if examples else {}  # or it would go on to invent more
+            prompt = {"prompt": self.full_prompt(examples, question)}
+            return _GENERATION | stop | self.generation | prompt
+        turns = [("system", self.instructions)] if self.instructions else []
+        for example in examples:
+            turns += [("user", example.prompt), ("assistant", example.answer)]
+        turns.append(("user", question.prompt))
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return _GENERATION | self.generation | {"messages": messages}
+
+    def judge(self, question: Question, choices: Sequence[Choice]) -> Judgement:
+        text = (choices[0]["message"]["content"] or "") if self.chat else choices[0]["text"]
+        return Judgement(text, [Measure(self.accepts(text, question.answer))])
+
+
+class ExactMatch(GenerationTask):
+    scorer: Literal["exact_match"]
+    ignore_case: bool = False
+    ignore_punctuation: bool = False
+
+    def question(self, filled: Mapping[str, str]) -> Question:
+        if not filled["answer"].strip():
+            raise Mistake("answer", "it is empty")
+        return super().question(filled)
+
+    def shown_answer(self, example: Question) -> str:
+        return (listed(example.answer) or [example.answer])[0]
+
+    def accepts(self, text: str, answer: str) -> bool:
+        return self._plain(text) in map(self._plain, [answer, *listed(answer)])
+
+    def _plain(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text.casefold() if self.ignore_case else text)
+        if self.ignore_punctuation:
+            text = "".join(it for it in text if not unicodedata.category(it).startswith("P"))
+        return " ".join(text.split())
+
+
+class Number(GenerationTask):
+    scorer: Literal["number"]
+    pattern: Pattern | None = None
+    tolerance: float = Field(0, ge=0, allow_inf_nan=False)
+
+    def question(self, filled: Mapping[str, str]) -> Question:
+        answer = filled["answer"]
+        if last_number(answer) is None:
+            raise Mistake("answer", f"{shown(answer)} holds no number")
+        ending = re.findall(r"\d(?:[\d.,'\u2019/]|[^\S\n](?=\d{3}\b))*", answer)[-1]
+        if _UNCLEAR_NUMBER.search(ending):
+            raise Mistake("answer", f"{shown(ending)} is unclear; write a number as 1234.5")
+        return super().question(filled)
+
+    def accepts(self, text: str, answer: str) -> bool:
+        given = last_number((found(self.pattern, text) or "") if self.pattern else text)
+        wanted = last_number(answer)
+        if given is None or wanted is None:
+            return False
+        return abs(given - wanted) <= Decimal(str(self.tolerance))
+
+
+class Regex(GenerationTask):
+    scorer: Literal["regex"]
+    answer: Text | None = None
+    pattern: Pattern
+
+    def accepts(self, text: str, answer: str) -> bool:
+        part = found(self.pattern, text)
+        return part is not None and (self.answer is None or part.strip() == answer.strip())
+
+
+class JsonSchema(GenerationTask):
+    scorer: Literal["json_schema"]
+    answer: Text | None = None
+    definition: dict[str, JsonValue] = Field(alias="schema")
+
+    @field_validator("definition", mode="before")
+    @classmethod
+    def _parse_if_text(cls, schema: object) -> object:
+        try:
+            return orjson.loads(schema) if isinstance(schema, str) else schema
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"it is neither a table nor JSON text: {error}") from None
+
+    @field_validator("definition")
+    @classmethod
+    def _is_a_schema(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        from jsonschema import SchemaError
+        from referencing import Registry
+        from referencing.exceptions import Unresolvable
+        from referencing.jsonschema import DRAFT202012
+
+        try:
+            _dialect_of(schema).check_schema(schema)
+            resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
+            for reference in _references(schema):
+                resolver.lookup(reference)
+        except SchemaError as error:
+            raise ValueError(f"it is not a valid JSON schema: {error.message[:200]}") from None
+        except Unresolvable as error:
+            raise ValueError(f"the $ref {error.ref!r} names nothing within the schema") from None
+        return schema
+
+    @cached_property
+    def _validator(self) -> Any:
+        from referencing import Registry
+
+        return _dialect_of(self.definition)(self.definition, registry=Registry())  # fetches nothing
+
+    def accepts(self, text: str, answer: str) -> bool:
+        with suppress(orjson.JSONDecodeError, RecursionError):
+            return bool(self._validator.is_valid(orjson.loads(text)))
+        return False
+
+
+def listed(text: str) -> list[str]:
+    """The elements of a JSON list, which is how a template writes one. Empty for other text."""
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(values := orjson.loads(text), list):
+            return [it if isinstance(it, str) else orjson.dumps(it).decode() for it in values]
+    return []
+
+
+def found(pattern: str, text: str) -> str | None:
+    """The first match's first group, or all of the match if there are no groups."""
+    match = re.search(pattern, text)
+    return match and next((group for group in match.groups() if group is not None), match[0])
+
+
+def last_number(text: str) -> Decimal | None:
+    for sign, digits in _NUMBER.findall(text)[-1:]:
+        number = Decimal(("-" if sign else "") + digits.replace(",", ""))
+        return number if math.isfinite(number) else None
+    return None
+
+
+def _dialect_of(schema: dict[str, JsonValue]) -> Any:
+    from jsonschema import Draft202012Validator, validators
+
+    if not isinstance(schema.get("$schema", ""), str):
+        return Draft202012Validator
+    return validators.validator_for(schema, Draft202012Validator)
+
+
+def _references(node: JsonValue) -> Iterator[str]:
+    if isinstance(node, dict):
+        if isinstance(reference := node.get("$ref"), str):
+            yield reference
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _references(child)

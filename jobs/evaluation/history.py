@@ -1,0 +1,73 @@
+"""A suite's past scores, in one document of bounded size, and the choice of a baseline."""
+
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field
+
+from batchmill.jobs.documents import Document
+from batchmill.jobs.evaluation.comparison import counterpart, is_sound
+from batchmill.jobs.evaluation.report import PastRun, Report, Result
+from batchmill.jobs.evaluation.statistics import is_loss
+from batchmill.jobs.store import Store
+
+LATEST = 30  # older runs stay only while they could be chosen as a baseline
+
+
+class History(Document):
+    runs: list[PastRun] = Field(default_factory=list)  # oldest first
+
+
+def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun]:
+    history = History.read(store, _key(suite)) or History()
+    return [run for run in history.runs if (run.created_at, run.id) < (moment, run_id)]
+
+
+def record(store: Store, report: Report) -> None:
+    """Harmless to repeat."""
+
+    def add(history: History) -> None:
+        runs = {run.id: run for run in [*history.runs, report.as_past()]}
+        ordered = sorted(runs.values(), key=lambda run: (run.created_at, run.id))
+        needed = {run.id for run in ordered[-LATEST:]} | {
+            run.id
+            for latest in ordered[-LATEST:]
+            for result in latest.results
+            for by_score in (False, True)
+            for run, _ in baselines(ordered, latest, result, report.max_failed, by_score)[:1]
+        }
+        history.runs = [run for run in ordered if run.id in needed]
+
+    store.create(_key(report.suite), History().encode())
+    History.update(store, _key(report.suite), add)
+
+
+def baselines(
+    past: Sequence[PastRun], run: PastRun, result: Result, max_failed: float, by_score: bool
+) -> list[tuple[PastRun, Result]]:
+    """The sound earlier results that could serve, the latest or the best first.
+
+    The best is sought among those with the same data, prompt and settings, if there are any.
+    """
+    sound = [pair for pair in series(past, run, result) if is_sound(pair[1], max_failed)][::-1]
+    alike = [pair for pair in sound if pair[0].digests[result.task] == run.digests[result.task]]
+    return sorted(alike, key=lambda pair: _badness(pair[1])) if by_score and alike else sound
+
+
+def series(
+    past: Sequence[PastRun], run: PastRun, result: Result
+) -> Iterator[tuple[PastRun, Result]]:
+    """What stands for `result` in each run that has anything."""
+    models = {it.model for it in run.results}
+    for other in past:
+        model = counterpart(result.model, models, {it.model for it in other.results})
+        if found := other.result(model or "", result.task):
+            yield other, found
+
+
+def _badness(result: Result) -> list[float]:
+    scores = [(metric, score) for metric, score in result.scores.items() if score]
+    return [score.value if is_loss(metric) else -score.value for metric, score in scores]
+
+
+def _key(suite: str) -> str:
+    return f"index/evaluations/suites/{suite}.json"

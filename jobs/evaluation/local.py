@@ -1,0 +1,59 @@
+"""A run on this machine, with no services. Only its report and outcomes go to the store."""
+
+import heapq
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from batchmill.jobs import webhook
+from batchmill.jobs.client import Client
+from batchmill.jobs.documents import check_store
+from batchmill.jobs.errors import JobConflict
+from batchmill.jobs.evaluation import conclusion, queued
+from batchmill.jobs.evaluation.datasets import digest
+from batchmill.jobs.evaluation.plan import Plan
+from batchmill.jobs.evaluation.report import Report
+from batchmill.jobs.job import ERRORS, OUTPUT
+from batchmill.jobs.launch import LocalRunner
+from batchmill.jobs.local import run_job
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.sources import inline_file
+
+
+def run_here(
+    client: Client,
+    plan: Plan,
+    machine: Mapping[str, Any],
+    run_id: str | None = None,
+    on_progress: Callable[[Manifest], None] = lambda _: None,
+) -> Report:
+    """After an interruption, the same call resumes the job."""
+    store = client.store
+    start = queued.new_start(plan, run_id)
+    check_store(store)
+    conclusion.check_baseline(store, plan.suite)
+    if queued.exists(store, start.id):
+        raise JobConflict(f"The evaluation {start.id!r} exists already: choose another id.")
+
+    folder = _work_folder(store.address, plan.suite.name)
+    with LocalRunner(folder, machine) as runner:
+        manifest = run_job(runner, [inline_file(plan.requests())], plan.job_options(), on_progress)
+        with (folder / OUTPUT).open("rb") as answers, (folder / ERRORS).open("rb") as failures:
+            parsed = (map(orjson.loads, file) for file in (answers, failures))
+            records = heapq.merge(*parsed, key=lambda record: record["line"])
+            report = conclusion.score_run(store, start, plan, manifest, records)
+        report = conclusion.publish(store, report)
+        conclusion.announce(store, client.settings, report)
+        shutil.rmtree(folder, ignore_errors=True)  # the next run must load the models afresh
+    webhook.deliver(store, client.settings)
+    return report
+
+
+def _work_folder(store: str, suite: str) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "batchmill")
+    cache = Path(os.environ.get("BATCHMILL_CACHE") or usual).expanduser()
+    return cache / "evaluations" / f"{suite}-{digest(os.fsencode(store).hex())}"

@@ -1,0 +1,38 @@
+"""report.html: one page, with no script and nothing to fetch. All text in it is escaped."""
+
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined, Template
+
+from batchmill.jobs.evaluation import chart, differences, statistics, wording
+from batchmill.jobs.evaluation.report import VERDICTS, Report
+
+
+def render_page(report: Report) -> str:
+    results = {(it.task, it.model): it for it in report.results}
+    metrics = {it.task: list(it.scores) for it in report.results}
+    charts = (chart.chart(report, task, metric) for task in metrics for metric in metrics[task])
+    return _template().render(
+        report=report,
+        results=results,
+        metrics=metrics,
+        charts=list(filter(None, charts)),
+        comparisons=sorted(report.comparisons, key=lambda it: -VERDICTS.index(it.verdict)),
+    )
+
+
+@cache
+def _template() -> Template:
+    folder = files(__package__)
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.globals |= {
+        "style": folder.joinpath("page.css").read_text("utf-8"),
+        "words": wording,
+        "facts": differences,
+        "frame": chart,
+        "is_loss": statistics.is_loss,
+    }
+    return environment.from_string(folder.joinpath("page.html").read_text("utf-8"))

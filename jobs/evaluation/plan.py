@@ -1,0 +1,182 @@
+"""A suite with its data read and checked: all that a run asks, fixed before any of it runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from batchmill.jobs.documents import Document
+from batchmill.jobs.evaluation.datasets import (
+    DataSet,
+    Opener,
+    Row,
+    Templates,
+    digest,
+    whole_content,
+)
+from batchmill.jobs.evaluation.suite import Suite, SuiteError
+from batchmill.jobs.evaluation.tasks import (
+    MAX_ITEMS,
+    MAX_SHOTS,
+    FewShotTask,
+    Mistake,
+    Question,
+    Task,
+)
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.requests import BadLine
+from batchmill.jobs.requests.lines import LineChecker
+from batchmill.jobs.sources import input_files
+
+_ABOUT_THE_DATA = {"data", "limit", "examples", "shots", "threshold"}
+_ABOUT_THE_PROMPT = {"prompt", "instructions", "example_answer", "chat", "choices"}
+
+
+class Item(NamedTuple):
+    key: str  # pairs it with the same item in another run
+    row_key: str  # does so when that run's templates read other columns
+    question: Question
+
+
+class TaskVersion(BaseModel):
+    """What a task consisted of. Scores are alike in kind where the digests are equal."""
+
+    scorer: str
+    data: str
+    data_sha256: str
+    items: int
+    data_digest: str  # of the items, in any order
+    prompt_digest: str  # of the templates, the instructions and the examples
+    settings_digest: str  # of the seed, the date, and how answers are generated and scored
+
+    @property
+    def digests(self) -> tuple[str, str, str]:
+        return self.data_digest, self.prompt_digest, self.settings_digest
+
+
+class TaskPlan(BaseModel):
+    version: TaskVersion
+    examples: list[Question]
+    items: list[Item]
+
+
+class Plan(Document):
+    suite: Suite
+    tasks: dict[str, TaskPlan]
+
+    def requests(self) -> Iterator[dict[str, Any]]:
+        """Model by model, then task by task. Every model draws an item with the same seed."""
+        for model in self.suite.models:
+            for name, task in self.suite.tasks.items():
+                for key, _, question in self.tasks[name].items:
+                    seed = int(digest([self.suite.seed, key]), 16) >> 1
+                    address = {"custom_id": f"{model}/{name}/{key}", "model": model, "seed": seed}
+                    yield address | task.request(self.tasks[name].examples, question)
+
+    def job_options(self) -> JobOptions:
+        suite = self.suite
+        return JobOptions(
+            seed=suite.seed,
+            date=suite.date,
+            queue=suite.queue,
+            expires_in=suite.expires_in,
+            aliases={name: model.choice() for name, model in suite.models.items()},
+            metadata={"suite": suite.name},
+        )
+
+
+def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
+    """Read every data set, and fill in every template. Raises SuiteError."""
+    tasks = {}
+    for name, task in suite.tasks.items():
+        try:
+            tasks[name] = _plan_task(suite, task, opener)
+        except Mistake as it:
+            raise SuiteError(suite.name, Mistake(f"tasks.{name}.{it.key}", it.message)) from None
+    return Plan(suite=suite, tasks=tasks)
+
+
+def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
+    templates = Templates(task.templates())
+    data = DataSet("data", task.data, opener)
+    rows = data.rows(templates)
+    examples = _examples(task, rows, opener) if isinstance(task, FewShotTask) else []
+    keys, row_keys = _Numbering(), _Numbering()
+    items = [
+        Item(keys(templates.content_of(row)), row_keys(whole_content(row)), question)
+        for row in islice(rows, task.limit or MAX_ITEMS)
+        for question, _ in [_ask(task, templates, row)]
+    ]
+    for _ in rows:  # to the end, for the sake of the digest
+        if task.limit is None:
+            raise Mistake("data", f"it has over {MAX_ITEMS:,} rows; set 'limit', or split it")
+    if not items:
+        raise Mistake("data", f"{task.data} has no rows{' but the examples' * bool(examples)}")
+    _check_request(task.request(examples, items[0].question))
+
+    settings = task.model_dump(mode="json", exclude=_ABOUT_THE_DATA, exclude_defaults=True)
+    wording = {key: settings.pop(key) for key in _ABOUT_THE_PROMPT & settings.keys()}
+    version = TaskVersion(
+        scorer=task.scorer,
+        data=task.data,
+        data_sha256=data.sha256,
+        items=len(items),
+        data_digest=digest(sorted(item.key for item in items)),
+        prompt_digest=digest([wording, [list(example) for example in examples]]),
+        settings_digest=digest([settings, str(suite.seed), suite.date]),
+    )
+    return TaskPlan(version=version, examples=examples, items=items)
+
+
+def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> list[Question]:
+    """The first of the `examples`, or else the first rows of the data, which are then not asked."""
+    own = {"example_answer": task.example_answer} if task.example_answer else {}
+    templates = Templates(task.templates() | own)
+    if isinstance(task.examples, str):
+        source = DataSet("examples", task.examples, opener).rows(templates)
+    elif task.examples:
+        source = (Row(f"example {n}", cells) for n, cells in enumerate(task.examples, 1))
+    else:
+        source = islice(data_rows, task.shots or 0)
+    rows = list(islice(source, MAX_SHOTS + 1 if task.shots is None else task.shots))
+    if len(rows) > MAX_SHOTS:
+        raise Mistake("shots", f"it is required where there are over {MAX_SHOTS} examples")
+    if len(rows) < (task.shots or 0):
+        raise Mistake("shots", f"it is {task.shots}, but there are only {len(rows)} examples")
+    if rows and not (task.answer or task.example_answer):
+        raise Mistake("example_answer", "it is required, as examples need answers to show")
+    asked = (_ask(task, templates, row) for row in rows)
+    return [
+        Question(question.prompt, filled.get("example_answer") or task.shown_answer(question))
+        for question, filled in asked
+    ]
+
+
+def _ask(task: Task, templates: Templates, row: Row) -> tuple[Question, dict[str, str]]:
+    try:
+        filled = templates.fill(row)
+        if not filled["prompt"].strip():
+            raise Mistake("prompt", "it is empty")
+        return task.question(filled), filled
+    except Mistake as mistake:
+        raise Mistake(mistake.key, f"{row.place}: {mistake.message}") from None
+
+
+def _check_request(body: dict[str, Any]) -> None:
+    checked = LineChecker("any", {}).check({"body": body}, 1, None)
+    if isinstance(checked, BadLine):
+        is_prompt = checked.param in ("prompt", "messages", None)
+        raise Mistake("prompt" if is_prompt else f"generation.{checked.param}", checked.message)
+
+
+class _Numbering:
+    """Keeps equal rows apart: the second pairs with the second."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def __call__(self, key: str) -> str:
+        self._seen[key] += 1
+        return key if self._seen[key] == 1 else f"{key}-{self._seen[key]}"

@@ -1,0 +1,157 @@
+"""What is stored about a run. report.json is a `Report`."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from batchmill.jobs.catalog import newest_first
+from batchmill.jobs.documents import Document
+from batchmill.jobs.evaluation.plan import TaskVersion
+from batchmill.jobs.tally import Provenance
+
+Verdict = Literal["pass", "inconclusive", "regressed"]
+VERDICTS: tuple[Verdict, ...] = ("pass", "inconclusive", "regressed")  # the worst comes last
+
+
+class Summary(Document):
+    """A run's entry in the index."""
+
+    id: str
+    suite: str
+    status: Literal["running", "completed", "failed"] = "running"
+    verdict: Verdict | None = None
+    created_at: float
+    finished_at: float | None = None
+    job: str | None = None  # None if it ran on one machine, outside the store
+    schedule: str | None = None
+    models: list[str]
+    tasks: list[str]
+
+    @property
+    def cursor(self) -> str:
+        return f"{newest_first(self.created_at)}-{self.id}"
+
+
+class Score(BaseModel):
+    value: float
+    low: float | None
+    high: float | None
+
+
+class Failure(BaseModel):
+    count: int
+    message: str  # of the first
+
+
+class Result(BaseModel):
+    """One model on one task."""
+
+    model: str
+    task: str
+    items: int
+    failed: int  # requests; they count as wrong answers, and are left out of a loss
+    failures: dict[str, Failure]  # by code
+    truncated: int  # answers that max_tokens cut short
+    scores: dict[str, Score | None]  # by metric
+
+
+class ModelVersion(BaseModel):
+    model: str
+    quantize: str | None
+    provenance: list[Provenance]  # its revision, and the hardware and back end that ran it
+
+
+class Flip(BaseModel):
+    """An item that one side got right and the other wrong, or whose loss moved."""
+
+    key: str
+    worse: bool
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+class MetricChange(BaseModel):
+    before: float  # over the paired items
+    after: float
+    change: Score  # in points for a share, and as a fraction for a loss
+    p_value: float
+    worse: int  # items
+    better: int
+    verdict: Verdict
+
+
+class Comparison(BaseModel):
+    """A result against its baseline."""
+
+    model: str
+    task: str
+    baseline_run: str
+    baseline_model: str
+    threshold: float
+    paired: int  # the items that both sides answered
+    unpaired: int  # this side's other items
+    flags: dict[str, str]  # what differs: data, prompt, settings, hardware, backend or model
+    metrics: dict[str, MetricChange]
+    flipped: int
+    flips: list[Flip]  # the first of them, those that got worse first
+    verdict: Verdict
+    reason: str | None
+
+
+class PastRun(BaseModel):
+    id: str
+    created_at: float
+    results: list[Result]
+    digests: dict[str, tuple[str, str, str]]  # by task
+
+    def result(self, model: str, task: str) -> Result | None:
+        return next((it for it in self.results if (it.model, it.task) == (model, task)), None)
+
+
+class Judged(Document):
+    """A verdict, with its grounds. `compare --json` prints one."""
+
+    verdict: Verdict
+    reasons: list[str]
+    comparisons: list[Comparison]
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+class Report(Judged):
+    id: str
+    suite: str
+    status: Literal["completed", "failed"]
+    created_at: float
+    finished_at: float
+    job: str | None
+    schedule: str | None
+    seed: int
+    date: str
+    baseline: str  # in words
+    thresholds: dict[str, float]  # by task
+    max_failed: float
+    models: dict[str, ModelVersion]
+    tasks: dict[str, TaskVersion]
+    results: list[Result]
+    history: list[PastRun]  # the suite's latest runs before this one, oldest first
+
+    @property
+    def outcome(self) -> str:
+        """The verdict, unless that is inconclusive because the run failed."""
+        return (
+            "failed" if (self.status, self.verdict) == ("failed", "inconclusive") else self.verdict
+        )
+
+    def as_past(self) -> PastRun:
+        digests = {name: task.digests for name, task in self.tasks.items()}
+        return PastRun(
+            id=self.id, created_at=self.created_at, results=self.results, digests=digests
+        )
+
+    def summary(self) -> Summary:
+        facts = self.model_dump(include=set(Summary.model_fields) - {"models", "tasks"})
+        return Summary(**facts, models=list(self.models), tasks=list(self.tasks))

@@ -1,0 +1,114 @@
+"""Where runs lie in the store, and how to read them. Nothing here scans the finished ones."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from batchmill.jobs.documents import Document
+from batchmill.jobs.errors import BatchmillError, UnknownFormat
+from batchmill.jobs.evaluation import ACTIVE
+from batchmill.jobs.evaluation.report import Report, Summary
+from batchmill.jobs.evaluation.tasks import Measure
+from batchmill.jobs.options import is_name
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.folder import FolderStore
+
+REPORT, PAGE = "report.json", "report.html"
+_CREATED = "index/evaluations/created/"
+
+
+class RunNotFound(BatchmillError):
+    def __init__(self, store: Store, run_id: str) -> None:
+        super().__init__(f"There is no evaluation {run_id[:140]!r} in {store.address}.")
+
+
+class Outcome(BaseModel):
+    """One model's answer to one item."""
+
+    key: str
+    row_key: str
+    prompt: str  # without the instructions and examples
+    expected: str
+    answer: str
+    error: str | None  # the code, if the request failed
+    measures: dict[str, Measure]  # by metric
+
+
+class Outcomes(Document):
+    items: list[Outcome]
+
+
+class Run(NamedTuple):
+    """A finished run: in a store, or copied into a folder."""
+
+    store: Store
+    folder: str
+    report: Report
+
+    def outcomes(self, model: str, task: str) -> list[Outcome]:
+        key = self.folder + outcomes_name(model, task)
+        if found := Outcomes.read(self.store, key):
+            return found.items
+        raise UnknownFormat(f"{self.store.address}/{key} is missing.")
+
+    def copied_to(self, folder: Path) -> "Run":
+        target = FolderStore(str(folder))
+        names = [outcomes_name(it.model, it.task) for it in self.report.results]
+        files = ((name, self.store.get(self.folder + name)) for name in [*names, PAGE])
+        target.delete(REPORT)
+        for name, found in files:
+            if found:
+                target.put(name, found.data)
+        target.put(REPORT, self.report.encode())
+        return Run(target, "", self.report)
+
+
+def folder_of(run_id: str) -> str:
+    return f"evaluations/{run_id}/"
+
+
+def outcomes_name(model: str, task: str) -> str:
+    return f"items/{model}/{task}.json"
+
+
+def index_key(summary: Summary) -> str:
+    return _CREATED + summary.cursor
+
+
+def recent(store: Store, after: str = "") -> Iterator[Summary]:
+    """Every run, newest first, beyond the one whose cursor is `after`. Lazy."""
+    entries = store.entries(_CREATED, _CREATED + after if after else "")
+    while some := list(islice(entries, 8)):
+        yield from filter(None, store.map(lambda it: Summary.read(store, it.key), some))
+
+
+def report(store: Store, run_id: str) -> Report | None:
+    return Report.read(store, folder_of(run_id) + REPORT) if is_name(run_id) else None
+
+
+def page(store: Store, run_id: str) -> bytes | None:
+    found = store.get(folder_of(run_id) + PAGE) if is_name(run_id) else None
+    return found.data if found else None
+
+
+def find(store: Store, run_id: str) -> Run | None:
+    found = report(store, run_id)
+    return found and Run(store, folder_of(run_id), found)
+
+
+def in_folder(path: str) -> Run | None:
+    """A run that was copied out, by its folder or its report.json."""
+    folder = os.path.expanduser(path).removesuffix(REPORT) or "."  # noqa: PTH111
+    if not os.path.isfile(f"{folder}/{REPORT}"):  # noqa: PTH113 (os.path never raises)
+        return None
+    store = FolderStore(folder)
+    found = Report.read(store, REPORT)
+    return found and Run(store, "", found)
+
+
+def is_active(store: Store, run_id: str) -> bool:
+    return is_name(run_id) and store.get(ACTIVE + run_id) is not None

@@ -1,0 +1,74 @@
+"""From a job's records to each item's outcome, and each model's scores."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from batchmill.jobs.evaluation import statistics
+from batchmill.jobs.evaluation.plan import Item, Plan
+from batchmill.jobs.evaluation.report import Failure, Result, Score
+from batchmill.jobs.evaluation.runs import Outcome
+from batchmill.jobs.evaluation.tasks import Judgement, Measure, Task
+from batchmill.jobs.records import Record
+
+
+class Scored(NamedTuple):
+    result: Result
+    outcomes: list[Outcome]
+    fingerprints: set[str]
+
+
+def score_all(plan: Plan, records: Iterable[Record]) -> Iterator[Scored]:
+    """`records` has one for each of the plan's requests, in their order."""
+    records = iter(records)
+    for model in plan.suite.models:
+        for name, task in plan.suite.tasks.items():
+            items = plan.tasks[name].items
+            yield _score(model, name, task, ((item, next(records)) for item in items))
+
+
+def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[Item, Record]]) -> Scored:
+    outcomes: list[Outcome] = []
+    failures: dict[str, Failure] = {}
+    fingerprints = set()
+    truncated = 0
+    for item, record in pairs:
+        error, response = record["error"], record["response"]
+        if error:
+            failure = failures.setdefault(error["code"], Failure(count=0, message=error["message"]))
+            failure.count += 1
+            wrong = [Measure(0, not statistics.is_loss(metric)) for metric in task.METRICS]
+            judgement = Judgement("", wrong)
+        else:
+            assert response is not None
+            body = response["body"]
+            fingerprints.add(body["system_fingerprint"])
+            was_cut = body["choices"][0]["finish_reason"] == "length"
+            truncated += was_cut and body["usage"]["completion_tokens"] > 0
+            judgement = task.judge(item.question, body["choices"])
+        outcomes.append(
+            Outcome(
+                key=item.key,
+                row_key=item.row_key,
+                prompt=item.question.prompt,
+                expected=item.question.answer,
+                answer=judgement.answer,
+                error=error["code"] if error else None,
+                measures=dict(zip(task.METRICS, judgement.measures, strict=True)),
+            )
+        )
+    result = Result(
+        model=model,
+        task=name,
+        items=len(outcomes),
+        failed=sum(failure.count for failure in failures.values()),
+        failures=failures,
+        truncated=truncated,
+        scores={metric: _over(metric, outcomes) for metric in task.METRICS},
+    )
+    return Scored(result, outcomes, fingerprints)
+
+
+def _over(metric: str, outcomes: list[Outcome]) -> Score | None:
+    measures = [it.measures[metric] for it in outcomes]
+    estimate = statistics.score(metric, [it for it in measures if it.weight])
+    return estimate and Score(**estimate._asdict())

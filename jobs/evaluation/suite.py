@@ -1,0 +1,195 @@
+"""A suite file: models, tasks and a baseline. Each mistake in it is reported with its key."""
+
+import datetime
+import posixpath
+import tomllib
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from batchmill.jobs.errors import InputRefused, UsageError
+from batchmill.jobs.evaluation.generated import ExactMatch, JsonSchema, Number, Regex
+from batchmill.jobs.evaluation.likelihood import MultipleChoice, Perplexity
+from batchmill.jobs.evaluation.tasks import Mistake, Section, Share, Task
+from batchmill.jobs.inputs import InputError
+from batchmill.jobs.inputs.streams import peek, utf8_chunks
+from batchmill.jobs.options import (
+    DEFAULT_QUEUE,
+    Dtype,
+    Duration,
+    ModelChoice,
+    ModelName,
+    Quantization,
+    QueueName,
+    is_name,
+)
+from batchmill.jobs.requests.errors import shown, suggestion
+from batchmill.jobs.sources import input_files
+
+AnyTask = ExactMatch | Number | Regex | JsonSchema | MultipleChoice | Perplexity
+SCORERS: dict[str, type[Task]] = {
+    get_args(kind.model_fields["scorer"].annotation)[0]: kind for kind in get_args(AnyTask)
+}
+PREVIOUS, BEST, NONE = "previous", "best", "none"
+MAX_NAME = 64
+_MAX_BYTES = 1 << 20
+
+
+def _short_name(name: str) -> str:
+    if not is_name(name) or len(name) > MAX_NAME:
+        raise ValueError(f"a name has up to {MAX_NAME} letters, digits, '-', '_' and single dots")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_short_name)]
+
+
+class SuiteModel(Section):
+    model: ModelName
+    quantize: Quantization | None = None
+    dtype: Dtype = None
+
+    def choice(self) -> ModelChoice:
+        return ModelChoice(model=self.model, quantize=self.quantize, dtype=self.dtype)
+
+
+class Baseline(Section):
+    run: QueueName | None = None  # "previous", "best", "none" or a run's id
+    model: Name | None = None
+    threshold: Share = 0.01
+    max_failed: Share = 0.0
+
+    @property
+    def earlier_run(self) -> str:
+        return self.run or (NONE if self.model else PREVIOUS)
+
+
+class Suite(Section):
+    name: Name
+    seed: Annotated[int, Field(strict=True)] = 0
+    date: datetime.date = datetime.date(2026, 1, 1)
+    queue: QueueName = DEFAULT_QUEUE
+    expires_in: Duration | None = None
+    baseline: Baseline = Baseline()
+    models: Annotated[dict[Name, SuiteModel], Field(min_length=1, max_length=32)]
+    tasks: Annotated[
+        dict[Name, Annotated[AnyTask, Field(discriminator="scorer")]],
+        Field(min_length=1, max_length=256),
+    ]
+
+    @model_validator(mode="after")
+    def _baseline_is_a_model(self) -> Self:
+        if self.baseline.model and self.baseline.model not in self.models:
+            known = ", ".join(self.models)
+            raise Mistake("baseline.model", f"it must be one of the suite's models: {known}")
+        return self
+
+    def data_addresses(self) -> set[str]:
+        tasks = self.tasks.values()
+        examples = (getattr(task, "examples", None) for task in tasks)
+        return {task.data for task in tasks} | {it for it in examples if isinstance(it, str)}
+
+
+class SuiteError(UsageError):
+    def __init__(self, suite: str, mistake: Mistake) -> None:
+        super().__init__(f"Suite {suite}: {mistake.key}: {mistake.message.rstrip('.')}.")
+
+
+def load_suite(address: str) -> Suite:
+    """From a file or an S3 object. The paths in it count from there."""
+    name, table = _read_table(address)
+    try:
+        suite = Suite.model_validate({"name": _as_name(Path(name).stem)} | table)
+    except ValidationError as error:
+        raise SuiteError(address, _explain(error.errors())) from None
+    except Mistake as mistake:
+        raise SuiteError(address, mistake) from None
+    return _anchored(suite, address)
+
+
+def _read_table(address: str) -> tuple[str, dict[str, Any]]:
+    try:
+        file, *others = input_files(address)
+        if others:
+            raise InputError("it is a folder; name the .toml file")
+        with closing(file.open()) as stream:
+            data, _ = peek(utf8_chunks(stream), _MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise InputError(f"it is over {_MAX_BYTES >> 20} MiB; keep the data in its own files")
+        return file.name, tomllib.loads("\n".join(data.decode().replace("\r\n", "\n").split("\r")))
+    except InputRefused as error:
+        raise InputRefused(str(error).replace("The input", "The suite")) from None
+    except UnicodeDecodeError:
+        reason = "it is not UTF-8 text; save it as UTF-8"
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        reason = f"it is not valid TOML: {error}"
+    except InputError as error:
+        reason = str(error).rstrip(".")
+    raise UsageError(f"Suite {address}: {reason}.")
+
+
+def _as_name(stem: str) -> str:
+    words = "".join(it if it.isascii() and (it.isalnum() or it == "_") else " " for it in stem)
+    return "-".join(words.split()).lstrip("_-")[:MAX_NAME] or "suite"
+
+
+def _anchored(suite: Suite, address: str) -> Suite:
+    in_bucket = address.startswith("s3://")
+
+    def place(path: str) -> str:
+        if "://" in path:
+            return path
+        if in_bucket and not path.startswith("/"):
+            folder = posixpath.dirname(address.removeprefix("s3://"))
+            return "s3://" + posixpath.normpath(f"{folder}/{path}")
+        folder = posixpath.dirname(posixpath.expanduser(address))
+        return posixpath.abspath(posixpath.join(folder, posixpath.expanduser(path)))
+
+    def model_at(name: str) -> str:
+        is_path = name.startswith(("./", "../", "~")) or posixpath.isdir(place(name))
+        return place(name) if is_path else name
+
+    table = suite.model_dump()
+    for model in table["models"].values():
+        model["model"] = model_at(model["model"])
+    for task in table["tasks"].values():
+        task |= {
+            key: place(task[key]) for key in ("data", "examples") if type(task.get(key)) is str
+        }
+    return Suite.model_validate(table)
+
+
+def _explain(errors: list[ErrorDetails]) -> Mistake:
+    """A misspelt key comes first: it is also why another is missing."""
+    error = min(errors, key=lambda it: it["type"] != "extra_forbidden")
+    section: type[Section] = Suite
+    steps = [str(step) for step in error["loc"] if step != "[key]"]
+    if steps[0] == "tasks" and len(steps) > 2:
+        section = SCORERS[steps.pop(2)]
+        del steps[3:]  # what follows names the member of a union
+    elif len(steps) > 1:
+        section = {"baseline": Baseline, "models": SuiteModel}.get(steps[0], Suite)
+    key = ".".join(step[:MAX_NAME] for step in steps)
+    scorers = ", ".join(SCORERS)
+
+    match error["type"]:
+        case "extra_forbidden":
+            known = [field.alias or name for name, field in section.model_fields.items()]
+            hint = suggestion(steps[-1], known).rstrip("?") or f" It takes: {', '.join(known)}"
+            return Mistake(key, f"there is no such key.{hint.replace('Did you mean', 'Try')}")
+        case "missing":
+            return Mistake(key, "it is required")
+        case "union_tag_not_found" | "union_tag_invalid":
+            return Mistake(f"{key}.scorer", f"it must be one of {scorers}")
+        case "dict_type" | "model_type" | "model_attributes_type":
+            table = f"{key}.NAME" if key in ("models", "tasks") else key
+            return Mistake(key, f"it must be a table: write [{table}], and its keys below")
+        case "value_error":
+            return Mistake(key, error["msg"].removeprefix("Value error, "))
+        case "too_short" | "string_too_short":
+            return Mistake(key, "it must not be empty")
+    wanted = error["msg"].replace("Input should", "it should")
+    return Mistake(key, f"{wanted}, not {shown(error['input'])}")

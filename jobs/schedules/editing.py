@@ -1,0 +1,135 @@
+"""Adding, pausing and removing schedules."""
+
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from batchmill.jobs.documents import check_store, new_token
+from batchmill.jobs.errors import BatchmillError, InputRefused, StoreError, UsageError
+from batchmill.jobs.evaluation.conclusion import check_baseline
+from batchmill.jobs.evaluation.plan import make_plan
+from batchmill.jobs.evaluation.suite import MAX_NAME, load_suite
+from batchmill.jobs.inputs import InputError, InputOptions, read_lines
+from batchmill.jobs.options import JobOptions, check_name
+from batchmill.jobs.requests import GoodLine
+from batchmill.jobs.schedules import book, cron
+from batchmill.jobs.schedules.book import Schedule
+from batchmill.jobs.schedules.starting import files_at
+from batchmill.jobs.sources import input_files
+from batchmill.jobs.store import Store
+
+
+def draft(name: str, line: str, timezone: str, source: str, skip_if_running: bool) -> Schedule:
+    """A schedule that is yet to be given its work."""
+    if len(check_name(name, "schedule name")) > MAX_NAME:
+        raise UsageError(f"A schedule's name has at most {MAX_NAME} characters.")
+    is_remote = source == "-" or source.startswith("s3://")
+    return Schedule(
+        name=name,
+        token=new_token(),
+        cron=" ".join(line.split()),
+        timezone=timezone,
+        kind="suite" if source.lower().endswith(".toml") else "input",
+        source=source if is_remote else str(Path(source).expanduser().absolute()),
+        skip_if_running=skip_if_running,
+        next_at=cron.next_due(line, timezone, time.time()),
+    )
+
+
+def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = False) -> Schedule:
+    """Check the work, and copy whatever of it lies on this machine: a tick may run on any."""
+    check_store(store)
+    taken = BatchmillError(f"The schedule {schedule.name!r} exists already: pass --replace.")
+    if not replace and store.get(book.key_of(schedule.name)):
+        raise taken
+    try:
+        if schedule.kind == "suite":
+            _take_suite(store, schedule, options)
+        else:
+            _take_input(store, schedule, options)
+    except BaseException:
+        with suppress(StoreError):
+            store.delete_folder(schedule.files_folder)
+        raise
+    while True:
+        old, version = Schedule.read_versioned(store, book.key_of(schedule.name))
+        if old and old.token == schedule.token:
+            return old
+        if old and not replace:
+            store.delete_folder(schedule.files_folder)
+            raise taken
+        schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, time.time())
+        if old:
+            _inherit(schedule, old)
+        if store.swap(book.key_of(schedule.name), schedule.encode(), version):
+            if old:
+                store.delete_folder(old.files_folder)
+            return schedule
+
+
+def remove(store: Store, name: str) -> None:
+    """Its runs stay, and those under way go on."""
+    schedule = book.load(store, name)
+    store.delete(book.key_of(name))
+    store.delete_folder(schedule.files_folder)
+
+
+def pause(store: Store, name: str) -> Schedule:
+    return book.update(store, name, lambda schedule: setattr(schedule, "next_at", None))
+
+
+def resume(store: Store, name: str) -> Schedule:
+    """The due times of the pause are not made up for."""
+
+    def change(it: Schedule) -> None:
+        it.next_at = it.next_at or cron.next_due(it.cron, it.timezone, time.time())
+
+    return book.update(store, name, change)
+
+
+def _inherit(schedule: Schedule, old: Schedule) -> None:
+    """A replacement neither loses a due time nor ends a pause."""
+    schedule.claim = old.claim
+    schedule.runs = old.runs if old.kind == schedule.kind else []
+    if old.paused or (old.cron, old.timezone) == (schedule.cron, schedule.timezone):
+        schedule.next_at = old.next_at
+
+
+def _take_suite(store: Store, schedule: Schedule, options: JobOptions) -> None:
+    if given := options.model_dump(exclude_defaults=True):
+        flag = "--" + next(iter(given)).replace("_", "-")
+        raise UsageError(f"{flag} is for a plain input; a suite has its settings in its file.")
+    suite = load_suite(schedule.source)
+    check_baseline(store, suite)
+    make_plan(suite)
+    if not schedule.source.startswith("s3://"):
+        schedule.suite = suite.model_dump(mode="json", exclude_defaults=True)
+    _copy_local(store, schedule, sorted(suite.data_addresses()))
+
+
+def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
+    located = options.model and options.choice_for(options.model).located()
+    schedule.options = options.model_copy(update={"model": located})
+    _copy_local(store, schedule, [schedule.source])
+    reading = InputOptions(options.model, options.set, options.template, options.id_column)
+    reason = "it holds no requests."
+    try:
+        for line in read_lines(files_at(store, schedule, schedule.source), reading):
+            if isinstance(line, GoodLine):
+                return
+            reason = f"line {line.line}: {line.message}"
+    except InputError as error:
+        raise InputRefused(str(error)) from None
+    raise InputRefused(f"Nothing in {schedule.source} could run: {reason}")
+
+
+def _copy_local(store: Store, schedule: Schedule, addresses: Iterable[str]) -> None:
+    for number, address in enumerate(it for it in addresses if not it.startswith("s3://")):
+        keys = schedule.copies[address] = {}
+        for file in input_files(address):
+            keys[file.name] = f"{schedule.files_folder}{number}-{len(keys)}"
+            with closing(file.open()) as stream, store.upload(keys[file.name]) as upload:
+                while block := stream.read(1 << 20):
+                    upload.write(block)
+                upload.commit()

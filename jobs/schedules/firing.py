@@ -1,0 +1,133 @@
+"""One run for each due time.
+
+One conditional write moves a schedule past a due time, and leaves a claim in its place. The claim
+goes only when the run exists, and the run's id is made of the due time, so whoever finds a stale
+claim can safely start it again.
+"""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import takewhile
+
+from batchmill.jobs import logs, webhook
+from batchmill.jobs.client import Client
+from batchmill.jobs.documents import new_token
+from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
+from batchmill.jobs.evaluation.datasets import digest
+from batchmill.jobs.evaluation.queued import patience
+from batchmill.jobs.schedules import book, cron
+from batchmill.jobs.schedules.book import Claim, Firing, Schedule
+from batchmill.jobs.schedules.starting import start
+from batchmill.jobs.store import Store
+
+MAX_ATTEMPTS = 8
+
+
+def fire(client: Client, name: str) -> int:
+    """Deal with whatever is due, and say how many runs that started."""
+    started = 0
+    while schedule := _claim(client, name):
+        started += _carry_out(client, schedule).outcome == "started"
+    return started
+
+
+def run_now(client: Client, name: str) -> str:
+    """An extra run, even while the schedule is paused. Returns its id."""
+    now = time.time()
+    firing = Firing(id=f"{_run_id(name, now)}-{new_token()[:6]}", due_at=now)
+    start(client, book.load(client.store, name), firing.id)
+    book.update(client.store, name, lambda schedule: schedule.note(firing))
+    return firing.id
+
+
+def _run_id(name: str, due_at: float) -> str:
+    return f"{name}-{datetime.fromtimestamp(due_at, UTC):%Y%m%dT%H%MZ}"
+
+
+def _claim(client: Client, name: str) -> Schedule | None:
+    """The schedule, if it has something due and no rival is at it."""
+    store, now = client.store, time.time()
+    schedule, version = Schedule.read_versioned(store, book.key_of(name))
+    if schedule is None:
+        return None
+    if stale := schedule.claim:
+        if now < stale.until:
+            return None
+        firing, attempts = stale.firing, stale.attempts + 1
+    elif schedule.next_at is not None and schedule.next_at <= now:
+        firing, attempts = _move_on(store, schedule, schedule.next_at, now), 0
+    else:
+        return None
+    until = time.time() + patience(client, attempts)
+    schedule.claim = Claim(firing=firing, holder=new_token(), until=until, attempts=attempts)
+    return schedule if store.swap(book.key_of(name), schedule.encode(), version) else None
+
+
+def _move_on(store: Store, schedule: Schedule, due_at: float, now: float) -> Firing:
+    """To the first due time after `now`. Those that were missed make one run between them."""
+    later = cron.due_times(schedule.cron, schedule.timezone, due_at)
+    passed = [due_at, *takewhile(lambda it: it <= now, later)]
+    schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, now)
+    firing = Firing(
+        id=_run_id(schedule.name, passed[-1]), due_at=passed[-1], missed=len(passed) - 1
+    )
+    if schedule.skip_if_running and (unfinished := _still_running(store, schedule)):
+        firing.outcome, firing.reason = "skipped", f"The run {unfinished} has not ended."
+    return firing
+
+
+def _still_running(store: Store, schedule: Schedule) -> str | None:
+    last = schedule.last_started
+    return last.id if last and book.status_of(store, schedule, last) == book.RUNNING else None
+
+
+def _carry_out(client: Client, schedule: Schedule) -> Firing:
+    assert schedule.claim is not None
+    claim, store = schedule.claim, client.store
+    firing = claim.firing.model_copy()
+    try:
+        if firing.outcome == "started" and (reason := _try_to_start(client, schedule, claim)):
+            firing.outcome, firing.reason = "failed", reason
+    except (StoreUnavailable, QueueUnavailable):
+        with suppress(StoreError):
+            Schedule.update(store, book.key_of(schedule.name), lambda it: _release(it, claim))
+        raise
+
+    facts = {"schedule": schedule.name, "id": firing.id, "missed": firing.missed}
+    if firing.outcome == "started":
+        logs.info("schedule_fired", "A schedule has started a run.", **facts)
+    else:
+        logs.warning(f"schedule_{firing.outcome}", "A schedule has started no run.", **facts)
+        event_id, kind = f"evt_{digest(firing.id)}", f"schedule.{firing.outcome}"
+        webhook.announce(store, client.settings, event_id, kind, facts | {"reason": firing.reason})
+
+    def settle(it: Schedule) -> None:
+        if it.claim and it.claim.firing.id == firing.id:
+            it.claim = None
+            it.note(firing)
+
+    Schedule.update(store, book.key_of(schedule.name), settle)
+    return firing
+
+
+def _try_to_start(client: Client, schedule: Schedule, claim: Claim) -> str | None:
+    """Why the run cannot start, if waiting would not help."""
+    if claim.attempts >= MAX_ATTEMPTS:
+        return f"{MAX_ATTEMPTS} ticks died or stalled while they read its input."
+    try:
+        start(client, schedule, claim.firing.id)
+    except (StoreUnavailable, QueueUnavailable):
+        raise
+    except BatchmillError as error:
+        return str(error)
+    except Exception as error:  # or this schedule would break every tick from now on
+        logs.fault("schedule_fault", "A run could not be started.", schedule=schedule.name)
+        return f"The run could not be started ({type(error).__name__})."
+    return None
+
+
+def _release(schedule: Schedule, claim: Claim) -> None:
+    """An outage is nobody's fault: the next tick tries again, and the attempt does not count."""
+    if schedule.claim and schedule.claim.holder == claim.holder:
+        schedule.claim.until, schedule.claim.attempts = 0, claim.attempts - 1

@@ -1,0 +1,59 @@
+"""Starts one run of a schedule. Its id makes a repeat harmless."""
+
+import hashlib
+import shutil
+import tempfile
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+from batchmill.jobs import catalog
+from batchmill.jobs.client import Client
+from batchmill.jobs.errors import JobConflict
+from batchmill.jobs.evaluation import queued
+from batchmill.jobs.evaluation.datasets import Hashed
+from batchmill.jobs.evaluation.plan import make_plan
+from batchmill.jobs.evaluation.suite import Suite, load_suite
+from batchmill.jobs.inputs import InputFile
+from batchmill.jobs.schedules.book import Schedule
+from batchmill.jobs.sources import input_files, stored_file
+from batchmill.jobs.store import Store
+
+
+def start(client: Client, schedule: Schedule, run_id: str) -> None:
+    store = client.store
+    if queued.exists(store, run_id) or catalog.find(store, run_id):
+        return
+    with suppress(JobConflict):  # a rival was quicker, and the data changed between the two
+        if schedule.kind == "input":
+            _submit_input(client, schedule, run_id)
+            return
+        stored = schedule.suite
+        suite = Suite.model_validate(stored) if stored else load_suite(schedule.source)
+        plan = make_plan(suite, partial(files_at, store, schedule))
+        queued.submit(client, plan, run_id, schedule.name)
+
+
+def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
+    """What is in S3 now, or the copy of a local file that was made for the schedule."""
+    if address in schedule.copies:
+        return [stored_file(store, key, name) for name, key in schedule.copies[address].items()]
+    return input_files(address)
+
+
+def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
+    """By way of a copy, so that the digest in the manifest is of the very bytes that ran."""
+    digest, copies = hashlib.sha256(), []
+    with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
+        for number, file in enumerate(files_at(client.store, schedule, schedule.source)):
+            path = Path(folder, str(number))
+            with closing(Hashed(file.open(), digest.update)) as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            copies.append(InputFile(file.name, partial(path.open, "rb")))
+        origin = {
+            "via": "schedule",
+            "schedule": schedule.name,
+            "input": schedule.source,
+            "input_sha256": digest.hexdigest(),
+        }
+        client.submit_files(copies, id=job_id, options=schedule.options, origin=origin)

@@ -1,0 +1,1 @@
+"""The `batchmill` model type of lm-evaluation-harness. It needs the extra `lm-eval`."""

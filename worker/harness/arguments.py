@@ -1,0 +1,80 @@
+"""`--model_args`, and a task's `generation_kwargs`. Names and defaults are those of `hf`."""
+
+import datetime
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from batchmill.jobs.errors import UsageError, first_complaint
+from batchmill.jobs.options import Dtype, ModelName, Quantization
+from batchmill.worker.engine.request import Sampling
+from batchmill.worker.engine.settings import Machine
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @classmethod
+    def check(cls, flag: str, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None})
+        except ValidationError as error:
+            name, complaint = first_complaint(error)
+            raise UsageError(f"{flag}: {name}: {complaint}.") from None
+
+
+class ModelArguments(_Arguments):
+    pretrained: ModelName
+    revision: str | None = None
+    dtype: Dtype = None
+    quantize: Quantization | None = None
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    add_bos_token: bool | None = None
+    prefix_token_id: int | None = None
+    enable_thinking: bool | None = None
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    think_end_token: str | None = None
+    seed: int = 0
+    date: datetime.date = Field(default_factory=datetime.date.today)
+
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
+    threads: PositiveInt | None = None
+    tensor_parallel: PositiveInt = 1
+    kv_cache_mb: PositiveInt | None = None
+    max_batch_tokens: PositiveInt | None = None
+
+    # Scripts written for other model types pass these, and they change nothing here.
+    batch_size: Any = None
+    max_batch_size: Any = None
+    trust_remote_code: Any = None
+
+    def machine(self) -> Machine:
+        return Machine(**self.model_dump(include=set(Machine.__dataclass_fields__)))
+
+
+class GenerationArguments(_Arguments):
+    until: list[str]
+    max_gen_toks: Annotated[int, Field(ge=0)]
+    min_new_tokens: Annotated[int, Field(ge=0)] = 0
+    do_sample: bool
+    temperature: Annotated[float, Field(ge=0)] = 0
+    top_k: Annotated[int, Field(ge=-1)] = 50
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    num_beams: Literal[1] = 1
+
+    def sampling(self, seed: int) -> Sampling:
+        return Sampling(
+            repetition_penalty=self.repetition_penalty,
+            temperature=self.temperature if self.do_sample else 0,
+            min_p=self.min_p,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            seed=seed,
+        )
+
+
+# What transformers takes from a model's generation_config.json, unless the task says otherwise.
+MODEL_DEFAULTS = ("top_k", "top_p", "min_p", "repetition_penalty")

@@ -1,0 +1,46 @@
+"""A supervised engine that the harness keeps for the length of its run."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+
+from batchmill.worker import sources
+from batchmill.worker.engine.messages import Load
+from batchmill.worker.engine.request import Completion, Generation, RequestFailed
+from batchmill.worker.harness.arguments import ModelArguments
+from batchmill.worker.supervision.supervisor import Supervisor
+
+_BACKLOG = 2048  # generations in the engine at once
+
+
+class Session:
+    def __init__(self, arguments: ModelArguments) -> None:
+        machine = arguments.machine()
+        self._supervisor = Supervisor(machine.hang_seconds)
+        weakref.finalize(self, self._supervisor.close)
+        name = arguments.pretrained
+        if arguments.revision not in (None, "main"):
+            name += f"@{arguments.revision}"
+        self.revision = sources.pin(name)
+        self.folder = sources.fetch(name, self.revision)
+        load = Load(self.folder, machine, arguments.quantize, arguments.dtype)
+        self.environment = self._supervisor.load(load, give_up=lambda: False)
+        self._first_key = 0
+
+    def complete(self, generations: Sequence[Generation]) -> Iterator[tuple[int, Completion]]:
+        """Each with its index, as it ends. A failure raises: the harness has no place for one."""
+        first, self._first_key = self._first_key, self._first_key + len(generations)
+        waiting = sorted(range(len(generations)), key=lambda n: generations[n].prompt, reverse=True)
+        running: set[int] = set()
+        try:
+            while waiting or running:
+                while waiting and len(running) < _BACKLOG:
+                    running.add(index := waiting.pop())
+                    self._supervisor.add(first + index, generations[index])
+                for key, outcome in self._supervisor.poll(timeout=1):
+                    running.remove(key - first)
+                    if isinstance(outcome, RequestFailed):
+                        raise outcome
+                    yield key - first, outcome
+        finally:
+            for index in running:
+                self._supervisor.cancel(first + index)
