@@ -6,7 +6,17 @@ import sys
 
 import typer
 
-from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, serve, start, validate
+from batchmill.jobs.cli import (
+    bench,
+    doctor,
+    evaluate,
+    fleet,
+    manage,
+    schedule,
+    serve,
+    start,
+    validate,
+)
 from batchmill.jobs.errors import BatchmillError, UsageError
 
 app = typer.Typer(
@@ -31,6 +41,7 @@ app.command()(manage.delete)
 app.command()(fleet.worker)
 app.command()(fleet.tick)
 app.command()(doctor.doctor)
+app.command()(bench.bench)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.report)
 app.command()(evaluate.compare)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from batchmill.jobs.inputs import InputOptions
     from batchmill.jobs.options import JobOptions
 
+_SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
 
 class BackendName(StrEnum):
     auto = "auto"
@@ -24,6 +26,11 @@ class BackendName(StrEnum):
 
 def _option(metavar: str, help: str, **more: Any) -> Any:
     return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+
+
+def _switch(name: str, help: str) -> Any:
+    more = f"Default: on a GPU. Or BATCHMILL_{name.upper()}."
+    return typer.Option(f"--{name}/--no-{name}", help=f"{help} {more}", show_default=False)
 
 
 Input = Annotated[
@@ -58,6 +65,8 @@ Threads = Annotated[int | None, _option("N", "CPU threads. Default: all that it 
 TensorParallel = Annotated[int, _option("N", "Split the model over N devices.", min=1)]
 KvCacheMb = Annotated[int | None, _option("MB", "The size of the KV cache.", min=1)]
 MaxBatchTokens = Annotated[int | None, _option("N", "The tokens of one step.", min=1)]
+Graphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
+Overlap = Annotated[bool | None, _switch("overlap", "Launch each step before the last is read.")]
 
 Store = Annotated[
     str | None, _option("ADDRESS", "A folder or s3://bucket/prefix. Or BATCHMILL_STORE.")
@@ -104,7 +113,23 @@ def machine(
         "tensor_parallel": tensor_parallel,
         "kv_cache_mb": kv_cache_mb,
         "max_batch_tokens": max_batch_tokens,
+        **_engine_settings(),
     }
+
+
+def _engine_settings() -> dict[str, object]:
+    """The machine options that are environment variables too. Settings would be slow to import."""
+    settings: dict[str, object] = {}
+    for name in ("graphs", "overlap"):
+        if text := os.environ.get(variable := f"BATCHMILL_{name.upper()}"):
+            if text.lower() not in _SWITCH_WORDS:
+                raise UsageError(f"{variable} must be 1 or 0, not {text!r}.")
+            settings[name] = _SWITCH_WORDS[text.lower()]
+    if text := os.environ.get("BATCHMILL_HANG_SECONDS"):
+        if not text.replace(".", "", 1).isdecimal() or not float(text):
+            raise UsageError(f"BATCHMILL_HANG_SECONDS must be a positive number, not {text!r}.")
+        settings["hang_seconds"] = float(text)
+    return settings
 
 
 def input_options(

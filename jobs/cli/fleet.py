@@ -29,6 +29,8 @@ def worker(
     tensor_parallel: flags.TensorParallel = 1,
     kv_cache_mb: flags.KvCacheMb = None,
     max_batch_tokens: flags.MaxBatchTokens = None,
+    graphs: flags.Graphs = None,
+    overlap: flags.Overlap = None,
     store: flags.Store = None,
     redis: flags.Redis = None,
     lease_seconds: flags.LeaseSeconds = None,
@@ -42,6 +44,8 @@ def worker(
         lease_seconds=lease_seconds,
         checkpoint_seconds=checkpoint_seconds,
         models=models,
+        graphs=graphs,
+        overlap=overlap,
     )
     machine = flags.machine(
         device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens

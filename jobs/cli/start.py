@@ -31,10 +31,12 @@ def run(
     tensor_parallel: flags.TensorParallel = 1,
     kv_cache_mb: flags.KvCacheMb = None,
     max_batch_tokens: flags.MaxBatchTokens = None,
+    graphs: flags.Graphs = None,
+    overlap: flags.Overlap = None,
     checkpoint_seconds: flags.CheckpointSeconds = None,
 ) -> None:
     """Run a job on this machine, with no services. The same command again resumes it."""
-    flags.export_settings(checkpoint_seconds=checkpoint_seconds)
+    flags.export_settings(checkpoint_seconds=checkpoint_seconds, graphs=graphs, overlap=overlap)
     machine = flags.machine(
         device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
     )

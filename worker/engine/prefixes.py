@@ -60,6 +60,10 @@ class PrefixCache:
             self.pool.keep(block)
         return parent.children[tokens]
 
+    def clear(self) -> None:
+        for node in list(self._nodes.values()):
+            self.forget(node)
+
     def forget(self, node: Node) -> None:
         """Drop a node and all that follows from it. Their holders keep the blocks."""
         if node.forgotten or node.parent is None:

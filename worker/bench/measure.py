@@ -1,0 +1,54 @@
+"""Times the engine alone: tokens in, tokens out, with no store and no tokenizing."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from batchmill.kernels.select import choose_device
+from batchmill.worker.bench.roofline import Peaks, Roofline, measure_peaks
+from batchmill.worker.bench.workloads import Prompts, Timing, standard_workloads, time_workloads
+from batchmill.worker.engine.request import Generation, RequestFailed, Sampling
+from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.startup import start_engine
+from batchmill.worker.models.config import read_config
+
+_GREEDY = Sampling(temperature=0)
+
+
+class Bench:
+    def __init__(
+        self, folder: Path, machine: Machine, quantize: str | None = None, dtype: str | None = None
+    ) -> None:
+        self._config = read_config(folder)
+        device = choose_device(machine.device)
+        devices = machine.tensor_parallel if device.type == "cuda" else 1
+        peaks = Peaks(*(devices * rate for rate in measure_peaks(device)))
+        began = time.monotonic()
+        self._engine, environment = start_engine(folder, machine, quantize, dtype)
+        self._roofline = Roofline(folder, self._config, quantize, environment.dtype, peaks)
+        self.facts: dict[str, Any] = {
+            "environment": asdict(environment),
+            "load_seconds": time.monotonic() - began,
+            "peaks": peaks._asdict(),
+        }
+
+    def run(self, requests: int, seconds: float) -> Iterator[dict[str, Any]]:
+        """A row for each workload and scale. Raises RequestFailed if a request does."""
+        limits = self._config.vocab_size, self._config.context_length, seconds
+        for timing in time_workloads(standard_workloads(requests), self._generate, *limits):
+            limit = self._roofline.seconds(timing.workload)
+            shares = {"roofline_seconds": limit, "share_of_roofline": limit / timing.seconds}
+            yield describe(timing) | shares
+
+    def _generate(self, prompts: Prompts, output_tokens: int) -> None:
+        generations = [Generation(prompt, output_tokens, _GREEDY) for prompt in prompts]
+        for outcome in self._engine.generate(generations):
+            if isinstance(outcome, RequestFailed):
+                raise outcome
+
+
+def describe(timing: Timing) -> dict[str, Any]:
+    speed = {"seconds": timing.seconds, "output_tokens_per_second": timing.output_tokens_per_second}
+    return timing.workload._asdict() | speed
