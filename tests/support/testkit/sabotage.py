@@ -1,0 +1,110 @@
+"""Faults, put in through the kernel interface. Run as a script, it is an engine process with one:
+
+sabotage.py FAULT SOCKET_FD
+"""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from batchmill.kernels.select import make_backend
+
+FATAL_POSITION = 300  # beyond the self-check's, so only a request of this length meets the fault
+
+
+class Overridden:
+    """A back end with some factories replaced. Each is given the sound back end first."""
+
+    def __init__(self, backend, factories):
+        self._backend, self._factories = backend, factories
+
+    def __getattr__(self, name):
+        if name in self._factories:
+            return lambda *arguments: self._factories[name](self._backend, *arguments)
+        return getattr(self._backend, name)
+
+
+def overriding(**factories):
+    """A `backend_factory`."""
+    return lambda *options: Overridden(make_backend(*options), factories)
+
+
+class _Tapped:
+    def __init__(self, kernel, tap):
+        self.new_cache, self._kernel, self._tap = kernel.new_cache, kernel, tap
+
+    def __call__(self, qkv, batch, cache):
+        self._tap(qkv, batch)
+        return self._kernel(qkv, batch, cache)
+
+
+def before_attention(tap):
+    """A `backend_factory` whose attention first calls `tap(qkv, batch)`."""
+    return overriding(attention=lambda backend, spec: _Tapped(backend.attention(spec), tap))
+
+
+class _Linear:
+    def __init__(self, compute):
+        self._compute = compute
+
+    def __call__(self, x):
+        return self._compute(x)
+
+    def add_to(self, residual, x, scale=1.0):
+        residual += self._compute(x) * scale
+
+
+def masked_zero_points(backend, projection):
+    """The branch for one or two rows keeps only four bits of an 8-bit zero point."""
+    sound, weight = backend.linear(projection), projection.weight
+    if weight.bits != 8:
+        return sound
+    masked = backend.linear(replace(projection, weight=replace(weight, zeros=weight.zeros & 15)))
+    return _Linear(lambda x: masked(x) if len(x) <= 2 else sound(x))
+
+
+def half_the_columns(backend, projection):
+    """Finite nonsense: every other output is zero."""
+    sound = backend.linear(projection)
+    return _Linear(lambda x: sound(x).index_fill(1, torch.arange(0, sound(x).shape[1], 2), 0))
+
+
+def _segfault():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
+
+
+FATAL_FAULTS = {
+    "segfault": _segfault,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "hang": lambda: time.sleep(3600),
+    "shortage": lambda: torch.empty(1 << 60, dtype=torch.uint8),
+}
+
+
+def engine_command(fault):
+    return [sys.executable, "-P", str(Path(__file__)), fault]
+
+
+def _backend_factory(fault):
+    if fault == "masked_zero_points":
+        return overriding(linear=masked_zero_points)
+
+    def tap(qkv, batch):
+        if FATAL_POSITION in batch.positions:
+            FATAL_FAULTS[fault]()
+
+    return before_attention(tap)
+
+
+if __name__ == "__main__":
+    from batchmill.worker.engine import process
+
+    process.main(_backend_factory(sys.argv.pop(1)))

@@ -1,0 +1,105 @@
+"""What a GPU's start does, as far as stand-ins for `torch.cuda` can show it."""
+
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+
+from batchmill.kernels.interface import UnusableDevice
+from batchmill.worker.engine import graphs, memory
+from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.share import group_for, keep_compiled_kernels
+from batchmill.worker.models.load import load_model
+from testkit.generations import bits, greedy, varied_generations
+from testkit.sabotage import before_attention
+
+GPU = torch.device("cuda", 0)
+GB = 1 << 30
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Replaces functions of torch.cuda by ones with the same signatures."""
+
+    def replace(**results):
+        for name, result in results.items():
+            stand_in = create_autospec(getattr(torch.cuda, name), return_value=result)
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+
+    return replace
+
+
+def test_small_steps_are_padded_and_read_the_same_buffers(start):
+    steps = []
+    factory = before_attention(lambda qkv, batch: steps.append(batch))
+    engine = start(factory=factory, graphs=True)
+    steps.clear()
+    engine.generate([greedy([5 + index], 1 + index) for index in range(12)])
+    assert {len(batch.positions) for batch in steps} == {8, 32}
+    assert len({tuple(t.data_ptr() for t in vars(batch).values()) for batch in steps}) == 1
+
+
+def test_a_failed_capture_falls_back_with_a_warning(start, monkeypatch, caplog):
+    def refuse(steps, device):
+        raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+    generations = varied_generations(output_tokens=6)
+    expected = bits(start().generate(generations))
+    monkeypatch.setattr(graphs, "record", refuse)
+    assert bits(start(graphs=True).generate(generations)) == expected
+    assert "graphs are off" in caplog.text and "stream is capturing)" in caplog.text
+
+
+def test_a_capture_is_ended_even_if_its_step_fails(cuda):
+    graph = create_autospec(torch.cuda.CUDAGraph, instance=True)
+    cuda(synchronize=None, empty_cache=None, graph_pool_handle=(0, 1), stream=nullcontext())
+    cuda(Stream=None, CUDAGraph=graph)
+    assert graphs.record([lambda: None], GPU) == [graph.replay]
+    with pytest.raises(ZeroDivisionError):
+        graphs.record([lambda: 1 / 0], GPU)
+    assert [call[0] for call in graph.method_calls] == ["capture_begin", "capture_end"] * 2
+
+
+def test_the_pool_leaves_room_for_the_measured_peak(cuda, monkeypatch):
+    cuda(empty_cache=None, reset_peak_memory_stats=None, synchronize=None)
+    cuda(memory_allocated=16 * GB, max_memory_allocated=18 * GB, mem_get_info=(7 * GB, 24 * GB))
+    monkeypatch.setattr(memory, "rehearse", create_autospec(memory.rehearse))
+    model = SimpleNamespace(embeddings=SimpleNamespace(device=GPU, is_cpu=False), block_bytes=GB)
+    room = memory.room_for_cache(model, Machine(), 8192)
+    memory.rehearse.assert_called_once_with(model, 8192)
+    assert memory.cache_blocks(model, Machine(), room) == 4
+
+
+def test_the_rehearsal_is_a_step_of_full_size(llama):
+    sizes = []
+    factory = before_attention(lambda qkv, batch: sizes.append(len(qkv)))
+    model = load_model(llama, factory("auto", torch.device("cpu"), torch.float32, 1))
+    memory.rehearse(model, 700)
+    assert sizes == [700, 700]
+
+
+def test_ranks_take_consecutive_gpus_or_are_refused(cuda):
+    cuda(device_count=4)
+    assert group_for(Machine("cuda:2", tensor_parallel=2), 1).device == torch.device("cuda", 3)
+    with pytest.raises(UnusableDevice, match="needs 4 GPUs from cuda:1 on; 4 found"):
+        group_for(Machine("cuda:1", tensor_parallel=4), 0)
+
+
+def test_compiled_kernels_are_kept_in_the_cache_folder(monkeypatch, tmp_path, caplog):
+    triton = pytest.importorskip("triton")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    def folder_with(cache, chosen=""):
+        monkeypatch.setenv("BATCHMILL_CACHE", str(cache))
+        monkeypatch.setenv("TRITON_CACHE_DIR", chosen)
+        keep_compiled_kernels()
+        return triton.knobs.cache.dir
+
+    assert folder_with(tmp_path / "cache") == str(tmp_path / "cache/triton")
+    assert folder_with(tmp_path / "cache", chosen="/elsewhere") == "/elsewhere"
+    (tmp_path / "file").touch()
+    assert os.access(folder_with(tmp_path / "file"), os.W_OK)
+    assert "compiles the kernels anew" in caplog.text
