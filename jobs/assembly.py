@@ -32,7 +32,7 @@ def assemble(
     give_up: Callable[[], bool] = lambda: False,
     force: bool = False,
 ) -> Manifest | None:
-    """End the job if it is over. None if it is not, or if another process is at it.
+    """End the job if it is over. None if it is not, or if another process does it.
 
     `force` is for a caller who knows that all other processes are dead.
     """
@@ -44,20 +44,17 @@ def assemble(
     try:
         records = ordered_records(store, job, state.ending.unfinished, state.ending.unrun)
         files = _write_files(store, job, claim.keeping(records, give_up))
-    except (_Abandoned, MissingPiece) as error:
+        manifest = describe(job, job.read_state(store), state.ending.tally, files=files)
+        return manifest if store.create(job.key(MANIFEST), manifest.encode()) else None
+    except (_Abandoned, JobNotFound):
         claim.release()
-        finished = final_manifest(store, job.id)  # a rival's, after which the pieces were dropped
-        if isinstance(error, MissingPiece) and not finished:
+    except MissingPiece:
+        if not final_manifest(store, job.id):  # else a rival has finished, and dropped the pieces
             raise
-        return finished
     except StoreError:
         claim.release()
         raise
-    except JobNotFound:
-        return None
-    manifest = describe(job, job.read_state(store), state.ending.tally, files=files)
-    is_ours = store.create(job.key(MANIFEST), manifest.encode())
-    return manifest if is_ours else final_manifest(store, job.id)
+    return None
 
 
 def _decide(survey: Survey, state: JobState) -> Ending:
@@ -95,6 +92,8 @@ class _Claim:
 
     def take(self, survey: Survey, force: bool) -> JobState:
         def change(state: JobState) -> None:
+            if state.ending and final_manifest(self._store, self._job.id):
+                return
             is_unclaimed = survey.is_over(state) and time.time() >= state.assembler_until
             if is_unclaimed or (force and not survey.runnable(state)):
                 state.ending = state.ending or _decide(survey, state)

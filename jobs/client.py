@@ -222,8 +222,7 @@ class Client:
         return job.id
 
     def _end_if_over(self, ledger: Ledger) -> Manifest | None:
-        finished = final_manifest(self.store, ledger.job.id)
-        return finished or assemble(self.store, ledger.survey(), self.settings.lease_seconds)
+        return assemble(self.store, ledger.survey(), self.settings.lease_seconds)
 
     def _ledger(self, job_id: str) -> Ledger:
         return Ledger(self.store, catalog.load(self.store, job_id))

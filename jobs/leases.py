@@ -26,6 +26,11 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.tally import Tally
 
 
+def lease_length(seconds: float, latency: float) -> float:
+    """Longer on a slow store, where workers would otherwise oust each other for ever."""
+    return seconds + min(6 * latency, 10 * seconds)
+
+
 class LeaseLost(Exception):
     """Another worker has the shard now, or the job has been deleted."""
 
@@ -79,10 +84,12 @@ class Lease:
         self.job = job
         self.shard = shard
         self.state = state
+        self.written_at = 0.0
         self._store = store
         self._seconds = seconds
         self._version: str | None = None
         self._key = job.lease_key(shard)
+        self._latency = 0.0  # of the latest call
 
     @classmethod
     def claim(
@@ -95,6 +102,7 @@ class Lease:
         *,
         untouched: bool = False,
         force: bool = False,
+        latency: float = 0,
     ) -> Self | None:
         """Take the shard if it is free. `untouched` saves a read; `force` ignores the clock."""
         key = job.lease_key(shard)
@@ -102,10 +110,11 @@ class Lease:
         state = state or ShardState()
         if state.done or not (force or state.is_free()):
             return None
-        state.holder, state.token, state.until = holder, new_token(), time.time() + seconds
+        state.holder, state.token = holder, new_token()
+        state.until = time.time() + lease_length(seconds, latency)
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)
-        lease._version = store.swap(key, state.encode(), version)
+        lease._version = lease._swap(version)
         return lease if lease._version else None
 
     def unrecorded_lines(self) -> list[Line]:
@@ -142,14 +151,20 @@ class Lease:
         """Publish the state and renew the lease. After a StoreError, just call it again."""
         self.state.writes += 1
         if self.state.holder is not None:
-            self.state.until = time.time() + self._seconds
-        while not (version := self._store.swap(self._key, self.state.encode(), self._version)):
+            self.state.until = time.time() + lease_length(self._seconds, self._latency)
+        while not (version := self._swap(self._version)):
             current, self._version = ShardState.read_versioned(self._store, self._key)
             # If the token is still ours, an earlier write landed though it seemed to fail.
             if current is None or current.token != self.state.token:
                 self._remove_strays(current)
                 raise LeaseLost
         self._version = version
+
+    def _swap(self, version: str | None) -> str | None:
+        self.written_at = time.monotonic()
+        version = self._store.swap(self._key, self.state.encode(), version)
+        self._latency = time.monotonic() - self.written_at
+        return version
 
     def _remove_strays(self, current: ShardState | None) -> None:
         for name in set(self.state.checkpoints) - set(current.checkpoints if current else ()):

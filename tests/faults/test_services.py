@@ -6,7 +6,7 @@ import time
 import pytest
 
 from batchmill.jobs.queue import busy_key, queue_key
-from testkit.fleet import essence, prompts
+from testkit.fleet import codes, essence, prompts
 from testkit.services import eventually
 
 QUEUE = queue_key("default")
@@ -77,6 +77,13 @@ def test_an_unreliable_s3_changes_nothing(fleet, trial, fault):
     fleet.worker(ECHO_RATE=100)
     trial.ends_as_if_undisturbed()
     assert fleet.proxy.faults[fault] > 3
+
+
+def test_workers_do_not_oust_each_other_for_ever_on_a_store_slower_than_a_lease(fleet):
+    for worker in [fleet.worker(BATCHMILL_LEASE_SECONDS=0.2) for _ in range(2)]:
+        worker.await_event("worker_started")
+    fleet.proxy.rule = lambda call: time.sleep(0.25)
+    assert codes(fleet.finish(fleet.submit(prompts(5)))) == {}
 
 
 def test_a_full_store_holds_results_back_until_there_is_room(fleet, trial):

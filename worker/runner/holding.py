@@ -106,6 +106,7 @@ class Holding:
         try:
             self._write_until_settled()
         except LeaseLost:
+            self.lead.survived.add(self.shard)
             self._shift.count("lease_lost")
             logs.warning("lease_lost", "A shard is no longer this worker's.", **self.ids)
         finally:
@@ -147,7 +148,7 @@ class Holding:
             if fresh:
                 self._tally = Tally()
             changes, release = list(self._changes), self._release
-        is_due = lease.state.until - time.time() < self._shift.settings.lease_seconds * 0.75
+        is_due = time.monotonic() - lease.written_at > self._shift.settings.lease_seconds / 4
         if not (fresh or changes or release or is_due or is_overdue):
             return
         if fresh:

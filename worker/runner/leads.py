@@ -18,11 +18,12 @@ class Lead:
     def __init__(self, shift: Shift, job: Job) -> None:
         self.job = job
         self.ledger = Ledger(shift.store, job)
-        self.state = job.read_state(shift.store)
         self.health = [Health() for _ in job.models]
         self.served_at = 0.0
+        self.survived: set[int] = set()  # shards that were taken from this worker while it lived
         self._shift = shift
-        self._state_at = time.monotonic()
+        self._state_at = self._latency = 0.0
+        self.refresh_state(0)
         self._free: dict[int, bool] = {}  # shard: whether it has never been claimed
         self._surveyed_at: float | None = None
         self._tried: set[int] = set()
@@ -32,7 +33,8 @@ class Lead:
         """Raises JobNotFound if the job has been deleted."""
         if time.monotonic() - self._state_at >= older_than:
             self._state_at = time.monotonic()
-            self.state = self.job.read_state(self._shift.store)
+            self.state: JobState = self.job.read_state(self._shift.store)
+            self._latency = time.monotonic() - self._state_at
 
     def is_running(self, model: int) -> bool:
         return not (self.state.ending or self.job.why_not_run(self.state, model))
@@ -104,7 +106,11 @@ class Lead:
                 shift.settings.lease_seconds,
                 untouched=untouched,
                 force=shift.alone,
+                latency=self._latency,
             ):
+                if shard in self.survived:  # so its lapses are not deaths, and blame no line
+                    self.survived.discard(shard)
+                    lease.state.attempts, lease.state.suspects = 1, []
                 self.served_at = time.monotonic()
                 return lease
             if untouched:

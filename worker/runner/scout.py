@@ -33,6 +33,7 @@ class Scout:
         self._nudge = threading.Event()
         self._lock = threading.Lock()
         self._leads: dict[str, Lead] = {}  # by the job's token
+        self._latest: Holding | None = None
         self._declined: set[str] = set()
         self._rivals = 0
         self._look_seconds = min(_LOOK_SECONDS, shift.settings.lease_seconds / 3)
@@ -135,9 +136,10 @@ class Scout:
         held = {it.shard for it in self.holdings if it.job.token == lead.job.token}
         if not busy:
             lead.refresh_state(0)
-            return lead.claim(lead.wanted_models(), held, self._rivals)
-        models = lead.wanted_models()
-        same = [model for model in models if _is_same_model(busy[-1], lead, model)]
+        models, latest = lead.wanted_models(), self._latest
+        same = [model for model in models if latest and _is_same_model(latest, lead, model)]
+        if not busy:
+            return lead.claim(same, held, self._rivals) or lead.claim(models, held, self._rivals)
         if same and self._has_room_for(lead, busy):
             lead.refresh_state(self._look_seconds)
             return lead.claim(set(same) & set(lead.wanted_models()), held, self._rivals)
@@ -175,7 +177,7 @@ class Scout:
         with self._lock:
             holding.start(lines, self._let_go)
             self.holdings += (holding,)
-        self.has_worked = True
+        self._latest, self.has_worked = holding, True
         self._changed.set()
 
     def _let_go(self, holding: Holding) -> None:
