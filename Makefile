@@ -61,9 +61,8 @@ test-oldest-triton:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install \
 		'$(TORCH)' triton==3.6.0 'numpy<2.4' pytest
-	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-deps --editable .
-	$(COMPILE)
-	$(OLDEST)/bin/pytest tests/kernels -k 'triton or test_card_tiles or test_sharing or test_compile'
+	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
+		-k 'triton- or test_card_tiles or test_sharing or test_compile' $(ARGS)
 
 bench: .venv/.developing
 	$(BENCHMARK)/speed.py $(BENCH)
