@@ -103,7 +103,7 @@ class Safetensors:
         with self._path.open("rb", buffering=0) as file:
             for row, run in enumerate(runs, rows.start):
                 file.seek(self._offsets[name] + (row * width + columns.start) * item)
-                unread = memoryview(run)
+                unread = run.data
                 while unread:
                     if not (count := file.readinto(unread)):
                         raise _damaged(self._path, f"tensor {name} is not whole")
