@@ -23,7 +23,7 @@ _NOTES, _CONTENTS, _EXPIRING = "files/notes/", "files/contents/", "files/expirin
 _UPLOAD_ID = re.compile(r"file-([0-9]{13})-([0-9a-f]{12})")
 _RESULT_ID = re.compile(r"file-(output|errors)-(.+)")
 _RESULT_NAMES = {"output": OUTPUT, "errors": ERRORS}
-_READS_AT_ONCE = 16
+_READS_AT_ONCE = 64
 
 Name = TypeVar("Name")
 
@@ -97,6 +97,16 @@ def expire_results(store: Store, job_id: str, lifetime: int) -> None:
 def find(store: Store, file_id: str) -> File | None:
     file = _find_even_if_expired(store, file_id)
     return file if file and not file.has_expired() else None
+
+
+def exists(store: Store, key: str, size: int) -> bool:
+    """For the price of the object's last byte."""
+    last_byte = store.open(key, max(size - 1, 0))
+    if last_byte is None:
+        return False
+    with last_byte:
+        last_byte.read()  # so that the connection can be used again
+    return True
 
 
 def delete(store: Store, file: File) -> None:
@@ -211,8 +221,7 @@ def _results_of(store: Store, job: Job, kinds: Iterable[str]) -> Iterator[File]:
     for kind in kinds:
         name = _RESULT_NAMES[kind]
         key, size = job_key(job.id, name), manifest.files[name].bytes
-        if (file_id := result_id(manifest, kind)) and (last_byte := store.open(key, size - 1)):
-            last_byte.close()  # it has not been deleted
+        if (file_id := result_id(manifest, kind)) and exists(store, key, size):
             place = _result_place(job, kind)
             yield File(file_id, "batch_output", f"{job.id}_{name}", size, expires_at, key, place)
 
@@ -225,6 +234,8 @@ def _read_each(
             return list(read(name))
         return []
 
-    while some := list(islice(names, _READS_AT_ONCE)):
+    count = 2  # a short page reads little ahead
+    while some := list(islice(names, count)):
+        count = min(2 * count, _READS_AT_ONCE)
         for files in store.map(read_known, some):
             yield from files

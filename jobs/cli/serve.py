@@ -45,6 +45,8 @@ def serve(
     tensor_parallel: flags.TensorParallel = 1,
     kv_cache_mb: flags.KvCacheMb = None,
     max_batch_tokens: flags.MaxBatchTokens = None,
+    graphs: flags.Graphs = None,
+    overlap: flags.Overlap = None,
     store: flags.Store = None,
     redis: flags.Redis = None,
     models: flags.Models = None,
@@ -58,6 +60,7 @@ def serve(
     from batchmill.jobs.server.app import create_app
 
     api_key = _api_key(host)
+    flags.export_settings(graphs=graphs, overlap=overlap)
     machine = flags.machine(
         device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
     )

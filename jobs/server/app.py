@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from batchmill.jobs.server import monitoring
 from batchmill.jobs.server.api import batches, files
 from batchmill.jobs.server.api.submission import Submitter
-from batchmill.jobs.server.dashboard import jobs, pages
+from batchmill.jobs.server.dashboard import evaluations, jobs, pages
 from batchmill.jobs.server.errors import respond
 from batchmill.jobs.server.guard import Guard
 from batchmill.jobs.server.service import Service
@@ -25,11 +25,12 @@ def create_app(client: Submitter, api_key: str | None, max_file_bytes: int) -> F
         docs_url=None,  # FastAPI's viewers load their scripts from the internet
         redoc_url=None,
         redirect_slashes=False,
-        exception_handlers={HTTPException: respond, RequestValidationError: respond},
     )
+    for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
+        app.add_exception_handler(kind, respond)
     app.state.service = Service(client, max_file_bytes, anyio.CapacityLimiter(_INTAKES_AT_ONCE))
     registry = monitoring.new_registry(client)
-    for module in (files, batches, pages, jobs):
+    for module in (files, batches, pages, jobs, evaluations):
         app.include_router(module.router)
     app.include_router(monitoring.router(client, registry))
     app.add_middleware(Guard, api_key, max_file_bytes)

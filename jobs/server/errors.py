@@ -58,8 +58,10 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
         case ApiError():
             return cause
         case HTTPException(status_code=404 | 405):
-            hint = " This server has /v1/files and /v1/batches." if is_api(request) else ""
-            message = f"There is no {request.method} {request.scope['path'][:200]} here.{hint}"
+            message = (
+                f"There is no {request.method} {request.scope['path'][:200]} here. "
+                "The API is at /v1/files and /v1/batches."
+            )
             return ApiError(
                 cause.status_code, message, "unknown_url", None, {**(cause.headers or {})}
             )

@@ -39,11 +39,11 @@ def router(client: Client, registry: CollectorRegistry) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
     probing = anyio.CapacityLimiter(4)  # apart from the routes' threads, which an outage ties up
 
-    @routes.get("/healthz")
+    @routes.api_route("/healthz", methods=["GET", "HEAD"])
     async def alive() -> Response:
         return JSONResponse({"status": "ok"})
 
-    @routes.get("/health")
+    @routes.api_route("/health", methods=["GET", "HEAD"])
     async def ready() -> Response:
         states = {}
         for name, probe in _probes(client).items():

@@ -10,6 +10,8 @@ from batchmill.jobs.errors import JobNotFound, UnknownFormat
 from batchmill.jobs.job import Job
 from batchmill.jobs.manifest import Manifest
 
+_UNRUN = ("batch_cancelled", "batch_expired", "batch_aborted")
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -28,6 +30,11 @@ class Progress:
     @property
     def lines_done(self) -> int:
         return self.manifest.request_counts.completed + self.manifest.request_counts.failed
+
+    @property
+    def lines_unrun(self) -> int:
+        """Those that have a record only because the job ended early."""
+        return sum(self.manifest.error_counts.get(code, 0) for code in _UNRUN)
 
     @property
     def lines_left(self) -> int:

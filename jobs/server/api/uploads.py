@@ -56,11 +56,8 @@ def _publish(
     file_id, key = names
     try:
         # The key is ours alone, so a commit loses only to its own first attempt, or to an abort.
-        if not upload.commit():
-            content = store.open(key)
-            if content is None:
-                raise StoreError(f"The upload of {key} was aborted.")
-            content.close()
+        if not upload.commit() and not files.exists(store, key, form.size):
+            raise StoreError(f"The upload of {key} was aborted.")
         return files.publish(store, file_id, form.filename, form.size, lifetime)
     except StoreError:
         with suppress(StoreError):

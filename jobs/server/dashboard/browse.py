@@ -9,14 +9,14 @@ from typing import NamedTuple
 import orjson
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.job import ERRORS, OUTPUT, job_key
+from batchmill.jobs.files import exists
+from batchmill.jobs.job import ERRORS, job_key
 from batchmill.jobs.leases import MissingPiece
 from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.records import Record
 from batchmill.jobs.store import Store
 
 PAGE_RECORDS = 25
-EXAMPLES = 3
 _SEARCH_SECONDS = 2.0
 _NEAR_BYTES = 256 << 10
 
@@ -57,19 +57,20 @@ def page(client: Client, job: Manifest, name: str, line: int, code: str | None =
         for record in map(orjson.loads, lines):
             if record["line"] < line:
                 continue
-            deadline = deadline or time.monotonic() + _SEARCH_SECONDS
             is_wanted = code is None or record["error"]["code"] == code
-            if (is_wanted and len(found) == PAGE_RECORDS) or time.monotonic() > deadline:
+            is_late = deadline is not None and time.monotonic() > deadline
+            if is_late or (is_wanted and len(found) == PAGE_RECORDS):
                 return Page(found, record["line"])
             if is_wanted:
                 found.append(record)
+            deadline = deadline or time.monotonic() + _SEARCH_SECONDS
     return Page(found, None)
 
 
-def examples(client: Client, job: Manifest) -> Mapping[str, list[Record]]:
-    """The first failures of each code, or as many as a short search finds."""
-    found: dict[str, list[Record]] = {code: [] for code in job.error_counts}
-    wanted = {code: min(count, EXAMPLES) for code, count in job.error_counts.items()}
+def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[str, list[Record]]:
+    """The first so many failures of each code, or as many as a short search finds."""
+    found: dict[str, list[Record]] = {code: [] for code in counts}
+    wanted = dict(counts)
     deadline = None
     with closing(texts(client, job, ERRORS)) as lines:
         while any(wanted.values()) and (text := next(lines, None)):
@@ -83,14 +84,9 @@ def examples(client: Client, job: Manifest) -> Mapping[str, list[Record]]:
     return found
 
 
-def _has_file(store: Store, job: Manifest, name: str) -> bool:
-    if stream := store.open(job_key(job.id, name), max(job.files[name].bytes - 1, 0)):
-        stream.close()
-    return stream is not None
-
-
 def deleted_files(store: Store, job: Manifest) -> list[str]:
-    return [it for it in (OUTPUT, ERRORS) if job.is_finished and not _has_file(store, job, it)]
+    sizes = ((name, facts.bytes) for name, facts in job.files.items())
+    return [name for name, size in sizes if not exists(store, job_key(job.id, name), size)]
 
 
 def _offset_before(store: Store, key: str, size: int, line: int) -> int:

@@ -2,7 +2,8 @@
 
 import heapq
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.records import RETRYABLE
 from batchmill.jobs.server.dashboard import browse
-from batchmill.jobs.server.dashboard.exchanges import exchanges
+from batchmill.jobs.server.dashboard.exchanges import Exchange, exchanges
 from batchmill.jobs.server.dashboard.templates import html
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.progress import Progress
@@ -24,6 +25,7 @@ from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Blocks, Download, blocks_of
 
 TABLE = "results.csv"
+_EXAMPLES = 3
 _RECORDS_IN_A_BLOCK = 256
 
 router = APIRouter(include_in_schema=False)
@@ -35,15 +37,16 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
     client = service.client
     progress = Progress.read(client, job_id)
     job = progress.manifest
-    examples = browse.examples(client, job)
-    shown = exchanges(client.store, progress.job, list(chain(*examples.values())))
+    deleted = browse.deleted_files(client.store, job)
+    wanted = tuple((code, min(count, _EXAMPLES)) for code, count in job.error_counts.items())
+    stage = progress.job.token, job.is_finished, ERRORS in deleted
     return html(
         "job.html",
         progress=progress,
         job=job,
-        examples={code: [shown[it["line"]] for it in some] for code, some in examples.items()},
+        examples=_examples(client, job_id, wanted, stage),
         retryable=RETRYABLE,
-        deleted=browse.deleted_files(client.store, job),
+        deleted=deleted,
         workers=[] if job.is_finished else client.workers(),
         live=None if job.is_finished else live,
     )
@@ -76,6 +79,17 @@ def download(job_id: str, name: str, service: Served) -> Response:
     elif name in (OUTPUT, ERRORS):
         return Download((b"".join(it) for it in _some(browse.texts(client, job, name))), filename)
     raise ApiError(404, f"The job {job.id!r} has no file {name[:100]!r}.", "not_found")
+
+
+@lru_cache(maxsize=16)
+def _examples(
+    client: Client, job_id: str, wanted: tuple[tuple[str, int], ...], stage: Hashable
+) -> dict[str, list[Exchange]]:
+    """Remembered for each `stage` of a job, or a live page would search it every few seconds."""
+    progress = Progress.read(client, job_id)
+    examples = browse.examples(client, progress.manifest, dict(wanted))
+    shown = exchanges(client.store, progress.job, list(chain(*examples.values())))
+    return {code: [shown[it["line"]] for it in some] for code, some in examples.items()}
 
 
 def _records(client: Client, job_id: str, name: str, line: int, code: str | None) -> Response:

@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
+REFRESH_SECONDS = 5
 _NOTHING = "\N{EN DASH}"
 
 
@@ -61,7 +62,8 @@ _pages.globals |= {"nothing": _NOTHING, "live": None}
 
 
 def render(name: str, /, **values: object) -> bytes:
-    return _pages.get_template(name).render(values).encode(errors="replace")
+    text = _pages.get_template(name).render(values, refresh_seconds=REFRESH_SECONDS)
+    return text.encode(errors="replace")
 
 
 def html(name: str, /, **values: object) -> HTMLResponse:

@@ -1,0 +1,55 @@
+"""The pages of schedules and evaluations."""
+
+from itertools import islice
+
+from fastapi import APIRouter
+from starlette.responses import HTMLResponse, Response
+
+from batchmill.jobs.evaluation import runs
+from batchmill.jobs.schedules import book
+from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
+from batchmill.jobs.server.dashboard.templates import html
+from batchmill.jobs.server.errors import ApiError
+from batchmill.jobs.server.guard import REPORT_POLICY
+from batchmill.jobs.server.service import Served
+from batchmill.jobs.server.streaming import Download
+
+_RUNS_SHOWN = 5
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/schedules")
+def schedules(service: Served) -> Response:
+    store = service.client.store
+
+    def with_runs(schedule: book.Schedule) -> object:
+        latest = schedule.runs[:_RUNS_SHOWN]
+        return schedule, [(run, book.status_of(store, schedule, run)) for run in latest]
+
+    return html("schedules.html", schedules=store.map(with_runs, book.every(store)))
+
+
+@router.get("/evaluations")
+def evaluations(service: Served, after: str = "") -> Response:
+    found = list(islice(runs.recent(service.client.store, after), PAGE_ROWS + 1))
+    cursor = found[PAGE_ROWS - 1].cursor if len(found) > PAGE_ROWS else None
+    return html("evaluations.html", runs=found[:PAGE_ROWS], after=after, next=cursor)
+
+
+@router.get("/evaluations/{run_id}")
+def report(run_id: str, service: Served) -> Response:
+    if page := runs.page(service.client.store, run_id):
+        return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY})
+    raise _no_report(run_id)
+
+
+@router.get("/evaluations/{run_id}/report.json")
+def report_data(run_id: str, service: Served) -> Response:
+    if found := runs.report(service.client.store, run_id):
+        return Download((it for it in [found.encode()]), f"{run_id}_report.json")
+    raise _no_report(run_id)
+
+
+def _no_report(run_id: str) -> ApiError:
+    return ApiError(404, f"No evaluation {run_id[:200]!r} has a report.", "not_found")

@@ -1,0 +1,128 @@
+"""What the pages find in jobs that are large, unfinished or odd."""
+
+import csv
+import re
+import time
+
+import pytest
+
+from batchmill.jobs import JobOptions, staging
+from batchmill.jobs.server.dashboard import browse
+from batchmill.jobs.server.dashboard.templates import duration
+from batchmill.jobs.server.progress import Progress
+from testkit.fleet import prompts
+from testkit.handwork import answer, answer_all, claim
+
+
+def shown(server, path):
+    """The prompt of each line on the page, and the link to the next page."""
+    reply = server.http.get(path)
+    assert reply.status_code == 200
+    found = {}
+    for article in reply.text.split("<article")[1:]:
+        prompt = re.search(r"topic \d+ question (\d+)", article)
+        found[int(re.search(r"Line (\d+)", article)[1])] = prompt and int(prompt[1])
+    link = re.search(r'rel="next" href="([^"]*)"', reply.text)
+    return found, link and link[1].replace("&amp;", "&")
+
+
+def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkeypatch):
+    monkeypatch.setattr(staging, "SECTION_LINES", 40)
+    monkeypatch.setattr(browse, "_NEAR_BYTES", 500)
+    lines = [
+        "" if 50 < line <= 140 else "{no" if line % 10 == 0 else request
+        for line, request in enumerate(prompts(400), start=1)
+    ]
+    job = answer_all(server.client, server.client.submit(lines, options=JobOptions(shard_size=20)))
+    good = [line for line, it in enumerate(lines, start=1) if isinstance(it, dict)]
+
+    for start in (1, 2, 39, 100, 141, 255, 380, 399, 400, 10**30):
+        expected = [line for line in good if line >= start]
+        found, link = shown(server, f"/jobs/{job}/results?from={start}")
+        assert found == {line: line for line in expected[:25]}
+        assert link == (f"?from={expected[25]}" if expected[25:] else None)
+    table = server.http.get(f"/jobs/{job}/files/results.csv").content.decode("utf-8-sig")
+    numbers = [int(row["line"]) for row in csv.DictReader(table.splitlines())]
+    assert numbers == [line for line, it in enumerate(lines, start=1) if it]
+
+
+def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(server):
+    client = server.client
+    job = client.submit(prompts(8), options=JobOptions(shard_size=4))
+    lease = claim(client, job)
+    answer(lease, lease.unrecorded_lines())
+    client.cancel(job)
+    again = client.retry(job)
+    lease = claim(client, again)
+    lease.job.update_state(client.store, lambda it: setattr(it, "started_at", time.time() - 1e6))
+    assert Progress.read(client, again).seconds_left is None
+
+    answer(lease, lease.unrecorded_lines()[:1])
+    progress = Progress.read(client, again)
+    assert progress.tokens_per_second == pytest.approx(1e-6, rel=0.01)
+    assert progress.seconds_left == pytest.approx(3e6, rel=0.01)
+    done = {it["line"]: it["line"] for it in client.results(again, partial=True)}
+    assert (len(done), shown(server, f"/jobs/{again}/results")[0]) == (5, done)
+    examples = shown(server, f"/jobs/{job}")[0]
+    assert (len(examples), list(examples)) == (3, list(examples.values()))
+    assert "4 of 8 lines, 4 not run" in server.http.get("/").text
+
+
+def test_a_search_that_runs_out_of_time_goes_on_from_where_it_stopped(server, monkeypatch):
+    monkeypatch.setattr(browse, "_SEARCH_SECONDS", 0)
+    job = server.client.submit(["{no", "{no", "{no", {"model": "echo"}])
+    found, link = {}, "?code=invalid_request"
+    for _ in range(4):
+        some, link = shown(server, f"/jobs/{job}/failures{link}")
+        found |= some
+    assert (list(found), link) == ([4], None)
+
+
+def test_reading_a_running_job_survives_its_end(server, monkeypatch):
+    monkeypatch.setattr(staging, "SECTION_LINES", 4)
+    client = server.client
+    job = client.submit(prompts(8))
+    for shard in (0, 1):
+        lease = claim(client, job, shard)
+        answer(lease, lease.unrecorded_lines())
+    texts = browse.texts(client, client.status(job), "output.jsonl")
+    first = next(texts)
+    answer_all(client, job)
+    assert b"".join([first, *texts]) == client.store.get(f"jobs/{job}/output.jsonl").data
+
+
+def test_an_old_unfinished_job_stays_on_top_and_says_what_it_lacks(server):
+    server.client.submit(prompts(1), id="old", options=JobOptions(queue="gpu"))
+    ended = [server.client.submit(["{no"], id=f"job-{n}") for n in range(27)]
+
+    def ids(path):
+        return re.findall(r'href="/jobs/([^"]+)"', server.http.get(path).text)
+
+    assert ids("/") == ["old", *ended[:1:-1]]
+    assert ids(shown(server, "/")[1]) == ["job-1", "job-0"]
+    assert "No worker serves the queue “gpu”" in server.http.get("/").text
+
+
+def test_an_empty_store_has_every_page_and_a_wrong_address_a_page_that_says_so(server):
+    for path in ("/", "/workers", "/schedules", "/evaluations", "/evaluations?after=../%00"):
+        assert "batchmill " in server.http.get(path).text
+        assert server.http.post(path).status_code == 405
+    for path, status in [
+        ("/jobs/<b>", 404),
+        ("/?after=none", 404),
+        ("/jobs/a/results?from=x", 400),
+    ]:
+        reply = server.http.get(path, headers={"accept": "text/html"})
+        assert (reply.status_code, "<b>" in reply.text, "<nav" in reply.text) == (
+            status,
+            False,
+            True,
+        )
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [(0.2, "1 s"), (59.6, "1 min"), (61, "1 min 1 s"), (3605, "1 h"), (90_061, "1 d 1 h")],
+)
+def test_a_duration_is_its_two_largest_units(seconds, words):
+    assert duration(seconds) == words
