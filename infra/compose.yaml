@@ -1,6 +1,7 @@
 # The whole stack on one machine:
+#   export BATCHMILL_API_KEY=$(openssl rand -hex 16)
 #   docker compose -f infra/compose.yaml up --build --scale worker=2
-# Redis and S3 are published on loopback only, and the keys are for local use.
+# Redis, S3 and the server are published on loopback only, and the S3 keys are for local use.
 name: batchmill
 
 x-keys: &keys
@@ -54,6 +55,21 @@ services:
     volumes: ["./make_bucket.py:/make_bucket.py:ro"]
     restart: "no"
     depends_on: [s3]
+
+  # The API and the dashboard. It stops at once unless BATCHMILL_API_KEY is set.
+  server:
+    <<: *batchmill
+    command: [serve, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *settings
+      BATCHMILL_API_KEY: ${BATCHMILL_API_KEY:-}
+      BATCHMILL_ALIASES: ${BATCHMILL_ALIASES:-}
+    ports: ["127.0.0.1:8000:8000"]
+    restart: on-failure:5
+    stop_grace_period: 25s
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
+      start_period: 20s
 
   tick:
     <<: *batchmill

@@ -1,4 +1,4 @@
-"""Runs Redis, S3, workers and tick on this machine, without Docker, until Ctrl-C.
+"""Runs Redis, S3, workers, tick and the server on this machine, without Docker, until Ctrl-C.
 
 Options that are not listed here go to each `batchmill worker`.
 """
@@ -106,11 +106,11 @@ class Stack:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--folder", type=Path, default=Path(".stack"), help="for data and logs")
-    parser.add_argument("--port", type=int, default=16379, help="the first of five ports")
+    parser.add_argument("--port", type=int, default=16379, help="the first of six ports")
     parser.add_argument("--workers", type=int, default=1)
     options, worker_options = parser.parse_known_args()
     folder, port = options.folder.absolute(), options.port
-    require_free([*range(port, port + 5), *range(port + 10_001, port + 10_005)])
+    require_free([*range(port, port + 6), *range(port + 10_001, port + 10_005)])
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     stack = Stack(folder, {**os.environ, **settings(folder, port)})
@@ -124,9 +124,11 @@ def main() -> None:
             sys.exit(f"S3 did not start: see {folder / 's3.log'}")
         del stack.processes["bucket"]
         stack.start("tick", [*BATCHMILL, "tick", "--every", "10"])
+        stack.start("server", [*BATCHMILL, "serve", "--port", str(port + 5)])
         for index in range(options.workers):
             stack.start(f"worker-{index + 1}", [*BATCHMILL, "worker", *worker_options])
-        print(f"Ready. Logs are in {options.folder}. In another shell: . {folder}/env", flush=True)
+        print(f"Ready. Logs are in {options.folder}. In another shell: . {folder}/env")
+        print(f"The dashboard is at http://127.0.0.1:{port + 5}, and the API at /v1.", flush=True)
         stack.keep_running()
     except KeyboardInterrupt:
         pass

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import boto3
+import httpx
 import pytest
 import typer
 import yaml
@@ -19,7 +20,7 @@ from batchmill.jobs.queue import busy_key, queue_key
 from batchmill.jobs.settings import Settings
 from testkit.fleet import cli, prompts, write_jsonl
 from testkit.needs import ROOT
-from testkit.services import free_port, program
+from testkit.services import eventually, free_port, program
 
 INFRA = ROOT / "infra"
 # The permission that AWS asks for each operation.
@@ -45,7 +46,7 @@ def assert_understood(arguments, environment=()):
     """The CLI takes these arguments, and Batchmill has these settings."""
     name, *rest = arguments
     typer.main.get_command(app).commands[name].make_context(name, rest)
-    known = {f"BATCHMILL_{field.upper()}" for field in Settings.model_fields}
+    known = {f"BATCHMILL_{field.upper()}" for field in [*Settings.model_fields, "aliases"]}
     assert {variable for variable in environment if variable.startswith("BATCHMILL_")} <= known
 
 
@@ -60,7 +61,7 @@ def test_the_compose_file_is_valid_and_its_commands_exist():
     services = json.loads(output_of(*compose, "config", "--format", "json"))["services"]
     stages = re.findall(r"^FROM .* AS (\w+)$", (INFRA / "Dockerfile").read_text(), re.MULTILINE)
 
-    for name in ("worker", "gpu-worker", "tick"):
+    for name in ("worker", "gpu-worker", "tick", "server"):
         assert_understood(services[name]["command"], services[name]["environment"])
         assert services[name]["build"]["target"] in stages
     published = [port for service in services.values() for port in service.get("ports", ())]
@@ -85,6 +86,7 @@ def test_the_pods_get_their_image_their_settings_and_commands_that_exist(objects
     for pod in (
         objects["ScaledJob", "workers-default"]["spec"]["jobTargetRef"]["template"],
         objects["CronJob", "tick"]["spec"]["jobTemplate"]["spec"]["template"],
+        objects["Deployment", "server"]["spec"]["template"],
     ):
         (container,) = pod["spec"]["containers"]
         settings = objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
@@ -107,7 +109,7 @@ def test_up_starts_a_stack_that_finishes_a_job_and_stops_on_ctrl_c(tmp_path):
     for name in ("redis-server", "weed"):
         program(name)
     command = [sys.executable, "-P", INFRA / "up.py", "--folder", tmp_path / "stack"]
-    port = free_port(span=5)
+    port = free_port(span=6)
     with subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.PIPE) as stack:
         try:
             assert stack.stdout.readline().startswith(b"Ready")
@@ -116,6 +118,9 @@ def test_up_starts_a_stack_that_finishes_a_job_and_stops_on_ctrl_c(tmp_path):
             source = write_jsonl(tmp_path / "input.jsonl", prompts(2, model=str(tmp_path / "none")))
             done = cli("submit", source, "--wait", env=env)
             assert (done.returncode, "no model folder" in done.stderr) == (1, True)
+            eventually(lambda: "server_started" in (tmp_path / "stack/server.log").read_text())
+            batches = httpx.get(f"http://127.0.0.1:{port + 5}/v1/batches", timeout=120).json()
+            assert [batch["status"] for batch in batches["data"]] == ["failed"]
         finally:
             stack.send_signal(signal.SIGINT)
         assert stack.wait(120) == 0
