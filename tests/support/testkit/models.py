@@ -63,7 +63,7 @@ def tiny_model(folder, family="llama", seed=0, **config_overrides):
         json.dumps({"eos_token_id": config["eos_token_id"]})
     )
     save_file(_random_tensors(config, seed), folder / "model.safetensors", {"format": "pt"})
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
 
 
@@ -73,7 +73,7 @@ def edit_config(folder, **changes):
     return folder
 
 
-def _write_tokenizer(folder):
+def write_tokenizer(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = [*SPECIAL_TOKENS, *alphabet, *("".join(pair) for pair in MERGES)]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
@@ -94,7 +94,7 @@ def _random_tensors(config, seed):
     """Each matrix keeps its input's size, so that every layer and the context matter."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for name, shape in _shapes(config).items():
+    for name, shape in tensor_shapes(config).items():
         values = torch.randn(shape, generator=generator)
         if "norm" in name:
             values = 1 + 0.2 * values
@@ -106,7 +106,7 @@ def _random_tensors(config, seed):
     return tensors
 
 
-def _shapes(config):
+def tensor_shapes(config):
     table = (config["vocab_size"], config["hidden_size"])
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
     if not config["tie_word_embeddings"]:
