@@ -1,15 +1,15 @@
 """Quantizing a float matrix at load. It needs no data, and gives the same codes every time."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchmill.kernels import host
-from batchmill.kernels.weights import Encoding, Weight, pack_bits
+from batchmill.kernels.reference.quantizer import ReferenceQuantizer
+from batchmill.kernels.weights import Encoding, Weight
 
 SCHEMES = ("int8", "int4")
 
@@ -20,78 +20,73 @@ _INT8_RUN_LENGTH = 200.0
 
 _INT4_GROUP = 32
 # Steps to try, over that of plain rounding. Finer ones would clip the weights that matter most.
-_INT4_STEPS = (1.06, 1.03, 1.0, 0.97, 0.94)
+_INT4_TRIALS = (1.06, 1.03, 1.0, 0.97, 0.94)
+_LEAST_IMPORTANCE = 0.01  # of the mean: no input is taken to be always 0
 
 # Weights worked on at once: on a CPU they stay in the cache, and a GPU needs few launches.
-_SLAB_WEIGHTS = {"cpu": 1 << 17, "cuda": 1 << 25}
-_MOST_THREADS = 8  # more would only wait for the interpreter
-_TINY = 1e-30
+_SLAB_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
-def quantize(matrix: Tensor, scheme: str) -> Weight:
-    """int8: a scale for each output. int4: a searched scale and a zero for each 32 inputs."""
+class Quantizer(Protocol):
+    def to_int8(self, runs: Tensor, run_length: float) -> tuple[Tensor, ...]:
+        """float32 [N, runs, 16] -> codes around 128, and a scale for each row."""
+
+    def to_int4(
+        self, groups: Tensor, importance: Tensor, trials: Sequence[float]
+    ) -> tuple[Tensor, ...]:
+        """float32 [N, groups, 32] -> packed codes, scales and zero points. The search weighs
+        each input's squared error by its `importance`, [groups, 32]."""
+
+
+def quantize(
+    matrix: Tensor,
+    scheme: str,
+    input_sizes: Tensor | None = None,
+    quantizer: Quantizer | None = None,
+) -> Weight:
+    """int8: a scale for each output. int4: a searched scale and a zero for each 32 inputs.
+
+    `input_sizes` says how large each input tends to be, such as the weight of a norm before it.
+    """
     if scheme not in SCHEMES:
         raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
-    inputs = matrix.shape[1]
+    inputs, convert = matrix.shape[1], quantizer or _fastest_quantizer(matrix.device)
     if scheme == "int8":
-        codes, scales = _by_slabs(_to_int8, matrix)
-        return Weight(Encoding.INT, 8, inputs, codes, scales, zeros=128)
-    codes, scales, zeros = _by_slabs(_to_int4, matrix)
+        codes, scales = _by_slabs(
+            lambda rows: convert.to_int8(_in_groups(rows, _INT8_RUN), _INT8_RUN_LENGTH), matrix
+        )
+        return Weight(Encoding.INT, 8, inputs, codes[:, :inputs].contiguous(), scales, zeros=128)
+
+    squares = matrix.new_ones(inputs).float() if input_sizes is None else input_sizes.float() ** 2
+    relative = (squares / squares.mean()).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE)
+    importance = _in_groups(relative[None], _INT4_GROUP)[0]
+    codes, scales, zeros = _by_slabs(
+        lambda rows: convert.to_int4(_in_groups(rows, _INT4_GROUP), importance, _INT4_TRIALS),
+        matrix,
+    )
+    codes = codes[:, : -(-inputs // 2)].contiguous()
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _INT4_GROUP)
+
+
+def _fastest_quantizer(device: torch.device) -> Quantizer:
+    if device.type == "cpu":
+        with suppress(ImportError):  # the C kernels are optional
+            from batchmill.kernels.cpu import cpu_quantizer
+
+            return cpu_quantizer()
+    return ReferenceQuantizer()
 
 
 def _by_slabs(convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor) -> list[Tensor]:
     results = [row.new_empty(len(matrix), row.shape[1]) for row in convert(matrix[:1].float())]
     slab_rows = max(1, _SLAB_WEIGHTS[matrix.device.type] // matrix.shape[1])
-
-    @torch.inference_mode()
-    def fill(first: int) -> None:
+    for first in range(0, len(matrix), slab_rows):
         rows = slice(first, first + slab_rows)
         for result, part in zip(results, convert(matrix[rows].float()), strict=True):
             result[rows] = part
-
-    firsts = range(0, len(matrix), slab_rows)
-    list(_threads().map(fill, firsts) if matrix.is_cpu else map(fill, firsts))
     return results
-
-
-@cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(host.usable_cores(), _MOST_THREADS))
 
 
 def _in_groups(rows: Tensor, size: int) -> Tensor:
     missing = -rows.shape[1] % size
-    return (pad(rows, (0, missing)) if missing else rows).reshape(len(rows), -1, size)
-
-
-def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    longest_run = torch.linalg.vector_norm(_in_groups(rows, _INT8_RUN), dim=2).amax(1, True)
-    scales = torch.maximum(rows.abs().amax(1, True) / 127, longest_run / _INT8_RUN_LENGTH)
-    scales.clamp_(min=_TINY)
-    return (rows / scales).add_(128.5).to(torch.int32).to(torch.uint8), scales
-
-
-def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    groups = _in_groups(rows, _INT4_GROUP)
-    low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
-    step = ((high - low) / 15).clamp(min=_TINY)
-    zeros = (-low / step).round()
-
-    def levels(steps: Tensor) -> Tensor:
-        return (groups / steps).round_().clamp_(min=-zeros).clamp_(max=15 - zeros)
-
-    # The best levels are those that point most nearly along the weights.
-    best_steps, best_fits = step, torch.zeros_like(step)
-    for factor in _INT4_STEPS:
-        trial = levels(step * factor)
-        fits = (trial * groups).sum(2, True) / trial.square_().sum(2, True).clamp(min=1).sqrt()
-        best_steps = (step * factor).where(fits > best_fits, best_steps)
-        best_fits = torch.maximum(fits, best_fits)
-
-    # This scale leaves an error at right angles to the weights. Least squares would shrink them a
-    # little in every layer, and that adds up.
-    best = levels(best_steps)
-    scales = groups.square().sum(2) / (best * groups).sum(2).clamp(min=_TINY)
-    codes = best.add_(zeros).flatten(1)[:, : rows.shape[1]].to(torch.int32)
-    return pack_bits(codes, 4), scales, zeros[..., 0].to(torch.uint8)
+    return (pad(rows, (0, missing)) if missing else rows).contiguous().view(len(rows), -1, size)

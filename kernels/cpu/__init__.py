@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -11,6 +12,7 @@ import torch
 from batchmill.kernels import host
 from batchmill.kernels.cpu.attention import CpuAttention
 from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
+from batchmill.kernels.cpu.quantizer import CpuQuantizer
 from batchmill.kernels.cpu.rows import CpuGate, CpuMixer, CpuNorm
 from batchmill.kernels.cpu.sampler import CpuSampler
 from batchmill.kernels.interface import AttentionSpec, Norm, Projection, UnusableDevice
@@ -22,6 +24,7 @@ ISA_VARIABLE = "BATCHMILL_CPU_ISA"
 _portable = import_module(f"{__name__}._portable")
 
 
+@cache
 def supported_isas() -> list[str]:
     """The instruction sets that this processor has and that were built; the fastest last."""
     usable = ISAS[: _portable.instruction_sets()]
@@ -35,6 +38,11 @@ def load_kernels() -> tuple[str, ModuleType]:
         raise UnusableDevice(f"{ISA_VARIABLE} is {limit!r}; choose one of {', '.join(ISAS)}.")
     isa = [isa for isa in supported_isas() if ISAS.index(isa) <= ISAS.index(limit)][-1]
     return isa, import_module(f"{__name__}._{isa}")
+
+
+def cpu_quantizer() -> CpuQuantizer:
+    """It runs on the threads of the back end, if there is one."""
+    return CpuQuantizer(load_kernels()[1])
 
 
 class CpuBackend:

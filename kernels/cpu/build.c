@@ -9,6 +9,7 @@
 #include "native/module.c"
 #include "native/pack.c"
 #include "native/pool.c"
+#include "native/quantize.c"
 #include "native/rows.c"
 #include "native/sampler.c"
 #include "native/tile.c"

@@ -28,7 +28,8 @@ class CpuSampler:
 
     def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
         rows, top = len(logits), min(top, self._tokens)
-        columns = new(np.float32, rows), new(np.int32, rows, top), new(np.float32, rows, top)
-        tensors, arrays = zip(*columns, strict=True)
-        self._native.score(logits.numpy(), self._tokens, targets.numpy(), *arrays)
-        return Scores(*tensors)
+        logprobs, chosen = new(np.float32, rows)
+        top_ids, ids = new(np.int32, rows, top)
+        top_logprobs, values = new(np.float32, rows, top)
+        self._native.score(logits.numpy(), self._tokens, targets.numpy(), chosen, ids, values)
+        return Scores(logprobs, top_ids, top_logprobs)

@@ -1,7 +1,5 @@
 """Matrix products: widen the weight to float32, then multiply."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -32,8 +30,8 @@ def dequantize(weight: Weight) -> Tensor:
 
 class ReferenceLinear:
     def __init__(self, projection: Projection, device: torch.device) -> None:
-        tensors = {name: v for name, v in vars(projection.weight).items() if torch.is_tensor(v)}
-        self._weight = replace(projection.weight, **{n: v.to(device) for n, v in tensors.items()})
+        fields = vars(projection.weight).values()
+        self._weight = Weight(*(v.to(device) if hasattr(v, "to") else v for v in fields))
         self._bias = None if projection.bias is None else projection.bias.to(device).float()
         self._norm = projection.norm
         self._gated = projection.gated

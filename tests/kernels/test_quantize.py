@@ -1,8 +1,16 @@
+from functools import partial
+
 import pytest
 import torch
 
-from batchmill.kernels.quantize import quantize
+from batchmill.kernels import quantize as quantizing
 from batchmill.kernels.reference.linear import dequantize
+from batchmill.kernels.reference.quantizer import ReferenceQuantizer
+
+
+@pytest.fixture(params=[None, ReferenceQuantizer()], ids=["fastest", "reference"])
+def quantize(request):
+    return partial(quantizing.quantize, quantizer=request.param)
 
 
 def plainly_rounded(matrix):
@@ -13,14 +21,14 @@ def plainly_rounded(matrix):
     return (((groups / step).round().add(zero).clamp(0, 15) - zero) * step).view_as(matrix)
 
 
-def test_int8_is_within_half_a_step_and_uses_most_of_its_range(generator):
+def test_int8_is_within_half_a_step_and_uses_most_of_its_range(quantize, generator):
     matrix = torch.randn(600, 500, generator=generator) * torch.logspace(-8, 8, 600)[:, None]
     weight = quantize(matrix, "int8")
     assert ((dequantize(weight) - matrix).abs() <= 0.5001 * weight.scales).all()
     assert (matrix.abs().amax(1, True) / weight.scales).mean() > 110
 
 
-def test_int4_is_nearer_than_plain_rounding_and_does_not_shrink(generator):
+def test_int4_is_nearer_than_plain_rounding_and_does_not_shrink(quantize, generator):
     matrix = torch.randn(600, 512, generator=generator)
     found = dequantize(quantize(matrix, "int4"))
     assert (found - matrix).norm() < 0.97 * (plainly_rounded(matrix) - matrix).norm()
@@ -28,13 +36,35 @@ def test_int4_is_nearer_than_plain_rounding_and_does_not_shrink(generator):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_zeros_constants_and_a_ragged_width_survive(scheme):
+def test_zeros_constants_and_a_ragged_width_survive(quantize, scheme):
     matrix = torch.tensor([[0.0] * 37, [3.0] * 37, [-0.5] * 37, [0.0] * 36 + [7.0]])
     torch.testing.assert_close(dequantize(quantize(matrix, scheme)), matrix, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_a_rows_codes_do_not_depend_on_the_other_rows(scheme, generator):
+def test_a_rows_codes_do_not_depend_on_the_other_rows(quantize, scheme, generator):
     matrix = torch.randn(700, 576, generator=generator).bfloat16()
     whole, part = (dequantize(quantize(rows, scheme)) for rows in (matrix, matrix[301:]))
     assert whole[301:].equal(part)
+
+
+def test_int4_is_nearer_on_the_inputs_that_are_large(quantize, generator):
+    matrix = torch.randn(600, 512, generator=generator)
+    sizes = torch.randn(512, generator=generator).exp()
+    blind, told = (dequantize(quantize(matrix, "int4", hint)) - matrix for hint in (None, sizes))
+    assert (told * sizes).norm() < 0.9 * (blind * sizes).norm()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_c_gives_the_references_codes_but_for_ties(scheme, generator):
+    matrix, sizes = (
+        torch.randn(300, 1000, generator=generator),
+        torch.rand(1000, generator=generator),
+    )
+    ours, plain = (
+        quantizing.quantize(matrix, scheme, sizes, q) for q in (None, ReferenceQuantizer())
+    )
+    assert (ours.codes != plain.codes).float().mean() < 0.001
+    importance = (sizes**2 / (sizes**2).mean()).clamp(min=0.01)
+    errors = [((dequantize(w) - matrix) ** 2 * importance).sum(1) for w in (ours, plain)]
+    torch.testing.assert_close(*errors, rtol=1e-4, atol=0)  # either side of a tie is as good

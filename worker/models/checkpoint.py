@@ -64,9 +64,10 @@ class Checkpoint:
         shape: tuple[int, int],
         rows: range | Tensor | None = None,
         columns: range | None = None,
+        after: Norm | None = None,
     ) -> Matrix:
         """Part of a decoder layer's matrix, quantized if --quantize says so."""
-        return self.quantized(self.stored(name, shape, rows, columns), self._scheme)
+        return self.quantized(self.stored(name, shape, rows, columns), self._scheme, after)
 
     def stored(
         self,
@@ -98,10 +99,13 @@ class Checkpoint:
         return matrix
 
     @staticmethod
-    def quantized(matrix: Matrix, scheme: str | None) -> Matrix:
+    def quantized(matrix: Matrix, scheme: str | None, after: Norm | None = None) -> Matrix:
+        """The norm that a matrix comes `after` tells which of its inputs matter most."""
         if scheme is None:
             return matrix
-        return replace(matrix, weight=quantize(matrix.weight.codes, scheme))
+        return replace(
+            matrix, weight=quantize(matrix.weight.codes, scheme, after.weight if after else None)
+        )
 
     def layer_bytes(self) -> int:
         """The least that the decoder layers will take in memory."""

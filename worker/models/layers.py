@@ -42,14 +42,15 @@ class LayerBuilder:
         prefix = f"model.layers.{index}"
         queries = rank.share(config.heads, config.head_dim)
         keys = rank.share(config.kv_heads, config.head_dim)
+        norm = checkpoint.norm(f"{prefix}.input_layernorm", config.width)
         qkv = make_linear(
             self.backend,
             [
-                self._heads(f"{prefix}.self_attn.q_proj", config.heads, queries),
-                self._heads(f"{prefix}.self_attn.k_proj", config.kv_heads, keys),
-                self._heads(f"{prefix}.self_attn.v_proj", config.kv_heads, keys),
+                self._heads(f"{prefix}.self_attn.q_proj", config.heads, queries, norm),
+                self._heads(f"{prefix}.self_attn.k_proj", config.kv_heads, keys, norm),
+                self._heads(f"{prefix}.self_attn.v_proj", config.kv_heads, keys, norm),
             ],
-            checkpoint.norm(f"{prefix}.input_layernorm", config.width),
+            norm,
         )
         spec = AttentionSpec(
             heads=len(queries) // config.head_dim,
@@ -73,10 +74,11 @@ class LayerBuilder:
     def _summed(self, part: Branch, scattered_inputs: Tensor | None = None) -> Branch:
         return part if self.rank.count == 1 else SummedOverRanks(part, self.rank, scattered_inputs)
 
-    def _heads(self, name: str, heads: int, rows: range) -> Matrix:
+    def _heads(self, name: str, heads: int, rows: range, norm: Norm) -> Matrix:
         if self.config.qkv_bias and f"{name}.bias" not in self.checkpoint.tensors:
             raise ModelError(f"The checkpoint has no tensor {name}.bias.")
-        return self.checkpoint.matrix(name, (heads * self.config.head_dim, self.config.width), rows)
+        shape = heads * self.config.head_dim, self.config.width
+        return self.checkpoint.matrix(name, shape, rows, after=norm)
 
     def _head_norm(self, name: str) -> Norm | None:
         return self.checkpoint.norm(name, self.config.head_dim) if self.config.head_norms else None
@@ -89,13 +91,15 @@ class LayerBuilder:
         return self._mlp(f"{prefix}.mlp", self.config.mlp_width, norm)
 
     def _mlp(self, prefix: str, inner: int, norm: Norm | None, float32_output: bool = False) -> Mlp:
-        gate_up, down = self._mlp_matrices(prefix, inner)
+        gate_up, down = self._mlp_matrices(prefix, inner, norm)
         return Mlp(
             make_linear(self.backend, gate_up, norm, gated=True),
             make_linear(self.backend, [down], float32_output=float32_output),
         )
 
-    def _mlp_matrices(self, prefix: str, inner: int) -> tuple[list[Matrix], Matrix]:
+    def _mlp_matrices(
+        self, prefix: str, inner: int, norm: Norm | None
+    ) -> tuple[list[Matrix], Matrix]:
         checkpoint, width = self.checkpoint, self.config.width
         gate, up, down = (
             checkpoint.first_of(f"{prefix}.{usual}", f"{prefix}.{numbered}")
@@ -104,7 +108,7 @@ class LayerBuilder:
         share = self.rank.share(inner)
         last = checkpoint.matrix(down, (width, inner), columns=share)
         rows = share if last.scattered_inputs is None else last.scattered_inputs
-        return [checkpoint.matrix(name, (inner, width), rows) for name in (gate, up)], last
+        return [checkpoint.matrix(n, (inner, width), rows, after=norm) for n in (gate, up)], last
 
     def _mixture(self, prefix: str, experts: Experts, norm: Norm) -> MixtureOfExperts:
         backend, checkpoint = self.backend, self.checkpoint
@@ -114,7 +118,7 @@ class LayerBuilder:
         router = checkpoint.stored(name, (experts.count, self.config.width))
         gate_ups, downs = [], []
         for index in range(experts.count):
-            gate_up, down = self._expert(block, experts, index)
+            gate_up, down = self._expert(block, experts, index, norm)
             gate_ups.append(gate_up)
             downs.append(down)
         down_kernel = make_grouped(backend, downs)
@@ -128,14 +132,17 @@ class LayerBuilder:
             self._shared_expert(block, experts.shared_width) if experts.shared_width else None,
         )
 
-    def _expert(self, block: str, experts: Experts, index: int) -> tuple[list[Matrix], Matrix]:
+    def _expert(
+        self, block: str, experts: Experts, index: int, norm: Norm
+    ) -> tuple[list[Matrix], Matrix]:
         for gate_up, down in STACKED_EXPERTS.items():
             if self.checkpoint.has(f"{block}.{gate_up}"):
-                return self._stacked_expert(f"{block}.{gate_up}", f"{block}.{down}", experts, index)
-        return self._mlp_matrices(f"{block}.experts.{index}", experts.width)
+                names = f"{block}.{gate_up}", f"{block}.{down}"
+                return self._stacked_expert(*names, experts, index, norm)
+        return self._mlp_matrices(f"{block}.experts.{index}", experts.width, norm)
 
     def _stacked_expert(
-        self, gate_up: str, down: str, experts: Experts, index: int
+        self, gate_up: str, down: str, experts: Experts, index: int, norm: Norm
     ) -> tuple[list[Matrix], Matrix]:
         """From tensors that hold each expert's rows after the last one's."""
         read, width, inner = self.checkpoint.matrix, self.config.width, experts.width
@@ -146,7 +153,7 @@ class LayerBuilder:
         def half(first: int) -> Matrix:
             run = range(first + share.start, first + share.stop)
             rows = run if last.scattered_inputs is None else first + last.scattered_inputs
-            return read(gate_up, (experts.count * 2 * inner, width), rows)
+            return read(gate_up, (experts.count * 2 * inner, width), rows, after=norm)
 
         return [half(2 * index * inner), half((2 * index + 1) * inner)], last
 

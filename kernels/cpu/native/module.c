@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "pool.h"
+#include "quantize.h"
 #include "sampler.h"
 
 #ifdef __GLIBC__
@@ -100,6 +101,34 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     require(&call, within(expert, 0, m->experts - 1), "no such expert");
     require_ids(&call, plain.order, m->inputs, m->inputs, "the order names an input that is not there");
     if (begin(&call)) pack_expert(m, expert, &plain);
+    return finish(&call, false);
+}
+
+static PyObject *py_to_int8(PyObject *module, PyObject *arguments) {
+    PyObject *matrix, *codes, *scales;
+    Quantization q = {.rows = ANY, .width = ANY};
+    PARSE("OfOO", &matrix, &q.run_length, &codes, &scales);
+    q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
+    q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &q.width);
+    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &(int){1});
+    require(&call, q.width % INT8_RUN == 0, "the width must be a whole number of runs");
+    if (begin(&call)) quantize_int8(&q);
+    return finish(&call, false);
+}
+
+static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
+    PyObject *matrix, *importance, *trials, *codes, *scales, *zeros;
+    Quantization q = {.rows = ANY, .width = ANY, .trial_count = ANY};
+    PARSE("OOOOOO", &matrix, &importance, &trials, &codes, &scales, &zeros);
+    q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
+    int groups = q.width / INT4_GROUP;
+    q.importance = take(&call, importance, "importance", FLOATS, READ, &q.width, NULL);
+    q.trials = take(&call, trials, "trials", FLOATS, READ, &q.trial_count, NULL);
+    q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &(int){q.width / 2});
+    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &groups);
+    q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &groups);
+    require(&call, q.width % INT4_GROUP == 0, "the width must be a whole number of groups");
+    if (begin(&call)) quantize_int4(&q);
     return finish(&call, false);
 }
 
@@ -285,7 +314,7 @@ static PyMethodDef methods[] = {
     METHOD(normalize),        METHOD(gate),        METHOD(route),
     METHOD(mix),              METHOD(block_words), METHOD(attend),
     METHOD(best),             METHOD(draw),        METHOD(score),
-    {NULL},
+    METHOD(to_int8),          METHOD(to_int4),     {NULL},
 };
 
 PyMODINIT_FUNC INIT_OF(MODULE)(void) {
