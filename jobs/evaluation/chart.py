@@ -57,8 +57,10 @@ def chart(report: Report, task: str, metric: str) -> Chart | None:
         [
             Point(
                 round(start + step * places[run.id] + sidestep * (n - (len(series) - 1) / 2), 1),
-                *(height(it.value if end is None else end) for end in (None, it.low, it.high)),
-                label=f"{model}, {run.id}: {wording.score(metric, it)}",
+                height(it.value),
+                height(it.value if it.low is None else it.low),
+                height(it.value if it.high is None else it.high),
+                f"{model}, {run.id}: {wording.score(metric, it)}",
             )
             for run, it in line
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from batchmill.jobs.errors import UsageError
+from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.evaluation import statistics
 from batchmill.jobs.evaluation.differences import differences
 from batchmill.jobs.evaluation.report import (
@@ -47,6 +47,9 @@ def compare_runs(
     threshold: float | None = None,
 ) -> Judged:
     """Every task that the two have in common. A model that is named stands for its whole run."""
+    for report in (before.report, after.report):
+        if not report.results:
+            raise BatchmillError(f"{report.id} has no scores: {' '.join(report.reasons)}")
     old, new = _chosen(before, before_model), _chosen(after, after_model)
     pairs = [(before_model or counterpart(model, new, old), model) for model in new]
     tasks = [task for task in after.report.tasks if task in before.report.tasks]
@@ -61,7 +64,11 @@ def compare_runs(
         raise UsageError(f"{before.report.id} and {after.report.id} have no common {lack}.")
     compared = {(it.model, it.task) for it in comparisons}
     results = [it for it in after.report.results if (it.model, it.task) in compared]
-    return judge(results, comparisons, after.report.max_failed)
+    judged = judge(results, comparisons, after.report.max_failed)
+    alone = [model for baseline, model in pairs if not baseline]
+    if alone := alone + sorted(before.report.tasks.keys() ^ after.report.tasks.keys()):
+        judged.reasons.append(f"Not compared, as only one run has them: {', '.join(alone)}.")
+    return judged
 
 
 def judge(

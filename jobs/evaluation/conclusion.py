@@ -49,7 +49,13 @@ def score_run(
             if it.system_fingerprint in fingerprints and it not in known
         ]
 
-    doubts = [f"{it.model}: {it.message}" for it in manifest.halted_models]
+    halted = {it.model: it.message for it in manifest.halted_models}
+    stopped = {it.model for it in report.results if it.failed}
+    doubts = [
+        f"models.{name}.model: {halted[it.model]}"
+        for name, it in report.models.items()
+        if name in stopped and it.model in halted
+    ]
     if manifest.status in ("cancelled", "expired"):
         doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")
     report.status = "failed" if doubts or not manifest.request_counts.completed else "completed"

@@ -1,5 +1,6 @@
 """Scorers that have the model write an answer, and judge its text."""
 
+import ast
 import math
 import re
 import unicodedata
@@ -11,8 +12,10 @@ from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import orjson
+import regex
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
+from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.evaluation.tasks import (
     Choice,
     FewShotTask,
@@ -25,6 +28,7 @@ from batchmill.jobs.evaluation.tasks import (
 from batchmill.jobs.requests.errors import shown
 
 _GENERATION = {"max_tokens": 256, "temperature": 0}
+_MATCH_SECONDS = 10  # scoring is part of a tick, which a runaway pattern must not stall
 _SET_BY_THE_SUITE = ("model", "prompt", "messages", "n", "echo")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"((?<![\w)])[-\u2212])?[$€£]?((?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)")
@@ -33,8 +37,8 @@ _UNCLEAR_NUMBER = re.compile(r"\d,(?!\d{3}(?!\d))\d|\d\.\d+[.,]\d|\d[\s'\u2019/]
 
 def _compiles(pattern: str) -> str:
     try:
-        re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
+        regex.compile(pattern)
+    except (regex.error, OverflowError, RecursionError) as error:
         raise ValueError(f"it is not a valid regular expression: {error}") from None
     return pattern
 
@@ -78,17 +82,20 @@ class ExactMatch(GenerationTask):
     scorer: Literal["exact_match"]
     ignore_case: bool = False
     ignore_punctuation: bool = False
+    any_of: bool = False  # the answer is a list of right ones
 
     def question(self, filled: Mapping[str, str]) -> Question:
         if not filled["answer"].strip():
             raise Mistake("answer", "it is empty")
+        if self.any_of and not listed(filled["answer"]):
+            raise Mistake("answer", 'with any_of it must give a list, as in ["USA", "America"]')
         return super().question(filled)
 
     def shown_answer(self, example: Question) -> str:
-        return (listed(example.answer) or [example.answer])[0]
+        return listed(example.answer)[0] if self.any_of else example.answer
 
     def accepts(self, text: str, answer: str) -> bool:
-        return self._plain(text) in map(self._plain, [answer, *listed(answer)])
+        return self._plain(text) in map(self._plain, listed(answer) if self.any_of else [answer])
 
     def _plain(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text.casefold() if self.ignore_case else text)
@@ -174,17 +181,22 @@ class JsonSchema(GenerationTask):
 
 
 def listed(text: str) -> list[str]:
-    """The elements of a JSON list, which is how a template writes one. Empty for other text."""
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(values := orjson.loads(text), list):
-            return [it if isinstance(it, str) else orjson.dumps(it).decode() for it in values]
+    """The elements of a list, as a template or pandas writes one. Empty for other text."""
+    for parse in (orjson.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(values := parse(text.strip()), list):
+                return [it if isinstance(it, str) else orjson.dumps(it).decode() for it in values]
     return []
 
 
 def found(pattern: str, text: str) -> str | None:
     """The first match's first group, or all of the match if there are no groups."""
-    match = re.search(pattern, text)
-    return match and next((group for group in match.groups() if group is not None), match[0])
+    try:
+        match = regex.search(pattern, text, timeout=_MATCH_SECONDS, concurrent=True)
+    except TimeoutError:
+        raise BatchmillError(f"The pattern {shown(pattern)} is too slow: simplify it.") from None
+    parts = [*match.groups(), match[0]] if match else []
+    return next((part for part in parts if part is not None), None)
 
 
 def last_number(text: str) -> Decimal | None:

@@ -97,7 +97,7 @@ def page(store: Store, run_id: str) -> bytes | None:
 
 def find(store: Store, run_id: str) -> Run | None:
     found = report(store, run_id)
-    return found and Run(store, folder_of(run_id), found)
+    return Run(store, folder_of(run_id), found) if found else None
 
 
 def in_folder(path: str) -> Run | None:
@@ -107,7 +107,7 @@ def in_folder(path: str) -> Run | None:
         return None
     store = FolderStore(folder)
     found = Report.read(store, REPORT)
-    return found and Run(store, "", found)
+    return Run(store, "", found) if found else None
 
 
 def is_active(store: Store, run_id: str) -> bool:

@@ -69,7 +69,7 @@ class Baseline(Section):
 
 class Suite(Section):
     name: Name
-    seed: Annotated[int, Field(strict=True)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     date: datetime.date = datetime.date(2026, 1, 1)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None
@@ -102,12 +102,11 @@ def load_suite(address: str) -> Suite:
     """From a file or an S3 object. The paths in it count from there."""
     name, table = _read_table(address)
     try:
-        suite = Suite.model_validate({"name": _as_name(Path(name).stem)} | table)
+        return _anchored(Suite.model_validate({"name": _as_name(Path(name).stem)} | table), address)
     except ValidationError as error:
         raise SuiteError(address, _explain(error.errors())) from None
     except Mistake as mistake:
         raise SuiteError(address, mistake) from None
-    return _anchored(suite, address)
 
 
 def _read_table(address: str) -> tuple[str, dict[str, Any]]:
@@ -171,7 +170,7 @@ def _explain(errors: list[ErrorDetails]) -> Mistake:
         section = SCORERS[steps.pop(2)]
         del steps[3:]  # what follows names the member of a union
     elif len(steps) > 1:
-        section = {"baseline": Baseline, "models": SuiteModel}.get(steps[0], Suite)
+        section = Baseline if steps[0] == "baseline" else SuiteModel
     key = ".".join(step[:MAX_NAME] for step in steps)
     scorers = ", ".join(SCORERS)
 

@@ -104,7 +104,7 @@ def _take_suite(store: Store, schedule: Schedule, options: JobOptions) -> None:
     check_baseline(store, suite)
     make_plan(suite)
     if not schedule.source.startswith("s3://"):
-        schedule.suite = suite.model_dump(mode="json", exclude_defaults=True)
+        schedule.suite = suite.model_dump(mode="json")
     _copy_local(store, schedule, sorted(suite.data_addresses()))
 
 

@@ -1,7 +1,6 @@
 """Starts one run of a schedule. Its id makes a repeat harmless."""
 
 import hashlib
-import shutil
 import tempfile
 from contextlib import closing, suppress
 from functools import partial
@@ -48,8 +47,8 @@ def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
         for number, file in enumerate(files_at(client.store, schedule, schedule.source)):
             path = Path(folder, str(number))
             with closing(Hashed(file.open(), digest.update)) as source, path.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-            copies.append(InputFile(file.name, partial(path.open, "rb")))
+                copy.writelines(iter(partial(source.read, 1 << 20), b""))
+            copies.append(input_files(path)[0]._replace(name=file.name))
         origin = {
             "via": "schedule",
             "schedule": schedule.name,

@@ -111,13 +111,14 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
         windows = [
-            (index, (None, *utils.make_disjoint_window(window)))
+            (index, utils.make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in utils.get_rolling_token_windows(
                 self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
             )
         ]
-        scores = self._loglikelihood_tokens([pair for _, pair in windows], disable_tqdm)
+        pairs: list[Pair] = [(None, context, rest) for _, (context, rest) in windows]
+        scores = self._loglikelihood_tokens(pairs, disable_tqdm)
         totals = [0.0] * len(requests)
         for (index, _), (logprob, _) in zip(windows, scores, strict=True):
             totals[index] += logprob

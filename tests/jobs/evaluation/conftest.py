@@ -1,0 +1,1 @@
+from testkit.webhooks import hooked, receiver  # noqa: F401

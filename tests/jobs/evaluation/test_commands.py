@@ -1,0 +1,150 @@
+import json
+import math
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from batchmill.jobs.cli import app
+from testkit import echo
+from testkit.evaluating import DOUBLING, doubler, evaluate, write_rows, write_suite
+from testkit.fleet import cli
+from testkit.forward import transformers_logits
+from testkit.models import tiny_model
+from testkit.services import eventually
+
+REAL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
+LIKELIHOODS = """
+[models.tiny]
+model = "model"
+
+[tasks.pick]
+scorer = "multiple_choice"
+data = "data.jsonl"
+prompt = "{{ question }} →"
+shots = 1
+
+[tasks.read]
+scorer = "perplexity"
+data = "data.jsonl"
+prompt = "{{ question }}"
+
+[tasks.shape]
+scorer = "json_schema"
+data = "data.jsonl"
+limit = 3
+prompt = "{{ question }}"
+chat = true
+schema = { type = "boolean" }
+generation = { guided_choice = ["true", "false"] }
+"""
+ECHOING = """
+[models.main]
+model = "echo"
+
+[tasks.first]
+scorer = "regex"
+data = "data.jsonl"
+prompt = "{{ text }}"
+pattern = "^first"
+"""
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BATCHMILL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ECHO_HUB", str(tmp_path))
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_likelihood_scores_are_those_of_transformers(tmp_path):
+    from tokenizers import Tokenizer
+
+    folder = tiny_model(tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def logprob(text, skipped=""):
+        ids, start = tokenizer.encode(text).ids, max(len(tokenizer.encode(skipped).ids), 1)
+        table = transformers_logits(folder, ids).float().log_softmax(-1)
+        return table[torch.arange(start - 1, len(ids) - 1), ids[start:]].sum().item(), len(ids) - 1
+
+    options = [[f"é{n}", f"a{n % 3}", f"the{n}", "x" * (n + 2)] for n in range(6)]
+    rows = [
+        {"question": f"Q{n}: ça va?", "choices": it, "answer": it[n % 4]}
+        for n, it in enumerate(options)
+    ]
+    suite = write_suite(tmp_path, LIKELIHOODS, [*rows, {**rows[0], "question": "x" * 600}])
+    done = cli("eval", suite, "--json", "--out", "out", command=REAL)
+    assert done.returncode == 3, done.stderr
+    pick, read, shape = json.loads(done.stdout)["results"]
+    assert list(pick["failures"]) == list(read["failures"]) == ["context_length_exceeded"]
+    assert shape["scores"]["accuracy"]["value"] == 1
+
+    outcomes = json.loads((tmp_path / "out/items/tiny/pick.json").read_text())["items"]
+    for row, outcome in zip(rows[1:], outcomes, strict=False):
+        prompt = f"Q0: ça va? → é0\n\n{row['question']} →"
+        sums = {it: logprob(f"{prompt} {it}", prompt)[0] for it in row["choices"]}
+        raw, normalized = max(sums, key=sums.get), max(sums, key=lambda it: sums[it] / len(it))
+        assert outcome["answer"] in (raw, f"{raw} (normalized: {normalized})")
+        assert outcome["measures"]["accuracy_normalized"][0] == (normalized == row["answer"])
+
+    total, tokens = map(sum, zip(*(logprob(row["question"]) for row in rows), strict=True))
+    scored_bytes = sum(len(row["question"].encode()) - 1 for row in rows)
+    assert [it["value"] for it in read["scores"].values()] == pytest.approx(
+        [math.exp(-total / tokens), -total / math.log(2) / scored_bytes], rel=1e-4
+    )
+
+
+def test_a_local_run_resumes_and_the_next_one_loads_the_model_afresh(tmp_path):
+    rows = [{"text": f"item {n}"} for n in range(9)] + [{"text": "!gate open"}]
+    suite = write_suite(tmp_path, ECHOING, rows)
+    with subprocess.Popen([*echo.COMMAND, "eval", suite], stderr=subprocess.PIPE) as first:
+        eventually(lambda: list(tmp_path.glob("cache/**/records/0*")), what="a checkpoint")
+        first.send_signal(signal.SIGINT)
+        assert b"resumes" in first.communicate()[1]
+    (tmp_path / "open").touch()
+    (tmp_path / "revision").write_text("second")
+    resumed, changed = cli("eval", suite), cli("eval", suite)
+    assert (resumed.returncode, changed.returncode) == (0, 4)
+    assert "100.0% to 0.0%" in changed.stdout
+    assert "The model changed from echo (first, float32) to echo (second" in changed.stdout
+
+
+def test_a_model_that_cannot_load_fails_the_run_and_calls_the_webhook(hooked, tmp_path):
+    text = ECHOING + "[models.gone]\nmodel = 'missing'"
+    done = cli("eval", write_suite(tmp_path, text, [{"text": "a"}]))
+    assert done.returncode == 1
+    assert "models.gone.model: There is no model 'missing'" in done.stdout
+    assert "100.0%" in done.stdout
+    assert [event["type"] for event in hooked.events] == ["evaluation.failed"]
+
+
+def test_a_mistake_stops_it_before_anything_is_stored(tmp_path):
+    write_rows(tmp_path / "other.jsonl", [{"m": 1}])
+    done = cli("eval", write_suite(tmp_path, DOUBLING.replace("data.jsonl", "other.jsonl")))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "tasks.double.prompt" in done.stderr
+    assert not (tmp_path / "batchmill-store").exists()
+
+
+def test_report_and_compare_take_ids_and_folders(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHMILL_STORE", client.store.address)
+    suite = write_suite(tmp_path)
+    evaluate(client, suite, run_id="good")
+    evaluate(client, suite, doubler(range(9), mistake="\x1b[Jno"), run_id="bad", isa="avx2")
+    assert [it["id"] for it in json.loads(command("report", "--json").stdout)] == ["bad", "good"]
+    assert command("report", "good", "--out", "copy").exit_code == 0
+    assert "77.5% (62.5% to 87.7%)" in command("report", "bad", "--wait").stdout
+
+    compared = command("compare", "copy/report.json", "bad:main")
+    assert compared.exit_code == 4
+    assert all(it in compared.stdout for it in ("9 worse", "p = 0.004", "hardware changed", "[Jno"))
+    assert "\x1b" not in compared.stdout
+    assert json.loads(command("compare", "bad", "copy", "--json").stdout)["verdict"] == "pass"

@@ -1,0 +1,50 @@
+import pytest
+
+from batchmill.jobs.evaluation import runs
+from testkit.browser import Tab, chromium
+from testkit.evaluating import DOUBLING, doubler, evaluate, submit, tick, write_suite
+
+HOSTILE = "</td><script>alert(1)</script><img src=x onerror=alert(2)>{{ 7 * 7 }}\u202e" + "w" * 300
+TWO_MODELS = DOUBLING + "[models.other]\nmodel = '<b>bold</b>'"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+def opened(tab, client, run_id):
+    url = f"file://{client.store.address}/{runs.folder_of(run_id)}{runs.PAGE}"
+    tab.page.goto(url)
+    assert (tab.problems, tab.requests) == ([], [url])
+    assert not tab.overflows()
+    return tab.page
+
+
+def test_the_page_shows_scores_history_and_flips_and_text_stays_text(browser, client, tmp_path):
+    suite = write_suite(tmp_path, TWO_MODELS)
+    evaluate(client, suite), evaluate(client, suite)
+    models = {"main": doubler(range(10), mistake=HOSTILE), "other": doubler(failing=[1])}
+    report = evaluate(client, suite, lambda request: models[request["model"]](request))
+    for width in (1280, 375):
+        with Tab(browser, viewport={"width": width, "height": 900}) as tab:
+            page = opened(tab, client, report.id)
+            assert page.locator("h1").inner_text().split() == ["nightly", "regressed"]
+            assert page.locator("#scores td").all_inner_texts()[1:] == [
+                "75.0% 59.8% to 85.8%",
+                "97.5% 87.1% to 99.6% 1 failed",
+            ]
+            heights = [it.bounding_box()["y"] for it in page.locator("g.series-0 circle").all()]
+            assert heights[0] == heights[1] < heights[2]
+            cells = page.locator("details[open] .flips td").all_inner_texts()
+            assert cells[:5] == ["worse", "Twice 0 is", "0", " 0.", HOSTILE]
+            assert page.locator("script, img").count() == 0
+
+
+def test_a_failed_run_has_a_page_that_says_why(browser, client, tmp_path):
+    client.cancel(submit(client, write_suite(tmp_path, TWO_MODELS), "a"))
+    tick(client)
+    with Tab(browser) as tab:
+        text = opened(tab, client, "a").locator("body").inner_text()
+    assert all(it in text for it in ("run failed", "40 batch_cancelled", "<b>bold</b>"))

@@ -1,0 +1,161 @@
+import gzip
+import json
+
+import pytest
+
+from batchmill.jobs.errors import BatchmillError, UsageError
+from batchmill.jobs.evaluation.plan import make_plan
+from batchmill.jobs.evaluation.suite import load_suite
+from testkit.evaluating import DOUBLING, doubling_rows, write_rows, write_suite
+from testkit.needs import ROOT
+
+CHOOSING = DOUBLING.replace('"number"', '"multiple_choice"')
+SHAPED = DOUBLING.replace('"number"', '"json_schema"')
+
+
+def plan_of(folder, text=DOUBLING, rows=None):
+    return make_plan(load_suite(write_suite(folder, text, rows)))
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "hint"),
+    [
+        (DOUBLING.replace("prompt", "promt"), "tasks.double.promt", "'prompt'"),
+        (DOUBLING.replace('"number"', '"bleu"'), "tasks.double.scorer", "exact_match"),
+        (DOUBLING.replace('scorer = "number"', ""), "tasks.double.scorer", "perplexity"),
+        (DOUBLING.replace("data.jsonl", "gone.jsonl"), "tasks.double.data", "does not exist"),
+        (DOUBLING.replace("{{ n }}", "{{ n"), "tasks.double.prompt", "not a valid template"),
+        (DOUBLING.replace("{{ n }}", "{n}"), "tasks.double.prompt", "no column"),
+        (DOUBLING.replace("{{ n }}", "{{ m }}"), "tasks.double.prompt", "row 1"),
+        (DOUBLING.replace("{{ n }}", "{{ n.__class__.__mro__ }}"), "tasks.double.prompt", "unsafe"),
+        (DOUBLING + 'answer = "none"', "tasks.double.answer", "no number"),
+        (DOUBLING + 'answer = "{{ n }},5"', "tasks.double.answer", "unclear"),
+        (DOUBLING + 'pattern = "("', "tasks.double.pattern", "regular expression"),
+        (DOUBLING + "shots = 41", "tasks.double.shots", "only 40"),
+        (DOUBLING + "shots = 40", "tasks.double.data", "no rows but the examples"),
+        (DOUBLING + "limit = 0", "tasks.double.limit", "not 0"),
+        (DOUBLING + "examples = 3", "tasks.double.examples", "not 3"),
+        (DOUBLING + "generation.temperature = 9", "tasks.double.generation.temperature", "9"),
+        (DOUBLING + "generation.max_token = 9", "tasks.double.generation.max_token", "max_tokens"),
+        (DOUBLING + "generation.n = 2", "tasks.double.generation", "'n'"),
+        (DOUBLING + "[baseline]\nthreshold = 2", "baseline.threshold", "not 2"),
+        (DOUBLING + "[baseline]\nthreshold = nan", "baseline.threshold", "not nan"),
+        (DOUBLING + "[baseline]\nmodel = 'other'", "baseline.model", "main"),
+        (DOUBLING + "[models.b]\nmodel = 'x'\nquantize = 'int3'", "models.b.quantize", "int4"),
+        (DOUBLING + "[models.'a/b']\nmodel = 'x'", "models.a/b", "letters"),
+        (DOUBLING.replace("[models.main]", "[[models]]"), "models", "[models.NAME]"),
+        ("baseline = 'best'" + DOUBLING, "baseline", "[baseline]"),
+        ("date = 'soon'" + DOUBLING, "date", "soon"),
+        ("sead = 1" + DOUBLING, "sead", "'seed'"),
+        (CHOOSING + "choices = ['a', 'b']", "tasks.double.answer", "answer_is"),
+        (CHOOSING + "choices = '{{ n }}'", "tasks.double.choices", "two or more"),
+        (CHOOSING + "chat = true", "tasks.double.chat", "no such key"),
+        (SHAPED, "tasks.double.schema", "required"),
+        (SHAPED + "schema.type = 'thing'", "tasks.double.schema", "not a valid JSON schema"),
+        (SHAPED + "schema.'$ref' = '#/$defs/a'", "tasks.double.schema", "names nothing"),
+        (SHAPED + "schema.'$ref' = 'other.json'", "tasks.double.schema", "names nothing"),
+        (SHAPED + "schema = {}\nshots = 1", "tasks.double.example_answer", "required"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_key(tmp_path, text, key, hint):
+    with pytest.raises(UsageError) as refusal:
+        plan_of(tmp_path, text)
+    assert f": {key}: " in str(refusal.value)
+    assert hint in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("data", "hint"),
+    [
+        (b"a = ", "not valid TOML"),
+        (b"a = '\xff'", "UTF-8"),
+        (b"#" * 2**21, "1 MiB"),
+        (b"", "models"),
+    ],
+    ids=["broken", "latin-1", "huge", "empty"],
+)
+def test_a_file_that_is_no_suite_is_refused(tmp_path, data, hint):
+    (tmp_path / "suite.toml").write_bytes(data)
+    with pytest.raises(BatchmillError, match=hint):
+        load_suite(str(tmp_path / "suite.toml"))
+
+
+def test_a_broken_row_stops_the_run_and_is_named(tmp_path):
+    suite = write_suite(tmp_path)
+    with (tmp_path / "data.jsonl").open("a") as data:
+        data.write('{"n": 1,\n')
+    with pytest.raises(UsageError, match=r"tasks\.double\.data: data\.jsonl, row 41"):
+        make_plan(load_suite(suite))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.csv", b"n,answer\n1,2\n3,6\n"),
+        ("a.csv", "Doubles\r\n\r\nAnswer;N;note\r\n6;3;é\r\n2;1;\r\n".encode("utf-16")),
+        ("a.tsv.gz", gzip.compress(b"n\tanswer\n1\t2\n3\t6\n")),
+        ("a.json", json.dumps(doubling_rows([1, 3]), indent=2).encode("utf-8-sig")),
+    ],
+    ids=["csv", "spreadsheet", "gzip", "array"],
+)
+def test_the_same_rows_are_the_same_items_however_they_were_saved(tmp_path, name, data):
+    clean = plan_of(tmp_path, rows=doubling_rows([1, 3]))
+    (tmp_path / name).write_bytes(data)
+    (tmp_path / "other.toml").write_text(
+        DOUBLING.replace("data.jsonl", name), "utf-8-sig", newline="\r\n"
+    )
+    other = make_plan(load_suite(str(tmp_path / "other.toml")))
+    assert other.tasks["double"].version.digests == clean.tasks["double"].version.digests
+    assert sorted(map(json.dumps, other.requests())) == sorted(map(json.dumps, clean.requests()))
+
+
+def test_examples_from_the_data_are_not_asked(tmp_path):
+    plan = plan_of(tmp_path, DOUBLING + "shots = 2\nlimit = 3\ninstructions = 'Double it.'")
+    opening = "Double it.\n\nTwice 0 is 0\n\nTwice 1 is 2\n\n"
+    assert [it["prompt"] for it in plan.requests()] == [f"{opening}Twice {n} is" for n in (2, 3, 4)]
+    assert next(plan.requests())["stop"] == ["\n\n"]
+
+
+@pytest.mark.parametrize("examples", ["'train.jsonl'", "[{ n = 7, answer = 14 }]"])
+def test_a_chat_has_each_example_as_a_turn(tmp_path, examples):
+    write_rows(tmp_path / "train.jsonl", doubling_rows([7]))
+    extra = f"chat = true\ninstructions = 'Be brief.'\nexamples = {examples}\n"
+    plan = plan_of(tmp_path, DOUBLING + extra + "example_answer = 'It is {{ answer }}.'")
+    assert [tuple(it.values()) for it in next(plan.requests())["messages"]] == [
+        ("system", "Be brief."),
+        ("user", "Twice 7 is"),
+        ("assistant", "It is 14."),
+        ("user", "Twice 0 is"),
+    ]
+
+
+def test_an_item_has_one_seed_whatever_its_model_or_place(tmp_path):
+    def seeds(text, numbers):
+        requests = plan_of(tmp_path, text, doubling_rows(numbers)).requests()
+        return {(it["prompt"], it["seed"]) for it in requests}
+
+    assert seeds(DOUBLING, [1, 2]) == seeds(DOUBLING + "[models.b]\nmodel = 'x'", [2, 1])
+    assert seeds(DOUBLING, [1, 2]).isdisjoint(seeds("seed = 1" + DOUBLING, [1, 2]))
+    assert str(plan_of(tmp_path).job_options().date) == "2026-01-01"
+
+
+def test_equal_rows_are_all_asked(tmp_path):
+    plan = plan_of(tmp_path, rows=doubling_rows([5, 5, 5]))
+    assert len({request["custom_id"] for request in plan.requests()}) == 3
+
+
+def test_paths_count_from_the_suite_file(tmp_path, s3, s3_store):
+    (tmp_path / "checkpoint").mkdir()
+    suite = load_suite(write_suite(tmp_path, DOUBLING.replace("some/model", "checkpoint")))
+    assert suite.models["main"].model == str(tmp_path / "checkpoint")
+
+    s3.put(f"{s3_store}/data.jsonl", (tmp_path / "data.jsonl").read_bytes())
+    text = DOUBLING.replace("data.jsonl", "../data.jsonl")
+    plan = make_plan(load_suite(s3.put(f"{s3_store}/suites/My suite.toml", text.encode())))
+    assert (plan.suite.name, plan.suite.models["main"].model) == ("My-suite", "some/model")
+    assert plan.tasks["double"].version.items == 40
+
+
+def test_the_example_suite_is_sound():
+    plan = make_plan(load_suite(str(ROOT / "examples/evaluation/suite.toml")))
+    assert all(task.items for task in plan.tasks.values())

@@ -1,0 +1,93 @@
+"""Suites, and evaluations whose answers a test dictates, with no worker and no model."""
+
+import json
+from pathlib import Path
+
+from batchmill.jobs import catalog, records
+from batchmill.jobs.evaluation import queued, runs
+from batchmill.jobs.evaluation.plan import make_plan
+from batchmill.jobs.evaluation.suite import load_suite
+from batchmill.jobs.leases import Lease
+from batchmill.jobs.tally import Tally
+from batchmill.jobs.tick import Tick
+from testkit.handwork import ORIGIN
+
+DOUBLING = """
+[models.main]
+model = "some/model"
+
+[tasks.double]
+scorer = "number"
+data = "data.jsonl"
+prompt = "Twice {{ n }} is"
+"""
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def doubling_rows(numbers):
+    return [{"n": n, "answer": 2 * n} for n in numbers]
+
+
+def write_suite(folder, text=DOUBLING, rows=None):
+    """The suite `nightly`, with data.jsonl beside it: by default, 40 numbers to double."""
+    folder.mkdir(exist_ok=True)
+    write_rows(folder / "data.jsonl", doubling_rows(range(40)) if rows is None else rows)
+    (folder / "nightly.toml").write_text(text)
+    return str(folder / "nightly.toml")
+
+
+def doubler(wrong=(), failing=(), mistake="-1"):
+    """A model for DOUBLING, which errs on some numbers and fails on others."""
+
+    def reply(request):
+        n = int(request["prompt"].split()[-2])
+        if n in failing:
+            return records.Problem("out_of_memory", "There was no room.")
+        return mistake if n in wrong else f" {2 * n}."
+
+    return reply
+
+
+def answer_job(client, job_id, reply, **provenance):
+    """Record `reply(body)`, a text, a choice or a Problem, for each request of a job."""
+    job, origin = catalog.load(client.store, job_id), ORIGIN.model_copy(update=provenance)
+    for shard in range(len(job.shards)):
+        lease, tally, recorded = Lease.claim(client.store, job, shard, "test", 60), Tally(), []
+        for line in lease.unrecorded_lines():
+            text = reply(json.loads(line.body))
+            if isinstance(text, records.Problem):
+                tally.count_failure(text.code)
+                recorded.append(records.failure(job.token, line, text))
+                continue
+            choice = text if isinstance(text, dict) else {"text": text}
+            body = {
+                "choices": [choice | {"finish_reason": "stop"}],
+                "usage": {"prompt_tokens": 3, "completion_tokens": 1},
+                "system_fingerprint": origin.system_fingerprint,
+            }
+            tally.count_result(body, origin, wants_json=False)
+            recorded.append(records.result(job.token, line, body))
+        lease.stage(recorded, tally)
+        lease.write()
+
+
+def submit(client, suite, run_id=None):
+    return queued.submit(client, make_plan(load_suite(suite)), run_id)
+
+
+def tick(client):
+    done = Tick(client).run()
+    assert not done.troubles
+    return done.counts
+
+
+def evaluate(client, suite, reply=None, run_id=None, **provenance):
+    """One whole run. Returns its report."""
+    run_id = submit(client, suite, run_id)
+    answer_job(client, run_id, reply or doubler(), **provenance)
+    tick(client)
+    return runs.report(client.store, run_id)
