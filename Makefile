@@ -62,7 +62,7 @@ test-oldest-triton:
 	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install \
 		'$(TORCH)' triton==3.6.0 'numpy<2.4' pytest
 	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
-		-k 'triton- or test_card_tiles or test_sharing or test_compile' $(ARGS)
+		-k 'triton- or test_card_tiles or test_sharing or test_kernels_compile' $(ARGS)
 
 bench: .venv/.developing
 	$(BENCHMARK)/speed.py $(BENCH)

@@ -107,6 +107,7 @@ class TritonAttention:
             STRIP=self._strip,
             LANES=triton.next_power_of_2(self._strip),
             KEYS=self._tile.keys,
+            num_warps=8 if self._strip > 32 else 4,
         )
         return groups
 

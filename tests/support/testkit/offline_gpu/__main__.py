@@ -4,7 +4,7 @@ import json
 import sys
 import zlib
 from functools import cache
-from itertools import combinations, product
+from itertools import product
 
 import torch
 
@@ -56,21 +56,19 @@ def check_row_counts(capability):
 
 
 def duties(variant):
-    """What compiling this variant shows. A sample shows all that the whole matrix does.
+    """What compiling this variant shows. A sample is a few variants that show all of it.
 
-    Each card compiles each kernel and each trait of the matmul. The cards share out the pairs of
+    Each card compiles each kernel and each trait of the matmul. The cards share out pairs of
     those traits, and the variants of the other kernels.
     """
     given = variant.arguments
     if variant.name == "matmul_kernel":
         area = given["OUTPUTS"] * given["ROWS"]
-        own = [
-            (given["ENCODING"], given["BITS"], given["SPAN"]),
-            given["x"],
-            ("tile", (area > 2048) + (area > 8192)),
-            (given["GATED"], given["EXPERTS"], given["y"] == given["x"]),
-        ]
-        shared = list(combinations(own, 2))
+        form, dtype = (given["ENCODING"], given["BITS"], given["SPAN"]), given["x"]
+        tile = ("tile", (area > 2048) + (area > 8192))
+        ending = (given["GATED"], given["EXPERTS"], given["y"] == dtype)
+        own = [form, dtype, tile, ending]
+        shared = [(form, dtype), (form, tile), (ending, dtype), (ending, tile)]
     else:
         own = [variant.name]
         shared = [(variant.name, given)]

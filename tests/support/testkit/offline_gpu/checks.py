@@ -1,4 +1,4 @@
-"""The kernels compile for each card, into machine code that fits it. No GPU is needed.
+"""What the machine code of every variant must satisfy.
 
 The launches are recorded on meta tensors, which also shows that none reads a tensor on the host.
 """
@@ -13,6 +13,9 @@ import pytest
 from testkit.needs import ROOT
 from testkit.offline_gpu import DTYPES, SHARED_MEMORY
 
+every_extent = pytest.mark.parametrize(
+    "extent", ["sample", *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES)]
+)
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
 LARGE_TENSORS = {
     "matmul_kernel": {"x", "y", "codes"},
@@ -24,7 +27,7 @@ LARGE_TENSORS = {
 }
 
 
-def compile_for(capability, extent):
+def _compile_for(capability, extent):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), *sys.path])
     }
@@ -34,7 +37,7 @@ def compile_for(capability, extent):
     return [json.loads(line) for line in lines]
 
 
-def faults(report):
+def _faults(report):
     name, given = report["name"], report["arguments"]
     operands = {"matmul_kernel": given.get("x"), "_attend_kernel": given.get("queries")}.get(name)
     instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
@@ -51,11 +54,8 @@ def faults(report):
     return [f"{promise}: {report}" for promise, kept in promises.items() if not kept]
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(
-    "extent", ["sample", *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES)]
-)
-def test_kernels_compile_for_the_card(capability, extent):
-    reports = compile_for(capability, extent)
+def compilation_faults(capability, extent):
+    """`extent` is "sample", or a dtype whose every variant is compiled."""
+    reports = _compile_for(capability, extent)
     assert {report["name"] for report in reports} > set(LARGE_TENSORS)
-    assert [fault for report in reports for fault in faults(report)] == []
+    return [fault for report in reports for fault in _faults(report)]
