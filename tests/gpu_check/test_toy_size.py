@@ -1,0 +1,54 @@
+"""`make gpu-check` on the CPU, so that it works on the day that there is a GPU."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from argparse import Namespace
+
+import pytest
+
+from testkit.needs import ROOT
+
+# Loaded by every process of the check: what a bare GPU host lacks cannot be imported.
+BARE_HOST = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+for name in "boto3 celery hypothesis llguidance openai orjson pydantic redis".split():
+    sys.modules[name] = None
+"""
+
+
+@pytest.mark.timeout(1800)
+def test_every_part_runs_from_a_bare_checkout(tmp_path):
+    checkout = tmp_path / "checkout"
+    for folder in ("kernels", "worker", "tests"):
+        shutil.copytree(ROOT / folder, checkout / folder)
+    for file in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / file, checkout)
+    (checkout / "tests/support/sitecustomize.py").write_text(BARE_HOST)
+
+    options = [f"PYTHON={sys.executable}", "CHECK=--device cpu --seconds 1700"]
+    ended = subprocess.run(["make", "-C", checkout, "gpu-check", *options], check=False)
+    report = json.loads((checkout / "out/gpu-check.json").read_text())
+    assert ended.returncode == 0, [p for p in report["parts"].values() if p["status"] != "passed"]
+    assert report["passed"] and report["toy"]
+    assert len(report["parts"]["invariance mixtral int4"]["equal_bits"]) == 5
+    assert [row["weights"] for row in report["speed"]] == ["bf16"] * 2 + ["int8"] * 2 + ["int4"] * 2
+    assert all(row["times_transformers"] > 0 for row in report["speed"])
+
+
+def test_it_goes_on_after_parts_that_fail_or_hang(tmp_path):
+    script = runpy.run_path(str(ROOT / "tests/gpu_check/check.py"))
+    options = Namespace(toy=True, device="cpu", seconds=600, report=tmp_path / "report.json")
+    check = script["Check"](tmp_path, options)
+    hung = check.execute(["-c", "import time; time.sleep(600)"], time.time())
+    assert hung["status"] == "timed out"
+
+    (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
+    check.run()
+    report = json.loads(options.report.read_text())
+    assert not report["passed"] and len(report["parts"]) == 8
+    assert all("no torch here" in part["output"] for part in report["parts"].values())
