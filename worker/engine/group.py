@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from batchmill.worker.models.rank import Rank
 
@@ -25,7 +26,7 @@ class Group:
         self.rank = Rank(index, count, self.gather)
         self.device = device
 
-    def join(self, store: "dist.Store") -> None:
+    def join(self, store: TCPStore) -> None:
         """Wait for all the ranks. Nothing listens beyond this machine."""
         os.environ.update(GLOO_SOCKET_IFNAME=_INTERFACE, NCCL_SOCKET_IFNAME=_INTERFACE)
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
@@ -57,10 +58,10 @@ class Group:
         return int(self.gather(torch.tensor([number], device=self.device)).min())
 
 
-def open_store() -> "dist.TCPStore":
+def open_store() -> TCPStore:
     """Where the ranks meet. Left to itself, a TCPStore would listen on every interface."""
     listener = socket.create_server((_HOST, 0))
-    return dist.TCPStore(
+    return TCPStore(
         _HOST,
         listener.getsockname()[1],
         is_master=True,
@@ -70,5 +71,5 @@ def open_store() -> "dist.TCPStore":
     )
 
 
-def reach_store(port: int) -> "dist.TCPStore":
-    return dist.TCPStore(_HOST, port, timeout=_PATIENCE)
+def reach_store(port: int) -> TCPStore:
+    return TCPStore(_HOST, port, timeout=_PATIENCE)

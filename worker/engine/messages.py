@@ -20,7 +20,7 @@ class Follow(NamedTuple):
     """The first message to a further rank. Its reply is `Loaded`, or as Load's; layouts follow."""
 
     load: Load
-    index: int
+    rank: int
     port: int  # where the ranks meet
 
 

@@ -42,7 +42,7 @@ class PrefixCache:
 
     def match(self, prompt: list[int], score_width: int | None) -> Match:
         root = node = self._roots.setdefault(score_width, Node())
-        path = []
+        path: list[Node] = []
         for start in range(0, len(prompt), BLOCK_TOKENS):
             tokens = tuple(prompt[start : start + BLOCK_TOKENS])
             if tokens not in node.children:

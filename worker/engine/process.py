@@ -58,7 +58,7 @@ def follow(order: Follow, link: Link, backend_factory: BackendFactory) -> None:
     with suppress(AttributeError):  # on Linux, even a rank that is stuck ends with the first
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     with _reporting_refusals(link):
-        group = group_for(order.load.machine, order.index)
+        group = group_for(order.load.machine, order.rank)
         share = Share(order.load, group, backend_factory)
         link.send(Loaded(share.backend.fallbacks))
         group.join(reach_store(order.port))

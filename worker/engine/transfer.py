@@ -26,4 +26,5 @@ def fence(device: torch.device) -> Callable[[], None]:
     """A function that waits for the work launched so far, and for none launched later."""
     if device.type == "cpu":
         return lambda: None
-    return torch.cuda.current_stream(device).record_event().synchronize
+    event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
+    return event.synchronize

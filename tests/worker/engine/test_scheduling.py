@@ -156,7 +156,9 @@ def run_scenario(toy, seed, overlap):
         while arrivals and (dice.random() < 0.3 or not engine.busy):
             engine.add(*arrivals.pop())
         maybe_cancel()
+        in_flight = [sequence for sequence in engine.scheduler.running if sequence.in_flight]
         chunks = engine.plan()
+        assert all(sequence.in_flight for sequence in in_flight), "pre-empted in flight"
         assert sum(end - start for _, start, end in chunks) <= budget
         idle_steps = 0 if chunks or not engine.busy else idle_steps + 1
         assert idle_steps <= overlap, "stalled"

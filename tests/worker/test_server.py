@@ -1,0 +1,151 @@
+"""Real engine processes, with real faults."""
+
+import signal
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.engine.settings import Machine
+from batchmill.worker.models.errors import ModelError, ModelUnavailable
+from batchmill.worker.server import EngineServer
+from batchmill.worker.serving import PinnedModel
+from batchmill.worker.supervision.child import ENGINE_COMMAND
+from testkit.asking import HELLO, TODAY, as_openai, ask, request_for
+from testkit.generations import tokens
+from testkit.models import TOKENS, tiny_model
+from testkit.quantizers import FORMATS, quantize_model
+from testkit.sabotage import FATAL_POSITION, engine_command
+from testkit.services import eventually
+
+INNOCENT = [
+    {"prompt": tokens(40 + seed, seed), "max_tokens": 30, "seed": seed, "logprobs": 1}
+    | {"ignore_eos": True, "return_token_ids": True}
+    for seed in range(3)
+]
+CULPRIT = {"prompt": tokens(FATAL_POSITION - 3, seed=9), "max_tokens": 9, "ignore_eos": True}
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def serve(folder, command=ENGINE_COMMAND, **machine):
+        servers.append(server := EngineServer(Machine("cpu", threads=1, **machine), command))
+        model = PinnedModel(str(folder), server.pin(str(folder)))
+        server.environment = server.load(model, give_up=lambda: False)
+        return server
+
+    yield serve
+    for server in servers:
+        server.close()
+
+
+def leader_of(server):
+    return psutil.Process(server._supervisor._process._process.pid)
+
+
+def ask_despite(server, mishap, bodies):
+    """The engine is paused until the mishap is over, so that it finds work in flight."""
+    leader = leader_of(server)
+    leader.suspend()
+    for key, body in enumerate(bodies):
+        server.submit(key, request_for(body), key, TODAY)
+    mishap()
+    if leader.is_running():
+        leader.send_signal(signal.SIGCONT)
+    answers = {}
+    while len(answers) < len(bodies):
+        answers.update(server.poll(60))
+    return [as_openai(answers[key]) for key in range(len(bodies))]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [("segfault", "engine_crashed"), ("kill", "out_of_memory"), ("hang", "request_timeout")],
+)
+def test_a_fatal_request_fails_alone(serve, tmp_path, fault, code):
+    hang_seconds = 4 if fault == "hang" else 120
+    server = serve(tiny_model(tmp_path), engine_command(fault), hang_seconds=hang_seconds)
+    quiet = ask(server, *INNOCENT)
+    first, failure, *rest = ask(server, INNOCENT[0], CULPRIT, *INNOCENT[1:])
+    assert isinstance(failure, RequestFailed) and failure.code == code
+    assert choices([first, *rest]) == choices(quiet)
+
+
+def choices(answers):
+    return [answer["choices"] for answer in answers]
+
+
+def test_a_one_off_kill_costs_nothing_but_a_changed_model_is_never_served(serve, tmp_path):
+    server = serve(tiny_model(tmp_path))
+    quiet = ask(server, *INNOCENT)
+    assert choices(ask_despite(server, leader_of(server).kill, INNOCENT)) == choices(quiet)
+
+    tiny_model(tmp_path, seed=1)
+    with pytest.raises(ModelUnavailable, match="has changed"):
+        ask_despite(server, leader_of(server).kill, INNOCENT)
+
+
+def test_the_requests_that_broke_other_engines_work(serve, tmp_path):
+    source = tiny_model(tmp_path / "source", vocab_size=4 * TOKENS)
+    server = serve(quantize_model(source, tmp_path, *FORMATS["quip"])[0])
+    short = HELLO | {"max_tokens": 40, "seed": 1, "return_token_ids": True, "ignore_eos": True}
+    mirostat = short | {"mirostat_mode": 2, "mirostat_tau": 6.5, "mirostat_eta": 0.2}
+    for key in (100, 101):
+        server.submit(key, request_for(short | {"n": 3}), 0, TODAY)
+        server.poll(0)
+        server.cancel(key)
+        server.cancel(key)
+    server.cancel(102)
+
+    empty = {"prompt": "Hi", "max_tokens": 0}
+    answers = ask(server, mirostat, empty, short | {"stream": True}, short | {"stream": False})
+    (sampled,), (nothing,), streamed, whole = choices(answers)
+    assert len(sampled["token_ids"]) == 40 and max(sampled["token_ids"]) < TOKENS
+    assert (nothing["text"], nothing["finish_reason"]) == ("", "length")
+    assert streamed == whole
+    assert server.poll(0) == [] and server.room() == 512
+
+
+def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):
+    source = tiny_model(tmp_path / "source", "mixtral")
+    folder, _ = quantize_model(source, tmp_path, *FORMATS["awq"])
+    alone = ask(serve(folder), *INNOCENT)
+    server = serve(folder, tensor_parallel=2, graphs=True, overlap=True)
+    assert server.environment.tensor_parallel == 2
+    split = ask(server, *INNOCENT)
+    for (one,), (two,) in zip(choices(alone), choices(split), strict=True):
+        assert one["token_ids"] == two["token_ids"]
+        expected = pytest.approx(one["logprobs"]["token_logprobs"], abs=1e-4)
+        assert two["logprobs"]["token_logprobs"] == expected
+
+    ranks = leader, follower = leader_of(server), *leader_of(server).children()
+    addresses = {socket.laddr.ip for rank in ranks for socket in rank.net_connections("inet")}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+    assert choices(ask_despite(server, follower.kill, INNOCENT)) == choices(split)
+    assert has_ended(leader)
+
+    (follower,) = leader_of(server).children()
+    follower.suspend()  # it cannot even notice that the first rank has gone
+    server.close()
+    eventually(lambda: has_ended(follower))
+
+
+def test_a_fault_in_another_ranks_share_is_named(serve, tmp_path):
+    path = tiny_model(tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["model.layers.1.mlp.up_proj.weight"][-1, 0] = torch.nan
+    save_file(tensors, path)
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
+        serve(tmp_path, tensor_parallel=2)
