@@ -12,6 +12,7 @@ PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/na
 
 .PHONY: test-oldest-triton
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
+.PHONY: bench-harness
 
 install: .venv/.installed
 
@@ -72,6 +73,9 @@ bench-costs: .venv/.developing tools
 
 bench-accuracy: .venv/.developing
 	$(BENCHMARK)/accuracy.py $(BENCH)
+
+bench-harness: .venv/.developing
+	$(BENCHMARK)/harness.py $(BENCH)
 
 bench-jobs: .venv/.developing tools
 	$(BENCHMARK)/job_layer.py $(BENCH)

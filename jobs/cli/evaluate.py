@@ -46,6 +46,8 @@ def evaluate(
     threads: flags.Threads = None,
     tensor_parallel: flags.TensorParallel = 1,
     kv_cache_mb: flags.KvCacheMb = None,
+    graphs: flags.Graphs = None,
+    overlap: flags.Overlap = None,
     max_batch_tokens: flags.MaxBatchTokens = None,
     store: Store = None,
     redis: flags.Redis = None,
@@ -57,8 +59,10 @@ def evaluate(
     from batchmill.jobs.evaluation.plan import make_plan
     from batchmill.jobs.evaluation.suite import load_suite
 
+    plain = flags.machine()
+    flags.export_settings(graphs=graphs, overlap=overlap)
     here = flags.machine(device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens)
-    if submit and here != flags.machine():
+    if submit and here != plain:
         raise UsageError("With --submit, the machine options are the workers' to choose.")
     if (wait and not submit) or (submit and not wait and (out or as_json)):
         raise UsageError("--wait needs --submit; with --submit, --out and --json need --wait.")

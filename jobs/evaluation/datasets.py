@@ -128,5 +128,5 @@ def digest(value: object) -> str:
 def _as_text(cell: Any) -> str:
     """The same for a number in JSON as for that number in CSV."""
     if isinstance(cell, str):
-        return cell.strip()
+        return cell
     return "" if cell is None else orjson.dumps(cell, option=orjson.OPT_SORT_KEYS).decode()

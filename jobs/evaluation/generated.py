@@ -32,6 +32,8 @@ _MATCH_SECONDS = 10  # scoring is part of a tick, which a runaway pattern must n
 _SET_BY_THE_SUITE = ("model", "prompt", "messages", "n", "echo")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"((?<![\w)])[-\u2212])?[$€£]?((?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)")
+_BOOKKEEPERS_MINUS = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
+_NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # from full-width forms
 _UNCLEAR_NUMBER = re.compile(r"\d,(?!\d{3}(?!\d))\d|\d\.\d+[.,]\d|\d[\s'\u2019/]\d")
 
 
@@ -110,12 +112,12 @@ class Number(GenerationTask):
     tolerance: float = Field(0, ge=0, allow_inf_nan=False)
 
     def question(self, filled: Mapping[str, str]) -> Question:
-        answer = filled["answer"]
+        answer = filled["answer"].translate(_NARROWED).strip()
         if last_number(answer) is None:
             raise Mistake("answer", f"{shown(answer)} holds no number")
         ending = re.findall(r"\d(?:[\d.,'\u2019/]|[^\S\n](?=\d{3}\b))*", answer)[-1]
-        if _UNCLEAR_NUMBER.search(ending):
-            raise Mistake("answer", f"{shown(ending)} is unclear; write a number as 1234.5")
+        if _UNCLEAR_NUMBER.search(ending) or _BOOKKEEPERS_MINUS.fullmatch(answer):
+            raise Mistake("answer", f"{shown(answer)} is unclear; write a number as -1234.5")
         return super().question(filled)
 
     def accepts(self, text: str, answer: str) -> bool:
@@ -200,7 +202,7 @@ def found(pattern: str, text: str) -> str | None:
 
 
 def last_number(text: str) -> Decimal | None:
-    for sign, digits in _NUMBER.findall(text)[-1:]:
+    for sign, digits in _NUMBER.findall(text.translate(_NARROWED))[-1:]:
         number = Decimal(("-" if sign else "") + digits.replace(",", ""))
         return number if math.isfinite(number) else None
     return None

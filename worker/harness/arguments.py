@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
+from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError, first_complaint
 from batchmill.jobs.options import Dtype, ModelName, Quantization
 from batchmill.worker.engine.request import Sampling
@@ -37,7 +38,7 @@ class ModelArguments(_Arguments):
     seed: int = 0
     date: datetime.date = Field(default_factory=datetime.date.today)
 
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: str = "auto"
     backend: Literal["auto", "triton", "cpu", "reference"] = "auto"
     threads: PositiveInt | None = None
     tensor_parallel: PositiveInt = 1
@@ -50,7 +51,8 @@ class ModelArguments(_Arguments):
     trust_remote_code: Any = None
 
     def machine(self) -> Machine:
-        return Machine(**self.model_dump(include=set(Machine.__dataclass_fields__)))
+        given = self.model_dump(include=set(Machine.__dataclass_fields__))
+        return Machine(**flags.machine(**given))
 
 
 class GenerationArguments(_Arguments):

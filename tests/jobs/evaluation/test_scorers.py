@@ -34,6 +34,7 @@ def task(scorer, **keys):
         ("number", {}, "about .5", "0.50", True),
         ("number", {}, "So...5", "5", True),
         ("number", {}, "1e3", "1,000", True),
+        ("number", {}, "12.5", "\uff11\uff12\uff0e\uff15", True),
         ("number", {}, "none", "0", False),
         ("number", {}, "9" * 5000, "9", False),
         ("number", {}, "12345678901234567891", "12345678901234567890", False),

@@ -30,6 +30,7 @@ def plan_of(folder, text=DOUBLING, rows=None):
         (DOUBLING.replace("{{ n }}", "{{ n.__class__.__mro__ }}"), "tasks.double.prompt", "unsafe"),
         (DOUBLING + 'answer = "none"', "tasks.double.answer", "no number"),
         (DOUBLING + 'answer = "{{ n }},5"', "tasks.double.answer", "unclear"),
+        (DOUBLING + 'answer = "({{ n }})"', "tasks.double.answer", "unclear"),
         (DOUBLING + 'pattern = "("', "tasks.double.pattern", "regular expression"),
         (DOUBLING + "shots = 41", "tasks.double.shots", "only 40"),
         (DOUBLING + "shots = 40", "tasks.double.data", "no rows but the examples"),
