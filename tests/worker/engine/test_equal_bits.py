@@ -107,9 +107,10 @@ def test_triton_repeats_its_bits_in_padded_and_overlapped_steps(start, tmp_path,
     folder = tiny_model(tmp_path, "mixtral", num_hidden_layers=1)
     start = partial(start, folder, backend="triton", dtype="float16")
     monkeypatch.setattr("batchmill.worker.engine.share.CheckedBackend", unchecked)
-    generations = varied_generations(output_tokens=4)[:3:2]
+    stem = tokens(67, seed=0)  # a tile of keys, which the two read together
+    generations = [greedy([*stem, 5], 3), greedy([*stem, 6, 7], 2)]
     expected = alone(start(), generations)
-    engine = start(max_batch_tokens=100, graphs=True, overlap=True)
+    engine = start(max_batch_tokens=32, graphs=True, overlap=True)
     assert bits(engine.generate(generations)) == expected
 
 

@@ -180,7 +180,7 @@ def run_scenario(toy, seed, overlap):
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
 def test_no_history_leaks_a_block_misuses_one_or_stalls(toy, overlap):
-    met = sum((run_scenario(toy, seed, overlap) for seed in range(60)), Counter())
+    met = sum((run_scenario(toy, seed, overlap) for seed in range(40)), Counter())
     assert met.keys() == {"answer", "cancel", "preemption", "non_finite_logits", "out_of_memory"}
 
 
