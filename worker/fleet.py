@@ -77,13 +77,12 @@ class Worker:
     def _serve(self, exit_when_idle: float | None) -> None:
         idle_since = time.monotonic()
         look_at = check_at = 0.0
+        look_seconds = self._period if self._client.queues else _BEAT_SECONDS
         while not self.shift.stopping:
             if self._woken.wait(0.1) or time.monotonic() >= look_at:
                 if self._drain():
                     idle_since = time.monotonic()
-                look_at = time.monotonic() + (
-                    self._period if self._client.queues else _BEAT_SECONDS
-                )
+                look_at = time.monotonic() + look_seconds
             if exit_when_idle is not None and time.monotonic() >= check_at:
                 is_ticking = self._tick_lock.locked()  # a tick may be about to bring work
                 if self._is_needed():
@@ -131,10 +130,10 @@ class Worker:
                 return True
         try:
             for listing, _ in catalog.active(store, self.shift.queue):
+                if self.runner.scout.has_declined(listing):
+                    continue
                 with suppress(UnknownFormat):
-                    if not self.runner.scout.has_declined(listing) and catalog.resolve(
-                        store, listing
-                    ):
+                    if catalog.resolve(store, listing):
                         return True
         except StoreError:
             return True

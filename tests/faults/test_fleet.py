@@ -26,8 +26,8 @@ def test_small_jobs_overtake_a_huge_one_whatever_their_model(fleet):
     huge = fleet.submit(prompts(20_000), shard_size=20)
     worker = fleet.worker(ECHO_RATE=40, ECHO_ROOM=32, **STEADY)
     fleet.await_progress(huge)
-    for model in ("echo", "other"):
-        fleet.finish(fleet.submit(prompts(3, model=model)))
+    fleet.finish(fleet.submit(prompts(3)))
+    fleet.finish(fleet.submit([{"model": name, "prompt": "x"} for name in ("echo", "other")]))
 
     done = fleet.completed(huge)
     assert done < 10_000

@@ -68,7 +68,9 @@ class Chaos:
         self._timers[-1].start()
 
     def _victim(self):
-        return self.workers[self.dice.randrange(WORKERS)]
+        """One that has got as far as working, if there is one."""
+        order = self.dice.sample(self.workers, WORKERS)
+        return max(order, key=lambda it: it.poll() is None and bool(it.events("shard_claimed")))
 
     def _pause(self):
         victim = self._victim()
@@ -128,6 +130,7 @@ def test_no_line_is_lost_doubled_or_changed(fleet, tmp_path):
     faults = chaos.faults()
 
     def supervise():
+        time.sleep(0.2)
         chaos.replace_the_dead()
         running[:] = [job for job in running if not fleet.client.status(job).is_finished]
         return running
@@ -139,7 +142,7 @@ def test_no_line_is_lost_doubled_or_changed(fleet, tmp_path):
         if number % 4 == 0:  # so that faults meet workers at work, however slowly those start
             before = sum(map(fleet.completed, jobs[-3:]))
             eventually(lambda n=before: not supervise() or sum(map(fleet.completed, jobs[-3:])) > n)
-        time.sleep(dice.uniform(0.1, 1))
+        time.sleep(dice.uniform(0, 0.6))
         name = dice.choice(sorted(faults))
         faults[name]()
         dealt[name] += 1
@@ -151,4 +154,6 @@ def test_no_line_is_lost_doubled_or_changed(fleet, tmp_path):
     seen = Counter(event["event"] for process in fleet.processes for event in process.events())
     assert not [event for event in seen if event.endswith("_fault")]
     print(f"Seed {SEED}: {len(jobs)} jobs of {len(REQUESTS)} lines through {dict(dealt)}")
+    claims = [claim for process in fleet.processes for claim in process.events("shard_claimed")]
+    print(f"{sum(claim['attempt'] > 1 for claim in claims)} claims followed a lapsed lease")
     print(f"{len(fleet.processes)} processes logged {dict(seen)}")

@@ -14,6 +14,11 @@ from batchmill.worker.runner.health import Health
 from batchmill.worker.runner.shift import Shift
 
 
+def crowding(rivals: int) -> float:
+    """How much more seldom to do what costs more with each rival, such as reading every lease."""
+    return max(rivals / 8, 1)
+
+
 class Lead:
     def __init__(self, shift: Shift, job: Job) -> None:
         self.job = job
@@ -82,13 +87,16 @@ class Lead:
         self._free = {shard: survey.unfinished[shard] is None for shard in free}
         return survey
 
+    def is_stranded_without(self, models: Collection[int]) -> bool:
+        """Whether nobody is at work on the job, and it has no shard for these models."""
+        return not self.survey().holders() and not self._nearest(models, (), 1)
+
     def claim(self, models: Collection[int], held: Collection[int], rivals: int) -> Lease | None:
         """A shard for one of `models`, other than those `held`."""
         shift = self._shift
         if not models:
             return None
-        # A full survey reads every open lease, so it is rare while untouched shards remain.
-        patience = shift.settings.lease_seconds * (max(rivals / 8, 1) if self._free else 0.5)
+        patience = shift.settings.lease_seconds / 2 * crowding(rivals)
         if self._surveyed_at is None or time.monotonic() - self._surveyed_at > patience:
             self.survey()
         while not shift.stopping:

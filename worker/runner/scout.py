@@ -13,7 +13,7 @@ from batchmill.jobs import catalog, logs, presence
 from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.leases import Lease
 from batchmill.worker.runner.holding import Holding
-from batchmill.worker.runner.leads import Lead
+from batchmill.worker.runner.leads import Lead, crowding
 from batchmill.worker.runner.narrowing import needs_narrowing
 from batchmill.worker.runner.shift import Shift
 
@@ -37,7 +37,7 @@ class Scout:
         self._declined: set[str] = set()
         self._rivals = 0
         self._look_seconds = min(_LOOK_SECONDS, shift.settings.lease_seconds / 3)
-        self._looked_at = -math.inf
+        self._looked_at = self._count_at = -math.inf
 
     def start(self) -> None:
         """Search until this worker holds nothing and can get nothing."""
@@ -86,8 +86,9 @@ class Scout:
                 if is_idle:
                     lead.look_again()
         self._leads = leads
-        if leads and not shift.alone:
+        if leads and not shift.alone and time.monotonic() >= self._count_at:
             self._rivals = max(presence.headcount(shift.store, shift.queue) - 1, 0)
+            self._count_at = time.monotonic() + self._look_seconds * (crowding(self._rivals) - 1)
         for holding in self._open():
             lead = holding.lead
             with suppress(JobNotFound):
@@ -142,11 +143,12 @@ class Scout:
             return lead.claim(same, held, self._rivals) or lead.claim(models, held, self._rivals)
         if same and self._has_room_for(lead, busy):
             lead.refresh_state(self._look_seconds)
-            return lead.claim(set(same) & set(lead.wanted_models()), held, self._rivals)
+            if lease := lead.claim(set(same) & set(lead.wanted_models()), held, self._rivals):
+                return lease
         is_switching = not all(_is_same_model(busy[-1], it.lead, it.model_index) for it in busy)
-        if models and not same and may_switch and not is_switching:
+        if models != same and may_switch and not (held or is_switching):
             lead.refresh_state(self._look_seconds)
-            if not lead.survey().holders():
+            if lead.is_stranded_without(same):
                 return lead.claim(lead.wanted_models(), held, self._rivals)
         return None
 
