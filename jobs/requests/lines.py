@@ -72,7 +72,9 @@ class LineChecker:
             model = parse_request(url, body).model
             if model is None:
                 raise InvalidRequest("No model is named: set 'model', or pass --model.", "model")
-            return GoodLine(line, source, custom_id, url, model, orjson.dumps(body), _key(body))
+            # A copy, as orjson's buffer keeps room for several times its text, and these pile up.
+            text = bytes(memoryview(orjson.dumps(body)))
+            return GoodLine(line, source, custom_id, url, model, text, _key(body))
         except InvalidRequest as error:
             return BadLine.because(error, line, source, custom_id)
         except orjson.JSONEncodeError as error:
