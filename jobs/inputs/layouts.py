@@ -41,12 +41,14 @@ def _is_array(lines: list[bytes]) -> bool:
 def _is_printed(lines: list[bytes]) -> bool:
     if len(lines) < 2 or not lines[0].lstrip().startswith(b"{") or _is_json(lines[0]):
         return False
+    text = b"\n".join(lines).decode(errors="replace").lstrip()
     try:
-        json.JSONDecoder().raw_decode(b"\n".join(lines).decode(errors="replace").lstrip())
+        _, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         opens_a_block = lines[0].strip() == b"{" and lines[1].lstrip().startswith(b'"')
         return opens_a_block and not _has_request_line(lines)
-    return True
+    # An object that ends on its first line is a broken line, unless commas join it to the others.
+    return "\n" in text[:end] or all(line.rstrip().endswith(b",") for line in lines[:-1])
 
 
 def _has_request_line(lines: list[bytes]) -> bool:

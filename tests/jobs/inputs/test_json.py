@@ -54,6 +54,7 @@ FORMS = {
     "gzip": gzip.compress(CLEAN.encode()),
     "joined gzips": b"".join(gzip.compress(f"{row}\n".encode()) for row in ROWS),
     "gzipped utf-16 array": gzip.compress(json.dumps(REQUESTS).encode("utf-16")),
+    "lines with commas": ",\n".join(ROWS),
     "array": json.dumps(REQUESTS),
     "array, one to a line": "[\n" + ",\n".join(ROWS) + "\n]\n",
     "array, brackets on its lines": "[" + ",\n".join(ROWS) + "]",
@@ -87,6 +88,13 @@ def test_a_broken_line_never_swallows_the_next(broken, place):
     results = gist(read("\n".join([*ROWS[:place], broken, *ROWS[place:]])))
     assert results.pop(place) in [(None, "invalid_json"), (None, "invalid_request")]
     assert results == EXPECTED
+
+
+@pytest.mark.parametrize("tail", ["}", ",", " // a note", ' {"prompt": "b"}', '"'])
+def test_text_after_the_first_request_fails_that_line_alone(tail):
+    lines = read(f'{{"prompt": "a"}}{tail}\n\n{CLEAN}{{"prompt": "cut\n')
+    assert gist(lines) == [(None, "invalid_json"), *EXPECTED, (None, "invalid_json")]
+    assert [line.line for line in lines] == [1, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("damage", [("}\n", "\n"), ('",', ","), (":", "")])
