@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from batchmill.worker.engine.deep_stack import on_deep_stack
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.models.tokenizer import Tokenizer
 
@@ -60,8 +61,8 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        vocabulary, limits = self._vocabulary, LLParserLimits(verbose_errors=False)
+        return on_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":

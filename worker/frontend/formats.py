@@ -1,22 +1,17 @@
 """A request's format and tools as one llguidance grammar, checked before the engine sees it."""
 
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Literal
 
 from batchmill.jobs.requests.formats import AnswerFormat
+from batchmill.worker.engine.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.frontend.tools import CLOSE, OPEN, ToolUse
 
 # One optional space after a comma or colon and no other: given more, a model may never stop.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-MAX_FORMAT_LENGTH = 1 << 18
-# llguidance recurses along a chain of references, and would overflow an ordinary stack.
-_STACK_BYTES = 2048 * MAX_FORMAT_LENGTH
 
 _Syntax = Literal["json", "regex", "grammar", "lark"]
 
@@ -56,13 +51,7 @@ def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
         return "", str(error)
     except RecursionError:
         return "", "it is nested too deeply"
-    with ThreadPoolExecutor(1) as thread:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            problem = thread.submit(LLMatcher.validate_grammar, grammar)
-        finally:
-            threading.stack_size(usual)
-    return grammar, problem.result()
+    return grammar, on_deep_stack(lambda: LLMatcher.validate_grammar(grammar))
 
 
 def _compile(syntax: _Syntax, text: str, param: str) -> str:
@@ -76,7 +65,7 @@ def _compile(syntax: _Syntax, text: str, param: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark refuses DEL
 
 
 def _schema(schema: dict[str, Any]) -> str:

@@ -58,6 +58,7 @@ def calls_in(choice):
         (schema_format(CITY | {"x-guidance": {"whitespace_flexible": True}}), OSLO[33:-1], "{ "),
         ({"guided_json": json.dumps(CITY)}, '{"city":"Oslo"}', "{}"),
         ({"guided_choice": ["no", 'not "so" 😀']}, 'not "so" 😀', "not"),
+        ({"guided_choice": ["a\x7f\0"]}, "a\x7f\0", "a"),
         ({"structured_outputs": {"choice": ["no", "not"]}}, "no", "n"),
         ({"guided_regex": r"\d{2}/\d{2}"}, "12/31", "12/3"),
         ({"structured_outputs": {"regex": "a+"}}, "aaa", "ab"),
@@ -103,6 +104,12 @@ def test_a_long_chain_of_references_does_not_end_the_process(plain):
     links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}
     with pytest.raises(RequestFailed, match="5000"):
         plain.prepare(HELLO | {"guided_json": {"$ref": "#/$defs/0", "$defs": links}})
+
+
+def test_a_long_chain_of_references_that_ends_well_is_enforced(plain):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}
+    body = HELLO | {"guided_json": {"$ref": "#/$defs/0", "$defs": links | {"5000": {}}}}
+    assert allows(plain, body, "[[1]]")
 
 
 def test_a_mask_covers_all_logits_and_every_end_id(plain):
