@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from functools import cache, partial
@@ -18,6 +19,7 @@ from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.tokenizer import Tokenizer
 
 _END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
+_REPLY_MARK = "BATCHMILL_TOOL_REPLY"
 _KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
 
 
@@ -38,12 +40,18 @@ class Conversations:
 
     def render(self, request: ChatRequest, today: date) -> str:
         template = self.template_for(request)
-        messages = [_plain(message, template) for message in request.messages]
+        try:
+            messages = [_plain(message, template) for message in request.messages]
+        except RecursionError:
+            reason = "The 'arguments' of a call in 'messages' are nested too deeply; flatten them."
+            raise RequestFailed("invalid_request", reason, "messages") from None
         last_words = messages[-1]["content"]
         if request.continue_final_message:
             messages[-1]["content"] += _END_MARK + " "
+        render = partial(template.render, today=today, variables=_variables(request, template))
         try:
-            text = template.render(messages, today, _variables(request, template))
+            text = render(messages)
+            _check_replies_shown(messages, render)
         except TemplateRefused as error:
             reason = f"The model's chat template refuses these messages: {error}"
             raise RequestFailed("invalid_request", reason, "messages") from None
@@ -55,6 +63,17 @@ class Conversations:
             reason = "The model's chat template rewrites the last message, so it cannot go on."
             raise RequestFailed("invalid_request", reason, "continue_final_message")
         return prompt if rest.startswith(" ") else prompt.rstrip()  # as the template would trim
+
+
+def _check_replies_shown(
+    messages: list[dict[str, Any]], render: Callable[[list[dict[str, Any]]], str]
+) -> None:
+    """Some templates pass over a role that they do not know, without a word."""
+    if any(message["role"] == "tool" for message in messages):
+        marked = [m | {"content": _REPLY_MARK} if m["role"] == "tool" else m for m in messages]
+        if _REPLY_MARK not in render(marked):
+            reason = "This model's chat template drops 'tool' messages; send them as the user's."
+            raise RequestFailed("unsupported_parameter", reason, "messages")
 
 
 def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """A model's chat template, rendered as transformers renders it, but on a date that is given."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.tokenizer import Tokenizer, read_settings
+
+MAX_STEPS = 1_000_000
 
 
 class TemplateRefused(Exception):
@@ -39,9 +42,35 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+class _MeteredSandbox(ImmutableSandboxedEnvironment):
+    """Counts loop turns and calls: templates run in the worker, which must never hang on one."""
+
+    steps = 0
+
+    def meter(self, tree: nodes.Template) -> nodes.Template:
+        self.filters["_metered"] = self._metered
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "_metered", [], [], None, None, lineno=loop.lineno)
+        return tree
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._spend(1)
+        return super().call(context, function, *args, **kwargs)
+
+    @pass_context  # or Jinja would count a loop over a constant once, as it compiles
+    def _metered(self, _: Context, items: Iterable[Any]) -> list[Any]:
+        self._spend(len(items := list(items)))
+        return items
+
+    def _spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            _refuse(f"it takes more than {MAX_STEPS:,} steps.")
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        self._environment = environment = _MeteredSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -50,9 +79,11 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self.variables = meta.find_undeclared_variables(tree)
-            self._template = environment.from_string(tree)
+            self._template = environment.from_string(environment.meter(tree))
         except TemplateSyntaxError as error:
             raise ModelError(f"The model's chat template is broken: {error.message}.") from None
+        except (RecursionError, SyntaxError):
+            raise ModelError("The model's chat template is nested too deeply.") from None
         self.source = source
         self._named_tokens = named_tokens
 
@@ -60,6 +91,7 @@ class ChatTemplate:
         """The prompt, with every special token written out: tokenize it without adding any."""
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
         fixed = {"messages": messages, "strftime_now": today.strftime}
+        self._environment.steps = 0
         try:
             return self._template.render({**self._named_tokens, **given, **fixed})
         except Exception as error:  # a template is a program, and can fail in any way

@@ -123,6 +123,45 @@ def test_tool_call_history_reaches_the_prompt(plain, hermes):
     assert f"<tool_call>\n{call}\n</tool_call>{reply}" in hermes.prompt({"messages": HISTORY})
 
 
+def test_arguments_nested_too_deeply_fail_their_line(plain, hermes):
+    call = {"function": {"name": "f", "arguments": "[" * 1020 + "]" * 1020}}
+    body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+    assert failure(plain, body) == failure(hermes, body) == ("invalid_request", "messages")
+
+
+def with_template(folder, source):
+    (tiny_model(folder) / "chat_template.jinja").write_text(source)
+    return Puppet(folder)
+
+
+def test_a_tools_reply_is_never_dropped_in_silence(tmp_path):
+    source = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
+    model = with_template(tmp_path, source)
+    assert model.prompt(HELLO) == "Hello"
+    assert failure(model, {"messages": HISTORY}) == ("unsupported_parameter", "messages")
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in 'x' * 99999 %}{% for b in 'x' * 99999 %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ n and f(n - 1) + f(n - 1) or '' }}{% endmacro %}{{ f(50) }}",
+    ],
+)
+def test_a_template_that_would_never_end_fails_its_line(tmp_path, monkeypatch, endless):
+    monkeypatch.setattr("batchmill.worker.models.chat_template.MAX_STEPS", 200_000)
+    model = with_template(tmp_path, f"{{% if stall %}}{endless}{{% endif %}}{{{{ 1 + 1 }}}}")
+    with pytest.raises(RequestFailed, match="more than 200,000 steps"):
+        model.prepare(HELLO | {"chat_template_kwargs": {"stall": True}})
+    assert model.prompt(HELLO) == "2"
+
+
+def test_a_template_nested_too_deeply_is_the_models_fault(tmp_path):
+    model = with_template(tmp_path, "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}")
+    assert failure(model, HELLO) == ("model_load_failed", "model")
+
+
 def test_tools_are_shown_as_they_were_written(hermes):
     tool = {"type": "function", "function": {"parameters": {}, "strict": None, "name": "é"}}
     shown = '{"type": "function", "function": {"parameters": {}, "name": "é"}}'
