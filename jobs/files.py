@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
 from operator import attrgetter
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from batchmill.jobs import catalog
 from batchmill.jobs.documents import Document, new_token
@@ -202,14 +202,18 @@ def _results(store: Store, after: Place | None, oldest: bool) -> Iterator[File]:
         kinds = sorted(_RESULT_NAMES, reverse=oldest)
         return _results_of(store, job, kinds) if job and job.token == token else ()
 
-    cursor = after and Job.model_construct(  # with no id, it stands just before the job itself
-        id="", token=after.token, created_at=after.created_ms / 1000, options=JobOptions()
-    )
+    cursor = _just_before(after) if after else None
     entries: Iterable[tuple[str, str]] = catalog.created(store, cursor)
     if oldest:
         older = set(islice(entries, 1, None)) if after else set()
         entries = reversed(list(takewhile(lambda it: it not in older, catalog.created(store))))
     return _read_each(store, iter(entries), read)
+
+
+def _just_before(place: Place) -> Job:
+    """As much of a job as the index needs. With no id, it sorts ahead of any job at that place."""
+    facts: dict[str, Any] = {"id": "", "token": place.token, "options": JobOptions()}
+    return Job.model_construct(created_at=place.created_ms / 1000, **facts)
 
 
 def _results_of(store: Store, job: Job, kinds: Iterable[str]) -> Iterator[File]:

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from batchmill.jobs import errors, logs
-from batchmill.jobs.server.dashboard.templates import render
+from batchmill.jobs.server.dashboard.templates import REFRESH_SECONDS, render
 
 _MESSAGE_LENGTH = 1000  # it may quote the caller
 
@@ -41,6 +41,8 @@ def respond(request: Request, cause: Exception) -> Response:
     status, headers = error.status_code, dict(error.headers or {})
     if not is_api(request) and "text/html" in request.headers.get("accept", ""):
         page = render("error.html", status=status, message=error.detail)
+        if status == 503:
+            headers["Refresh"] = str(REFRESH_SECONDS)  # a page on a wall comes back by itself
         return Response(page, status, headers, "text/html")
     if status == 409:
         headers["x-should-retry"] = "false"  # OpenAI's clients take it for a passing conflict
@@ -58,13 +60,7 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
         case ApiError():
             return cause
         case HTTPException(status_code=404 | 405):
-            message = (
-                f"There is no {request.method} {request.scope['path'][:200]} here. "
-                "The API is at /v1/files and /v1/batches."
-            )
-            return ApiError(
-                cause.status_code, message, "unknown_url", None, {**(cause.headers or {})}
-            )
+            return _unknown_url(request, cause)
         case HTTPException():
             return ApiError(cause.status_code, f"{cause.detail}.")
         case RequestValidationError():
@@ -90,6 +86,18 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
             )
     logs.fault("server_fault", "A request failed.")
     return ApiError(500, "The server failed. Its log says where.")
+
+
+def _unknown_url(request: Request, cause: HTTPException) -> ApiError:
+    message = (
+        f"There is no {request.method} {request.scope['path'][:200]} here. "
+        "The API is at /v1/files and /v1/batches."
+    )
+    headers = dict(cause.headers or {})
+    pattern = getattr(request.scope.get("route"), "path", None)
+    if methods := request.app.openapi()["paths"].get(pattern):  # the router names only the first
+        headers["Allow"] = ", ".join(methods).upper()
+    return ApiError(cause.status_code, message, "unknown_url", headers=headers)
 
 
 def _invalid(cause: RequestValidationError) -> ApiError:

@@ -14,13 +14,11 @@ from batchmill.jobs import files
 from batchmill.jobs.inputs import InputError, InputFile
 from batchmill.jobs.inputs.streams import as_file, utf8_chunks
 from batchmill.jobs.server.api.files import load, no_such_file
-from batchmill.jobs.server.api.objects import ERROR_RESPONSES, Batch, NewBatch, Page
+from batchmill.jobs.server.api.objects import ERROR_RESPONSES, WINDOW, Batch, NewBatch, Page
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.service import Served, Service
 
 MAX_LINES = 20_000_000
-_WINDOW = re.compile(r"([0-9]+)([hd])")
-_HOURS = range(24, 365 * 24 + 1)
 
 router = APIRouter(responses=ERROR_RESPONSES, tags=["Batches"])
 
@@ -85,12 +83,10 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
 
 
 def _seconds(window: str) -> int:
-    match = _WINDOW.fullmatch(window)
-    hours = int(match[1]) * (24 if match[2] == "d" else 1) if match else 0
-    if hours not in _HOURS:
+    if not re.fullmatch(WINDOW, window):
         message = "'completion_window' should be '24h', or longer, such as '72h' or '30d'."
         raise ApiError(400, message, "invalid_value", "completion_window")
-    return hours * 3600
+    return int(window[:-1]) * (86_400 if window.endswith("d") else 3600)
 
 
 def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iterator[bytes]:

@@ -10,6 +10,8 @@ from batchmill.jobs import files
 from batchmill.jobs.manifest import Manifest, RequestCounts, Status
 from batchmill.jobs.requests.schema import CHAT_URL
 
+WINDOW = r"^((2[4-9]|[3-9][0-9]|[1-9][0-9]{2})h|[1-9][0-9]{0,2}d)$"  # a day at least
+
 
 class ErrorDetail(BaseModel):
     message: str
@@ -40,7 +42,7 @@ class NewBatch(BaseModel):
 
     input_file_id: str = Field(max_length=256)
     endpoint: Literal["/v1/chat/completions", "/v1/completions"]
-    completion_window: str = Field(max_length=16, examples=["24h"])
+    completion_window: str = Field(examples=["24h"], json_schema_extra={"pattern": WINDOW})
     metadata: (
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
     ) = Field(None, max_length=16)

@@ -22,6 +22,7 @@ _FIELD_BYTES = 255
 FORM_SCHEMA = {
     "type": "object",
     "required": ["file", "purpose"],
+    "dependentRequired": {_ANCHOR: [_SECONDS], _SECONDS: [_ANCHOR]},
     "additionalProperties": False,
     "properties": {
         "file": {"type": "string", "format": "binary", "minLength": 1},

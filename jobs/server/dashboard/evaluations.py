@@ -1,5 +1,6 @@
 """The pages of schedules and evaluations."""
 
+import time
 from itertools import islice
 
 from fastapi import APIRouter
@@ -15,6 +16,8 @@ from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Download
 
 _RUNS_SHOWN = 5
+_OVERDUE_SECONDS = 180
+_WAY_BACK = b'<p><a href="/evaluations">&larr; Evaluations</a></p>'  # a report stands alone
 
 router = APIRouter(include_in_schema=False)
 
@@ -27,7 +30,8 @@ def schedules(service: Served) -> Response:
         latest = schedule.runs[:_RUNS_SHOWN]
         return schedule, [(run, book.status_of(store, schedule, run)) for run in latest]
 
-    return html("schedules.html", schedules=store.map(with_runs, book.every(store)))
+    found = store.map(with_runs, book.every(store))
+    return html("schedules.html", schedules=found, overdue_at=time.time() - _OVERDUE_SECONDS)
 
 
 @router.get("/evaluations")
@@ -40,6 +44,7 @@ def evaluations(service: Served, after: str = "") -> Response:
 @router.get("/evaluations/{run_id}")
 def report(run_id: str, service: Served) -> Response:
     if page := runs.page(service.client.store, run_id):
+        page = page.replace(b"<body>", b"<body>" + _WAY_BACK, 1)
         return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY})
     raise _no_report(run_id)
 

@@ -115,6 +115,12 @@ def test_a_wrong_order_is_refused_by_its_parameter(server):
     assert len(server.api.batches.list().data) == 1
 
 
+def test_a_route_that_is_not_here_says_which_are(server):
+    with pytest.raises(openai.NotFoundError, match="/v1/batches"):
+        server.api.chat.completions.create(model="echo", messages=[])
+    assert server.http.put("/v1/files").headers["allow"] == "POST, GET"
+
+
 def test_an_idempotency_key_makes_one_batch(server):
     key = {"extra_headers": {"Idempotency-Key": "tuesday"}}
     assert server.create(chat_lines(2), **key).id == server.create(chat_lines(2), **key).id

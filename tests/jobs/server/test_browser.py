@@ -160,7 +160,6 @@ def test_workers_schedules_and_reports_are_a_click_away(page):
     assert re.search(r"mill-7.*busy.*<script>.*running", follow(page, "Workers"), re.DOTALL)
     assert re.search(r"nightly.*0 2 \* \* \*.*Next in", follow(page, "Schedules"), re.DOTALL)
     assert "double" in follow(page, "nightly-")
-    page.go_back()
     assert "by the schedule nightly" in follow(page, "Evaluations")
     assert "75" in follow(page, "Report")
 

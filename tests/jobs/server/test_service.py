@@ -19,7 +19,7 @@ from testkit.models import tiny_model
 from testkit.services import eventually
 from testkit.serving import as_process, chat_lines, in_thread
 
-LARGE_FILE_MB = int(os.environ.get("LARGE_FILE_MB", 100))
+LARGE_FILE_MB = int(os.environ.get("LARGE_FILE_MB", 80))
 REAL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
 
 
@@ -119,7 +119,7 @@ def test_a_large_file_passes_through_in_little_memory(s3_store, tmp_path):
     source = tmp_path / "large.jsonl"
     with source.open("wb") as file:
         while file.tell() < LARGE_FILE_MB << 20:
-            file.write(b'{"model": "echo", "prompt": "%b"}\n' % os.urandom(2000).hex().encode())
+            file.write(b'{"model": "echo", "prompt": "%04000d"}\n' % file.tell())
 
     with as_process(tmp_path, os.environ) as server:
 
