@@ -18,10 +18,15 @@ class AnswerFormat(NamedTuple):
 
 
 def _parse_if_text(schema: Any) -> Any:
+    if not isinstance(schema, str):
+        return schema
     try:
-        return orjson.loads(schema) if isinstance(schema, str) else schema
+        orjson.dumps(parsed := orjson.loads(schema))  # text escapes the line's limit on nesting
     except orjson.JSONDecodeError as error:
         raise refusal(f"is not valid JSON: {error.msg}.") from None
+    except orjson.JSONEncodeError:
+        raise refusal("is nested too deeply; flatten it.") from None
+    return parsed
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_parse_if_text)]

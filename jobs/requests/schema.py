@@ -88,7 +88,7 @@ class _Common(FormatFields):
         "return_tokens_as_token_ids": (False,),
     }
 
-    model: Name | None = None
+    model: Annotated[Name, Field(max_length=1024)] | None = None
     n: Annotated[Integer, Field(ge=1, le=128)] = 1
     best_of: Integer | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None

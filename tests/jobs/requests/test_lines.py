@@ -60,6 +60,7 @@ def test_ids_become_text(given, id_):
     [
         (TEXT | {"max_token": 1}, INVALID, "max_token", "Did you mean 'max_tokens'?"),
         (TEXT | {"Temperature": 1}, INVALID, "Temperature", "Did you mean 'temperature'?"),
+        (TEXT | {"guided_json": '{"a":' * 999 + "1" + "}" * 999}, INVALID, "guided_json", "nested"),
         ({"promt": "Hi"}, INVALID, "promt", "Did you mean 'prompt'?"),
         ({"body": TEXT, "customid": "a"}, INVALID, "customid", "Did you mean 'custom_id'?"),
         ({"body": TEXT, "temperature": 0}, INVALID, "temperature", "into 'body'"),
@@ -112,8 +113,9 @@ def test_a_wrong_field_is_refused_by_name(item, code, param, words):
     assert words in line.message
 
 
-def test_a_line_needs_a_model():
-    line = check(TEXT, model=None)
+@pytest.mark.parametrize("name", [None, "", "x" * 1025], ids=["none", "empty", "endless"])
+def test_a_line_needs_a_model(name):
+    line = check(TEXT | {"model": name}, model=None)
     assert (line.code, line.param) == (INVALID, "model")
 
 
