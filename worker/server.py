@@ -123,15 +123,15 @@ class EngineServer:
         self._answers.clear()
 
     def _record(self, key: int, part: int, outcome: Outcome) -> None:
+        assert self._frontend is not None
+        pending = self._pending[key]
         if isinstance(outcome, RequestFailed):
             self.cancel(key)
-            self._answers[key] = Answer(key, outcome)
+            self._answers[key] = Answer(key, self._frontend.explain(pending.prepared, outcome))
             return
-        pending = self._pending[key]
         pending.completions[part] = outcome
         if len(pending.completions) == len(pending.parts):
             del self._pending[key]
-            assert self._frontend is not None
             completions = [pending.completions[part] for part in pending.parts]
             self._answers[key] = Answer(key, self._frontend.render(pending.prepared, completions))
 

@@ -42,6 +42,8 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():  # it never raises, and never recovers
             cause = self._matcher.get_error().strip().partition("\n")[0][:300]
+            if cause == "NoExtensionBias":
+                cause = "no text can satisfy it"
             reason = f"The answer's format cannot be enforced: {cause}. Simplify it."
             raise RequestFailed("invalid_request", reason, "response_format")
 
@@ -61,6 +63,10 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
+        # Fixed text is tokenized ahead, and a tag such as <think> would come out as an added
+        # token, which matches no text.
+        if self._tokenizer.spells_added_token(grammar.replace("\\", "")):
+            grammar = '%llguidance {"no_forcing": true}\n' + grammar
         vocabulary, limits = self._vocabulary, LLParserLimits(verbose_errors=False)
         return on_deep_stack(lambda: LLMatcher(vocabulary, grammar, log_level=0, limits=limits))
 

@@ -41,7 +41,7 @@ class Generation:
     min_tokens: int = 0  # until then stop tokens are banned and stop strings are not heeded
     stop_token_ids: frozenset[int] = frozenset()  # the end-of-sequence ids too, if they count
     stop_strings: tuple[str, ...] = ()
-    grammar: str | None = None  # an llguidance grammar that the output must follow
+    grammar: str | None = None  # a grammar, in llguidance's Lark, that the output must follow
     logprobs: int | None = None  # score each output token, with this many alternatives
     prompt_logprobs: int | None = None  # the same for each prompt token
 

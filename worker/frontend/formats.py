@@ -42,16 +42,19 @@ def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | Non
 
 @lru_cache(maxsize=32)
 def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
-    """The grammar, and why it cannot be enforced if it cannot."""
-    from llguidance import LLMatcher, grammar_from
+    """The grammar in Lark, and why it cannot be enforced if it cannot."""
+    from llguidance import LLMatcher, grammar_from, regex_to_lark
 
+    if syntax == "regex":  # or `\d` would let the model write the digits of any script
+        syntax, text = "lark", f"start: /{regex_to_lark(text, use_ascii='dw')}/"
     try:
         grammar = grammar_from(syntax, text)
     except ValueError as error:
         return "", str(error)
     except RecursionError:
         return "", "it is nested too deeply"
-    return grammar, on_deep_stack(lambda: LLMatcher.validate_grammar(grammar))
+    problem = on_deep_stack(lambda: LLMatcher.validate_grammar(grammar))
+    return f"start: %json {text}" if syntax == "json" else grammar, problem
 
 
 def _compile(syntax: _Syntax, text: str, param: str) -> str:

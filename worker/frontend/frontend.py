@@ -76,6 +76,15 @@ class Frontend:
         """The OpenAI body, less `id`, `created`, `model` and `system_fingerprint`."""
         return self._bodies.write(prepared, completions)
 
+    @staticmethod
+    def explain(prepared: Prepared, failure: RequestFailed) -> RequestFailed:
+        """The engine blames any grammar on `response_format`; name the field that it came from."""
+        if failure.param != "response_format":
+            return failure
+        answer, tools = prepared.request.answer_format, prepared.tool_use
+        param = answer.param if answer and (tools is None or tools.mode == "auto") else "tools"
+        return RequestFailed(failure.code, failure.message, param)
+
     def _sampling(self, request: Request, seed: int) -> Sampling:
         bias = request.logit_bias or {}
         check_token_ids(bias, self._logits, "logit_bias")

@@ -89,6 +89,9 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(text)
         return token if token in self._added else None
 
+    def spells_added_token(self, text: str) -> bool:
+        return any(spelling in text for spelling in self._added.values())
+
     def end_ids(self, configured: Iterable[int]) -> frozenset[int]:
         """Every end-of-sequence id: those of the model's configuration, and the tokenizer's."""
         own = self._named_id("eos_token")

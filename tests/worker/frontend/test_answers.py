@@ -278,4 +278,5 @@ def test_a_failure_leaves_its_neighbours_alone(ask, one):
     unknown_token = HELLO | {"guided_grammar": "start: <|no_such_token|>"}  # only the engine knows
     before, *failures, after = ask(GREEDY, unknown_token, {"prompt": [999]}, GREEDY)
     assert [failure.code for failure in failures] == ["invalid_request"] * 2
+    assert [failure.param for failure in failures] == ["guided_grammar", "prompt"]
     assert outputs(before) == outputs(after) == [one(GREEDY)["token_ids"]]

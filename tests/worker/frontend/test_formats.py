@@ -56,11 +56,16 @@ def calls_in(choice):
         ({"structured_outputs": {"json_object": True}}, "{}", "{\n}"),
         (schema_format(CITY), '{"city": "Köln"}', '{"city": "Bonn"}'),
         (schema_format(CITY | {"x-guidance": {"whitespace_flexible": True}}), OSLO[33:-1], "{ "),
+        (schema_format({"const": "// # \u2028\n}"}), '"// # \u2028\\n}"', '""'),
+        (schema_format({"type": "integer"}), "12", "1 "),
+        ({"guided_regex": ""}, "", "a"),
         ({"guided_json": json.dumps(CITY)}, '{"city":"Oslo"}', "{}"),
         ({"guided_choice": ["no", 'not "so" 😀']}, 'not "so" 😀', "not"),
         ({"guided_choice": ["a\x7f\0"]}, "a\x7f\0", "a"),
         ({"structured_outputs": {"choice": ["no", "not"]}}, "no", "n"),
         ({"guided_regex": r"\d{2}/\d{2}"}, "12/31", "12/3"),
+        ({"guided_regex": r"^\d[\w-]é$"}, "1_é", "\u0661_é"),
+        ({"guided_regex": r"\w+"}, "a1", "é"),
         ({"structured_outputs": {"regex": "a+"}}, "aaa", "ab"),
         ({"guided_grammar": 'root ::= "a" root "b" | "c"'}, "aacbb", "aacb"),
     ],
@@ -68,6 +73,32 @@ def calls_in(choice):
 def test_a_format_allows_its_own_answers_only(plain, fields, good, bad):
     assert allows(plain, HELLO | fields, good)
     assert not allows(plain, HELLO | fields, bad)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"guided_regex": "<tool_call>a*</tool_call>"}, "<tool_call>aa</tool_call>"),
+        ({"guided_choice": ["<|im_end|>"]}, "<|im_end|>"),
+        ({"guided_grammar": 'root ::= "a</tool_call>"'}, "a</tool_call>"),
+        (schema_format({"const": "<tool_call>"}), '"<tool_call>"'),
+    ],
+)
+def test_a_format_may_spell_one_of_the_models_tags(hermes, fields, text):
+    grammar = hermes.generation(HELLO | fields).grammar
+    constraint, rest = Grammars(hermes.tokenizer, LOGITS, [END]).start(grammar), text.encode()
+    while rest:
+        allowed = constraint.allowed().nonzero().flatten().tolist()
+        pieces = {hermes.tokenizer.visible_bytes[token]: token for token in allowed}
+        piece = max((piece for piece in pieces if piece and rest.startswith(piece)), key=len)
+        constraint.advance(pieces[piece])
+        rest = rest.removeprefix(piece)
+    assert constraint.finished or constraint.allowed()[END]
+
+
+def test_a_format_that_nothing_satisfies_says_so(plain):
+    with pytest.raises(RequestFailed, match="no text can satisfy it"):
+        allows(plain, HELLO | {"guided_grammar": "root ::= root"}, "a")
 
 
 def test_a_format_binds_a_sentencepiece_model_too(sentencepiece):
