@@ -196,7 +196,8 @@ def _experts(config: Fields, family: Family, layers: int) -> Experts:
 
 def _eos_token_ids(folder: Path, config: Fields) -> frozenset[int]:
     generation = Fields.read(folder / "generation_config.json")
-    return frozenset(generation.items("eos_token_id", int) or config.items("eos_token_id", int))
+    ends = generation.items("eos_token_id", int) or config.items("eos_token_id", int)
+    return frozenset(end for end in ends if end >= 0)  # some writers put -1 for none
 
 
 def _quantization(folder: Path, config: Fields) -> Fields:

@@ -34,7 +34,7 @@ def test_seeds_differ_between_choices_and_follow_the_request_first(plain):
 
 
 def test_every_end_of_sequence_id_stops(tmp_path):
-    model = Puppet(tiny_model(tmp_path, eos_token_id=[0, 9]))
+    model = Puppet(tiny_model(tmp_path, eos_token_id=[0, 9, -1, LOGITS]))
     assert model.generation(HELLO | {"stop_token_ids": [5]}).stop_token_ids == {0, 2, 5, 9}
     ignoring = HELLO | {"stop_token_ids": [5], "ignore_eos": True}
     assert model.generation(ignoring).stop_token_ids == {5}
