@@ -19,7 +19,7 @@ from batchmill.jobs.store.folder import Draft, FolderStore
 def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
     if stream := store.open(job_key(job_id, name), start):
         return stream
-    raise MissingPiece(f"{store.address}/{job_key(job_id, name)} is missing.")
+    raise MissingPiece(f"{store.address}/{job_key(job_id, name)} has been deleted.")
 
 
 def download_final(store: Store, manifest: Manifest, folder: Path) -> None:

@@ -144,4 +144,5 @@ def _record(
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these
             text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    return Recorded(line.number, error is not None, text)
+    # The copy sheds orjson's spare room, which is several times the text.
+    return Recorded(line.number, error is not None, bytes(memoryview(text)))

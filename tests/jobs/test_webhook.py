@@ -1,8 +1,3 @@
-import base64
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import openai
 import pytest
 
@@ -11,29 +6,7 @@ from batchmill.jobs.tick import Tick
 from testkit.fleet import prompts
 from testkit.handwork import answer_all
 from testkit.services import eventually
-
-SECRET = "whsec_" + base64.b64encode(b"a key for the tests").decode()
-
-
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.server.calls.append((self.path, dict(self.headers), body))
-        self.send_response_only(self.server.statuses.pop(0) if self.server.statuses else 204)
-        self.send_header("Location", "/elsewhere")
-        self.end_headers()
-
-
-@pytest.fixture
-def receiver(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        server.calls, server.statuses = [], []
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        monkeypatch.setenv("BATCHMILL_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/hook")
-        monkeypatch.setenv("BATCHMILL_WEBHOOK_SECRET", SECRET)
-        monkeypatch.setenv("BATCHMILL_LEASE_SECONDS", "0.2")
-        yield server
-        server.shutdown()
+from testkit.webhooks import SECRET
 
 
 def test_the_openai_client_verifies_the_event(receiver, tmp_path):
@@ -49,7 +22,8 @@ def test_the_openai_client_verifies_the_event(receiver, tmp_path):
         webhooks.unwrap(body + b" ", headers, secret=SECRET)
 
 
-def test_later_ticks_retry_until_it_arrives_and_follow_no_redirect(receiver, tmp_path):
+def test_later_ticks_retry_until_it_arrives_and_follow_no_redirect(receiver, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHMILL_LEASE_SECONDS", "0.2")
     receiver.statuses = [500, 302, 429, 503]
     client = Client(tmp_path)
     client.cancel(client.submit(prompts(2)))
@@ -58,7 +32,7 @@ def test_later_ticks_retry_until_it_arrives_and_follow_no_redirect(receiver, tmp
 
     assert [path for path, _, _ in receiver.calls] == ["/hook"] * 5
     assert len({body for _, _, body in receiver.calls}) == 1
-    assert json.loads(receiver.calls[0][2])["type"] == "batch.cancelled"
+    assert receiver.events[0]["type"] == "batch.cancelled"
 
 
 def test_an_address_without_a_secret_is_refused(receiver, monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ import tempfile
 import time
 import uuid
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import boto3
@@ -144,7 +145,9 @@ def s3_server():
         try:
             eventually(lambda: _succeeds(server.client.list_buckets), what="SeaweedFS")
             eventually(lambda: _succeeds(lambda: server.client.create_bucket(Bucket=BUCKET)))
-            eventually(lambda: _succeeds(lambda: server.put(f"s3://{BUCKET}/ready", b"yes" * 999)))
+            for name in ("first", "second"):  # a fresh server stalls on its second write too
+                write = partial(server.put, f"s3://{BUCKET}/ready/{name}", b"yes" * 999)
+                eventually(partial(_succeeds, write))
             yield server
         finally:
             process.kill()
