@@ -132,19 +132,16 @@ def _in_words(baseline: Baseline) -> str:
 def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Comparison]:
     """A named run that lacks a result is added to the `doubts`."""
     find, wanted = cache(partial(runs.find, run.store)), baseline.earlier_run
-    report, is_named = run.report, wanted not in (PREVIOUS, BEST, NONE)
-    for result in (it for it in report.results if it.failed < it.items):
+    is_named, now = wanted not in (PREVIOUS, BEST, NONE), run.report.as_past()
+    past = run.report.history if wanted in (PREVIOUS, BEST) else []
+    if is_named and (named := find(wanted)):
+        past = [named.report.as_past()]
+    max_failed = 1 if is_named else baseline.max_failed
+    for result in (it for it in now.results if it.failed < it.items):
         here = Side(run, result.model)
         if baseline.model and baseline.model != result.model:
             yield compare(Side(run, baseline.model), here, result.task)
-        if is_named:
-            named = [other.report.as_past()] if (other := find(wanted)) else []
-            earlier = list(history.series(named, report.as_past(), result))
-        else:
-            past = [] if wanted == NONE else report.history
-            earlier = history.baselines(
-                past, report.as_past(), result, report.max_failed, by_score=wanted == BEST
-            )
+        earlier = history.baselines(past, now, result, max_failed, by_score=wanted == BEST)
         still_there = (Side(it, its.model) for then, its in earlier if (it := find(then.id)))
         if side := next(still_there, None):
             yield compare(side, here, result.task)

@@ -57,10 +57,9 @@ def series(
     past: Sequence[PastRun], run: PastRun, result: Result
 ) -> Iterator[tuple[PastRun, Result]]:
     """What stands for `result` in each run that has anything."""
-    models = {it.model for it in run.results}
     for other in past:
-        model = counterpart(result.model, models, {it.model for it in other.results})
-        if found := other.result(model or "", result.task):
+        model = counterpart(result.model, run.by_model, other.by_model)
+        if model and (found := other.by_model[model].get(result.task)):
             yield other, found
 
 

@@ -1,5 +1,6 @@
 """What is stored about a run. report.json is a `Report`."""
 
+from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel
@@ -106,8 +107,13 @@ class PastRun(BaseModel):
     results: list[Result]
     digests: dict[str, tuple[str, str, str]]  # by task
 
-    def result(self, model: str, task: str) -> Result | None:
-        return next((it for it in self.results if (it.model, it.task) == (model, task)), None)
+    @cached_property
+    def by_model(self) -> dict[str, dict[str, Result]]:
+        """And then by task."""
+        table: dict[str, dict[str, Result]] = {}
+        for result in self.results:
+            table.setdefault(result.model, {})[result.task] = result
+        return table
 
 
 class Judged(Document):

@@ -5,12 +5,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from typer.testing import CliRunner
 
-from batchmill.jobs.cli import app
 from testkit import echo
-from testkit.evaluating import DOUBLING, doubler, evaluate, write_rows, write_suite
+from testkit.evaluating import DOUBLING, command, doubler, evaluate, write_rows, write_suite
 from testkit.fleet import cli
 from testkit.forward import transformers_logits
 from testkit.models import tiny_model
@@ -60,10 +57,6 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("ECHO_HUB", str(tmp_path))
 
 
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def test_likelihood_scores_are_those_of_transformers(tmp_path):
     from tokenizers import Tokenizer
 
@@ -73,7 +66,7 @@ def test_likelihood_scores_are_those_of_transformers(tmp_path):
     def logprob(text, skipped=""):
         ids, start = tokenizer.encode(text).ids, max(len(tokenizer.encode(skipped).ids), 1)
         table = transformers_logits(folder, ids).float().log_softmax(-1)
-        return table[torch.arange(start - 1, len(ids) - 1), ids[start:]].sum().item(), len(ids) - 1
+        return table[list(range(start - 1, len(ids) - 1)), ids[start:]].sum().item(), len(ids) - 1
 
     options = [[f"é{n}", f"a{n % 3}", f"the{n}", "x" * (n + 2)] for n in range(6)]
     rows = [
@@ -124,6 +117,21 @@ def test_a_model_that_cannot_load_fails_the_run_and_calls_the_webhook(hooked, tm
     assert "models.gone.model: There is no model 'missing'" in done.stdout
     assert "100.0%" in done.stdout
     assert [event["type"] for event in hooked.events] == ["evaluation.failed"]
+
+
+def test_a_queued_run_is_finished_by_a_worker_or_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHMILL_STORE", "store")
+    suite = write_suite(tmp_path, ECHOING, [{"text": "a"}])
+    unattended = command("eval", suite, "--submit").stdout.strip()
+    with subprocess.Popen([*echo.COMMAND, "worker"]) as worker:
+        try:
+            eventually((tmp_path / "store/evaluations" / unattended / "report.html").exists)
+            waited = command("eval", suite, "--submit", "--wait", "--json", "--id", "second")
+        finally:
+            worker.terminate()
+    report = json.loads(waited.stdout)
+    assert (waited.exit_code, report["job"]) == (0, "second")
+    assert report["comparisons"][0]["baseline_run"] == unattended
 
 
 def test_a_mistake_stops_it_before_anything_is_stored(tmp_path):

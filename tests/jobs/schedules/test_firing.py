@@ -3,15 +3,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from typer.testing import CliRunner
 
 from batchmill.jobs import BatchmillError, Client, JobOptions
-from batchmill.jobs.cli import app
 from batchmill.jobs.evaluation import runs
 from batchmill.jobs.schedules import book, editing, firing
 from batchmill.jobs.tick import Tick
 from testkit.crashes import Crash, crash_at_write
-from testkit.evaluating import DOUBLING, answer_job, doubler, tick, write_suite
+from testkit.evaluating import DOUBLING, answer_job, command, doubler, tick, write_suite
 from testkit.fleet import prompts, write_jsonl
 from testkit.handwork import answer_all
 
@@ -193,7 +191,7 @@ def test_work_that_could_never_run_is_refused_and_leaves_nothing(client, tmp_pat
 
 def test_the_commands(client, tmp_path, monkeypatch):
     def schedule(*arguments):
-        return CliRunner().invoke(app, ["schedule", *arguments], catch_exceptions=False).stdout
+        return command("schedule", *arguments).stdout
 
     monkeypatch.setenv("BATCHMILL_STORE", client.store.address)
     (tmp_path / "rows.csv").write_text("text\nhello\n")

@@ -1,9 +1,14 @@
 """Suites, and evaluations whose answers a test dictates, with no worker and no model."""
 
 import json
+import logging
+import signal
 from pathlib import Path
 
+from typer.testing import CliRunner
+
 from batchmill.jobs import catalog, records
+from batchmill.jobs.cli import app
 from batchmill.jobs.evaluation import queued, runs
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import load_suite
@@ -73,6 +78,17 @@ def answer_job(client, job_id, reply, **provenance):
             recorded.append(records.result(job.token, line, body))
         lease.stage(recorded, tally)
         lease.write()
+
+
+def command(*arguments):
+    """The CLI within this process, which gets its logging and its signal handler back."""
+    root, on_term = logging.getLogger(), signal.getsignal(signal.SIGTERM)
+    handlers = root.handlers[:]
+    try:
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        root.handlers = handlers
+        signal.signal(signal.SIGTERM, on_term)
 
 
 def submit(client, suite, run_id=None):

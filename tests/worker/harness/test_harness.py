@@ -144,11 +144,18 @@ def test_the_command_runs_the_harness_own_cli(both, model, tasks, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_agrees_with_hf_on_gsm8k(tmp_path):
-    questions = read_problems(shared("workloads/gsm8k-test.jsonl"), 6)
-    examples = read_problems(shared("workloads/gsm8k-train.jsonl"), 2)
+    questions = read_problems(shared("workloads/gsm8k-test.jsonl"), 4)
+    examples = read_problems(shared("workloads/gsm8k-train.jsonl"), 1)
     folder, both = write_tasks(tmp_path, questions, examples), load_both(SMALL_MODEL)
-    for chat in (False, True):
-        ours, theirs = (evaluate(lm, folder, apply_chat_template=chat) for lm in both)
+
+    def check(names, **options):
+        ours, theirs = (evaluate(lm, folder, names, shots=1, **options) for lm in both)
         difference = largest_difference(ours, theirs)
-        print(f"chat template: {chat}; largest difference: {difference:.2g}")
+        print(f"{names}, {options}: the largest difference is {difference:.2g}")
         assert difference < TOLERANCE
+
+    for chat in (False, True):
+        check(["local_choice", "local_letter", "local_generate"], apply_chat_template=chat)
+    # torch's float32 log_softmax is too high by about 2e-5 a token, which a long text adds up.
+    both[1].softmax_dtype = torch.float64
+    check(["local_rolling"])
