@@ -67,7 +67,7 @@ static Grid choose_grid(const Matrix *m, const float *x, float row_length) {
     floats even = {0}, odd = {0};
     for (int k = 0; k < m->padded_inputs; k += 2 * LANES)
         even += magnitude(load(x + k)), odd += magnitude(load(x + k + LANES));
-    /* Two bounds on the sum of the runs' lengths. The second is tight when a few inputs are huge. */
+    /* Two bounds on the sum of the runs' lengths. The second is tight if a few inputs are huge. */
     float lengths = fminf(sqrtf(runs) * row_length, sum_of_lanes(even + odd));
     lengths = fmaxf(lengths, 2 * row_length); /* so that no multiple reaches 2^15 */
     float step_per_length = MAX(sqrtf(2) / 127, 1 / limit);

@@ -18,7 +18,8 @@ void *take(Call *call, PyObject *array, const char *name, Element element, Acces
     int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (access == WRITE ? PyBUF_WRITABLE : 0);
     if ((call->failed = PyObject_GetBuffer(array, view, flags) < 0)) return NULL;
     call->taken++;
-    if (view->format[0] != (char)element || view->format[1] || (uintptr_t)view->buf % view->itemsize)
+    bool right_element = view->format[0] == (char)element && !view->format[1];
+    if (!right_element || (uintptr_t)view->buf % view->itemsize)
         PyErr_Format(PyExc_TypeError, "%s must hold aligned '%c' elements, not '%s'", name, element,
                      view->format);
     else if (view->ndim != (columns ? 2 : 1))

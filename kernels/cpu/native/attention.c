@@ -84,8 +84,10 @@ INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *v
     const int block_lines = BLOCK_TOKENS >> narrow, end_line = (end + narrow) >> narrow;
     for (int d = 0; d < padded_dim(a); d += STRIP) {
         words sums[TILE_ROWS][2];
-        FOR_EACH_SUM(rows)
-        sums[r][v] = first ? load_words(totals + r * MAX_HEAD_DIM + d + v * LANES) : (words){0};
+        FOR_EACH_SUM(rows) {
+            const word *so_far = totals + r * MAX_HEAD_DIM + d + v * LANES;
+            sums[r][v] = first ? load_words(so_far) : (words){0};
+        }
         for (int line = first >> narrow, lines; line < end_line; line += lines) {
             int block = line / block_lines;
             int offset = half_page(a) + d * block_lines + line % block_lines * STRIP;

@@ -34,18 +34,20 @@ static void clear_padding(const Attention *a, word *head) {
     for (int d = a->head_dim; d < padded_dim(a); d++) head[d] = 0;
 }
 
+INLINE void rotate(const float *x, const float *cosines, int half, float *restrict turned) {
+    const float *sines = cosines + half;
+    for (int j = 0; j < half; j++) turned[j] = x[j] * cosines[j] - x[half + j] * sines[j];
+    for (int j = 0; j < half; j++) turned[half + j] = x[half + j] * cosines[j] + x[j] * sines[j];
+}
+
 float encode_head(const Attention *a, int row, int head, word *encoded) {
     ALIGNED float normed[MAX_HEAD_DIM];
     const float *x = head_of(a, row, head);
     Norm norm = head < a->heads ? a->query_norm : a->key_norm;
     if (norm.weight) normalize(norm, x, normed, a->head_dim), x = normed;
 
-    int half = a->head_dim / 2;
-    const float *cosines = a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim;
-    const float *sines = cosines + half;
-    float *restrict turned = (float *)encoded;
-    for (int j = 0; j < half; j++) turned[j] = x[j] * cosines[j] - x[half + j] * sines[j];
-    for (int j = 0; j < half; j++) turned[half + j] = x[half + j] * cosines[j] + x[j] * sines[j];
+    float *turned = (float *)encoded;
+    rotate(x, a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim, a->head_dim / 2, turned);
     clear_padding(a, encoded);
     /* With both lengths at 2^15, no product of a query and a key overflows 32 bits. */
     return a->narrow ? narrow_head(a, encoded, sqrtf(sum_of_squares(turned, a->head_dim))) : 1;

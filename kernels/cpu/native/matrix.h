@@ -5,7 +5,7 @@
  * lines of PANEL words, and a word holds, of one column:
  *
  *   32 bits   input k                   8 bits   of a bundle of 32 inputs, j + 0, 8, 16 and 24
- *   16 bits   inputs 2j and 2j + 1      4 bits   the 8-bit words j and j + 4, in low and high nibbles
+ *   16 bits   inputs 2j and 2j + 1      4 bits   8-bit words j and j + 4, in low and high nibbles
  */
 #pragma once
 

@@ -6,6 +6,8 @@
 #include "quantize.h"
 #include "sampler.h"
 
+#include <stdlib.h>
+
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -99,7 +101,8 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     if (m->reordered) plain.order = take(&call, order, "order", INTS, READ, &m->inputs, NULL);
     plain.bias = take(&call, bias, "bias", FLOATS, OPTIONAL, &m->outputs, NULL);
     require(&call, within(expert, 0, m->experts - 1), "no such expert");
-    require_ids(&call, plain.order, m->inputs, m->inputs, "the order names an input that is not there");
+    require_ids(&call, plain.order, m->inputs, m->inputs,
+                "the order names an input that is not there");
     if (begin(&call)) pack_expert(m, expert, &plain);
     return finish(&call, false);
 }
@@ -236,14 +239,16 @@ static void require_places(Call *call, const Attention *a, int sequences, int bl
 }
 
 static PyObject *py_attend(PyObject *module, PyObject *arguments) {
-    PyObject *rotary, *query_norm, *key_norm, *qkv, *positions, *sequences, *tables, *cache, *output;
+    PyObject *rotary, *query_norm, *key_norm;
+    PyObject *qkv, *positions, *sequences, *tables, *cache, *output;
     Attention a = {.rows = ANY, .table_width = ANY};
     int reach = ANY, sequence_count = ANY, blocks = ANY;
     PARSE("O&OOfOfOOOOOO", as_attention, &a, &rotary, &query_norm, &a.query_norm.eps, &key_norm,
           &a.key_norm.eps, &qkv, &positions, &sequences, &tables, &cache, &output);
     int qkv_width = (a.heads + 2 * a.kv_heads) * a.head_dim;
     a.rotary = take(&call, rotary, "rotary", FLOATS, READ, &reach, &a.head_dim);
-    a.query_norm.weight = take(&call, query_norm, "query norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
+    a.query_norm.weight =
+        take(&call, query_norm, "query norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
     a.key_norm.weight = take(&call, key_norm, "key norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
     a.qkv = take(&call, qkv, "qkv", FLOATS, READ, &a.rows, &qkv_width);
     a.positions = take(&call, positions, "positions", INTS, READ, &a.rows, NULL);

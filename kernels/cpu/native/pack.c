@@ -3,7 +3,7 @@
 #include "pool.h"
 
 #define MAX_BYTE_INPUTS (1 << 17) /* beyond which a row's integer total could overflow */
-#define LONG_RUN 230 /* AVX2 splits longer runs of weights, or activations would be rounded coarsely */
+#define LONG_RUN 230 /* AVX2 splits longer runs of weights, or it would round inputs coarsely */
 
 static Arithmetic possible_arithmetic(const Matrix *matrix) {
 #ifdef INTRINSIC
@@ -32,7 +32,8 @@ bool reserve_matrix(Matrix *m) {
 
     size_t all_panels = (size_t)m->experts * m->panels;
     size_t codes = all_panels * panel_words(m), scales = all_panels * m->groups * PANEL;
-    size_t biases = (size_t)m->panels * PANEL, order = (size_t)m->reordered * m->experts * m->inputs;
+    size_t biases = (size_t)m->panels * PANEL;
+    size_t order = (size_t)m->reordered * m->experts * m->inputs;
     m->bytes = sizeof(word) * (codes + scales + biases + order) + scales;
     if (!(m->codes = reserve_pages(m->bytes))) return false;
     m->scales = (float *)(m->codes + codes);
@@ -60,7 +61,8 @@ static void pack_bundle(int bits, const uint8_t *plain, word *packed) {
     } else if (bits == 4) {
         for (int j = 0; j < 4; j++) {
             uint32_t nibbles = 0;
-            for (int i = 0; i < 8; i++) nibbles |= (plain[2 * i + j / 2] >> j % 2 * 4 & 15u) << 4 * i;
+            for (int i = 0; i < 8; i++)
+                nibbles |= (plain[2 * i + j / 2] >> j % 2 * 4 & 15u) << 4 * i;
             packed[j * PANEL] = nibbles;
         }
     } else {
@@ -83,8 +85,10 @@ static void pack_column(const Matrix *m, const uint8_t *plain, word *packed, int
     int bits = bits_of(m->storage), bundle_bytes = BUNDLE * bits / 8;
     uint8_t last[BUNDLE * sizeof(float)];
     for (int left = CEIL_DIV(m->inputs * bits, 8); left > 0; left -= bundle_bytes) {
-        if (left < bundle_bytes)
-            plain = memcpy(memset(last, m->storage == INT8 ? BYTE_ZERO : 0, sizeof last), plain, left);
+        if (left < bundle_bytes) {
+            memset(last, m->storage == INT8 ? BYTE_ZERO : 0, sizeof last);
+            plain = memcpy(last, plain, left);
+        }
         pack_bundle(bits, plain, packed);
         if (LANES == 8 && m->storage == INT8) measure_runs(plain, longest);
         plain += bundle_bytes, packed += bits * PANEL;
@@ -93,7 +97,8 @@ static void pack_column(const Matrix *m, const uint8_t *plain, word *packed, int
 
 static void raise_atomically(int *most, int value) {
     for (int seen = 0; seen < value;)
-        if (__atomic_compare_exchange_n(most, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        if (__atomic_compare_exchange_n(most, &seen, value, true, __ATOMIC_RELAXED,
+                                        __ATOMIC_RELAXED))
             return;
 }
 
@@ -124,7 +129,8 @@ static void pack_panels(const void *argument, int first, int end, int thread) {
             if (plain->bias) m->bias[panel * PANEL + column] = plain->bias[row];
         }
     }
-    for (int split = 0; split < 2; split++) raise_atomically(m->longest_runs + split, longest[split]);
+    for (int split = 0; split < 2; split++)
+        raise_atomically(m->longest_runs + split, longest[split]);
 }
 
 void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights) {

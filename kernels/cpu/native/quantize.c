@@ -57,7 +57,8 @@ static void quantize_group(const Quantization *job, ptrdiff_t group, const float
     floats overlap = {0}, squares = {0};
     word codes[INT4_GROUP];
     FOR_EACH_VECTOR {
-        floats level = levels(x[v], best_step, zero), weighted = x[v] * load(importance + v * LANES);
+        floats level = levels(x[v], best_step, zero);
+        floats weighted = x[v] * load(importance + v * LANES);
         overlap += weighted * level, squares += weighted * x[v];
         store_words(codes + v * LANES, nearest_ints(level + zero));
     }

@@ -40,7 +40,8 @@ static Survey survey(const float *x, int count) {
 
 void find_largest(const float *x, int count, int wanted, int32_t *places, float *values) {
     for (int start = 0, found = 0; wanted && start < count; start += STRETCH) {
-        if (found == wanted && stretch_peak(x + start, count - start) <= values[wanted - 1]) continue;
+        if (found == wanted && stretch_peak(x + start, count - start) <= values[wanted - 1])
+            continue;
         for (int i = start; i < MIN(start + STRETCH, count); i++) {
             if (found == wanted && x[i] <= values[wanted - 1]) continue;
             int rank = found < wanted ? found++ : wanted - 1;
@@ -62,7 +63,9 @@ float total_odds(const float *x, int count, float peak) {
     return total;
 }
 
-static const float *row_of(Logits logits, ptrdiff_t row) { return logits.values + row * logits.width; }
+static const float *row_of(Logits logits, ptrdiff_t row) {
+    return logits.values + row * logits.width;
+}
 
 typedef struct {
     Logits logits;
@@ -188,8 +191,10 @@ static void draw_row(const Draws *draws, int row, Field field) {
         return;
     }
     float sharpness = MAX(MIN(LOG2_E / draws->temperature[row], 1e30f), 1e-30f);
-    for (int i = 0; i < ROUND_UP(field.count, STRETCH); i += LANES)
-        store(field.odds + i, power_of_two((load_logits(x, i, field.count) - real.peak) * sharpness));
+    for (int i = 0; i < ROUND_UP(field.count, STRETCH); i += LANES) {
+        floats gaps = load_logits(x, i, field.count) - real.peak;
+        store(field.odds + i, power_of_two(gaps * sharpness));
+    }
 
     keep_from(&field, draws->min_p[row]);
     if (draws->top_k[row] > 0 && draws->top_k[row] < field.count)

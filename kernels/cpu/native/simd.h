@@ -141,7 +141,7 @@ INLINE words dot_bfloats(words sum, words a, words b) {
 #endif
 
 #ifdef INTRINSIC
-/* Unsigned bytes `a` times signed ones `b`. AVX2 keeps two 16-bit sums a lane, which wrap around. */
+/* Unsigned bytes `a` times signed ones `b`. AVX2 keeps two 16-bit sums a lane, which may wrap. */
 INLINE words dot_bytes(words sum, words a, words b) {
 #if ISA_AVX512
     ACCUMULATE("vpdpbusd", a, b, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b));
@@ -172,7 +172,7 @@ INLINE float largest_lane(floats x) {
 
 /* 2^x, within 3 parts in 10^7. Exactly 1 at 0, and 0 from -127 down. NaN stays NaN. */
 INLINE floats power_of_two(floats x) {
-    const float rounder = 0x1.8p23f + 127; /* adding it leaves the biased exponent in the low bits */
+    const float rounder = 0x1.8p23f + 127; /* adding it puts the biased exponent in the low bits */
     x = smaller(splat(128), larger(splat(-127), x));
     floats whole = x + rounder, fraction = x - (whole - rounder);
     floats y = splat(1.32646304e-3f);

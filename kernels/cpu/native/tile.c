@@ -16,7 +16,8 @@ INLINE void add_line(int rows, Arithmetic arithmetic, Totals sums, const word *w
                      const word *activations) {
     words line[PANEL_VECTORS];
     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) line[v] = load_words(weights + v * LANES);
-    FOR_EACH_TOTAL(rows) sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
+    FOR_EACH_TOTAL(rows)
+        sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
 }
 
 INLINE void float_tile(int rows, Arithmetic arithmetic, const Piece *piece, Totals totals) {

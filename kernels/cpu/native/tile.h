@@ -17,7 +17,9 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
 
 /* Whether the weights' scales are left for the finished totals. */
-INLINE bool scales_last(const Matrix *m) { return m->arithmetic == BYTE_PRODUCTS && m->groups == 1; }
+INLINE bool scales_last(const Matrix *m) {
+    return m->arithmetic == BYTE_PRODUCTS && m->groups == 1;
+}
 
 INLINE bool totals_are_integers(const Matrix *m) { return LANES == 8 && scales_last(m); }
 
