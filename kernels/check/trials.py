@@ -21,7 +21,7 @@ from batchmill.kernels.interface import (
     Projection,
 )
 from batchmill.kernels.samples import random_weight
-from batchmill.kernels.weights import Weight
+from batchmill.kernels.weights import Encoding, Weight
 
 _ROW_PERIOD = 13
 _OUTPUT_PERIOD = 37
@@ -38,7 +38,7 @@ _ATTENTION_STEPS = (
     [(_FIRST, _SHARED + 8, 1), (_SECOND, _SHARED + 5, 1), (_THIRD, _SHARED + 1, 1), (_ALONE, 3, 1)],
 )
 _ATTENTION_BLOCKS = 8
-_WINDOW = 45
+_WINDOWS = (45, 1000)  # one hides whole tiles of keys, and one leaves them whole
 
 
 class Trial:
@@ -60,13 +60,21 @@ class Trial:
     def repeats(self, count: int, period: int) -> Tensor:
         return torch.arange(count, device=self.backend.device) % period
 
-    def weights(self, like: Weight, gated: bool) -> tuple[Weight, Weight, Tensor]:
+    def shrinkages(self, like: Weight) -> tuple[int, ...]:
+        """What to divide the codes' range by: AVX2 takes one branch for large int8 codes, and
+        another for small ones, such as those of --quantize."""
+        is_int8 = like.encoding is Encoding.INT and like.bits == 8
+        return (1, 4) if is_int8 and self.backend.isa == "avx2" else (1,)
+
+    def weights(self, like: Weight, gated: bool, shrinkage: int) -> tuple[Weight, Weight, Tensor]:
         """A small weight, a full-size one that repeats it, and the small row of each full one."""
         halves = 1 + gated
         width = like.outputs // halves
         if self.backend.device.type == "cpu":
             width = _CPU_OUTPUTS + width % 64
         small = random_weight(like.format, halves * _OUTPUT_PERIOD, like.inputs, self.generator)
+        if shrinkage > 1:
+            small = replace(small, codes=small.codes // shrinkage + (128 - 128 // shrinkage))
         pattern = torch.arange(width) % _OUTPUT_PERIOD
         rows = torch.cat([pattern + half * _OUTPUT_PERIOD for half in range(halves)])
         full = replace(
@@ -87,7 +95,11 @@ def distance(got: Tensor, expected: Tensor) -> float:
 
 
 def linear(like: Projection, trial: Trial) -> float:
-    small, full, outputs = trial.weights(like.weight, like.gated)
+    return max(_linear(like, shrinkage, trial) for shrinkage in trial.shrinkages(like.weight))
+
+
+def _linear(like: Projection, shrinkage: int, trial: Trial) -> float:
+    small, full, outputs = trial.weights(like.weight, like.gated, shrinkage)
     bias = None if like.bias is None else trial.normal(small.outputs)
     sample = replace(like, weight=small, bias=bias, norm=like.norm and trial.norm(small.inputs))
     kernel = trial.backend.linear(
@@ -106,8 +118,14 @@ def linear(like: Projection, trial: Trial) -> float:
 
 
 def grouped_linear(like: Weight, gated: bool, trial: Trial) -> float:
+    return max(
+        _grouped_linear(like, gated, shrinkage, trial) for shrinkage in trial.shrinkages(like)
+    )
+
+
+def _grouped_linear(like: Weight, gated: bool, shrinkage: int, trial: Trial) -> float:
     smalls, fulls, outputs = zip(
-        *(trial.weights(like, gated) for _ in range(_EXPERTS)), strict=True
+        *(trial.weights(like, gated, shrinkage) for _ in range(_EXPERTS)), strict=True
     )
     kernel = trial.backend.grouped_linear(fulls, gated)
     reference = trial.reference.grouped_linear(smalls, gated)
@@ -145,12 +163,16 @@ def gated_activation(trial: Trial) -> float:
 
 
 def attention(like: AttentionSpec, trial: Trial) -> float:
+    windows = _WINDOWS if like.window else [None]
+    return max(_attention(replace(like, window=window), trial) for window in windows)
+
+
+def _attention(like: AttentionSpec, trial: Trial) -> float:
     angles = trial.normal(len(_FIRST) * BLOCK_TOKENS, like.head_dim // 2)
     spec = replace(
         like,
         scale=like.head_dim**-0.5,
         rotary=torch.cat([angles.cos(), angles.sin()], dim=1),
-        window=like.window and _WINDOW,
         query_norm=like.query_norm and trial.norm(like.head_dim),
         key_norm=like.key_norm and trial.norm(like.head_dim),
     )
