@@ -1,6 +1,7 @@
 """One part of the check, in a process of its own. Findings are written as they are made, a JSON
 object a line, so that a crash or a timeout loses none. A part fails by raising."""
 
+import gc
 import json
 import logging
 import os
@@ -101,6 +102,7 @@ def invariance(part, model, quantize):
     part.note(equal_bits=equal)
     for name, options in [("graphs", {}), ("graphs, overlap", {"overlap": True})]:
         del engine
+        gc.collect()  # a graph that is destroyed during a capture spoils it
         engine, _ = start(graphs=True, **options)
         equal[name] = among(engine, crowd) == among(engine, 0) == expected
         part.note(equal_bits=equal)
