@@ -48,5 +48,5 @@ class ReferenceAttention:
         """query: [heads, head_dim].  history: [positions, 2, kv_heads, head_dim]."""
         keys, values = history.permute(1, 2, 0, 3)
         grouped = query.view(self._spec.kv_heads, -1, self._spec.head_dim)
-        scores: Tensor = grouped @ keys.transpose(1, 2) * self._spec.scale
-        return (scores.softmax(-1) @ values).flatten()
+        scores = grouped @ keys.transpose(1, 2) * self._spec.scale
+        return torch.matmul(scores.softmax(-1), values).flatten()
