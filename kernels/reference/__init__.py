@@ -27,6 +27,8 @@ class ReferenceBackend:
         self.dtype = dtype
         if device.type == "cpu":
             torch.set_num_threads(1)
+        else:  # some containers make TF32 the default, which is too coarse to check against
+            torch.set_float32_matmul_precision("highest")
 
     def linear(self, projection: Projection) -> ReferenceLinear:
         return ReferenceLinear(projection, self.device)
