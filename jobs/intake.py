@@ -24,6 +24,7 @@ def stage(
     files: Sequence[InputFile],
     options: JobOptions,
     origin: dict[str, str],
+    max_lines: int | None = None,
 ) -> Job:
     """Read the whole input into the store. `catalog.commit` makes the result a job."""
     digest = hashlib.sha256()
@@ -32,6 +33,8 @@ def stage(
         sorter = _Sorter(staging)
         try:
             for line in read_lines([_tapped(file, digest.update) for file in files], reading):
+                if max_lines is not None and line.line > max_lines:
+                    raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
                 sorter.take(line)
         except InputError as error:
             raise InputRefused(str(error)) from None

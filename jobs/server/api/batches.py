@@ -18,8 +18,6 @@ from batchmill.jobs.server.api.objects import ERROR_RESPONSES, WINDOW, Batch, Ne
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.service import Served, Service
 
-MAX_LINES = 20_000_000
-
 router = APIRouter(responses=ERROR_RESPONSES, tags=["Batches"])
 
 
@@ -94,15 +92,13 @@ def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iter
     content = service.client.store.open(file.key)
     if content is None:
         raise no_such_file(file.id, "input_file_id")
-    size = lines = 0
+    size = 0
     with closing(content):
         for chunk in utf8_chunks(content):
             if not size and chunk.startswith(b"\x1f\x8b"):
                 raise InputError("it is compressed more than twice.")
-            size, lines = size + len(chunk), lines + chunk.count(b"\n")
+            size += len(chunk)
             if size > service.max_file_bytes:
                 raise InputError(f"it unpacks to more than {service.max_file_bytes:,} bytes.")
-            if lines > MAX_LINES:
-                raise InputError(f"it has more than {MAX_LINES:,} lines; split it.")
             go_on()
             yield chunk

@@ -14,6 +14,7 @@ from batchmill.jobs.records import Problem
 from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.server.api.aliases import Alias, is_hub_id
 
+MAX_LINES = 20_000_000
 _PLACES = ("/", "s3://")
 _LINES_TO_PEEK_AT = 10_000
 
@@ -41,7 +42,7 @@ class Submitter(Client):
             metadata=metadata,
             aliases={name: alias.choice for name, alias in self.aliases.items()},
         )
-        job = stage(self.store, job_id, [file], options, origin)
+        job = stage(self.store, job_id, [file], options, origin, MAX_LINES)
         job.expires_at = job.created_at + window
         try:
             halted = self._confine(job)

@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from batchmill.jobs import catalog
+from batchmill.jobs.server.api import submission
 from batchmill.jobs.server.guard import is_loopback
 from testkit.fleet import prompts
 from testkit.handwork import answer_all
@@ -83,6 +84,14 @@ def test_sizes_are_limited_however_they_are_declared_or_packed(tmp_path):
             packed = gzip.compress(packed)
             with pytest.raises(openai.BadRequestError, match=complaint):
                 server.create(packed)
+
+
+def test_lines_are_limited_in_an_array_too(server, monkeypatch):
+    monkeypatch.setattr(submission, "MAX_LINES", 3)
+    assert server.create(chat_lines(3)).request_counts.total == 3
+    for content in (chat_lines(4), b"[%b]" % b",".join(chat_lines(4).splitlines())):
+        with pytest.raises(openai.BadRequestError, match="more than 3 lines"):
+            server.create(content)
 
 
 def test_no_id_reaches_a_file_or_a_key_that_is_not_the_apis(server, tmp_path):
