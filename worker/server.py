@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
+from batchmill.jobs import logs
 from batchmill.worker.engine.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, Machine
@@ -133,7 +134,13 @@ class EngineServer:
         if len(pending.completions) == len(pending.parts):
             del self._pending[key]
             completions = [pending.completions[part] for part in pending.parts]
-            self._answers[key] = Answer(key, self._frontend.render(pending.prepared, completions))
+            try:
+                answer = Answer(key, self._frontend.render(pending.prepared, completions))
+            except Exception as error:  # a bug that one answer provokes must cost only that one
+                logs.fault("request_fault", "An answer could not be written.")
+                message = f"The worker could not write this answer ({type(error).__name__})."
+                answer = Answer(key, RequestFailed("engine_crashed", message))
+            self._answers[key] = answer
 
 
 def _confirm_files(model: PinnedModel) -> None:

@@ -82,6 +82,22 @@ def test_a_fatal_request_fails_alone(serve, tmp_path, fault, code):
     assert choices([first, *rest]) == choices(quiet)
 
 
+def test_an_answer_that_cannot_be_written_fails_alone(serve, tmp_path, monkeypatch):
+    server = serve(tiny_model(tmp_path))
+    render = server._frontend.render
+
+    def faulty(prepared, completions):
+        if prepared.request.seed == 1:
+            raise IndexError
+        return render(prepared, completions)
+
+    quiet = ask(server, INNOCENT[0], INNOCENT[2])
+    monkeypatch.setattr(server._frontend, "render", faulty)
+    first, failure, last = ask(server, *INNOCENT)
+    assert failure.code == "engine_crashed" and "IndexError" in failure.message
+    assert choices([first, last]) == choices(quiet)
+
+
 def choices(answers):
     return [answer["choices"] for answer in answers]
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any, NamedTuple
 
+import orjson
+
 from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError
 from batchmill.jobs.records import Line, Problem, request_id
@@ -238,7 +240,11 @@ class Runner:
             **answer,
         }
         holding.health.is_proven = True
-        holding.succeed(line, body, origin, is_json)
+        try:
+            holding.succeed(line, body, origin, is_json)
+        except orjson.JSONEncodeError:
+            logs.fault("request_fault", "An answer could not be recorded.", **holding.ids)
+            holding.fail(line, Problem("engine_crashed", "The answer cannot be written as JSON."))
 
     def _fail(self, flight: _Flight, problem: Problem) -> None:
         health = flight.holding.health

@@ -4,7 +4,7 @@
 
 An answer is a hash of the request, its seed, the date and the model's revision. A model's name
 may start with a behaviour: `missing`, `broken`, `nan`, `deadly`. So may a prompt: `!fail CODE`,
-`!kill`, `!bug`, `!long`, `!gate NAME` (answered once the file NAME exists in ECHO_HUB).
+`!kill`, `!bug`, `!garbled`, `!long`, `!gate NAME` (answered once ECHO_HUB has the file NAME).
 
 ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
 ECHO_RATE     answers a second (default: no limit)
@@ -104,6 +104,8 @@ class EchoServer:
             return RequestFailed(code, "The test engine was asked to fail.")
         facts = f"{prompt} {seed} {today} {self._model.name}".encode()
         text = f"{self._model.revision} {hashlib.sha256(facts).hexdigest()[:16]}"
+        if prompt.startswith("!garbled"):
+            text += "\ud800"
         reply = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
         reason = "length" if prompt.startswith("!long") else "stop"
         words = prompt.count(" ") + 1
