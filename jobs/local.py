@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +13,8 @@ from batchmill.jobs import catalog
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.downloads import download_final
-from batchmill.jobs.errors import BatchmillError, JobNotFound
-from batchmill.jobs.inputs import InputFile
+from batchmill.jobs.errors import BatchmillError, JobNotFound, UsageError
+from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.intake import stage
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job
 from batchmill.jobs.launch import LocalRunner
@@ -28,6 +29,20 @@ from batchmill.jobs.store import Store, open_store
 _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
 _MAX_FRUITLESS_RESTARTS = 15
+
+
+def check_apart(input: str, out: Path) -> None:
+    """Refuse an input that the results would replace, or would be part of the next time."""
+    source = Path(os.path.realpath(os.path.expanduser(input)))  # noqa: PTH111 (as in sources.py)
+    folder = out.resolve()
+    is_within = input not in ("", "-") and folder.is_relative_to(source)
+    if is_within and all(map(is_input_name, folder.relative_to(source).parts)):
+        raise UsageError(f"--out must lie outside {input}, whose files are all read as input.")
+    for name in (OUTPUT, ERRORS, MANIFEST):
+        with suppress(OSError):
+            status = os.fstat(sys.stdin.fileno()) if input == "-" else source.stat()
+            if os.path.samestat(status, (out / name).stat()):
+                raise UsageError(f"The results would replace {out / name}: choose another --out.")
 
 
 def run_job(

@@ -34,7 +34,7 @@ def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
         return [InputFile("stdin", lambda: sys.stdin.buffer)]
     if address.startswith("s3://"):
         return _s3_files(address)
-    path = Path(address).expanduser()
+    path = Path(os.path.expanduser(address))  # noqa: PTH111 (Path.expanduser can raise)
     if not address or not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
         raise InputRefused(f"The input {address!r} does not exist.")
     if not path.is_dir():

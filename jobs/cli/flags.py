@@ -33,11 +33,17 @@ def _switch(name: str, help: str) -> Any:
     return typer.Option(f"--{name}/--no-{name}", help=f"{help} {more}", show_default=False)
 
 
+def _local_folder(path: Path) -> Path:
+    if path.parts[:1] == ("s3:",):
+        raise UsageError("--out takes a folder on this machine. For results in S3, use `submit`.")
+    return path
+
+
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help="A file, a folder, - for stdin, or s3://….")
 ]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
-Out = Annotated[Path, _option("DIR", "The folder for the result files.")]
+Out = Annotated[Path, _option("DIR", "The folder for the result files.", callback=_local_folder)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Model = Annotated[

@@ -1,11 +1,12 @@
 """Jobs in words for a terminal: progress, summaries and lists."""
 
+import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 import typer
 
@@ -25,14 +26,20 @@ def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoRet
             manifest = client.wait(job_id, timeout=timeout, on_progress=show)
     except TimeoutError as error:
         raise BatchmillError(str(error)) from None
-    conclude(manifest, f"Fetch the files with: batchmill results {job_id} --out DIR")
+    whereabouts = f"Fetch the files with: batchmill results {job_id} --out DIR"
+    conclude(manifest, whereabouts, lambda: client.open(job_id, "errors.jsonl"))
 
 
-def conclude(manifest: Manifest, whereabouts: str) -> NoReturn:
+def conclude(manifest: Manifest, whereabouts: str, open_errors: Callable[[], BinaryIO]) -> NoReturn:
     """Sum a finished job up, and exit with the status that it earned."""
     if manifest.status == "failed":
         raise BatchmillError(plain(" ".join(it.message for it in manifest.halted_models)))
-    print(summary(manifest), whereabouts, sep="\n", file=sys.stderr)
+    print(summary(manifest), file=sys.stderr)
+    if not (manifest.request_counts.completed or manifest.halted_models):
+        with suppress(BatchmillError), open_errors() as errors:
+            first = json.loads(errors.readline())
+            print(plain(f"Line {first['line']}: {first['error']['message']}"), file=sys.stderr)
+    print(whereabouts, file=sys.stderr)
     raise typer.Exit(3 if manifest.request_counts.failed else 0)
 
 

@@ -44,9 +44,11 @@ def run(
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
             from batchmill.jobs.cli import report
-            from batchmill.jobs.local import run_job
+            from batchmill.jobs.job import ERRORS
+            from batchmill.jobs.local import check_apart, run_job
             from batchmill.jobs.sources import input_files
 
+            check_apart(input, out)
             options = flags.job_options(
                 flags.input_options(model, set, template, id_column),
                 metadata,
@@ -63,7 +65,7 @@ def run(
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the job.", file=sys.stderr)
         raise typer.Exit(130) from None
-    report.conclude(manifest, f"The results are in {out}.")
+    report.conclude(manifest, f"The results are in {out}.", lambda: (out / ERRORS).open("rb"))
 
 
 def submit(

@@ -98,6 +98,34 @@ def test_run_outlives_requests_that_kill_its_runner_or_meet_a_bug():
     assert codes(folder_records("out")) == {2: "engine_crashed", 3: "engine_crashed"}
 
 
+def test_an_answer_that_json_cannot_hold_fails_alone():
+    write_jsonl("input.jsonl", prompts(3, special={2: "!garbled"}))
+    assert run().returncode == 3
+    assert codes(folder_records("out")) == {2: "engine_crashed"}
+
+
+@pytest.mark.parametrize("name", ["output.jsonl", "link.jsonl", "-"])
+def test_run_never_replaces_its_own_input(tmp_path, name):
+    path = tmp_path / "output.jsonl"
+    write_jsonl(path, prompts(1))
+    (tmp_path / "link.jsonl").symlink_to(path)
+    before = path.read_bytes()
+    with path.open() as stdin:
+        command = [*echo.COMMAND, "run", name, "--out", "."]
+        done = subprocess.run(command, stdin=stdin, capture_output=True, text=True)
+    assert (done.returncode, path.read_bytes()) == (2, before)
+    assert "would replace output.jsonl" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["run --out out", "submit --wait --store s"])
+def test_when_no_line_succeeds_the_first_failure_is_shown(command):
+    write_jsonl("input.jsonl", [{"prompt": "No model is named."}])
+    done = cli(*command.split(), "input.jsonl")
+    assert done.returncode == 3
+    assert done.stderr.splitlines()[-2].startswith("Line 1: ")
+    assert "--model" in done.stderr
+
+
 def test_run_says_why_it_cannot_go_on_and_resumes_when_it_can(tmp_path):
     write_jsonl("input.jsonl", prompts(100))
     (tmp_path / "down").touch()
@@ -150,6 +178,9 @@ def test_a_table_goes_in_and_out_through_a_folder_store_with_no_redis(tmp_path, 
     [
         ("run absent.jsonl --out out", 1, "'absent.jsonl' does not exist"),
         ("run input.jsonl --out input.jsonl", 1, "Cannot write to input.jsonl"),
+        ("run input.jsonl --out s3://bucket/results", 2, "a folder on this machine"),
+        ("run . --out out", 2, "--out must lie outside ."),
+        ("run ~old.jsonl --out out", 1, "'~old.jsonl' does not exist"),
         ("submit input.jsonl", 2, "BATCHMILL_STORE"),
         ("submit input.jsonl --store s --expires-in soon", 2, "30m"),
         ("submit input.jsonl --store s --quantize int3", 2, "int8"),
