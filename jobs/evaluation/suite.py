@@ -95,7 +95,9 @@ class Suite(Section):
 
 class SuiteError(UsageError):
     def __init__(self, suite: str, mistake: Mistake) -> None:
-        super().__init__(f"Suite {suite}: {mistake.key}: {mistake.message.rstrip('.')}.")
+        reason = mistake.message.rstrip(".")
+        end = "" if reason.endswith("?") else "."
+        super().__init__(f"Suite {suite}: {mistake.key}: {reason}{end}")
 
 
 def load_suite(address: str) -> Suite:
@@ -177,8 +179,8 @@ def _explain(errors: list[ErrorDetails]) -> Mistake:
     match error["type"]:
         case "extra_forbidden":
             known = [field.alias or name for name, field in section.model_fields.items()]
-            hint = suggestion(steps[-1], known).rstrip("?") or f" It takes: {', '.join(known)}"
-            return Mistake(key, f"there is no such key.{hint.replace('Did you mean', 'Try')}")
+            hint = suggestion(steps[-1], known) or f" It takes: {', '.join(known)}"
+            return Mistake(key, f"there is no such key.{hint}")
         case "missing":
             return Mistake(key, "it is required")
         case "union_tag_not_found" | "union_tag_invalid":

@@ -20,7 +20,7 @@ def plan_of(folder, text=DOUBLING, rows=None):
 @pytest.mark.parametrize(
     ("text", "key", "hint"),
     [
-        (DOUBLING.replace("prompt", "promt"), "tasks.double.promt", "'prompt'"),
+        (DOUBLING.replace("prompt", "promt"), "tasks.double.promt", "Did you mean 'prompt'?"),
         (DOUBLING.replace('"number"', '"bleu"'), "tasks.double.scorer", "exact_match"),
         (DOUBLING.replace('scorer = "number"', ""), "tasks.double.scorer", "perplexity"),
         (DOUBLING.replace("data.jsonl", "gone.jsonl"), "tasks.double.data", "does not exist"),
@@ -63,6 +63,7 @@ def test_a_mistake_is_reported_with_its_key(tmp_path, text, key, hint):
         plan_of(tmp_path, text)
     assert f": {key}: " in str(refusal.value)
     assert hint in str(refusal.value)
+    assert "?." not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
