@@ -21,6 +21,7 @@ from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.ledger import Ledger
 from batchmill.jobs.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.options import JobOptions
+from batchmill.jobs.paths import expand
 from batchmill.jobs.records import LOAD_FAILURES, RETRYABLE
 from batchmill.jobs.retry import stage_retry
 from batchmill.jobs.settings import Settings
@@ -33,7 +34,7 @@ _MAX_FRUITLESS_RESTARTS = 15
 
 def check_apart(input: str, out: Path) -> None:
     """Refuse an input that the results would replace, or would be part of the next time."""
-    source = Path(os.path.realpath(os.path.expanduser(input)))  # noqa: PTH111 (as in sources.py)
+    source = Path(os.path.realpath(expand(input)))
     folder = out.resolve()
     is_within = input not in ("", "-") and folder.is_relative_to(source)
     if is_within and all(map(is_input_name, folder.relative_to(source).parts)):

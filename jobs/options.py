@@ -3,7 +3,6 @@
 import datetime
 import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -17,6 +16,7 @@ from pydantic import (
 )
 
 from batchmill.jobs.errors import UsageError, first_complaint
+from batchmill.jobs.paths import expand
 
 DEFAULT_QUEUE = "default"
 _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -75,9 +75,9 @@ class ModelChoice(BaseModel):
     def located(self) -> str:
         """The name, made absolute if it is a folder here: workers run in other directories."""
         try:
-            folder = Path(self.model).expanduser()
+            folder = expand(self.model)
             return os.path.normpath(folder.absolute()) if folder.is_dir() else self.model
-        except (OSError, RuntimeError):
+        except OSError:
             return self.model
 
 

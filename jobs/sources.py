@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import InputFile, is_input_name
+from batchmill.jobs.paths import expand
 from batchmill.jobs.store import Store, open_store
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
         return [InputFile("stdin", lambda: sys.stdin.buffer)]
     if address.startswith("s3://"):
         return _s3_files(address)
-    path = Path(os.path.expanduser(address))  # noqa: PTH111 (Path.expanduser can raise)
+    path = expand(address)
     if not address or not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
         raise InputRefused(f"The input {address!r} does not exist.")
     if not path.is_dir():

@@ -65,7 +65,6 @@ class EngineServer:
         frontend = Frontend(folder, read_config(folder))
         if not self._unused:
             self.close()
-            self._supervisor.wait_closed()
             self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
         self._unused = False
         try:

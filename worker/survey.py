@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextlib import closing
 from datetime import date
 from functools import lru_cache
-from pathlib import Path
 
+from batchmill.jobs.paths import expand
 from batchmill.jobs.requests import BadLine, GoodLine, parse_request
 from batchmill.jobs.validation import ModelTotals, Report, unpack
 from batchmill.worker import sources
@@ -25,7 +25,7 @@ _ID_BYTES = array("I").itemsize
 @lru_cache(maxsize=16)
 def _frontend(name: str) -> Frontend | ModelError:
     try:
-        folder = Path(os.path.expanduser(name))  # noqa: PTH111  (never raises for an odd name)
+        folder = expand(name)
         if not os.path.isfile(folder / "config.json"):  # noqa: PTH113
             folder = sources.fetch(name, sources.pin(name), weights=False)
         return Frontend(folder, read_config(folder))

@@ -1,6 +1,7 @@
 """The `batchmill` command. Its modules import what is slow inside their commands."""
 
 import io
+import gc
 import os
 import sys
 
@@ -68,6 +69,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -77,3 +79,5 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except BrokenPipeError:
         os._exit(1)
+    finally:
+        gc.freeze()  # so that the interpreter does not search them all on its way out

@@ -13,19 +13,19 @@ import typer
 
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError, UsageError
+from batchmill.jobs.paths import LOCAL_STORE
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
     from batchmill.jobs.evaluation.runs import Run
 
-DEFAULT_STORE = "batchmill-store"
 PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
 _EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
 _HARNESS = (sys.executable, "-P", "-m", "batchmill.worker.harness")
 
 Store = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help=f"Or BATCHMILL_STORE. Default: ./{DEFAULT_STORE}."),
+    typer.Option(metavar="ADDRESS", help=f"Or BATCHMILL_STORE. Default: ./{LOCAL_STORE}."),
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Also copy the report there.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait until the queued run has ended.")]
@@ -155,7 +155,7 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def _connect(store: str | None) -> "Client":
-    return flags.connect(store or os.environ.get("BATCHMILL_STORE") or DEFAULT_STORE)
+    return flags.connect(store or os.environ.get("BATCHMILL_STORE") or LOCAL_STORE)
 
 
 def _finished(client: "Client", run_id: str) -> "Run":

@@ -9,8 +9,7 @@ import typer
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.launch import worker_command
-
-LOCAL_STORE = "batchmill-store"
+from batchmill.jobs.paths import LOCAL_STORE
 
 
 def serve(

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import orjson
 from pydantic import ValidationError
 
+from batchmill.jobs.paths import expand
 from batchmill.jobs.requests.errors import InvalidRequest, explain, printable, shown, suggestion
 from batchmill.jobs.requests.formats import FormatFields
 from batchmill.jobs.requests.schema import CHAT_URL, COMPLETIONS_URL, ENDPOINTS
@@ -63,7 +63,7 @@ def read_argument(text: str) -> str:
     if not text.startswith("@"):
         return text
     try:
-        data = Path(text[1:]).expanduser().read_bytes()
+        data = expand(text[1:]).read_bytes()
         content = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise InvalidRequest(f"Cannot read {text[1:]}: {error.strerror}.") from None

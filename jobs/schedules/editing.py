@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from pathlib import Path
 
 from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.errors import BatchmillError, InputRefused, StoreError, UsageError
@@ -12,6 +11,7 @@ from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import MAX_NAME, load_suite
 from batchmill.jobs.inputs import InputError, InputOptions, read_lines
 from batchmill.jobs.options import JobOptions, check_name
+from batchmill.jobs.paths import expand
 from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Schedule
@@ -31,7 +31,7 @@ def draft(name: str, line: str, timezone: str, source: str, skip_if_running: boo
         cron=" ".join(line.split()),
         timezone=timezone,
         kind="suite" if source.lower().endswith(".toml") else "input",
-        source=source if is_remote else str(Path(source).expanduser().absolute()),
+        source=source if is_remote else str(expand(source).absolute()),
         skip_if_running=skip_if_running,
         next_at=cron.next_due(line, timezone, time.time()),
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from batchmill.jobs.errors import StoreError, StoreUnavailable
+from batchmill.jobs.paths import expand
 from batchmill.jobs.store.base import Entry, Store, Upload, Versioned
 
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
@@ -30,7 +31,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 class FolderStore(Store):
     def __init__(self, address: str) -> None:
-        self._root = Path(address).expanduser().absolute()
+        self._root = expand(address).absolute()
         self.address = str(self._root)
 
     def get(self, key: str) -> Versioned | None:

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-MAX_TOP_LOGPROBS = 20
-
 
 @dataclass(frozen=True, slots=True)
 class Mirostat:

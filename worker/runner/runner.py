@@ -85,7 +85,7 @@ class Runner:
                 time.sleep(0.2)
             deadline = time.monotonic() + _EXIT_SECONDS
             self.hand_back_all()  # the main thread may be stuck in a call
-            time.sleep(deadline - time.monotonic())
+            time.sleep(max(deadline - time.monotonic(), 0))
             os._exit(0)
 
         for number in signals:

@@ -79,9 +79,7 @@ class Supervisor:
 
     def close(self) -> None:
         self._process.kill()
-
-    def wait_closed(self) -> None:
-        self._process.wait()
+        self._process.wait()  # for its memory, and to leave no zombie where nothing reaps them
 
     def _receive(self, wait: float) -> object | None:
         began = time.monotonic()

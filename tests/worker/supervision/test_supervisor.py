@@ -29,7 +29,6 @@ def supervise(tmp_path):
     yield supervise
     for supervisor in supervisors:
         supervisor.close()
-        supervisor.wait_closed()
 
 
 def failures_among(supervisor, count):

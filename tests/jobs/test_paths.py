@@ -1,0 +1,18 @@
+import pytest
+
+from batchmill.jobs.paths import expand
+from batchmill.jobs.requests.defaults import read_argument
+from batchmill.jobs.store import open_store
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert expand("~/jobs") == tmp_path / "jobs"
+
+
+@pytest.mark.parametrize("name", ["~old.txt", "~$draft"])
+def test_a_name_that_only_starts_with_a_tilde_is_that_name(monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text("Be brief.")
+    assert read_argument(f"@{name}") == "Be brief."
+    assert open_store(name).address == str(tmp_path / name)
