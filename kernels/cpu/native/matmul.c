@@ -9,6 +9,7 @@
 #include "tile.h"
 
 #define BAND_TILES 32
+#define FEW_TILES 8 /* too few to repay a pass of their own, for widening or for fetching */
 
 /* Rows that one expert multiplies. They fill tiles from `first_tile` on. */
 typedef struct {
@@ -78,20 +79,19 @@ INLINE void finish_tile(const Plan *plan, const Outlet *outlet, int tile, int ro
     else finish_rows(false, outlet->width, plan, outlet, tile, rows, totals);
 }
 
-static void open_piece(const Matrix *m, ptrdiff_t panel, int first, int end, word *room,
+static void open_piece(const Matrix *m, ptrdiff_t panel, int first, int end, int tiles, word *room,
                        Piece *piece) {
-    piece->weights = open_panel(m, panel, first, end, room);
-    piece->lines = (end - first) / inputs_per_word(m->arithmetic);
+    piece->holds_bfloats =
+        m->storage == BFLOAT16 && m->arithmetic == FLOAT_PRODUCTS && tiles <= FEW_TILES;
+    piece->weights =
+        piece->holds_bfloats ? codes_at(m, panel, first) : open_panel(m, panel, first, end, room);
+    piece->lines = (end - first) / inputs_per_word(m->arithmetic) >> piece->holds_bfloats;
     if (m->arithmetic != BYTE_PRODUCTS || scales_last(m)) return;
     const float *scales = m->scales + (panel * m->groups + first / m->group_size) * PANEL;
     for (int span = 0, used = first % m->group_size; first < end; first += m->span) {
         piece->scales[span++] = scales;
         if ((used += m->span) == m->group_size) scales += PANEL, used = 0;
     }
-}
-
-INLINE void fetch(const void *from, ptrdiff_t bytes) {
-    for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((char *)from + i, 0, 2);
 }
 
 static void multiply_band(const Plan *plan, const Band *band, int panel) {
@@ -101,6 +101,8 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
     ptrdiff_t place = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
     int tiles = CEIL_DIV(band->rows, TILE_ROWS), bits = bits_of(m->storage);
     int piece_inputs = PIECE_LINES * inputs_per_word(m->arithmetic);
+    int step_inputs =
+        m->arithmetic == BYTE_PRODUCTS ? m->span : FLOAT_STEP * inputs_per_word(m->arithmetic);
     Outlet outlet = open_outlet(plan->product, band->expert, panel);
     fetch(m->scales + (place + 1) * groups, sizeof(float) * groups);
     fetch(m->zeros + (place + 1) * groups, groups);
@@ -109,23 +111,25 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
         end = MIN(first + piece_inputs, m->padded_inputs);
         bool last = end == m->padded_inputs;
         Piece piece;
-        open_piece(m, place, first, end, room, &piece);
+        open_piece(m, place, first, end, tiles, room, &piece);
         piece.activations = plan->packed + band->first_tile * plan->tile_words +
                             activation_words(m, first) * TILE_ROWS;
 
         /* Each tile fetches its share of the next piece, so that none has to wait for memory. */
-        const word *next = m->codes + place * panel_words(m) + end / BUNDLE * bits * PANEL;
+        piece.ahead = (const char *)codes_at(m, place, end);
         int next_lines = MIN(piece_inputs, m->padded_inputs - (last ? 0 : end)) / BUNDLE * bits;
-        int share = CEIL_DIV(next_lines, tiles) * PANEL;
+        int share = CEIL_DIV(next_lines, tiles) * PANEL * sizeof(word);
+        piece.ahead_stride = tiles <= FEW_TILES ? share / ((end - first) / step_inputs) : 0;
 
-        for (int t = 0; t < tiles; t++, piece.activations += plan->tile_words, next += share) {
+        for (int t = 0; t < tiles; t++, piece.activations += plan->tile_words) {
             int tile = band->first_tile + t, rows = MIN(band->rows - t * TILE_ROWS, TILE_ROWS);
-            fetch(next, sizeof(word) * share);
+            if (!piece.ahead_stride) fetch(piece.ahead, share);
             for (int r = 0; last && r < rows; r++)
                 fetch(outlet.y + plan->pairs[tile * TILE_ROWS + r] * outlet.stride,
                       sizeof(float) * PANEL);
             if (!first) FOR_EACH_TOTAL(TILE_ROWS) totals[t][r][v] = (words){0};
             add_piece(m, rows, &piece, totals[t]);
+            piece.ahead += share;
             if (last) finish_tile(plan, &outlet, tile, rows, totals[t]);
         }
     }

@@ -67,6 +67,11 @@ INLINE ptrdiff_t panel_words(const Matrix *matrix) {
     return (ptrdiff_t)matrix->padded_inputs * bits_of(matrix->storage) / 32 * PANEL;
 }
 
+/* Where a panel (counted over all experts) has input `first`, the start of a bundle. */
+INLINE const word *codes_at(const Matrix *m, ptrdiff_t panel, int first) {
+    return m->codes + panel * panel_words(m) + first / BUNDLE * bits_of(m->storage) * PANEL;
+}
+
 /* Completes a matrix whose first three lines of fields are set. Where the `arithmetic` asked for
  * is not to be had, it takes FLOAT_PRODUCTS. Returns false if there is no memory. */
 bool reserve_matrix(Matrix *matrix);

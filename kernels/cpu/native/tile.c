@@ -12,24 +12,42 @@ INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activati
     return dot_floats(sum, weights, activations);
 }
 
-INLINE void add_line(int rows, Arithmetic arithmetic, Totals sums, const word *weights,
+typedef enum { WHOLE_WORDS, LOW_BFLOATS, HIGH_BFLOATS } Part;
+
+INLINE void add_line(int rows, Arithmetic arithmetic, Part part, Totals sums, const word *weights,
                      const word *activations) {
     words line[PANEL_VECTORS];
-    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) line[v] = load_words(weights + v * LANES);
+    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+        line[v] = load_words(weights + v * LANES);
+        if (part == LOW_BFLOATS) line[v] <<= 16;
+        if (part == HIGH_BFLOATS) line[v] &= 0xffff0000;
+    }
     FOR_EACH_TOTAL(rows)
         sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
 }
 
-INLINE void float_tile(int rows, Arithmetic arithmetic, const Piece *piece, Totals totals) {
+INLINE void add_two_words(int rows, Arithmetic arithmetic, bool widens, Totals sums,
+                          const word *weights, const word *activations) {
+    add_line(rows, arithmetic, widens ? LOW_BFLOATS : WHOLE_WORDS, sums, weights, activations);
+    add_line(rows, arithmetic, widens ? HIGH_BFLOATS : WHOLE_WORDS, sums,
+             widens ? weights : weights + PANEL, activations + TILE_ROWS);
+}
+
+INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, const Piece *piece,
+                       Totals totals) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
+    const char *ahead = piece->ahead;
+    const int stride = piece->ahead_stride;
     Totals sums;
     FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
     do {
-        add_line(rows, arithmetic, sums, weights, activations);
-        add_line(rows, arithmetic, sums, weights + PANEL, activations + TILE_ROWS);
-        activations += 2 * TILE_ROWS;
-    } while ((weights += 2 * PANEL) < end);
+        fetch(ahead, stride);
+        add_two_words(rows, arithmetic, widens, sums, weights, activations);
+        add_two_words(rows, arithmetic, widens, sums, weights + (2 >> widens) * PANEL,
+                      activations + 2 * TILE_ROWS);
+        ahead += stride, activations += FLOAT_STEP * TILE_ROWS;
+    } while ((weights += (FLOAT_STEP >> widens) * PANEL) < end);
     FOR_EACH_TOTAL(rows) totals[r][v] = sums[r][v];
 }
 
@@ -48,13 +66,16 @@ INLINE words add_span(bool grouped, words total, words sums, words factor, float
 INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Totals totals) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
+    const char *ahead = piece->ahead;
+    const int stride = piece->ahead_stride;
     for (const float *const *span_scales = piece->scales; weights < end; span_scales++) {
+        fetch(ahead, stride), ahead += stride;
         const word *starts = activations, *factors = activations + TILE_ROWS;
         activations += SPAN_HEADER_WORDS * TILE_ROWS;
         Totals sums;
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
         UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL, activations += TILE_ROWS)
-            add_line(rows, BYTE_PRODUCTS, sums, weights, activations);
+            add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights, activations);
 
         __asm__("" ::: "memory"); /* the totals have no registers; a second copy would not help */
         floats scales[PANEL_VECTORS] = {0};
@@ -80,8 +101,10 @@ __attribute__((noinline)) void add_piece(const Matrix *m, int rows, const Piece 
     if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
         WITH_CONSTANT_ROWS(any_byte_tile, rows, m, piece, totals)
     } else if (LANES == 16 && m->arithmetic == BFLOAT_PRODUCTS) {
-        WITH_CONSTANT_ROWS(float_tile, rows, BFLOAT_PRODUCTS, piece, totals)
+        WITH_CONSTANT_ROWS(float_tile, rows, BFLOAT_PRODUCTS, false, piece, totals)
+    } else if (piece->holds_bfloats) {
+        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, true, piece, totals)
     } else {
-        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, piece, totals)
+        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, false, piece, totals)
     }
 }

@@ -72,7 +72,7 @@ INLINE void widen_to_bytes(int shift, const Matrix *m, ptrdiff_t panel, int firs
 
 const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
     int bits = bits_of(m->storage);
-    const word *codes = m->codes + panel * panel_words(m) + first / BUNDLE * bits * PANEL;
+    const word *codes = codes_at(m, panel, first);
     if (bits * inputs_per_word(m->arithmetic) == 32) return codes;
     if (m->arithmetic == BYTE_PRODUCTS) {
         if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
