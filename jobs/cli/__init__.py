@@ -1,7 +1,7 @@
 """The `batchmill` command. Its modules import what is slow inside their commands."""
 
-import io
 import gc
+import io
 import os
 import sys
 
