@@ -4,11 +4,12 @@ import fcntl
 import json
 import os
 import select
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +39,41 @@ def worker_command(
     return [*FLEET_WORKER, json.dumps(order)]
 
 
+class _RunnerProcess:
+    """It does its imports, and then waits for an order on its standard input, a socket."""
+
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(LOCAL_RUNNER, stdin=theirs.fileno(), stdout=2)
+
+    def send(self, line: str) -> None:
+        with suppress(ConnectionError):
+            self.channel.sendall(f"{line}\n".encode())
+
+    def reap(self) -> None:
+        """If it is at work, it checkpoints first."""
+        self.channel.close()
+        self.process.wait()
+
+
+_started_early: list[_RunnerProcess] = []
+
+
+@contextmanager
+def head_start(is_wanted: bool) -> Iterator[None]:
+    """Start the next LocalRunner's process now, so that its imports go on beside ours."""
+    if is_wanted:
+        _started_early.append(_RunnerProcess())
+    try:
+        yield
+    finally:
+        while _started_early:
+            unused = _started_early.pop()
+            unused.process.kill()
+            unused.reap()
+
+
 class LocalRunner:
     """A runner on a private folder store within `out`. Its engine starts at once."""
 
@@ -46,50 +82,39 @@ class LocalRunner:
         self.machine = machine
         self.store = out.absolute() / STATE_FOLDER
         self._lock = self._take_lock()
-        self._process = self._spawn()
+        self._child = self._spawn()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reap()
+        self._child.reap()
         os.close(self._lock)
 
     def restart(self) -> None:
-        self._reap()
-        self._process = self._spawn()
+        self._child.reap()
+        self._child = self._spawn()
 
     def begin(self, queue: str) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(f"{queue}\n".encode())
-            self._process.stdin.flush()
+        self._child.send(queue)
 
     def wait(self, timeout: float) -> int | None:
-        """Its exit status, if it ends in time. Unlike Popen.wait, this does not poll."""
-        assert self._process.stdout
-        if select.select([self._process.stdout], [], [], timeout)[0]:
-            if not (noise := os.read(self._process.stdout.fileno(), 1 << 16)):
-                return self._process.wait()
-            sys.stderr.write(noise.decode(errors="replace"))
-        return self._process.poll()
+        """0 once it has no more to write, or its exit status if it dies. None until then."""
+        if not select.select([self._child.channel], [], [], timeout)[0]:
+            return None
+        with suppress(ConnectionError):
+            if self._child.channel.recv(1):
+                return 0
+        return self._child.process.wait()
 
-    def _spawn(self) -> "subprocess.Popen[bytes]":
-        order = json.dumps({"machine": self.machine, "store": str(self.store)})
-        return subprocess.Popen(
-            [*LOCAL_RUNNER, order],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,  # carries nothing: it closes when the runner ends
-            pass_fds=[self._lock],
-        )
-
-    def _reap(self) -> None:
-        """If the runner is at work, it checkpoints first."""
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.close()
-        self._process.wait()
-        self._process.stdout.close()
+    def _spawn(self) -> _RunnerProcess:
+        child = _started_early.pop() if _started_early else _RunnerProcess()
+        settings = {name: it for name, it in os.environ.items() if name.startswith("BATCHMILL_")}
+        with suppress(ConnectionError):  # it shares the lock, as it may outlive us
+            socket.send_fds(child.channel, [b"."], [self._lock])
+        order = {"machine": self.machine, "store": str(self.store), "settings": settings}
+        child.send(json.dumps(order))
+        return child
 
     def _take_lock(self) -> int:
         try:

@@ -88,8 +88,6 @@ def _finish(
         if fruitless > _MAX_FRUITLESS_RESTARTS:
             break
         runner.restart()
-    if manifest := final_manifest(store, job.id):
-        return manifest
     survey = ledger.survey()
     if manifest := assemble(store, survey, lease_seconds, force=True):
         return manifest

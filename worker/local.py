@@ -1,15 +1,19 @@
 """The process behind `batchmill run`: a runner on a folder store, with no services.
 
-It starts its engine at once, and its work when the parent writes a line to say that the job is
-stored. It stops, with a checkpoint, on a signal or when the parent goes away.
+Its standard input is a socket. The parent sends the folder's lock and an order, on which the engine
+starts, and then a line to say that the job is stored. One byte in reply says that the work is done:
+the parent assembles the files while the engine ends. On a signal, or when the parent goes away, it
+stops with a checkpoint.
 """
 
+import gc
 import json
 import os
 import signal
-import sys
+import socket
 import threading
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from batchmill.worker.engine.settings import Machine
@@ -27,50 +31,46 @@ def engine_server(machine: Machine) -> "ModelServer":
 
 
 def main(make_server: Callable[[Machine], "ModelServer"] = engine_server) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and closes our input
-    order = json.loads(sys.argv[1])
-    server = make_server(Machine(**order["machine"]))
-    try:
-        _work(server, order["store"])
-    finally:
-        server.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and closes the socket
+    gc.set_threshold(50_000)  # imports and answers make many objects and no garbage
+    with suppress(ConnectionError):
+        _obey(socket.socket(fileno=0), make_server)
     os._exit(0)  # nothing is left to flush, and tearing down the interpreter takes a while
 
 
-def _work(server: "ModelServer", folder: str) -> None:
+def _obey(parent: socket.socket, make_server: Callable[[Machine], "ModelServer"]) -> None:
     from batchmill.jobs import logs
-    from batchmill.jobs.assembly import assemble
     from batchmill.jobs.settings import Settings
     from batchmill.jobs.store import open_store
     from batchmill.worker.runner.runner import Runner
     from batchmill.worker.runner.shift import Shift
 
     logs.use_sentences()
-    queue = sys.stdin.readline().strip()
-    if not queue:
+    socket.recv_fds(parent, 1, 1)  # the lock, which is held until this process ends
+    lines = parent.makefile()
+    order = json.loads(lines.readline() or "null")
+    if order is None:
         return
-    store, settings = open_store(folder), Settings.load()
-    period = min(settings.checkpoint_seconds, _CHECKPOINT_SECONDS)
-    settings = settings.model_copy(update={"checkpoint_seconds": period})
-    shift = Shift(
-        "run",
-        store,
-        settings,
-        queue,
-        conclude=lambda survey: assemble(
-            store, survey, settings.lease_seconds, give_up=lambda: shift.stopping
-        ),
-        alone=True,
-    )
+    os.environ.update(order["settings"])
+    with closing(make_server(Machine(**order["machine"]))) as server:
+        queue = lines.readline().strip()
+        if not queue:
+            return
+        settings = Settings.load()
+        period = min(settings.checkpoint_seconds, _CHECKPOINT_SECONDS)
+        settings = settings.model_copy(update={"checkpoint_seconds": period})
+        shift = Shift("run", open_store(order["store"]), settings, queue, alone=True)
 
-    def stop_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        shift.stopping = True
+        def stop_with_parent() -> None:
+            with suppress(ConnectionError):
+                parent.recv(1)
+            shift.stopping = True
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
-    runner = Runner(shift, server)
-    runner.stop_on(signal.SIGTERM)
-    runner.drain()
+        threading.Thread(target=stop_with_parent, daemon=True).start()
+        runner = Runner(shift, server)
+        runner.stop_on(signal.SIGTERM)
+        runner.drain()
+        parent.sendall(b".")
 
 
 if __name__ == "__main__":

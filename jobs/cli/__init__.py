@@ -1,83 +1,40 @@
-"""The `batchmill` command. Its modules import what is slow inside their commands."""
+"""The `batchmill` command."""
 
 import gc
 import io
 import os
 import sys
+from typing import NoReturn
 
-import typer
-
-from batchmill.jobs.cli import (
-    bench,
-    doctor,
-    evaluate,
-    fleet,
-    manage,
-    schedule,
-    serve,
-    start,
-    validate,
-)
+from batchmill.jobs import launch
 from batchmill.jobs.errors import BatchmillError, UsageError
 
-app = typer.Typer(
-    help="A serverless batch worker for language models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
-app.command()(start.run)
-app.command()(start.submit)
-app.command()(validate.validate)
-app.command()(manage.status)
-app.command("list")(manage.list_jobs)
-app.command()(manage.wait)
-app.command()(manage.results)
-app.command()(manage.cancel)
-app.command()(manage.retry)
-app.command()(manage.delete)
-app.command()(fleet.worker)
-app.command()(fleet.tick)
-app.command()(doctor.doctor)
-app.command()(bench.bench)
-app.command("eval")(evaluate.evaluate)
-app.command()(evaluate.report)
-app.command()(evaluate.compare)
-app.add_typer(schedule.app, name="schedule")
-app.command("lm-eval", context_settings=evaluate.PASS_ALL, add_help_option=False)(evaluate.harness)
-app.command()(serve.serve)
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(version("batchmill"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: bool = typer.Option(
-        False, "--version", callback=_show_version, is_eager=True, help="Print the version."
-    ),
-) -> None:
-    pass
-
-
-def main() -> None:
+def main() -> NoReturn:
     gc.set_threshold(50_000)  # imports make many objects and no garbage
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every package
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with launch.head_start(is_wanted=sys.argv[1:2] == ["run"]):
+            status = _obey()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+    except BrokenPipeError:
+        status = 1
+    os._exit(status)  # nothing is left to close, and tearing down the interpreter takes a while
+
+
+def _obey() -> int:
+    from batchmill.jobs.cli.commands import app
+
     try:
         app(prog_name="batchmill")
     except BatchmillError as error:
         print(error, file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except BrokenPipeError:
-        os._exit(1)
-    finally:
-        gc.freeze()  # so that the interpreter does not search them all on its way out
+        return 2 if isinstance(error, UsageError) else 1
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        return ending.code
+    return 0

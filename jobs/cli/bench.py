@@ -12,6 +12,7 @@ from batchmill.jobs.cli import flags
 _BENCH = (sys.executable, "-P", "-m", "batchmill.worker.bench")
 
 
+@flags.with_machine
 def bench(
     model: Annotated[
         str, typer.Option(metavar="NAME", help="A hub id[@revision], a folder or s3://….")
@@ -24,21 +25,14 @@ def bench(
     seconds: Annotated[
         int, typer.Option(min=0, metavar="N", help="Lengths double while this time allows.")
     ] = 60,
-    device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    kv_cache_mb: flags.KvCacheMb = None,
-    max_batch_tokens: flags.MaxBatchTokens = None,
-    graphs: flags.Graphs = None,
-    overlap: flags.Overlap = None,
+    *,
+    machine: flags.MachineOptions,
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure the engine's speed with a model, beside this machine's roofline."""
     from batchmill.jobs.options import JobOptions
 
     JobOptions.check(quantize=quantize, dtype=dtype)
-    flags.export_settings(graphs=graphs, overlap=overlap)
     order = {
         "model": model,
         "quantize": quantize,
@@ -46,8 +40,6 @@ def bench(
         "requests": requests,
         "seconds": seconds,
         "as_json": as_json,
-        "machine": flags.machine(
-            device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
-        ),
+        "machine": machine,
     }
     os.execv(_BENCH[0], [*_BENCH, json.dumps(order)])

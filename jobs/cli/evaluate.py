@@ -32,6 +32,7 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait until the queued run ha
 Side = Annotated[str, typer.Argument(help="A run's id or --out folder, with an optional :MODEL.")]
 
 
+@flags.with_machine
 def evaluate(
     suite: Annotated[str, typer.Argument(metavar="SUITE", help="A TOML file, local or s3://….")],
     submit: Annotated[
@@ -41,14 +42,8 @@ def evaluate(
     id: Annotated[str | None, typer.Option(metavar="NAME", help="The run's id.")] = None,
     out: Out = None,
     as_json: flags.AsJson = False,
-    device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    kv_cache_mb: flags.KvCacheMb = None,
-    graphs: flags.Graphs = None,
-    overlap: flags.Overlap = None,
-    max_batch_tokens: flags.MaxBatchTokens = None,
+    *,
+    machine: flags.MachineOptions,
     store: Store = None,
     redis: flags.Redis = None,
 ) -> None:
@@ -59,10 +54,7 @@ def evaluate(
     from batchmill.jobs.evaluation.plan import make_plan
     from batchmill.jobs.evaluation.suite import load_suite
 
-    plain = flags.machine()
-    flags.export_settings(graphs=graphs, overlap=overlap)
-    here = flags.machine(device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens)
-    if submit and here != plain:
+    if submit and machine != flags.machine():
         raise UsageError("With --submit, the machine options are the workers' to choose.")
     if (wait and not submit) or (submit and not wait and (out or as_json)):
         raise UsageError("--wait needs --submit; with --submit, --out and --json need --wait.")
@@ -78,7 +70,7 @@ def evaluate(
     client = _connect(store)
     try:
         with progress() as show:
-            run_id = run_here(client, plan, here, id, show).id
+            run_id = run_here(client, plan, machine, id, show).id
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -1,7 +1,10 @@
 """The arguments and options that several commands share."""
 
+import inspect
 import os
+from collections.abc import Callable
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +16,8 @@ if TYPE_CHECKING:
     from batchmill.jobs.client import Client
     from batchmill.jobs.inputs import InputOptions
     from batchmill.jobs.options import JobOptions
+
+MachineOptions = dict[str, Any]
 
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -101,14 +106,17 @@ def export_settings(**settings: object) -> None:
 
 
 def machine(
-    device: str = "auto",
-    backend: str = "auto",
-    threads: int | None = None,
-    tensor_parallel: int = 1,
-    kv_cache_mb: int | None = None,
-    max_batch_tokens: int | None = None,
-) -> dict[str, Any]:
+    device: Device = "auto",
+    backend: Backend = BackendName.auto,
+    threads: Threads = None,
+    tensor_parallel: TensorParallel = 1,
+    kv_cache_mb: KvCacheMb = None,
+    max_batch_tokens: MaxBatchTokens = None,
+    graphs: Graphs = None,
+    overlap: Overlap = None,
+) -> MachineOptions:
     """The machine options, as a worker's process takes them."""
+    switches = {"graphs": graphs, "overlap": overlap}
     kind, _, index = device.partition(":")
     if device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
@@ -120,7 +128,26 @@ def machine(
         "kv_cache_mb": kv_cache_mb,
         "max_batch_tokens": max_batch_tokens,
         **_engine_settings(),
+        **{name: is_on for name, is_on in switches.items() if is_on is not None},
     }
+
+
+def with_machine(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of `machine`, in place of its parameter of that name."""
+    options = inspect.signature(machine).parameters
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        command(machine=machine(**{name: given.pop(name) for name in options}), **given)
+
+    parameters = [
+        it.replace(kind=it.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for it in (options.values() if own.name == "machine" else [own])
+    ]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {it.name: it.annotation for it in parameters}
+    return call
 
 
 def _engine_settings() -> dict[str, object]:

@@ -11,6 +11,7 @@ from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.launch import worker_command
 
 
+@flags.with_machine
 def worker(
     queue: Annotated[str, typer.Option(metavar="NAME", help="The queue to serve.")] = "default",
     exit_when_idle: Annotated[
@@ -23,14 +24,8 @@ def worker(
     metrics_host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where the metrics listen.")
     ] = "127.0.0.1",
-    device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    kv_cache_mb: flags.KvCacheMb = None,
-    max_batch_tokens: flags.MaxBatchTokens = None,
-    graphs: flags.Graphs = None,
-    overlap: flags.Overlap = None,
+    *,
+    machine: flags.MachineOptions,
     store: flags.Store = None,
     redis: flags.Redis = None,
     lease_seconds: flags.LeaseSeconds = None,
@@ -44,11 +39,6 @@ def worker(
         lease_seconds=lease_seconds,
         checkpoint_seconds=checkpoint_seconds,
         models=models,
-        graphs=graphs,
-        overlap=overlap,
-    )
-    machine = flags.machine(
-        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
     )
     command = worker_command(machine, queue, exit_when_idle, metrics_host, metrics_port)
     os.execv(command[0], command)  # the same process id, so signals reach the worker itself

@@ -12,6 +12,7 @@ from batchmill.jobs.launch import worker_command
 from batchmill.jobs.paths import LOCAL_STORE
 
 
+@flags.with_machine
 def serve(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs BATCHMILL_API_KEY.")
@@ -38,14 +39,8 @@ def serve(
             min=1, metavar="MB", envvar="BATCHMILL_MAX_FILE_MB", help="The largest upload."
         ),
     ] = 4096,
-    device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    kv_cache_mb: flags.KvCacheMb = None,
-    max_batch_tokens: flags.MaxBatchTokens = None,
-    graphs: flags.Graphs = None,
-    overlap: flags.Overlap = None,
+    *,
+    machine: flags.MachineOptions,
     store: flags.Store = None,
     redis: flags.Redis = None,
     models: flags.Models = None,
@@ -59,10 +54,6 @@ def serve(
     from batchmill.jobs.server.app import create_app
 
     api_key = _api_key(host)
-    flags.export_settings(graphs=graphs, overlap=overlap)
-    machine = flags.machine(
-        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
-    )
     if machine != flags.machine() and not with_worker:
         raise UsageError("The machine options are for a worker: add --with-worker.")
     if with_worker and not store and not os.environ.get("BATCHMILL_STORE"):

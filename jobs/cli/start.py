@@ -10,6 +10,7 @@ from batchmill.jobs.cli import flags
 from batchmill.jobs.launch import LocalRunner
 
 
+@flags.with_machine
 def run(
     input: flags.Input,
     out: flags.Out,
@@ -25,21 +26,12 @@ def run(
     queue: flags.Queue = None,
     expires_in: flags.ExpiresIn = None,
     metadata: flags.Metadata = None,
-    device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
-    threads: flags.Threads = None,
-    tensor_parallel: flags.TensorParallel = 1,
-    kv_cache_mb: flags.KvCacheMb = None,
-    max_batch_tokens: flags.MaxBatchTokens = None,
-    graphs: flags.Graphs = None,
-    overlap: flags.Overlap = None,
+    *,
+    machine: flags.MachineOptions,
     checkpoint_seconds: flags.CheckpointSeconds = None,
 ) -> None:
     """Run a job on this machine, with no services. The same command again resumes it."""
-    flags.export_settings(checkpoint_seconds=checkpoint_seconds, graphs=graphs, overlap=overlap)
-    machine = flags.machine(
-        device, backend, threads, tensor_parallel, kv_cache_mb, max_batch_tokens
-    )
+    flags.export_settings(checkpoint_seconds=checkpoint_seconds)
     _interrupt_on_signals()
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile

@@ -14,7 +14,7 @@ import typer
 import yaml
 from botocore import xform_name
 
-from batchmill.jobs.cli import app
+from batchmill.jobs.cli.commands import app
 from batchmill.jobs.inbox import INBOX
 from batchmill.jobs.queue import busy_key, queue_key
 from batchmill.jobs.settings import Settings

@@ -48,8 +48,8 @@ def test_a_replaced_kernel_is_on_stderr_and_in_the_manifest(tmp_path):
 def test_flags_and_variables_reach_the_machine(monkeypatch):
     monkeypatch.setattr(os, "environ", {"BATCHMILL_GRAPHS": "1", "BATCHMILL_HANG_SECONDS": "2.5"})
     assert Machine(**flags.machine()) == Machine(graphs=True, hang_seconds=2.5)
-    flags.export_settings(graphs=False, overlap=False)
-    assert Machine(**flags.machine()) == Machine(graphs=False, overlap=False, hang_seconds=2.5)
+    switches = {"graphs": False, "overlap": False}
+    assert Machine(**flags.machine(**switches)) == Machine(**switches, hang_seconds=2.5)
 
 
 @pytest.mark.parametrize(

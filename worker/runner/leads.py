@@ -87,6 +87,13 @@ class Lead:
         self._free = {shard: survey.unfinished[shard] is None for shard in free}
         return survey
 
+    def may_be_over(self) -> bool:
+        """Cheaper to learn than whether it is."""
+        if not self.ledger.untouched():
+            return True
+        self.refresh_state(0)
+        return not all(map(self.is_running, range(len(self.job.models))))
+
     def is_stranded_without(self, models: Collection[int]) -> bool:
         """Whether nobody is at work on the job, and it has no shard for these models."""
         return not self.survey().holders() and not self._nearest(models, (), 1)

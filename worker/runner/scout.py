@@ -189,11 +189,9 @@ class Scout:
         self._nudge.set()
         try:
             siblings = [it for it in self.holdings if it.job.token == lead.job.token]
-            if all(it.is_settled for it in siblings) and not self._shift.stopping:
-                lead.refresh_state(0)
-                is_cut_short = not all(map(lead.is_running, range(len(lead.job.models))))
-                if is_cut_short or not lead.ledger.untouched():
-                    self._shift.conclude(lead.ledger.survey())
+            is_last = all(it.is_settled for it in siblings) and not self._shift.stopping
+            if is_last and self._shift.conclude and lead.may_be_over():
+                self._shift.conclude(lead.ledger.survey())
         except JobNotFound:
             pass
         except BatchmillError as error:

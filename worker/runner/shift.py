@@ -17,7 +17,7 @@ class Shift:
     store: Store
     settings: Settings
     queue: str
-    conclude: Callable[[Survey], object]  # ends a job, if it is over
+    conclude: Callable[[Survey], object] | None = None  # ends a job, if it is over
     alone: bool = False  # no other process uses the store, so any lease in it is a dead one
     stopping: bool = False  # a plain flag, so that a signal handler may set it
     _lock: threading.Lock = field(default_factory=threading.Lock)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from batchmill.jobs import catalog, records
-from batchmill.jobs.cli import app
+from batchmill.jobs.cli.commands import app
 from batchmill.jobs.evaluation import queued, runs
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import load_suite
