@@ -1,5 +1,6 @@
 """Real engine processes, with real faults."""
 
+import re
 import signal
 
 import psutil
@@ -156,6 +157,19 @@ def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):
     follower.suspend()  # it cannot even notice that the first rank has gone
     server.close()
     eventually(lambda: has_ended(follower))
+
+
+def test_a_rank_that_runs_out_of_memory_shrinks_the_step_for_all(serve, tmp_path, caplog):
+    source = tiny_model(tmp_path / "source", "mixtral")
+    folder, _ = quantize_model(source, tmp_path, *FORMATS["gptq-act-order"])  # gathers its heads
+    quiet = ask(serve(folder, tensor_parallel=2), *INNOCENT)
+    server = serve(folder, engine_command("uneven_shortage"), tensor_parallel=2, overlap=True)
+    leader = leader_of(server)
+    failure, *others = ask(server, CULPRIT, *INNOCENT)
+    assert failure.code == "out_of_memory" and choices(others) == choices(quiet)
+    sizes = [int(size) for size in re.findall(r"on a step of (\d+) tokens", caplog.text)]
+    assert max(sizes) > 40 and any(20 < size <= 40 for size in sizes)
+    assert leader_of(server).pid == leader.pid
 
 
 def test_a_fault_in_another_ranks_share_is_named(serve, tmp_path):

@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Thread
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.forward import ForwardPass
 from batchmill.worker.engine.group import Group, open_store
 from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.lockstep import StepAbandoned
 from batchmill.worker.engine.messages import Follow, Load, Loaded
 from batchmill.worker.supervision.child import EngineProcess, Exited
 
@@ -51,14 +52,13 @@ class Followers:
         for process in self._processes.values():
             process.send(layout)
         with _fatal_shortage():
-            self._group.gather(tokens)  # some may be known to the device alone
             return own(tokens, layout)
 
 
-def mirror(group: Group, own: ForwardPass, layout: Layout) -> None:
+def mirror(own: ForwardPass, layout: Layout) -> None:
     """A follower's side of `Followers.forward`."""
-    with _fatal_shortage():
-        own(group.gather(own.blank_tokens(len(layout.positions)))[0], layout)
+    with suppress(StepAbandoned), _fatal_shortage():
+        own(own.blank_tokens(len(layout.positions)), layout)
 
 
 def _end_with(index: int, process: EngineProcess) -> None:
@@ -72,11 +72,11 @@ def _end_with(index: int, process: EngineProcess) -> None:
 
 @contextmanager
 def _fatal_shortage() -> Iterator[None]:
-    """One rank cannot try a smaller step while the others wait for its part of this one."""
+    """If a shortage has left the others waiting for this rank, a smaller step cannot help."""
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) and not isinstance(error, StepAbandoned):
             log.warning("A rank ran out of memory. Lower --max-batch-tokens or --kv-cache-mb.")
             _end_as_out_of_memory()
         raise

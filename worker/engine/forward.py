@@ -24,10 +24,13 @@ class ForwardPass:
             sources, targets = to_device(np.array(layout.copies).T, np.int64, self.device)
             for cache in self.caches:
                 cache.index_copy_(0, targets, cache.index_select(0, sources))
-        if self.graphs and len(tokens) <= self.graphs.largest:
+        if self.graphs and self.replays(tokens):
             return self.graphs.replay(tokens, layout)
         wanted_rows = to_device(layout.wanted_rows, np.int32, self.device)
         return self._model.forward(tokens, layout.batch(self.device), self.caches, wanted_rows)
+
+    def replays(self, tokens: Tensor) -> bool:
+        return self.graphs is not None and len(tokens) <= self.graphs.largest
 
     def blank_tokens(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.device)

@@ -25,6 +25,8 @@ class Group:
     def __init__(self, index: int, count: int, device: torch.device) -> None:
         self.rank = Rank(index, count, self.gather)
         self.device = device
+        self.history: list[tuple[int, int]] = []  # each gather's rows and bytes, until cleared
+        self._buffer = torch.empty(0, dtype=torch.uint8)
 
     def join(self, store: TCPStore) -> None:
         """Wait for all the ranks. Nothing listens beyond this machine."""
@@ -32,7 +34,7 @@ class Group:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
         on_gpu = self.device.type == "cuda"
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=store,
             rank=self.rank.index,
             world_size=self.rank.count,
@@ -41,21 +43,41 @@ class Group:
         )
 
     def gather(self, tensor: Tensor) -> Tensor:
-        gathered = tensor.new_empty(self.rank.count, *tensor.shape)
-        # torch 2.13 renamed it.
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        try:
-            all_gather(gathered.view(-1), tensor.reshape(-1))
-        except RuntimeError:
-            time.sleep(_OBITUARY_SECONDS)  # a rank has most likely died: let its cause be reported
-            raise
-        return gathered
+        """The result lasts until the next gather."""
+        gathered = self._room_for(tensor.nbytes).view(tensor.dtype)
+        _all_gather(gathered, tensor.reshape(-1))
+        self.history.append((len(tensor), tensor.nbytes))
+        return gathered.view(self.rank.count, *tensor.shape)
+
+    def stand_in(self, size: int) -> None:
+        """Take part in a gather with this many zero bytes. It takes no memory."""
+        gathered = self._room_for(size).zero_()
+        _all_gather(gathered, gathered.view(self.rank.count, size)[self.rank.index])
 
     def least(self, number: int) -> int:
-        """The smallest of the ranks' numbers."""
+        """The smallest of the ranks' numbers. It passes between the hosts, and waits for no GPU."""
         if self.rank.count == 1:
             return number
-        return int(self.gather(torch.tensor([number], device=self.device)).min())
+        numbers = torch.empty(self.rank.count, dtype=torch.int64)
+        _all_gather(numbers, torch.tensor([number]))
+        return int(numbers.min())
+
+    def _room_for(self, size: int) -> Tensor:
+        """A GPU rehearses its largest step first, so the buffer never moves under a graph."""
+        total = self.rank.count * size
+        if len(self._buffer) < total:
+            self._buffer = self._buffer.new_empty(total, device=self.device)
+        return self._buffer[:total]
+
+
+def _all_gather(gathered: Tensor, own: Tensor) -> None:
+    # torch 2.13 renamed it.
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    try:
+        all_gather(gathered.view(torch.uint8), own.view(torch.uint8))  # as a stand-in's are
+    except RuntimeError:
+        time.sleep(_OBITUARY_SECONDS)  # a rank has most likely died: let its cause be reported
+        raise
 
 
 def open_store() -> TCPStore:

@@ -24,10 +24,10 @@ def room_for_cache(model: Model, machine: Machine, step_tokens: int) -> int:
         return host.free_memory() // machine.tensor_parallel
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    resident = torch.cuda.memory_allocated(device)
     rehearse(model, step_tokens)
     torch.cuda.synchronize(device)
-    peak = torch.cuda.max_memory_allocated(device) - resident
+    # What the step has left behind, such as the ranks' buffer, is no longer free in any case.
+    peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
     return max(0, free - int(peak * _PEAK_MARGIN) - _GPU_RESERVE)

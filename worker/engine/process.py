@@ -69,7 +69,7 @@ def follow(order: Follow, link: Link, backend_factory: BackendFactory) -> None:
     gc.freeze()
     with torch.inference_mode():
         while True:
-            mirror(group, forward, link.inbox.get())
+            mirror(forward, link.inbox.get())
 
 
 def serve(engine: Engine, link: Link) -> None:

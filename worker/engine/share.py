@@ -15,6 +15,7 @@ from batchmill.kernels.select import choose_device
 from batchmill.worker.engine.forward import ForwardPass
 from batchmill.worker.engine.graphs import Graphs
 from batchmill.worker.engine.group import Group
+from batchmill.worker.engine.lockstep import Lockstep
 from batchmill.worker.engine.memory import cache_blocks, room_for_cache
 from batchmill.worker.engine.messages import Load
 from batchmill.worker.engine.settings import Machine
@@ -53,7 +54,9 @@ class Share:
         """All the ranks call this together, and come to the same pool and the same graphs."""
         model, machine, group = self.model, self._machine, self._group
         room = group.least(room_for_cache(model, machine, self.token_budget))
-        forward = ForwardPass(model, cache_blocks(model, machine, room))
+        blocks = cache_blocks(model, machine, room)
+        is_split = group.rank.count > 1
+        forward = Lockstep(model, blocks, group) if is_split else ForwardPass(model, blocks)
         if group.least(int(self._wants_graphs())):
             graphs = Graphs(model, forward.caches, self.max_sequences)
             if group.least(int(graphs.capture())):

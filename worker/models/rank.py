@@ -19,7 +19,8 @@ from batchmill.worker.models.errors import ModelUnavailable
 class Rank:
     index: int
     count: int
-    gather: Callable[[Tensor], Tensor]  # [...] -> [count, ...]: every rank's, in rank order
+    # [...] -> [count, ...]: every rank's, in rank order. The next call may overwrite it.
+    gather: Callable[[Tensor], Tensor]
 
     def share(self, items: int, item_size: int = 1) -> range:
         """This rank's run of `items`. With fewer items than ranks, neighbours hold the same one."""

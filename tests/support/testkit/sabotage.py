@@ -93,7 +93,28 @@ def engine_command(fault):
     return [sys.executable, "-P", str(Path(__file__)), fault]
 
 
+def _uneven_shortage():
+    """Rank 1 runs short in the second layer of a large step, and rank 0 in the first of a
+    smaller one."""
+    batches = [None]
+
+    def tap(qkv, batch):
+        is_later_layer, batches[0] = batch is batches[0], batch
+        if not torch.distributed.is_initialized():  # the self-check
+            return
+        if torch.distributed.get_rank() == 0:
+            is_short = 20 < len(qkv) <= 40
+        else:
+            is_short = (is_later_layer and len(qkv) > 40) or FATAL_POSITION in batch.positions
+        if is_short:
+            FATAL_FAULTS["shortage"]()
+
+    return before_attention(tap)
+
+
 def _backend_factory(fault):
+    if fault == "uneven_shortage":
+        return _uneven_shortage()
     if fault == "masked_zero_points":
         return overriding(linear=masked_zero_points)
 
