@@ -10,12 +10,13 @@ FOLDERS = ["kernels", "worker", "jobs"]
 # No fused or regrouped arithmetic beyond what the source spells out: answers must repeat.
 FLAGS = "-std=gnu11 -O3 -g0 -fno-wrapv -ffp-contract=off -fno-math-errno -fvisibility=hidden"
 AVX512 = "-DISA_AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"
+WIDE = "-mtune=skylake-avx512 -mprefer-vector-width=512"
 ISA_FLAGS = {"portable": ""}
 if platform.machine() == "x86_64":
     ISA_FLAGS |= {
         "avx2": "-DISA_AVX2 -mavx2 -mfma -mtune=haswell",
-        "avx512": f"{AVX512} -mtune=skylake-avx512",
-        "avx512bf16": f"{AVX512} -mtune=skylake-avx512 -DISA_BF16 -mavx512bf16",
+        "avx512": f"{AVX512} {WIDE}",
+        "avx512bf16": f"{AVX512} {WIDE} -DISA_BF16 -mavx512bf16",
     }
 
 

@@ -14,7 +14,7 @@ from batchmill.kernels.weights import Encoding, Weight
 SCHEMES = ("int8", "int4")
 
 # Each run of 16 int8 codes stays within this Euclidean length, which lets AVX2 add a whole run's
-# products in 16 bits (see cpu/native/activations.c). Most rows meet it without a coarser scale.
+# products in 16 bits (see cpu/native/bytes_avx2.c). Most rows meet it without a coarser scale.
 _INT8_RUN = 16
 _INT8_RUN_LENGTH = 200.0
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchmill.kernels.interface import Norm
@@ -20,7 +19,7 @@ def norm_arguments(norm: Norm | None) -> tuple[Array | None, float]:
     return (as_array(norm.weight, torch.float32), norm.eps) if norm else (None, 0.0)
 
 
-def new(dtype: DTypeLike, *shape: int) -> tuple[Tensor, Array]:
-    """An empty tensor and its view. Quicker than asking torch for both."""
-    array = np.empty(shape, dtype)
-    return torch.from_numpy(array), array
+def new(dtype: torch.dtype, *shape: int) -> tuple[Tensor, Array]:
+    """An empty tensor and its view. Unlike NumPy's, its memory starts on a cache line."""
+    tensor = torch.empty(shape, dtype=dtype)
+    return tensor, tensor.numpy()

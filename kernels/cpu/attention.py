@@ -4,7 +4,6 @@ import mmap
 from contextlib import suppress
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +33,7 @@ class CpuAttention:
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         rows = qkv.numpy()
-        output, results = new(np.float32, len(rows), self._width)
+        output, results = new(torch.float32, len(rows), self._width)
         places = batch.positions.numpy(), batch.sequence_of_row.numpy(), batch.block_tables.numpy()
         self._attend(*self._layer, rows, *places, cache.numpy(), results)
         return output

@@ -5,7 +5,6 @@ from dataclasses import replace
 from enum import IntEnum
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +31,7 @@ class CpuLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.numpy()
-        y, results = new(np.float32, len(rows), self._width)
+        y, results = new(torch.float32, len(rows), self._width)
         self._multiply(self._matrix, rows, results, *self._norm, None, False, 1.0)
         return y
 
@@ -50,7 +49,7 @@ class CpuGroupedLinear:
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         pairs = experts.numpy().reshape(-1)
-        y, results = new(np.float32, len(pairs), self._width)
+        y, results = new(torch.float32, len(pairs), self._width)
         self._multiply(self._matrix, x.numpy(), results, None, 0.0, pairs, False, 1.0)
         return y
 

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import new, norm_arguments
@@ -15,7 +15,7 @@ class CpuNorm:
         self._norm = norm_arguments(norm)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, results = new(np.float32, *x.shape)
+        y, results = new(torch.float32, *x.shape)
         self._native.normalize(x.numpy(), results, *self._norm)
         return y
 
@@ -25,7 +25,7 @@ class CpuGate:
         self._native = native
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, results = new(np.float32, len(x), x.shape[1] // 2)
+        y, results = new(torch.float32, len(x), x.shape[1] // 2)
         self._native.gate(x.numpy(), results)
         return y
 
@@ -37,8 +37,8 @@ class CpuMixer:
         self._renormalize = renormalize
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        experts, chosen = new(np.int32, len(logits), self._slots)
-        shares, weights = new(np.float32, len(logits), self._slots)
+        experts, chosen = new(torch.int32, len(logits), self._slots)
+        shares, weights = new(torch.float32, len(logits), self._slots)
         self._native.route(logits.numpy(), chosen, weights, self._renormalize)
         return experts, shares
 

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import new
@@ -15,21 +15,21 @@ class CpuSampler:
         self._tokens = tokens
 
     def best(self, logits: Tensor) -> Tensor:
-        tokens, chosen = new(np.int32, len(logits))
+        tokens, chosen = new(torch.int32, len(logits))
         self._native.best(logits.numpy(), self._tokens, chosen)
         return tokens
 
     def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        tokens, chosen = new(np.int32, len(logits))
-        surprises, bits = new(np.float32, len(logits))
+        tokens, chosen = new(torch.int32, len(logits))
+        surprises, bits = new(torch.float32, len(logits))
         settings = (column.contiguous().numpy() for column in draws)
         self._native.draw(logits.numpy(), self._tokens, *settings, chosen, bits)
         return tokens, surprises
 
     def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
         rows, top = len(logits), min(top, self._tokens)
-        logprobs, chosen = new(np.float32, rows)
-        top_ids, ids = new(np.int32, rows, top)
-        top_logprobs, values = new(np.float32, rows, top)
+        logprobs, chosen = new(torch.float32, rows)
+        top_ids, ids = new(torch.int32, rows, top)
+        top_logprobs, values = new(torch.float32, rows, top)
         self._native.score(logits.numpy(), self._tokens, targets.numpy(), chosen, ids, values)
         return Scores(logprobs, top_ids, top_logprobs)

@@ -1,200 +1,27 @@
 #include "activations.h"
 
-#define SWEEP (8 * RUN) /* inputs whose eight steps are worked out in one vector */
-
-static size_t swept_inputs(const Matrix *matrix) { return ROUND_UP(matrix->padded_inputs, SWEEP); }
-
-size_t activation_room(const Matrix *matrix) { return 2 * swept_inputs(matrix); }
-
 #ifdef INTRINSIC
-
-/* Eight lanes on every instruction set. A bundle is four such vectors, one for each byte of its
- * words, and a run is two of them. */
-typedef __m256 eight;
-
-/* A value for each run of a sweep: of its low four lanes and of its high four, if it is split. */
-typedef struct {
-    eight low, high;
-} ByRun;
-
-INLINE eight absolute(eight x) { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x); }
-
-INLINE eight combine(bool sum, eight a, eight b) {
-    if (sum) return a + b;
-    return _mm256_max_ps(a, b);
-}
-
-/* Lane i gets the sum, or the largest, of the lanes of x[i]. */
-INLINE ByRun reduce_each(bool sum, bool split, const eight x[8]) {
-    eight twos[4], fours[2];
-    UNROLLED for (int i = 0; i < 4; i++) {
-        eight a = x[2 * i], b = x[2 * i + 1];
-        twos[i] = combine(sum, _mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-    }
-    UNROLLED for (int i = 0; i < 2; i++) {
-        eight a = twos[2 * i], b = twos[2 * i + 1];
-        fours[i] = combine(sum, _mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee));
-    }
-    eight low = _mm256_permute2f128_ps(fours[0], fours[1], 0x20);
-    eight high = _mm256_permute2f128_ps(fours[0], fours[1], 0x31);
-    if (!split) low = high = combine(sum, low, high);
-    return (ByRun){low, high};
-}
-
-/* A row's runs are rounded in steps that are multiples of its unit. */
-typedef struct {
-    float unit;
-    float length_limit; /* of a rounded run */
-} Grid;
-
-/* For each bundle of a sweep, a header word of its first span and, if it is split, its second. */
-typedef word Headers[2][4];
-
-#if ISA_AVX2
-
-/* AVX2 adds byte products fastest in 16 bits, and a run's sum fits there if two things hold:
- *
- * - Two activations that meet in one instruction add up to 128 at most, so it does not saturate.
- * - The run's length times that of the weights is under 2^15. By Cauchy-Schwarz the sum is too,
- *   and then it does not matter that it wraps around on the way.
- *
- * Each run gets the finest step that allows. Its multiple of the unit is the 16-bit factor that
- * widens its sum. A row's multiples add up to under 2^16, so its total fits in 32 bits. */
-static Grid choose_grid(const Matrix *m, const float *x, float row_length) {
-    float rounding = 2.01f; /* adds up to sqrt(RUN) / 2 to a length */
-    float limit = INT16_MAX / sqrtf(m->longest_runs[splits_runs(m)]) - rounding;
-    float runs = 2.0f * swept_inputs(m) / m->span;
-    floats even = {0}, odd = {0};
-    for (int k = 0; k < m->padded_inputs; k += 2 * LANES)
-        even += magnitude(load(x + k)), odd += magnitude(load(x + k + LANES));
-    /* Two bounds on the sum of the runs' lengths. The second is tight if a few inputs are huge. */
-    float lengths = fminf(sqrtf(runs) * row_length, sum_of_lanes(even + odd));
-    lengths = fmaxf(lengths, 2 * row_length); /* so that no multiple reaches 2^15 */
-    float step_per_length = MAX(sqrtf(2) / 127, 1 / limit);
-    return (Grid){step_per_length * lengths / (65000 - runs), limit};
-}
-
-INLINE void store_shorts(word to[4], eight values) {
-    __m256i whole = _mm256_and_si256(_mm256_cvtps_epi32(values), _mm256_set1_epi32(0xffff));
-    __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
-    _mm_storeu_si128((__m128i *)to, _mm_packus_epi32(low, high));
-}
-
-INLINE eight step_for(Grid grid, eight peak, eight squares, word factors[4]) {
-    eight by_peak = peak * (1.00001f / (127 * grid.unit));
-    eight by_length = _mm256_sqrt_ps(squares) * (1.00001f / (grid.length_limit * grid.unit));
-    eight multiples = _mm256_floor_ps(_mm256_max_ps(by_peak, by_length)) + 1;
-    store_shorts(factors, multiples);
-    return multiples * grid.unit;
-}
-
-INLINE ByRun choose_steps(const eight x[16], Grid grid, int span, Headers factors) {
-    eight peaks[8], squares[8];
-    UNROLLED for (int run = 0; run < 8; run++) {
-        eight a = x[2 * run], b = x[2 * run + 1];
-        peaks[run] = _mm256_max_ps(absolute(a + b), _mm256_max_ps(absolute(a), absolute(b)));
-        squares[run] = _mm256_fmadd_ps(a, a, b * b);
-    }
-    bool split = span < BUNDLE;
-    ByRun peak = reduce_each(false, split, peaks), square = reduce_each(true, split, squares);
-    return (ByRun){step_for(grid, peak.low, square.low, factors[0]),
-                   step_for(grid, peak.high, square.high, factors[1])};
-}
-
-INLINE void starting_sums(ByRun run_sums, int span, Headers starts) {
-    store_shorts(starts[0], run_sums.low * -BYTE_ZERO);
-    store_shorts(starts[1], run_sums.high * -BYTE_ZERO);
-}
-
-#else
-
-/* VNNI adds in 32 bits, where a span's runs meet, so they share one step. It is a float. */
-static Grid choose_grid(const Matrix *m, const float *x, float row_length) { return (Grid){1}; }
-
-INLINE eight over_span(bool sum, eight x, int span) {
-    x = combine(sum, x, _mm256_shuffle_ps(x, x, 0xb1));
-    if (span > BUNDLE) x = combine(sum, x, _mm256_shuffle_ps(x, x, 0x4e));
-    return x;
-}
-
-INLINE ByRun choose_steps(const eight x[16], Grid grid, int span, Headers factors) {
-    eight peaks[8];
-    UNROLLED for (int run = 0; run < 8; run++)
-        peaks[run] = _mm256_max_ps(absolute(x[2 * run]), absolute(x[2 * run + 1]));
-    eight peak = over_span(false, reduce_each(false, false, peaks).low, span);
-    eight steps = _mm256_max_ps(peak, _mm256_set1_ps(1e-20f)) * (1.0f / 127);
-    for (int bundle = 0; bundle < 4; bundle++)
-        memcpy(&factors[0][bundle], &(float){steps[2 * bundle]}, sizeof(word));
-    return (ByRun){steps, steps};
-}
-
-INLINE void starting_sums(ByRun run_sums, int span, Headers starts) {
-    eight sums = over_span(true, run_sums.low, span) * -BYTE_ZERO;
-    for (int bundle = 0; bundle < 4; bundle++) starts[0][bundle] = (int32_t)sums[2 * bundle];
-}
-
-#endif
-
-/* Rounds a sweep into the words of its four bundles. Returns the sum of each run. */
-INLINE ByRun round_sweep(const eight x[16], ByRun steps, bool split, word codes[32]) {
-    const __m256i lanes_to_bytes = _mm256_setr_epi8( /* after two packs: a 4 x 4 transposition */
-        0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15,
-        0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    eight low = 1 / steps.low, high = 1 / steps.high, sums[8];
-    __m256i shorts[8];
-    UNROLLED for (int run = 0; run < 8; run++) {
-        eight inverse = _mm256_set1_ps(low[run]);
-        if (split) inverse = _mm256_blend_ps(inverse, _mm256_set1_ps(high[run]), 0xf0);
-        __m256i a = _mm256_cvtps_epi32(x[2 * run] * inverse);
-        __m256i b = _mm256_cvtps_epi32(x[2 * run + 1] * inverse);
-        sums[run] = _mm256_cvtepi32_ps(_mm256_add_epi32(a, b));
-        shorts[run] = _mm256_packs_epi32(a, b);
-    }
-    UNROLLED for (int bundle = 0; bundle < 4; bundle++) {
-        __m256i bytes = _mm256_packs_epi16(shorts[2 * bundle], shorts[2 * bundle + 1]);
-        _mm256_storeu_si256((__m256i *)codes + bundle, _mm256_shuffle_epi8(bytes, lanes_to_bytes));
-    }
-    return reduce_each(true, split, sums);
-}
-
-INLINE void pack_spans(int span, int inputs, Grid grid, const float *x, word *row) {
-    for (; inputs > 0; inputs -= SWEEP, x += SWEEP) {
-        const eight *sweep = (const eight *)x;
-        Headers starts, factors;
-        word codes[32];
-        ByRun steps = choose_steps(sweep, grid, span, factors);
-        starting_sums(round_sweep(sweep, steps, span < BUNDLE, codes), span, starts);
-        for (int line = 0; line < MIN(inputs, SWEEP) / 4; line += span / 4) {
-            row[0] = starts[line / 4 % 2][line / 8];
-            row[TILE_ROWS] = factors[line / 4 % 2][line / 8];
-            row += SPAN_HEADER_WORDS * TILE_ROWS;
-            UNROLLED for (int j = 0; j < span / 4; j++, row += TILE_ROWS) *row = codes[line + j];
-        }
-    }
-}
-
-static float pack_bytes(const Matrix *m, float *x, word *row) {
+static float pack_bytes(const Matrix *m, float *x, word *tile, int row) {
     float size = 1, squares = sum_of_squares(x, m->padded_inputs);
     if (!(squares > 1e-20f && squares < 1e30f)) { /* scaled to 1, nothing overflows or vanishes */
         size = largest_magnitude(x, m->padded_inputs); /* NaN spoils every result, as it should */
         for (int k = 0; k < m->inputs; k++) x[k] = size > 0 ? x[k] / size : 0;
         squares = fmaxf(sum_of_squares(x, m->padded_inputs), 1);
     }
-    Grid grid = choose_grid(m, x, sqrtf(squares));
-    if (m->span == BUNDLE) pack_spans(BUNDLE, m->padded_inputs, grid, x, row);
-    else pack_spans(OTHER_SPAN, m->padded_inputs, grid, x, row);
-    return size * grid.unit;
+    return size * round_to_bytes(m, x, sqrtf(squares), tile, row);
 }
-
 #endif
 
-/* To the nearest bfloat16, ties to even, in the upper half. NaN stays NaN. */
-INLINE uint32_t round_to_bfloat(uint32_t bits) {
-    bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-    return (is_nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+/* In place, to the nearest bfloat16, ties to even. NaN stays NaN. */
+static void round_to_bfloats(word *values, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        words bits = load_words(values + i), rounded = bits + 0x7fff + (bits >> 16 & 1);
+        floats x = (floats)bits;
+        store_low_halves(values + i / 2, (words)choose(x == x, (floats)rounded, splat(NAN)) >> 16);
+    }
 }
 
-float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, word *row,
+float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, word *tile, int row,
                        float *room) {
     normalize(norm, x, room, m->inputs);
     if (m->reordered) {
@@ -205,15 +32,10 @@ float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, w
     }
     memset(room + m->inputs, 0, sizeof(float) * (swept_inputs(m) - m->inputs));
 #ifdef INTRINSIC
-    if (m->arithmetic == BYTE_PRODUCTS) return pack_bytes(m, room, row);
+    if (m->arithmetic == BYTE_PRODUCTS) return pack_bytes(m, room, tile, row);
 #endif
-    const word *bits = (const word *)room;
-    if (m->arithmetic == BFLOAT_PRODUCTS) {
-        word *pairs = (word *)room;
-        for (int j = 0; j < m->padded_inputs / 2; j++)
-            pairs[j] = round_to_bfloat(bits[2 * j]) >> 16 | round_to_bfloat(bits[2 * j + 1]);
-    }
-    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j++)
-        row[j * TILE_ROWS] = bits[j];
+    if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats((word *)room, m->padded_inputs);
+    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += FLOAT_STEP)
+        memcpy(tile + j * TILE_ROWS + row * FLOAT_STEP, room + j, sizeof(word) * FLOAT_STEP);
     return 1;
 }

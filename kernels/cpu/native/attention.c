@@ -1,13 +1,11 @@
-/* Each query goes through its history in spans of SPAN tokens, counted from position 0, with a
- * running softmax. Adjacent rows that have a span's blocks in common visit it together, as one
- * matrix product: that covers a prompt's own rows, and sequences that share a prefix. A query's
- * arithmetic is the same whoever visits with it. */
+/* Each query goes through its history span by span, with a running softmax. Those that visit a span
+ * together do so as one matrix product. A query's arithmetic is the same whoever visits with it. */
 #include "attention.h"
 
 #include "pool.h"
+#include "visits.h"
 
-#define SPAN_BLOCKS 4
-#define SPAN (SPAN_BLOCKS * BLOCK_TOKENS)
+#define SCOUT_LEAD 6    /* pages */
 #define CREW_QUERIES 96 /* that one thread takes through the spans together */
 
 typedef struct {
@@ -26,13 +24,6 @@ typedef struct {
     Query *queries; /* [threads][crew_rows][heads / kv_heads] */
 } Roster;
 
-/* The rows from `first_row` up to `end_row` at the span that starts with token `start`. */
-typedef struct {
-    int start, first_row, end_row, blocks;
-    const word *pages[SPAN_BLOCKS];
-    const word *ahead[SPAN_BLOCKS]; /* for each page, a later one to fetch while it is read */
-} Visit;
-
 /* A tile's scores, then its odds; and the sums of values that those weigh. */
 typedef word Odds[TILE_ROWS][SPAN];
 typedef word Sums[TILE_ROWS][MAX_HEAD_DIM];
@@ -40,14 +31,12 @@ typedef word Sums[TILE_ROWS][MAX_HEAD_DIM];
 #define FOR_EACH_SUM(rows)                                                                         \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < 2; v++)
 
-/* Adds `lines` of a strip, each times one word of every row. Fetches as much from `ahead`. */
+/* Adds `lines` of a strip, each times one word of every row. */
 INLINE void add_lines(int rows, bool narrow, words sums[][2], const word *strip, int lines,
-                      const word *factors, size_t row_stride, const word *ahead) {
+                      const word *factors, size_t row_stride) {
     ptrdiff_t line = 0;
     do {
         const word *at = strip + line * STRIP;
-        UNROLLED for (int i = 0; i < STRIP; i += CACHE_LINE / sizeof(word))
-            __builtin_prefetch(ahead + line * STRIP + i, 0, 2);
         words both[2] = {load_words(at), load_words(at + LANES)};
         FOR_EACH_SUM(rows) {
             words factor = splat_word(factors[r * row_stride + line]);
@@ -57,19 +46,17 @@ INLINE void add_lines(int rows, bool narrow, words sums[][2], const word *strip,
 }
 
 INLINE void score_tile(int rows, bool narrow, const Attention *a, const Query *queries,
-                       const Visit *visit, int tokens, Odds scores) {
+                       const Visit *visit, Scout *scout, int tokens, Odds scores) {
     int lines = padded_dim(a) >> narrow;
     for (int token = 0; token < tokens; token += STRIP) {
         const word *page = visit->pages[token / BLOCK_TOKENS];
-        const word *ahead = visit->ahead[token / BLOCK_TOKENS];
         int strip = token % BLOCK_TOKENS * lines;
         const float *scales = key_scales(a, page) + token % BLOCK_TOKENS;
-        __builtin_prefetch(key_scales(a, ahead) + token % BLOCK_TOKENS, 0, 2);
-        __builtin_prefetch(value_scales(a, ahead) + token % BLOCK_TOKENS, 0, 2);
+        pause_to_fetch(scout);
         words sums[TILE_ROWS][2];
         FOR_EACH_SUM(rows) sums[r][v] = (words){0};
         add_lines(rows, narrow, sums, page + strip, lines, queries->encoded,
-                  sizeof(Query) / sizeof(word), ahead + strip);
+                  sizeof(Query) / sizeof(word));
         FOR_EACH_SUM(rows) {
             floats score = (floats)sums[r][v];
             if (narrow) score = to_floats(sums[r][v]) * load(scales + v * LANES);
@@ -79,10 +66,11 @@ INLINE void score_tile(int rows, bool narrow, const Attention *a, const Query *q
 }
 
 /* Adds the values from token `first` up to `end` to `totals`, which start at 0 with token 0. */
-INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *visit, int first,
-                       int end, const word *odds, word *totals) {
+INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *visit, Scout *scout,
+                       int first, int end, const word *odds, word *totals) {
     const int block_lines = BLOCK_TOKENS >> narrow, end_line = (end + narrow) >> narrow;
     for (int d = 0; d < padded_dim(a); d += STRIP) {
+        pause_to_fetch(scout);
         words sums[TILE_ROWS][2];
         FOR_EACH_SUM(rows) {
             const word *so_far = totals + r * MAX_HEAD_DIM + d + v * LANES;
@@ -92,177 +80,165 @@ INLINE void weigh_tile(int rows, bool narrow, const Attention *a, const Visit *v
             int block = line / block_lines;
             int offset = half_page(a) + d * block_lines + line % block_lines * STRIP;
             lines = MIN(end_line, (block + 1) * block_lines) - line;
-            add_lines(rows, narrow, sums, visit->pages[block] + offset, lines, odds + line, SPAN,
-                      visit->ahead[block] + offset);
+            add_lines(rows, narrow, sums, visit->pages[block] + offset, lines, odds + line, SPAN);
         }
         FOR_EACH_SUM(rows) store_words(totals + r * MAX_HEAD_DIM + d + v * LANES, sums[r][v]);
     }
 }
 
-/* How a span joins a query's output: output * decay + sums * scale. */
-typedef struct {
-    float decay, scale;
-} Update;
+/* The softmax's two passes over a query's `tokens`, a whole number of strips. Each ends in a long
+ * chain of dependent instructions, so a tile's rows all make one pass before any makes the next. */
 
-/* Turns the scores of `tokens`, a whole number of strips, into the factors of their values. */
-INLINE Update weigh_scores(bool narrow, bool masked, const Attention *a, Query *query,
-                           const Visit *visit, int tokens, word *row) {
-    float *scores = (float *)row;
-    int first = query->first_seen - visit->start, last = query->position - visit->start;
+INLINE ints visible(const Query *query, const Visit *visit, int token) {
+    ints place = lane_numbers() + visit->start + token;
+    return (place >= query->first_seen) & (place <= query->position);
+}
+
+/* Returns the factor by which all that the query has summed so far decays. */
+INLINE float raise_peak(bool masked, Query *query, const Visit *visit, int tokens, float *scores) {
     floats peaks[2] = {splat(query->peak), splat(query->peak)};
     for (int token = 0; token < tokens; token += STRIP) {
-        UNROLLED for (int v = 0; v < 2; v++) {
-            floats score = load(scores + token + v * LANES);
-            ints place = lane_numbers() + token + v * LANES;
-            if (masked) score = choose((place >= first) & (place <= last), score, splat(-INFINITY));
-            if (masked) store(scores + token + v * LANES, score);
+        UNROLLED for (int v = 0, at = token; v < 2; v++, at += LANES) {
+            floats score = load(scores + at);
+            if (masked) score = choose(visible(query, visit, at), score, splat(-INFINITY));
+            if (masked) store(scores + at, score);
             peaks[v] = larger(peaks[v], score);
         }
     }
-    float peak = largest_lane(larger(peaks[0], peaks[1]));
-    Update update = {peak == query->peak ? 1 : power_of_two(splat(query->peak - peak))[0], 1};
-    query->peak = peak;
+    float before = query->peak;
+    query->peak = largest_lane(larger(peaks[0], peaks[1]));
+    return power_of_two(splat(before - query->peak))[0];
+}
 
-    floats totals = {0}, weights = {0};
+/* Turns scores into the factors of their values. Returns the step in which a narrow cache rounds
+ * them: factors that add up to 2^15 keep the sums of values within 32 bits. */
+INLINE float weigh_scores(bool masked, bool narrow, const Attention *a, Query *query,
+                          const Visit *visit, int tokens, float decay, float *scores) {
+    floats totals = {0}, weights = {0}, peak = splat(query->peak);
     for (int token = 0; token < tokens; token += LANES) {
         floats odds = power_of_two(load(scores + token) - peak);
         totals += odds;
         if (narrow) {
             const float *scales = value_scales(a, visit->pages[token / BLOCK_TOKENS]);
             odds *= load(scales + token % BLOCK_TOKENS);
-            ints place = lane_numbers() + token;
-            if (masked) odds = choose((place >= first) & (place <= last), odds, splat(0));
+            if (masked) odds = choose(visible(query, visit, token), odds, splat(0));
             weights += odds;
         }
         store(scores + token, odds);
     }
-    query->totals = multiply_add(query->totals, splat(update.decay), totals);
-    if (narrow) { /* factors that add up to 2^15 keep the sums of values within 32 bits */
-        update.scale = (sum_of_lanes(weights) + 1e-30f) / (INT16_MAX - 1);
-        narrow_in_place(row, tokens, 1 / update.scale);
+    query->totals = multiply_add(query->totals, splat(decay), totals);
+    return (sum_of_lanes(weights) + 1e-30f) * (1.0f / (INT16_MAX - 1));
+}
+
+/* How a span joins each row's output: output * decay + sums * step. */
+typedef struct {
+    float decays[TILE_ROWS], steps[TILE_ROWS];
+} Updates;
+
+INLINE Updates softmax_tile(bool masked, bool narrow, const Attention *a, Query *queries, int rows,
+                            const Visit *visit, Scout *scout, int tokens, Odds odds) {
+    Updates updates;
+    for (int r = 0; r < rows; r++)
+        updates.decays[r] = raise_peak(masked, queries + r, visit, tokens, (float *)odds[r]);
+    for (int r = 0; r < rows; r++) {
+        pause_to_fetch(scout);
+        updates.steps[r] = weigh_scores(masked, narrow, a, queries + r, visit, tokens,
+                                        updates.decays[r], (float *)odds[r]);
     }
-    return update;
+    for (int r = 0; narrow && r < rows; r++) narrow_in_place(odds[r], tokens, 1 / updates.steps[r]);
+    return updates;
 }
 
 INLINE void visit_with_tile(bool narrow, const Attention *a, Query *queries, int rows,
-                            const Visit *visit) {
+                            const Visit *visit, Scout *scout) {
     ALIGNED Odds odds;
     ALIGNED Sums sums;
-    Update updates[TILE_ROWS];
+    bool hidden = false; /* some of the span is behind a window */
     int seen[TILE_ROWS], fewest = SPAN, most = 0;
     for (int r = 0; r < rows; r++) {
         seen[r] = MIN(queries[r].position + 1 - visit->start, SPAN);
         fewest = MIN(fewest, seen[r]), most = MAX(most, seen[r]);
+        hidden |= queries[r].first_seen > visit->start;
     }
-    WITH_CONSTANT_ROWS(score_tile, rows, narrow, a, queries, visit, most, odds)
-    for (int r = 0; r < rows; r++) {
-        bool whole = seen[r] == SPAN && queries[r].first_seen <= visit->start;
-        updates[r] = whole ? weigh_scores(narrow, false, a, queries + r, visit, SPAN, odds[r])
-                           : weigh_scores(narrow, true, a, queries + r, visit,
-                                          ROUND_UP(most, STRIP), odds[r]);
-    }
+    WITH_CONSTANT_ROWS(score_tile, rows, narrow, a, queries, visit, scout, most, odds)
+    Updates updates =
+        hidden || fewest < SPAN
+            ? softmax_tile(true, narrow, a, queries, rows, visit, scout, ROUND_UP(most, STRIP), odds)
+            : softmax_tile(false, narrow, a, queries, rows, visit, scout, SPAN, odds);
     /* An integer times 0 is 0, but a float that a query must not see could be NaN. */
     int together = narrow ? most : fewest;
-    WITH_CONSTANT_ROWS(weigh_tile, rows, narrow, a, visit, 0, together, odds[0], sums[0])
+    WITH_CONSTANT_ROWS(weigh_tile, rows, narrow, a, visit, scout, 0, together, odds[0], sums[0])
     for (int r = 0; r < rows; r++) {
         if (seen[r] > together)
-            weigh_tile(1, narrow, a, visit, together, seen[r], odds[r], sums[r]);
+            weigh_tile(1, narrow, a, visit, scout, together, seen[r], odds[r], sums[r]);
         for (int d = 0; d < padded_dim(a); d += LANES) {
             floats added = (floats)load_words(&sums[r][d]);
-            if (narrow) added = to_floats((words)added) * updates[r].scale;
+            if (narrow) added = to_floats((words)added) * updates.steps[r];
             float *output = queries[r].output + d;
-            store(output, multiply_add(load(output), splat(updates[r].decay), added));
+            store(output, multiply_add(load(output), splat(updates.decays[r]), added));
         }
     }
 }
 
-static int first_seen(const Attention *a, int row) {
-    return a->window ? MAX(a->positions[row] + 1 - a->window, 0) : 0;
-}
-
-static bool sees(const Attention *a, int row, int start) {
-    return a->positions[row] >= start && first_seen(a, row) < start + SPAN;
-}
-
-static bool share_span(const Attention *a, int row, int other, int start) {
-    if (a->sequence_of_row[row] == a->sequence_of_row[other]) return true;
-    return MIN(a->positions[row], a->positions[other]) >= start + SPAN - 1 &&
-           !memcmp(blocks_of(a, row) + start / BLOCK_TOKENS,
-                   blocks_of(a, other) + start / BLOCK_TOKENS, sizeof(int32_t) * SPAN_BLOCKS);
-}
-
-/* The rows that one thread takes for one KV head. */
-typedef struct {
-    int kv_head, first_row, end_row, last_position;
-} Crew;
-
-/* Moves on to the crew's next visit, span by span. Returns false after the last. */
-static bool advance(const Attention *a, const Crew *crew, Visit *visit) {
-    int row = visit->end_row, start = visit->start;
-    for (; row == crew->end_row || !sees(a, row, start); row++) {
-        if (row < crew->end_row) continue;
-        if ((start += SPAN) > crew->last_position) return false;
-        row = crew->first_row - 1;
+static void start_queries(const Crew *crew, Query *query, Scout *scout) {
+    const Attention *a = crew->attention;
+    int group = a->heads / a->kv_heads, first_head = crew->kv_head * group;
+    set_pace(scout, SCOUT_LEAD, (crew->end_row - crew->first_row) * group);
+    for (int row = crew->first_row; row < crew->end_row; row++) {
+        if (row + 2 < crew->end_row) fetch_heads(a, row + 2, first_head, group);
+        for (int head = first_head; head < first_head + group; head++, query++) {
+            pause_to_fetch(scout);
+            if ((query->position = a->positions[row]) < 0) continue;
+            query->first_seen = first_seen(a, row);
+            query->scale = encode_head(a, row, head, query->encoded) * a->scale * LOG2_E;
+            query->peak = -INFINITY;
+            query->totals = splat(0);
+            memset(query->output, 0, sizeof(float) * padded_dim(a));
+        }
     }
-    int end = row + 1, last = a->positions[row];
-    for (; end < crew->end_row && sees(a, end, start) && share_span(a, row, end, start); end++)
-        last = MAX(last, a->positions[end]);
-    *visit = (Visit){start, row, end, MIN((last - start) / BLOCK_TOKENS + 1, SPAN_BLOCKS)};
-    const int32_t *blocks = blocks_of(a, row) + start / BLOCK_TOKENS;
-    for (int i = 0; i < visit->blocks; i++) visit->pages[i] = page_of(a, blocks[i], crew->kv_head);
-    return true;
 }
 
-/* Goes through a crew's pages a span's worth ahead of it. */
-typedef struct {
-    Visit visit;
-    int block;
-} Scout;
-
-/* At the end it stays on the last page. */
-static const word *next_page(const Attention *a, const Crew *crew, Scout *scout) {
-    if (scout->block + 1 < scout->visit.blocks) scout->block++;
-    else if (advance(a, crew, &scout->visit)) scout->block = 0;
-    return scout->visit.pages[scout->block];
-}
-
-static void attend_crew(const Attention *a, Crew crew, Query *queries) {
-    int group = a->heads / a->kv_heads, count = (crew.end_row - crew.first_row) * group;
-    for (int i = 0; i < count; i++) {
-        int row = crew.first_row + i / group, head = crew.kv_head * group + i % group;
-        Query *query = queries + i;
-        if ((query->position = a->positions[row]) < 0) continue;
-        query->first_seen = first_seen(a, row);
-        query->scale = encode_head(a, row, head, query->encoded) * a->scale * LOG2_E;
-        query->peak = -INFINITY;
-        query->totals = splat(0);
-        memset(query->output, 0, sizeof(float) * padded_dim(a));
-        crew.last_position = MAX(crew.last_position, query->position);
+static void finish_queries(const Crew *crew, const Query *query) {
+    const Attention *a = crew->attention;
+    int group = a->heads / a->kv_heads, width = a->head_dim;
+    for (ptrdiff_t row = crew->first_row; row < crew->end_row; row++) {
+        float *output = a->output + (row * a->heads + crew->kv_head * group) * width;
+        for (int head = 0; head < group; head++, query++, output += width) {
+            if (query->position < 0) {
+                memset(output, 0, sizeof(float) * width);
+                continue;
+            }
+            float inverse = 1 / sum_of_lanes(query->totals);
+            for (int d = 0; d < width; d += LANES)
+                store_first(output + d, width - d, load(query->output + d) * inverse);
+        }
     }
+}
 
-    Visit visit = {.end_row = crew.first_row};
-    Scout scout = {visit};
-    for (int i = 0; i < SPAN_BLOCKS; i++) next_page(a, &crew, &scout);
-    while (advance(a, &crew, &visit)) {
-        for (int i = 0; i < visit.blocks; i++) visit.ahead[i] = next_page(a, &crew, &scout);
+/* How often `queries` on this visit pause: at each strip of a tile, and at each softmax. */
+static int count_pauses(const Attention *a, const Visit *visit, int queries) {
+    int strips = (visit->blocks * BLOCK_TOKENS + padded_dim(a)) / STRIP;
+    return CEIL_DIV(queries, TILE_ROWS) * strips + queries;
+}
+
+static void attend_crew(Crew crew, Query *queries) {
+    const Attention *a = crew.attention;
+    int group = a->heads / a->kv_heads;
+    for (int row = crew.first_row; row < crew.end_row; row++)
+        crew.last_position = MAX(crew.last_position, a->positions[row]);
+    Scout scout = new_scout(&crew);
+    start_queries(&crew, queries, &scout);
+    for (Visit visit = before_first_visit(&crew); advance(&crew, &visit);) {
+        int first = (visit.first_row - crew.first_row) * group;
         int end = (visit.end_row - crew.first_row) * group;
-        for (int i = (visit.first_row - crew.first_row) * group; i < end; i += TILE_ROWS) {
+        set_pace(&scout, visit.blocks, count_pauses(a, &visit, end - first));
+        for (int i = first; i < end; i += TILE_ROWS) {
             int rows = MIN(end - i, TILE_ROWS);
-            if (a->narrow) visit_with_tile(true, a, queries + i, rows, &visit);
-            else visit_with_tile(false, a, queries + i, rows, &visit);
+            if (a->narrow) visit_with_tile(true, a, queries + i, rows, &visit, &scout);
+            else visit_with_tile(false, a, queries + i, rows, &visit, &scout);
         }
     }
-
-    for (int i = 0; i < count; i++) {
-        ptrdiff_t row = crew.first_row + i / group, head = crew.kv_head * group + i % group;
-        float *output = a->output + (row * a->heads + head) * a->head_dim;
-        if (queries[i].position < 0) {
-            memset(output, 0, sizeof(float) * a->head_dim);
-            continue;
-        }
-        float inverse = 1 / sum_of_lanes(queries[i].totals);
-        for (int d = 0; d < a->head_dim; d++) output[d] = queries[i].output[d] * inverse;
-    }
+    finish_queries(&crew, queries);
 }
 
 static void attend_task(const void *argument, int first, int end, int thread) {
@@ -270,10 +246,9 @@ static void attend_task(const void *argument, int first, int end, int thread) {
     const Attention *a = roster->attention;
     Query *queries = roster->queries + thread * roster->crew_rows * (a->heads / a->kv_heads);
     for (int item = first; item < end; item++) {
-        /* A prompt's last rows have the most to do, so they go first. */
-        int first_row = (roster->crews - 1 - item / a->kv_heads) * roster->crew_rows;
+        int first_row = item / a->kv_heads * roster->crew_rows;
         int end_row = MIN(first_row + roster->crew_rows, a->rows);
-        attend_crew(a, (Crew){item % a->kv_heads, first_row, end_row, -1}, queries);
+        attend_crew((Crew){a, item % a->kv_heads, first_row, end_row, -1}, queries);
     }
 }
 

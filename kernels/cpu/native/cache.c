@@ -16,16 +16,15 @@ void narrow_in_place(word *values, int count, float factor) {
         __m256i mixed = _mm256_packs_epi32((__m256i)low, (__m256i)high);
         store_words(values + i / 2, (words)_mm256_permute4x64_epi64(mixed, 0xd8));
 #else
-        typedef int16_t shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-        *(shorts *)(values + i / 2) = __builtin_convertvector(low, shorts);
-        *(shorts *)(values + (i + LANES) / 2) = __builtin_convertvector(high, shorts);
+        store_low_halves(values + i / 2, low);
+        store_low_halves(values + (i + LANES) / 2, high);
 #endif
     }
 }
 
 /* Rounds a head so that `size`, its length or its peak, becomes INT16_MAX. Returns the scale. */
 static float narrow_head(const Attention *a, word *head, float size) {
-    float scale = isfinite(size) ? MAX(size, 1e-15f) / (INT16_MAX - 1) : NAN;
+    float scale = isfinite(size) ? MAX(size, 1e-15f) * (1.0f / (INT16_MAX - 1)) : NAN;
     narrow_in_place(head, padded_dim(a), 1 / scale);
     return scale;
 }
@@ -34,10 +33,24 @@ static void clear_padding(const Attention *a, word *head) {
     for (int d = a->head_dim; d < padded_dim(a); d++) head[d] = 0;
 }
 
-INLINE void rotate(const float *x, const float *cosines, int half, float *restrict turned) {
-    const float *sines = cosines + half;
-    for (int j = 0; j < half; j++) turned[j] = x[j] * cosines[j] - x[half + j] * sines[j];
-    for (int j = 0; j < half; j++) turned[half + j] = x[half + j] * cosines[j] + x[j] * sines[j];
+/* Returns the sum of the squares. */
+INLINE float rotate(const float *x, const float *cosines, int half, float *turned) {
+    floats squares = {0};
+    for (int j = 0, left = half; left > 0; j += LANES, left -= LANES) {
+        floats a = load_first(x + j, left, 0), b = load_first(x + half + j, left, 0);
+        floats cosine = load_first(cosines + j, left, 0);
+        floats sine = load_first(cosines + half + j, left, 0);
+        floats first = a * cosine - b * sine, second = b * cosine + a * sine;
+        store_first(turned + j, left, first), store_first(turned + half + j, left, second);
+        squares += multiply_add(first, first, second * second);
+    }
+    return sum_of_lanes(squares);
+}
+
+void fetch_heads(const Attention *a, int row, int head, int count) {
+    size_t bytes = sizeof(float) * a->head_dim;
+    fetch(head_of(a, row, head), count * bytes);
+    fetch(a->rotary + (ptrdiff_t)MAX(a->positions[row], 0) * a->head_dim, bytes);
 }
 
 float encode_head(const Attention *a, int row, int head, word *encoded) {
@@ -46,15 +59,19 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     Norm norm = head < a->heads ? a->query_norm : a->key_norm;
     if (norm.weight) normalize(norm, x, normed, a->head_dim), x = normed;
 
-    float *turned = (float *)encoded;
-    rotate(x, a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim, a->head_dim / 2, turned);
+    const float *cosines = a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim;
+    float squares = rotate(x, cosines, a->head_dim / 2, (float *)encoded);
     clear_padding(a, encoded);
     /* With both lengths at 2^15, no product of a query and a key overflows 32 bits. */
-    return a->narrow ? narrow_head(a, encoded, sqrtf(sum_of_squares(turned, a->head_dim))) : 1;
+    return a->narrow ? narrow_head(a, encoded, sqrtf(squares)) : 1;
 }
 
 static int key_offset(const Attention *a, int slot) {
     return slot / STRIP * (padded_dim(a) >> a->narrow) * STRIP + slot % STRIP;
+}
+
+static int value_offset(const Attention *a, int slot) {
+    return half_page(a) + (slot >> a->narrow) * STRIP;
 }
 
 static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
@@ -72,7 +89,7 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     clear_padding(a, value);
     value_scales(a, page)[slot] =
         a->narrow ? narrow_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
-    word *line = page + half_page(a) + (slot >> a->narrow) * STRIP;
+    word *line = page + value_offset(a, slot);
     for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->narrow) * STRIP) {
         if (!a->narrow) memcpy(line, value + d, sizeof(word) * STRIP);
         else /* another thread may be writing the other halves */
@@ -83,11 +100,16 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
 
 /* A key lies across many cache lines. Asked for together, they arrive together. */
 static void fetch_slot(const Attention *a, int row) {
-    int position = a->positions[row], lines = padded_dim(a) >> a->narrow;
+    int position = a->positions[row], slot = position % BLOCK_TOKENS;
+    int lines = padded_dim(a) >> a->narrow;
     for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
         const word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
-        const word *lane = page + key_offset(a, position % BLOCK_TOKENS);
-        for (int line = 0; line < lines; line++) __builtin_prefetch(lane + line * STRIP, 1);
+        const word *lane = page + key_offset(a, slot), *values = page + value_offset(a, slot);
+        for (int line = 0; line < lines; line++) fetch(lane + line * STRIP, 1);
+        for (int d = 0; d < padded_dim(a); d += STRIP)
+            fetch(values + d * (BLOCK_TOKENS >> a->narrow), sizeof(word) * STRIP);
+        fetch(key_scales(a, page) + slot, 1);
+        fetch(value_scales(a, page) + slot, 1);
     }
 }
 
@@ -95,6 +117,7 @@ static void store_task(const void *argument, int first, int end, int thread) {
     const Attention *a = argument;
     for (int row = first; row < end; row++) {
         int position = a->positions[row];
+        if (row + 1 < end) fetch_heads(a, row + 1, a->heads, 2 * a->kv_heads);
         if (row + 1 < end && a->sequence_of_row[row + 1] != a->sequence_of_row[row])
             fetch_slot(a, row + 1);
         for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {

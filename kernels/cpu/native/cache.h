@@ -57,6 +57,9 @@ INLINE float *value_scales(const Attention *a, const word *page) {
  * Returns the scale by which they stand for it. */
 float encode_head(const Attention *a, int row, int head, word *encoded);
 
+/* Fetches what `encode_head` reads for `count` heads from `head` on. */
+void fetch_heads(const Attention *a, int row, int head, int count);
+
 /* Multiplies floats by `factor`, and rounds them in place to 16-bit integers. */
 void narrow_in_place(word *values, int count, float factor);
 

@@ -9,6 +9,7 @@
 #include "tile.h"
 
 #define BAND_TILES 32
+#define OWN_BAND_ROWS 48 /* enough to hide a thread's reading of all the weights */
 #define FEW_TILES 8 /* too few to repay a pass of their own, for widening or for fetching */
 
 /* Rows that one expert multiplies. They fill tiles from `first_tile` on. */
@@ -81,6 +82,7 @@ INLINE void finish_tile(const Plan *plan, const Outlet *outlet, int tile, int ro
 
 static void open_piece(const Matrix *m, ptrdiff_t panel, int first, int end, int tiles, word *room,
                        Piece *piece) {
+    piece->is_first = first == 0;
     piece->holds_bfloats =
         m->storage == BFLOAT16 && m->arithmetic == FLOAT_PRODUCTS && tiles <= FEW_TILES;
     piece->weights =
@@ -126,8 +128,7 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
             if (!piece.ahead_stride) fetch(piece.ahead, share);
             for (int r = 0; last && r < rows; r++)
                 fetch(outlet.y + plan->pairs[tile * TILE_ROWS + r] * outlet.stride,
-                      sizeof(float) * PANEL);
-            if (!first) FOR_EACH_TOTAL(TILE_ROWS) totals[t][r][v] = (words){0};
+                      sizeof(float) * PANEL >> m->gated);
             add_piece(m, rows, &piece, totals[t]);
             piece.ahead += share;
             if (last) finish_tile(plan, &outlet, tile, rows, totals[t]);
@@ -152,9 +153,17 @@ static void pack_tiles(const void *argument, int first, int end, int thread) {
         plan->factors[row] = pack_activations(
             m, product->experts ? product->experts[pair] : 0, product->norm,
             product->x + pair / product->pairs_per_input * m->inputs,
-            plan->packed + row / TILE_ROWS * plan->tile_words + row % TILE_ROWS,
+            plan->packed + row / TILE_ROWS * plan->tile_words, row % TILE_ROWS,
             plan->rooms + thread * activation_room(m));
     }
+}
+
+/* A thread with a band of its own multiplies rows that it packed, and packs rows that it wrote,
+ * so little passes between caches. But every band reads all the weights. */
+static int count_bands(const Matrix *m, int rows) {
+    int fewest = CEIL_DIV(rows, BAND_TILES * TILE_ROWS);
+    if (m->experts > 1) return fewest;
+    return MAX(fewest, MIN(ROUND_UP(fewest, pool_threads()), rows / OWN_BAND_ROWS));
 }
 
 /* Gives each expert whole tiles, in bands of even size, and each pair a row. */
@@ -167,7 +176,7 @@ static void arrange(Plan *plan, int32_t *next_row) {
     for (int expert = 0; expert < experts; expert++) {
         int rows = next_row[expert];
         next_row[expert] = plan->tiles * TILE_ROWS;
-        for (int bands = CEIL_DIV(rows, BAND_TILES * TILE_ROWS); bands; bands--) {
+        for (int bands = count_bands(product->matrix, rows); bands; bands--) {
             int tiles = CEIL_DIV(rows, bands * TILE_ROWS);
             Band band = {expert, plan->tiles, MIN(rows, tiles * TILE_ROWS)};
             plan->bands[plan->band_count++] = band;

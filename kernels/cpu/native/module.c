@@ -18,7 +18,6 @@
 #define INIT_OF(module) JOIN(PyInit_, module)
 
 #define MATRIX "batchmill matrix " NAME_OF(MODULE) /* each instruction set has its own layout */
-#define MAX_THREADS 1024
 #define MAX_WIDTH (1 << 22)
 
 #define PARSE(format, ...)                                                                         \

@@ -1,5 +1,7 @@
-/* Threads take shrinking ranges from one counter, and the caller works too. Nobody waits for a
- * thread that has not started, so a core lost to another process costs only its share. */
+/* Each thread, the caller too, is dealt an even run of the items, so that from kernel to kernel it
+ * meets the rows that its own cache holds. When that is done it takes from the ends of the others'.
+ * Nobody waits for a thread that has not started, so a core lost to another process costs only its
+ * share. */
 #include "pool.h"
 
 #include <pthread.h>
@@ -17,15 +19,21 @@
 #define CALLER_SPIN_NANOSECONDS 200000
 #define HUGE_PAGE (2 << 20)
 
+typedef struct {
+    _Alignas(8) int first;
+    int end;
+} Run;
+
 static struct {
     Task *task;
     const void *job;
-    int count;
     atomic_int most, threads;
     int started;
-    ALIGNED atomic_int untaken;
     ALIGNED atomic_int unfinished;
     ALIGNED atomic_int sleepers;
+    struct {
+        _Alignas(2 * CACHE_LINE) _Atomic Run untaken; /* lines are fetched in pairs */
+    } hands[MAX_THREADS];
 } pool = {.threads = 1, .started = 1};
 
 static pthread_mutex_t bedroom = PTHREAD_MUTEX_INITIALIZER;
@@ -43,32 +51,49 @@ static void relax(void) {
 #endif
 }
 
-static void take_ranges(int thread) {
+/* Empties the hand of `owner`, in shrinking runs. Returns how many items this thread did. */
+static int work_off(int owner, int thread) {
+    _Atomic Run *hand = &pool.hands[owner].untaken;
+    int done = 0;
+    for (Run left = *hand; left.first < left.end;) {
+        int count = MIN(CEIL_DIV(left.end - left.first, 3), pool.most);
+        Run taken = left, rest = left;
+        if (owner == thread) taken.end = rest.first = left.first + count;
+        else taken.first = rest.end = left.end - count;
+        if (!atomic_compare_exchange_weak(hand, &left, rest)) continue;
+        pool.task(pool.job, taken.first, taken.end, thread);
+        done += count;
+        left = *hand;
+    }
+    return done;
+}
+
+static void take_part(int thread) {
 #ifdef __SSE__
     unsigned modes = _mm_getcsr(); /* the same on every thread, and no slow subnormal results */
     _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON);
 #endif
-    for (int left = pool.untaken; left > 0;) {
-        int share = MIN(CEIL_DIV(left, 2 * pool.threads), pool.most);
-        if (!atomic_compare_exchange_weak(&pool.untaken, &left, left - share)) continue;
-        /* The job cannot end, nor the next begin, until this range is done. */
-        pool.task(pool.job, pool.count - left, pool.count - left + share, thread);
-        pool.unfinished -= share;
-        left = pool.untaken;
-    }
+    int done = 0, threads = pool.threads;
+    for (int i = 0; i < threads; i++) done += work_off((thread + i) % threads, thread);
+    if (done) pool.unfinished -= done; /* until now the job could not end, nor the next begin */
 #ifdef __SSE__
     _mm_setcsr(modes);
 #endif
 }
 
+static bool has_work(int thread) {
+    Run left = pool.hands[thread].untaken;
+    return left.first < left.end;
+}
+
 static void await_job(int thread) {
     int64_t bedtime = nanoseconds() + WORKER_SPIN_NANOSECONDS;
-    while (!pool.untaken || thread >= pool.threads) {
+    while (!has_work(thread)) {
         relax();
         if (nanoseconds() < bedtime) continue;
         pthread_mutex_lock(&bedroom);
         pool.sleepers++;
-        while (!pool.untaken || thread >= pool.threads) pthread_cond_wait(&alarm_bell, &bedroom);
+        while (!has_work(thread)) pthread_cond_wait(&alarm_bell, &bedroom);
         pool.sleepers--;
         pthread_mutex_unlock(&bedroom);
         return;
@@ -76,7 +101,7 @@ static void await_job(int thread) {
 }
 
 static void *work(void *number) {
-    for (int thread = (int)(intptr_t)number;; take_ranges(thread)) await_job(thread);
+    for (int thread = (int)(intptr_t)number;; take_part(thread)) await_job(thread);
     return NULL;
 }
 
@@ -88,22 +113,23 @@ void pool_resize(int threads) {
     pool.threads = MIN(threads, pool.started);
 }
 
-/* A thread that has just been retired may still take a range, so it keeps its scratch. */
+/* A thread that has just been retired may still take a run, so it keeps its scratch. */
 int pool_threads(void) { return pool.started; }
 
 void pool_run(Task *task, const void *job, int count, int most) {
     pool.task = task;
     pool.job = job;
-    pool.count = count;
     pool.most = most;
     pool.unfinished = count;
-    pool.untaken = count;
+    for (int64_t threads = pool.threads, thread = threads - 1; thread >= 0; thread--)
+        pool.hands[thread].untaken =
+            (Run){CEIL_DIV(count * thread, threads), CEIL_DIV(count * (thread + 1), threads)};
     if (count > 1 && pool.threads > 1 && pool.sleepers) {
         pthread_mutex_lock(&bedroom);
         pthread_cond_broadcast(&alarm_bell);
         pthread_mutex_unlock(&bedroom);
     }
-    take_ranges(0);
+    take_part(0);
     /* A thread that is this late has lost its core. Sleeping lets it have ours. */
     for (int64_t patience = nanoseconds() + CALLER_SPIN_NANOSECONDS; pool.unfinished; relax())
         if (nanoseconds() > patience) nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);

@@ -3,6 +3,8 @@
 
 #include <stddef.h>
 
+#define MAX_THREADS 1024
+
 /* Does the items from `first` up to `end`. Results must not depend on how items are dealt out. */
 typedef void Task(const void *job, int first, int end, int thread);
 

@@ -5,13 +5,12 @@
 
 float sum_of_squares(const float *x, int width) {
     floats even = {0}, odd = {0};
-    for (int i = 0; i < width; i += 2 * LANES) {
-        floats a = load_first(x + i, width - i, 0);
-        floats b = load_first(x + i + LANES, width - i - LANES, 0);
-        even = multiply_add(a, a, even);
-        odd = multiply_add(b, b, odd);
+    for (; width >= 2 * LANES; width -= 2 * LANES, x += 2 * LANES) {
+        even = multiply_add(load(x), load(x), even);
+        odd = multiply_add(load(x + LANES), load(x + LANES), odd);
     }
-    return sum_of_lanes(even + odd);
+    floats a = load_first(x, width, 0), b = load_first(x + LANES, width - LANES, 0);
+    return sum_of_lanes(multiply_add(a, a, even) + multiply_add(b, b, odd));
 }
 
 float largest_magnitude(const float *x, int width) {

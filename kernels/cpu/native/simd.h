@@ -33,6 +33,7 @@ typedef __m256i native_ints;
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NATIVE_AVX512 ISA_AVX512
 #endif
 
 #define CACHE_LINE 64
@@ -69,17 +70,40 @@ INLINE ints lane_numbers(void) {
     return *(const ints *)numbers;
 }
 
+/* Asks for memory that will soon be needed. */
+INLINE void fetch(const void *from, ptrdiff_t bytes) {
+    for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
+    __asm__ volatile(""); /* or GCC drops the calls to a function that only fetches */
+}
+
+INLINE void store_low_halves(word *to, words x) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    *(halves *)to = __builtin_convertvector(x, halves);
+}
+
+#if NATIVE_AVX512
+INLINE __mmask16 first_lanes(int count) { return (1 << MAX(count, 0)) - 1; }
+#endif
+
 /* The first `count` floats, however many that is; `filler` stands in for the rest. */
 INLINE floats load_first(const float *from, int count, float filler) {
     if (count >= LANES) return load(from);
+#if NATIVE_AVX512
+    return _mm512_mask_loadu_ps(splat(filler), first_lanes(count), from);
+#else
     floats x = splat(filler);
     for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
     return x;
+#endif
 }
 
 INLINE void store_first(float *to, int count, floats x) {
     if (count >= LANES) store(to, x);
+#if NATIVE_AVX512
+    else _mm512_mask_storeu_ps(to, first_lanes(count), x);
+#else
     else if (count > 0) memcpy(to, &x, sizeof(float) * count);
+#endif
 }
 
 #ifdef INTRINSIC
@@ -154,9 +178,15 @@ INLINE words dot_bytes(words sum, words a, words b) {
 
 /* Each lane's partner `distance` lanes away, a power of two. */
 INLINE floats partners(floats x, int distance) {
+#if NATIVE_AVX512 /* the compiler would move them one by one */
+    if (distance == 8) return _mm512_shuffle_f32x4(x, x, 0x4e);
+    if (distance == 4) return _mm512_shuffle_f32x4(x, x, 0xb1);
+    return distance == 2 ? _mm512_permute_ps(x, 0x4e) : _mm512_permute_ps(x, 0xb1);
+#else
     floats swapped;
     UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
     return swapped;
+#endif
 }
 
 INLINE float sum_of_lanes(floats x) {

@@ -2,6 +2,10 @@
 
 #include "activations.h"
 
+/* AVX-512 has registers for the sums and the totals of half a tile. A loop that stores nothing
+ * does not queue behind results that are still on their way to memory. */
+#define HOLDS_TOTALS (LANES == 16)
+
 INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
 #ifdef INTRINSIC
     if (arithmetic == BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
@@ -15,7 +19,7 @@ INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activati
 typedef enum { WHOLE_WORDS, LOW_BFLOATS, HIGH_BFLOATS } Part;
 
 INLINE void add_line(int rows, Arithmetic arithmetic, Part part, Totals sums, const word *weights,
-                     const word *activations) {
+                     const word *activations, int step) {
     words line[PANEL_VECTORS];
     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
         line[v] = load_words(weights + v * LANES);
@@ -23,14 +27,15 @@ INLINE void add_line(int rows, Arithmetic arithmetic, Part part, Totals sums, co
         if (part == HIGH_BFLOATS) line[v] &= 0xffff0000;
     }
     FOR_EACH_TOTAL(rows)
-        sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r]));
+        sums[r][v] = dot(arithmetic, sums[r][v], line[v], splat_word(activations[r * step]));
 }
 
 INLINE void add_two_words(int rows, Arithmetic arithmetic, bool widens, Totals sums,
                           const word *weights, const word *activations) {
-    add_line(rows, arithmetic, widens ? LOW_BFLOATS : WHOLE_WORDS, sums, weights, activations);
+    add_line(rows, arithmetic, widens ? LOW_BFLOATS : WHOLE_WORDS, sums, weights, activations,
+             FLOAT_STEP);
     add_line(rows, arithmetic, widens ? HIGH_BFLOATS : WHOLE_WORDS, sums,
-             widens ? weights : weights + PANEL, activations + TILE_ROWS);
+             widens ? weights : weights + PANEL, activations + 1, FLOAT_STEP);
 }
 
 INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, const Piece *piece,
@@ -40,12 +45,13 @@ INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, const Piece
     const char *ahead = piece->ahead;
     const int stride = piece->ahead_stride;
     Totals sums;
-    FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
+    if (piece->is_first) FOR_EACH_TOTAL(rows) sums[r][v] = (words){0};
+    else FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
     do {
         fetch(ahead, stride);
         add_two_words(rows, arithmetic, widens, sums, weights, activations);
         add_two_words(rows, arithmetic, widens, sums, weights + (2 >> widens) * PANEL,
-                      activations + 2 * TILE_ROWS);
+                      activations + 2);
         ahead += stride, activations += FLOAT_STEP * TILE_ROWS;
     } while ((weights += (FLOAT_STEP >> widens) * PANEL) < end);
     FOR_EACH_TOTAL(rows) totals[r][v] = sums[r][v];
@@ -63,21 +69,30 @@ INLINE words add_span(bool grouped, words total, words sums, words factor, float
 #endif
 }
 
-INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Totals totals) {
+/* Passes `rows` rows, from `first_row` on, over the piece. */
+INLINE void byte_pass(int first_row, int rows, int span, bool grouped, const Piece *piece,
+                      Totals stored) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
-    const int stride = piece->ahead_stride;
+    const int stride = first_row ? 0 : piece->ahead_stride;
+    Totals held;
+    words(*totals)[PANEL_VECTORS] = HOLDS_TOTALS ? held : stored;
+    if (piece->is_first) FOR_EACH_TOTAL(rows) totals[r][v] = (words){0};
+    else if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) totals[r][v] = stored[first_row + r][v];
+
     for (const float *const *span_scales = piece->scales; weights < end; span_scales++) {
         fetch(ahead, stride), ahead += stride;
-        const word *starts = activations, *factors = activations + TILE_ROWS;
+        const word *starts = activations + first_row, *factors = starts + TILE_ROWS;
         activations += SPAN_HEADER_WORDS * TILE_ROWS;
         Totals sums;
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
-        UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL, activations += TILE_ROWS)
-            add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights, activations);
+        UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL)
+            add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
+                     activations + first_row * span / 4 + j, span / 4);
+        activations += TILE_ROWS * span / 4;
 
-        __asm__("" ::: "memory"); /* the totals have no registers; a second copy would not help */
+        if (!HOLDS_TOTALS) __asm__("" ::: "memory"); /* a second copy of them would not help */
         floats scales[PANEL_VECTORS] = {0};
         UNROLLED for (int v = 0; v < PANEL_VECTORS * grouped; v++)
             scales[v] = load(*span_scales + v * LANES);
@@ -87,6 +102,13 @@ INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Tota
                 totals[r][v] = add_span(grouped, totals[r][v], sums[r][v], factor, scales[v]);
         }
     }
+    if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) stored[first_row + r][v] = totals[r][v];
+}
+
+INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Totals totals) {
+    int later = HOLDS_TOTALS && rows > TILE_ROWS / 2 ? rows / 2 : 0;
+    byte_pass(0, rows - later, span, grouped, piece, totals);
+    if (later) byte_pass(rows - later, later, span, grouped, piece, totals);
 }
 
 INLINE void any_byte_tile(int rows, const Matrix *m, const Piece *piece, Totals totals) {

@@ -3,13 +3,13 @@
 
 #include "matrix.h"
 
-#define PIECE_LINES (16384 / (PANEL * (int)sizeof(word))) /* half a first-level cache */
-
-#define FLOAT_STEP 4
+#define PIECE_BYTES (LANES == 16 ? 24576 : 16384) /* half of a usual first-level cache */
+#define PIECE_LINES (PIECE_BYTES / (PANEL * (int)sizeof(word)))
 
 typedef struct {
     const word *weights, *activations;
     int lines;
+    bool is_first;      /* the totals start from zero */
     bool holds_bfloats; /* FLOAT_PRODUCTS: its lines are as stored, and the tile widens them */
     const char *ahead;  /* memory to fetch meanwhile, */
     int ahead_stride;   /* this many bytes with each step: a span, or FLOAT_STEP words */
@@ -20,10 +20,6 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
 
 #define FOR_EACH_TOTAL(rows)                                                                       \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-
-INLINE void fetch(const void *from, ptrdiff_t bytes) {
-    for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((char *)from + i, 0, 2);
-}
 
 /* Whether the weights' scales are left for the finished totals. */
 INLINE bool scales_last(const Matrix *m) {

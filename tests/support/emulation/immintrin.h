@@ -12,6 +12,9 @@
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/packs.h>
+#include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/shuffle.h>
 
 #define __m512bh simde__m512bh
 #define _mm512_cvtps_epi32 simde_mm512_cvtps_epi32
@@ -22,3 +25,7 @@
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_max_ps simde_mm512_max_ps
 #define _mm512_min_ps simde_mm512_min_ps
+#define _mm512_packs_epi16 simde_mm512_packs_epi16
+#define _mm512_packs_epi32 simde_mm512_packs_epi32
+#define _mm512_permutexvar_epi32 simde_mm512_permutexvar_epi32
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
