@@ -147,9 +147,12 @@ def _rope(config: Fields) -> Rope:
     length = config.integer("max_position_embeddings", 2048)
     trained = rope.integer("original_max_position_embeddings", length)
     implied_factor = {"default": 1.0, "yarn": length / trained}.get(kind)
+    theta = rope.number("rope_theta", outer.number("rope_theta", 10000.0))
+    if kind == "yarn" and theta <= 1:  # it takes logarithms to this base
+        raise ModelError(f"rope_theta in config.json should be above 1 for YaRN, not {theta:g}.")
     return Rope(
         kind=kind,
-        theta=rope.number("rope_theta", outer.number("rope_theta", 10000.0)),
+        theta=theta,
         factor=rope.number("factor", implied_factor),
         trained_length=trained,
         details=rope,
@@ -161,7 +164,7 @@ def _context_length(config: Fields, rope: Rope) -> int:
     # Linear and YaRN scaling are often switched on with the stated length left as it was.
     # Dynamic scaling starts only past that length, where it would turn the keys already cached.
     if rope.kind in ("linear", "yarn"):
-        length = max(length, int(rope.trained_length * rope.factor))
+        length = max(length, int(min(rope.trained_length * rope.factor, MAX_CONTEXT + 1)))
     if length > MAX_CONTEXT:
         raise config.invalid("max_position_embeddings", f"at most {MAX_CONTEXT}, once scaled")
     return length

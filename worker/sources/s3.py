@@ -20,6 +20,7 @@ from batchmill.worker.models.errors import ModelNotFound, ModelUnavailable
 from batchmill.worker.models.weight_files import find_weight_files
 from batchmill.worker.sources.source import (
     SMALL_FILES,
+    TEMPLATE_FOLDER,
     cache_folder,
     changed_since_pinned,
     check_room,
@@ -29,6 +30,7 @@ from batchmill.worker.sources.source import (
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
 NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName", "AccessDenied", "403")
@@ -75,17 +77,20 @@ class S3Source:
             raise ModelUnavailable(f"Cannot reach the model {self._name}: {error}") from error
 
     def _list(self) -> dict[str, Version]:
-        pages = self._client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"
-        )
         listing = {}
-        for item in (item for page in pages for item in page.get("Contents", [])):
+        for item in (*self._objects_in(""), *self._objects_in(TEMPLATE_FOLDER)):
             name = item["Key"].removeprefix(self._prefix)
             if name in SMALL_FILES or name.endswith(WEIGHT_ENDINGS):
                 listing[name] = Version(item["Size"], item["ETag"].strip('"'))
         if not listing:
             raise ModelNotFound(f"There is no model at {self._name}: it has no config.json.")
         return listing
+
+    def _objects_in(self, folder: str) -> Iterator["ObjectTypeDef"]:
+        for page in self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=self._prefix + folder, Delimiter="/"
+        ):
+            yield from page.get("Contents", [])
 
     def _pinned_listing(self, folder: Path, revision: str) -> dict[str, Version]:
         with suppress(FileNotFoundError, ValueError):
@@ -102,15 +107,16 @@ class S3Source:
             return None
         path, version = folder / name, listing[name]
         if not _has_size(path, version.size):
-            with (folder / f".{name}.lock").open("w") as lock:
+            path.parent.mkdir(exist_ok=True)
+            with path.with_name(f".{path.name}.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not _has_size(path, version.size):
-                    self._download(path, version)
+                    self._download(self._prefix + name, path, version)
         return path
 
-    def _download(self, path: Path, version: Version) -> None:
+    def _download(self, key: str, path: Path, version: Version) -> None:
         """A file gets its name only once it is whole, on disk, and known to be the pinned one."""
-        key, draft = self._prefix + path.name, path.with_name(f".{path.name}.part")
+        draft = path.with_name(f".{path.name}.part")
         for leftover in path.parent.iterdir():  # of a worker that was killed
             if leftover.name.startswith(draft.name):
                 leftover.unlink()

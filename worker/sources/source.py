@@ -16,6 +16,8 @@ from batchmill.worker.models.errors import ModelError, ModelUnavailable
 
 T = TypeVar("T")
 
+TEMPLATE_FOLDER = "additional_chat_templates/"
+
 # Everything but the weights that an answer may depend on. A model has only some of them.
 SMALL_FILES = (
     "config.json",
@@ -25,6 +27,7 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    f"{TEMPLATE_FOLDER}tool_use.jinja",
     ADAPTER_FILE,
     *QUANTIZATION_FILES,
 )

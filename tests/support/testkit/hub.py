@@ -16,7 +16,8 @@ class Hub:
         self.before_sending = lambda name, data: data
 
     def publish(self, repository, folder, branch="main"):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[repository, branch] = self.commits[repository, commit] = commit, files
         return commit

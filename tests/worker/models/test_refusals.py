@@ -49,6 +49,8 @@ def quantization(name, **changes):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling has no factor"),
+        ({"rope_scaling": {"type": "yarn", "rope_theta": 1}}, "above 1 for YaRN, not 1"),
+        ({"rope_scaling": {"type": "yarn", "factor": 1e308}}, "once scaled"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"hidden_size": None}, "no hidden_size"),

@@ -154,3 +154,11 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, model):
     with pytest.raises(ModelError, match="LoRA adapter"):
         fetch(NAME, pin(NAME))
     assert not [request for request in hub.requests if request[1] == WEIGHTS]
+
+
+def test_the_template_for_tools_is_fetched_and_is_part_of_a_folders_revision(hub, model):
+    template, before = "additional_chat_templates/tool_use.jinja", pin(str(model))
+    (model / template).parent.mkdir()
+    (model / template).write_text("for tools")
+    assert (fetch(NAME, hub.publish(NAME, model)) / template).read_text() == "for tools"
+    assert pin(str(model)) != before

@@ -118,3 +118,10 @@ def test_wrong_keys_are_not_the_models_fault(name, monkeypatch):
 def test_a_missing_model_is_not_found(s3_store, address):
     with pytest.raises(ModelNotFound):
         pin(address.format(store=s3_store))
+
+
+def test_the_template_for_tools_is_fetched_and_is_part_of_the_revision(s3, name):
+    template, before = "additional_chat_templates/tool_use.jinja", pin(name)
+    s3.put(f"{name}/{template}", b"for tools")
+    assert pin(name) != before
+    assert (fetch(name, pin(name)) / template).read_text() == "for tools"
