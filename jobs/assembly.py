@@ -8,16 +8,19 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+
+import orjson
 
 from batchmill.jobs.documents import new_token
 from batchmill.jobs.errors import JobNotFound, StoreError, StoreUnavailable, UnknownFormat
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Ending, FinalStatus, Job, JobState
-from batchmill.jobs.leases import MissingPiece
 from batchmill.jobs.ledger import Survey
 from batchmill.jobs.manifest import FileFacts, Manifest, describe, final_manifest
-from batchmill.jobs.ordering import ordered_records
+from batchmill.jobs.ordering import OrderedRecords
 from batchmill.jobs.records import LOAD_FAILURES, Recorded
 from batchmill.jobs.store import Store, Upload
+from batchmill.jobs.tally import Tally
 
 
 class _Abandoned(Exception):
@@ -42,14 +45,18 @@ def assemble(
     if state.ending is None or state.assembler != claim.token:
         return None
     try:
-        records = ordered_records(store, job, state.ending.unfinished, state.ending.unrun)
+        records = OrderedRecords(store, survey, state.ending)
         files = _write_files(store, job, claim.keeping(records, give_up))
-        manifest = describe(job, job.read_state(store), state.ending.tally, files=files)
+        tally = state.ending.tally
+        if records.lost:
+            tally = _recount(store, job, claim.keeping(records, give_up), tally)
+        manifest = describe(job, job.read_state(store), tally, files=files)
         return manifest if store.create(job.key(MANIFEST), manifest.encode()) else None
     except (_Abandoned, JobNotFound):
         claim.release()
-    except MissingPiece:
+    except UnknownFormat as error:
         if not final_manifest(store, job.id):  # else a rival has finished, and dropped the pieces
+            job.update_state(store, partial(_note_damage, str(error)))
             raise
     except StoreError:
         claim.release()
@@ -81,6 +88,24 @@ def _decide(survey: Survey, state: JobState) -> Ending:
         unfinished=survey.checkpoints(),
         unrun=unrun,
     )
+
+
+def _recount(store: Store, job: Job, records: Iterable[Recorded], before: Tally) -> Tally:
+    """The ending's tally, corrected for records that were lost."""
+    tally = Tally(load_seconds=before.load_seconds)
+    for record in (orjson.loads(it.text) for it in records):
+        if record["error"]:
+            tally.count_failure(record["error"]["code"])
+        else:
+            body = record["response"]["body"]
+            tally.count_result(body, before.provenance[body["system_fingerprint"]], False)
+    tally.truncated_json = min(before.truncated_json, tally.finish_reasons.get("length", 0))
+    job.update_state(store, lambda state: setattr(state.ending, "tally", tally))  # for `retry`
+    return tally
+
+
+def _note_damage(damage: str, state: JobState) -> None:
+    state.damage = damage
 
 
 class _Claim:
@@ -158,8 +183,10 @@ def _write_files(store: Store, job: Job, records: Iterable[Recorded]) -> dict[st
         if sum(facts.lines for facts in files.values()) != job.total:
             raise UnknownFormat(f"The job {job.id!r} is damaged: some records are missing.")
         job.read_state(store)  # write nothing for a job that was deleted meanwhile
-        for (name, facts), upload in zip(files.items(), uploads, strict=True):
-            _publish(store, job, name, upload, facts)
+        store.both(
+            lambda: _publish(store, job, OUTPUT, output, files[OUTPUT]),
+            lambda: _publish(store, job, ERRORS, errors, files[ERRORS]),
+        )
     return files
 
 

@@ -80,8 +80,10 @@ def commit(store: Store, job: Job) -> Job:
     listing = Listing.of(job)
     if store.get(listing.active_key) is None:
         raise InputRefused("The input stalled for so long that its first lines were swept away.")
-    store.create(job.state_key, JobState().encode())
-    store.put(listing.created_key, b"")
+    store.both(
+        lambda: store.create(job.state_key, JobState().encode()),
+        lambda: store.put(listing.created_key, b""),
+    )
     while not store.create(job.key("job.json"), job.encode()):
         rival = find(store, job.id)
         if rival is None:

@@ -12,35 +12,31 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 import orjson
 
-from batchmill.jobs import catalog, logs, presence, rejections
-from batchmill.jobs.assembly import assemble
-from batchmill.jobs.documents import check_store, new_token
-from batchmill.jobs.downloads import download_final, download_partial, open_result
+from batchmill.jobs import catalog, lifecycle, presence, rejections
+from batchmill.jobs.documents import check_store
+from batchmill.jobs.downloads import download_final, download_partial, open_result, results_so_far
 from batchmill.jobs.errors import (
     JobNotFound,
     JobUnfinished,
-    QueueUnavailable,
-    StoreUnavailable,
     UnknownFormat,
     UsageError,
 )
-from batchmill.jobs.job import ERRORS, OUTPUT, Job, JobState
+from batchmill.jobs.job import ERRORS, OUTPUT, JobState
 from batchmill.jobs.leases import MissingPiece
 from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, current_manifest, final_manifest
-from batchmill.jobs.options import JobOptions, check_name
-from batchmill.jobs.ordering import ordered_records
-from batchmill.jobs.records import RETRYABLE, Record, Recorded
+from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.records import RETRYABLE, Record
 from batchmill.jobs.retry import stage_retry
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import open_store
+from batchmill.jobs.waiting import wait_for_end
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs import InputFile
     from batchmill.jobs.queue import Queues
 
 Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
-_PROGRESS_SECONDS = 2.0
 
 
 class Client:
@@ -93,13 +89,14 @@ class Client:
         """As `submit`, for callers within Batchmill that open the files themselves."""
         from batchmill.jobs.intake import stage
 
-        job_id = self._prepare(id)
+        job_id = lifecycle.choose_id(id)
+        self.check()
         job = stage(self.store, job_id, files, options or JobOptions(), dict(origin or {}))
-        return self._launch(job)
+        return lifecycle.start(self, job).id
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
-        return final_manifest(self.store, id) or self._progress(self._ledger(id))
+        return final_manifest(self.store, id) or progress_of(self.store, self._ledger(id))
 
     def jobs(self, after: str | None = None) -> Iterator[Manifest]:
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
@@ -123,29 +120,15 @@ class Client:
         on_progress: Callable[[Manifest], None] | None = None,
     ) -> Manifest:
         """The final manifest. Outlasts an outage of the store; raises TimeoutError."""
-        ledger = self._ledger(id)
-        started_at = report_at = time.monotonic()
-        while True:
-            now = time.monotonic()
-            with suppress(StoreUnavailable):
-                if manifest := final_manifest(self.store, id):
-                    return manifest
-                if now >= report_at:
-                    report_at = now + _PROGRESS_SECONDS
-                    if on_progress:
-                        on_progress(self._progress(ledger))
-                    else:
-                        ledger.job.read_state(self.store)  # raises if it has been deleted
-            if timeout is not None and now - started_at >= timeout:
-                raise TimeoutError(f"The job {id!r} has not ended after {timeout:g} seconds.")
-            time.sleep(min(max((now - started_at) / 100, 0.1), _PROGRESS_SECONDS))
+        job = catalog.load(self.store, id)
+        return wait_for_end(self.store, self.queues, job, timeout, on_progress)
 
     def results(self, id: str, *, partial: bool = False) -> Iterator[Record]:
         """Results and failures together, in input order. `partial`: those there are so far."""
         if self._ended(id, or_else_raise=not partial):
             files = (self._parsed(id, name) for name in (OUTPUT, ERRORS))
             return heapq.merge(*files, key=lambda record: record["line"])
-        return (orjson.loads(record.text) for record in self._so_far(id)[1])
+        return (orjson.loads(record.text) for record in results_so_far(self.store, id)[1])
 
     def open(
         self, id: str, name: Literal["output.jsonl", "errors.jsonl"], start: int = 0
@@ -163,7 +146,7 @@ class Client:
         manifest = self._ended(id, or_else_raise=not partial)
         if manifest is None:
             with suppress(MissingPiece):  # it ended meanwhile
-                so_far, records = self._so_far(id)
+                so_far, records = results_so_far(self.store, id)
                 return download_partial(records, so_far, Path(folder))
             return self.download(id, folder)
         download_final(self.store, manifest, Path(folder))
@@ -178,13 +161,15 @@ class Client:
 
         ledger = self._ledger(id)
         ledger.job.update_state(self.store, change)
-        return self._end_if_over(ledger) or self.status(id)
+        return lifecycle.end_if_over(self, ledger.survey()) or self.status(id)
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""
         self._ended(id, or_else_raise=True)
         old = catalog.load(self.store, id)
-        return self._launch(stage_retry(self.store, old, self._prepare(None), RETRYABLE))
+        self.check()
+        staged = stage_retry(self.store, old, lifecycle.choose_id(None), RETRYABLE)
+        return lifecycle.start(self, staged).id
 
     def delete(self, id: str) -> None:
         """Remove a job with its input and results. If it is running, workers drop it."""
@@ -199,36 +184,15 @@ class Client:
 
     def check(self) -> None:
         """Raise unless Redis answers and the store is fit for use."""
-        if self.queues:
-            self.queues.check()
+        self.store.both(lambda: self.queues and self.queues.check(), self._check_store)
+
+    def _check_store(self) -> None:
         if not self._is_store_checked:
             check_store(self.store)
             self._is_store_checked = True
 
-    def _prepare(self, job_id: str | None) -> str:
-        job_id = f"batch_{new_token()}" if job_id is None else check_name(job_id, "job id")
-        self.check()
-        return job_id
-
-    def _launch(self, staged: Job) -> str:
-        job = catalog.commit(self.store, staged)
-        if not job.shards:
-            self._end_if_over(Ledger(self.store, job))
-        elif self.queues and job.token == staged.token:
-            try:
-                self.queues.wake(job.options.queue, len(job.shards))
-            except QueueUnavailable as error:
-                logs.warning("not_queued", f"{error} The next tick will queue the job.", job=job.id)
-        return job.id
-
-    def _end_if_over(self, ledger: Ledger) -> Manifest | None:
-        return assemble(self.store, ledger.survey(), self.settings.lease_seconds)
-
     def _ledger(self, job_id: str) -> Ledger:
         return Ledger(self.store, catalog.load(self.store, job_id))
-
-    def _progress(self, ledger: Ledger) -> Manifest:
-        return current_manifest(ledger.survey(), ledger.job.read_state(self.store))
 
     def _ended(self, job_id: str, *, or_else_raise: bool) -> Manifest | None:
         manifest = final_manifest(self.store, job_id)
@@ -239,13 +203,6 @@ class Client:
                 "results (--partial)."
             )
         return manifest
-
-    def _so_far(self, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
-        ledger = self._ledger(job_id)
-        survey, state = ledger.survey(), ledger.job.read_state(self.store)
-        ending = state.ending
-        pieces = (ending.unfinished, ending.unrun) if ending else (survey.checkpoints(), {})
-        return current_manifest(survey, state), ordered_records(self.store, ledger.job, *pieces)
 
     def _parsed(self, job_id: str, name: str) -> Iterator[Record]:
         with open_result(self.store, job_id, name) as stream:

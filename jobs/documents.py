@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from batchmill.jobs.errors import StoreError, UnknownFormat
 from batchmill.jobs.store import Store
 
+_NO_VERSION = f'"{"0" * 32}"'
+
 
 def new_token() -> str:
     return uuid.uuid4().hex[-12:]
@@ -66,7 +68,10 @@ def check_store(store: Store) -> None:
 
     if Document.read(store, key) is None:
         store.create(key, marker())
-    if store.create(key, marker()) or store.swap(key, marker(), f'"{"0" * 32}"'):
+    wins = store.both(
+        lambda: store.create(key, marker()), lambda: store.swap(key, marker(), _NO_VERSION)
+    )
+    if any(wins):
         raise StoreError(
             f"{store.address} ignores conditional writes (If-None-Match, If-Match), so results "
             "could be lost or doubled there: use a store that honours them."

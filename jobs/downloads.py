@@ -1,16 +1,19 @@
 """A job's three files, into a folder. Each appears whole, and the manifest last."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from batchmill.jobs import catalog
 from batchmill.jobs.assembly import Digest
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.leases import MissingPiece
-from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.ledger import Ledger
+from batchmill.jobs.manifest import Manifest, current_manifest
+from batchmill.jobs.ordering import OrderedRecords
 from batchmill.jobs.records import Recorded
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import Draft, FolderStore
@@ -20,6 +23,14 @@ def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryI
     if stream := store.open(job_key(job_id, name), start):
         return stream
     raise MissingPiece(f"{store.address}/{job_key(job_id, name)} has been deleted.")
+
+
+def results_so_far(store: Store, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
+    """Of an unfinished job. The records raise MissingPiece if it ends while they are read."""
+    job = catalog.load(store, job_id)
+    survey, state = Ledger(store, job).survey(), job.read_state(store)
+    records = OrderedRecords(store, survey, state.ending, partial=True)
+    return current_manifest(survey, state), iter(records)
 
 
 def download_final(store: Store, manifest: Manifest, folder: Path) -> None:

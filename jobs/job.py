@@ -70,6 +70,7 @@ class JobState(Document):
         default_factory=dict
     )  # models that will run no more lines, and why
     ending: Ending | None = None
+    damage: str | None = None  # why the files cannot be assembled
     assembler: str | None = None
     assembler_until: float = 0
 

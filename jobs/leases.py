@@ -64,7 +64,10 @@ class ShardState(Document):
 def read_piece(store: Store, key: str) -> bytes:
     if found := store.get(key):
         return found.data
-    raise MissingPiece(f"{store.address}/{key} is missing.")
+    raise MissingPiece(
+        f"{store.address}/{key} has been deleted, and the job needs it. Restore it, or else "
+        "delete the job and submit it again."
+    )
 
 
 def read_shard(store: Store, job: Job, shard: int) -> Iterator[Line]:
@@ -124,6 +127,12 @@ class Lease:
         recorded = set().union(*self._store.map(numbers_in, self.state.checkpoints))
         lines = read_shard(self._store, self.job, self.shard)
         return [line for line in lines if line.number not in recorded]
+
+    def start_over(self) -> list[Line]:
+        """All the shard's lines. Its checkpoints cease to count with the next write."""
+        lines = list(read_shard(self._store, self.job, self.shard))
+        self.state.checkpoints, self.state.tally = [], Tally()
+        return lines
 
     def stage(self, records: Sequence[Recorded], tally: Tally) -> None:
         """Store records, which will count from the next write."""

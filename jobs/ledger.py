@@ -1,6 +1,7 @@
 """How far a job has come, from its leases. A finished shard is read only once."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -25,6 +26,7 @@ class Survey:
     job: Job
     tally: Tally  # of every record so far
     unfinished: dict[int, ShardState | None]  # None: never claimed
+    finished: Mapping[int, list[str]]  # the checkpoints of those finished shards that were read
 
     def holders(self) -> set[str]:
         return {it.holder for it in self.unfinished.values() if it and it.holder and it.is_held()}
@@ -62,12 +64,15 @@ class Ledger:
         self._lock = threading.Lock()
         self._done: set[int] = set()
         self._done_tally = Tally()
+        self._checkpoints: dict[int, list[str]] = {}
         self._summarised = 0
         self._first_untouched = 0
 
     def untouched(self) -> list[int]:
         """The shards that nobody has ever claimed, for the price of one listing."""
         start = self._first_untouched
+        while start in self._done:
+            start += 1
         claimed = self._claimed(start)
         shards = [it for it in range(start, len(self.job.shards)) if it not in claimed]
         self._first_untouched = shards[0] if shards else len(self.job.shards)
@@ -84,13 +89,17 @@ class Ledger:
             for shard, state in zip(claimed, self._store.map(self._read, claimed), strict=True):
                 if state and state.done:
                     del unfinished[shard]
-                    self._done.add(shard)
-                    self._done_tally.add(state.tally)
+                    self._count_done(shard, state)
                 elif state:
                     unfinished[shard] = state
                     tally.add(state.tally)
             tally.add(self._done_tally)
-            return Survey(self.job, tally, unfinished)
+            return Survey(self.job, tally, unfinished, dict(self._checkpoints))
+
+    def note_done(self, shard: int, state: ShardState) -> None:
+        """Spare later surveys a finished shard whose lease the caller has just written."""
+        with self._lock:
+            self._count_done(shard, state)
 
     def summarise(self) -> None:
         """Spare later surveys the shards that this one found finished."""
@@ -102,6 +111,12 @@ class Ledger:
             summary = Summary(done=[(it[0], it[-1] + 1) for it in spans], tally=self._done_tally)
             self._store.put(self._summary_key, summary.encode())
             self._summarised = len(self._done)
+
+    def _count_done(self, shard: int, state: ShardState) -> None:
+        if shard not in self._done:
+            self._done.add(shard)
+            self._done_tally.add(state.tally)
+        self._checkpoints[shard] = state.checkpoints
 
     def _adopt_summary(self) -> None:
         if summary := Summary.read(self._store, self._summary_key):

@@ -19,7 +19,7 @@ from batchmill.jobs.intake import stage
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job
 from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, current_manifest, final_manifest
+from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
 from batchmill.jobs.records import LOAD_FAILURES, RETRYABLE
@@ -78,7 +78,7 @@ def _finish(
         runner.begin(job.options.queue)
         status = None
         while status is None:
-            on_progress(current_manifest(ledger.survey(), job.read_state(store)))
+            on_progress(progress_of(store, ledger))
             status = runner.wait(_PROGRESS_SECONDS)
         if status >= 0:
             break
@@ -102,8 +102,7 @@ def _resume_or_start(store: Store, staged: Job, machine: Mapping[str, Any]) -> J
     for job_id, _ in catalog.created(store):
         with suppress(JobNotFound):
             earlier = catalog.load(store, job_id)
-            if earlier.digest == staged.digest:
-                earlier.read_state(store)
+            if earlier.digest == staged.digest and _is_whole(store, earlier):
                 chosen = _continuation(store, earlier)
                 break
     if catalog.find(store, chosen.id) is None:
@@ -118,6 +117,12 @@ def _resume_or_start(store: Store, staged: Job, machine: Mapping[str, Any]) -> J
         if folder.name != chosen.id:
             store.delete_folder(f"jobs/{folder.name}/")
     return chosen
+
+
+def _is_whole(store: Store, job: Job) -> bool:
+    """Whether nothing that it needs has been deleted from the folder."""
+    shards = sum(1 for _ in store.entries(job.work_key("shards/")))
+    return shards == len(job.shards) and not job.read_state(store).damage
 
 
 def _continuation(store: Store, job: Job) -> Job:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from batchmill.jobs.documents import Document
 from batchmill.jobs.job import MANIFEST, Job, JobState, job_key
-from batchmill.jobs.ledger import Survey
+from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.tally import Provenance, Tally
@@ -95,10 +95,14 @@ def final_manifest(store: Store, job_id: str) -> Manifest | None:
     return Manifest.read(store, job_key(job_id, MANIFEST)) if is_name(job_id) else None
 
 
+def progress_of(store: Store, ledger: Ledger) -> Manifest:
+    return current_manifest(ledger.survey(), ledger.job.read_state(store))
+
+
 def current_manifest(survey: Survey, state: JobState) -> Manifest:
     """The manifest of a job that has no final one yet, counting checkpointed lines."""
     if state.ending:
-        return describe(survey.job, state, state.ending.tally)
+        return describe(survey.job, state, state.ending.tally, waiting_reason=state.damage)
     return describe(survey.job, state, survey.tally, waiting_reason=survey.waiting_reason())
 
 

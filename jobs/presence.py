@@ -20,6 +20,7 @@ class WorkerInfo(Document):
     shards: int
     lines: int  # recorded since it started
     completion_tokens: int
+    may_load: tuple[str, ...] = ("*",)  # its BATCHMILL_MODELS
 
     @property
     def key(self) -> str:
@@ -31,8 +32,10 @@ def headcount(store: Store, queue: str) -> int:
     return sum(1 for _ in store.entries(f"{_FOLDER}{queue}/"))
 
 
-def living(store: Store) -> list[WorkerInfo]:
-    return [worker for worker in _read_all(store) if worker.until > time.time()]
+def living(store: Store, queue: str | None = None) -> list[WorkerInfo]:
+    entries = store.entries(f"{_FOLDER}{queue}/" if queue else _FOLDER)
+    notes = store.map(lambda entry: WorkerInfo.read(store, entry.key), entries)
+    return [note for note in notes if note and note.until > time.time()]
 
 
 def sweep(store: Store, lease_seconds: float) -> None:
@@ -41,8 +44,3 @@ def sweep(store: Store, lease_seconds: float) -> None:
             worker = WorkerInfo.read(store, entry.key)
             if worker and worker.until < time.time():
                 store.delete(entry.key)
-
-
-def _read_all(store: Store) -> list[WorkerInfo]:
-    notes = store.map(lambda entry: WorkerInfo.read(store, entry.key), store.entries(_FOLDER))
-    return [note for note in notes if note]

@@ -6,7 +6,7 @@ autoscaler wants the sum of the two.
 
 import json
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +19,7 @@ from batchmill.jobs.errors import QueueUnavailable, UsageError
 
 WAKE_TASK = "batchmill.wake"
 MAX_WAKE_UPS = 1000  # in one queue
+_TIMEOUT_SECONDS = 3
 _KNOWN_QUEUES = "batchmill:queues"
 
 
@@ -30,11 +31,18 @@ def busy_key(queue: str) -> str:
     return f"batchmill:busy:{queue}"
 
 
+def _end_channel(token: str) -> str:
+    return f"batchmill:ended:{token}"
+
+
 class Queues:
     def __init__(self, url: str) -> None:
         try:
             self._redis = redis.Redis.from_url(
-                url, socket_connect_timeout=2, socket_timeout=3, retry=Retry(NoBackoff(), 1)
+                url,
+                socket_connect_timeout=2,
+                socket_timeout=_TIMEOUT_SECONDS,
+                retry=Retry(NoBackoff(), 1),
             )
             parts = urlsplit(url)
             self._place = parts.netloc.rpartition("@")[2] or parts.path  # without the password
@@ -91,6 +99,23 @@ class Queues:
             if is_busy:
                 transaction.rpush(busy_key(queue), worker)
             transaction.execute()
+
+    def announce_end(self, token: str) -> None:
+        with self.connection() as server:
+            server.publish(_end_channel(token), b"")
+
+    @contextmanager
+    def listening_for_end(self, token: str) -> Iterator[Callable[[float], None]]:
+        """Gives a `sleep` that `announce_end` cuts short."""
+
+        def sleep(seconds: float) -> None:
+            with self.connection():
+                subscription.get_message(timeout=seconds)
+
+        with self.connection() as server, server.pubsub() as subscription:
+            subscription.subscribe(_end_channel(token))
+            subscription.get_message(timeout=_TIMEOUT_SECONDS)  # the confirmation
+            yield sleep
 
     def take_turn(self, name: str, seconds: float) -> bool:
         """True for only one caller in each period."""

@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 import posixpath
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
@@ -69,18 +70,24 @@ class Settings(BaseModel):
             return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
         return secret.encode()
 
-    def allows_model(self, name: str) -> bool:
-        """Whether BATCHMILL_MODELS covers `name`, with or without its @revision."""
+    def model_patterns(self) -> list[str]:
+        """BATCHMILL_MODELS, in a form that holds in any directory: a job's folders are absolute."""
         if "*" in self.models:
-            return True
-        if ".." in name.split("/"):  # `/models/*` must not cover `/models/../secret`
-            return False
-        spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
-        patterns = {
-            *self.models,
-            *map(posixpath.abspath, self.models),
-        }  # a job's folders are absolute
-        return any(fnmatchcase(it, pattern) for it in spellings for pattern in patterns)
+            return ["*"]
+        return sorted({*self.models, *map(posixpath.abspath, self.models)})
+
+    def allows_model(self, name: str) -> bool:
+        return covers(self.model_patterns(), name)
+
+
+def covers(patterns: Collection[str], name: str) -> bool:
+    """Whether a pattern matches the model `name`, with or without its @revision."""
+    if "*" in patterns:
+        return True
+    if ".." in name.split("/"):  # `/models/*` must not cover `/models/../secret`
+        return False
+    spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
+    return any(fnmatchcase(it, pattern) for it in spellings for pattern in patterns)
 
 
 def _variable(name: str) -> str:

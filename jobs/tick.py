@@ -10,13 +10,13 @@ from batchmill.jobs import (
     evaluation,
     files,
     inbox,
+    lifecycle,
     logs,
     presence,
     rejections,
     schedules,
     webhook,
 )
-from batchmill.jobs.assembly import assemble
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable, UnknownFormat
 from batchmill.jobs.job import Job
@@ -142,7 +142,7 @@ class Tick:
 
 def conclude(client: Client, survey: Survey, give_up: Callable[[], bool]) -> bool:
     """Assemble and retire a job, if it is over and nobody else is at it."""
-    manifest = assemble(client.store, survey, client.settings.lease_seconds, give_up=give_up)
+    manifest = lifecycle.end_if_over(client, survey, give_up)
     if manifest:
         _retire(client, survey.job, manifest)
     return manifest is not None

@@ -26,6 +26,7 @@ from batchmill.jobs.ledger import Survey
 from batchmill.jobs.options import check_name
 from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.tick import Tick, conclude
+from batchmill.worker.devices import device_problem
 from batchmill.worker.engine.settings import Machine
 from batchmill.worker.local import engine_server
 from batchmill.worker.runner.runner import Runner
@@ -205,6 +206,7 @@ class Worker:
             shards=len(holdings),
             lines=tally.lines,
             completion_tokens=tally.completion_tokens,
+            may_load=tuple(self.shift.settings.model_patterns()),
         )
 
 
@@ -212,9 +214,12 @@ def main(make_server: Callable[[Machine], ModelServer] = engine_server) -> NoRet
     order = json.loads(sys.argv[1])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it may hold something
-    server = make_server(Machine(**order["machine"]))
+    machine = Machine(**order["machine"])
+    server = make_server(machine)
     status = 0
     try:
+        if problem := device_problem(machine):
+            raise BatchmillError(problem)
         _start(server, order).work(order["exit_when_idle"])
     except BatchmillError as error:
         print(error, file=sys.stderr)

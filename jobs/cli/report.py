@@ -21,9 +21,14 @@ _LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
 
 
 def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoReturn:
+    from batchmill.jobs import catalog
+    from batchmill.jobs.waiting import PROGRESS_SECONDS, wait_for_end
+
+    job = catalog.load(client.store, job_id)
+    period = PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_SECONDS / 2
     try:
         with progress() as show:
-            manifest = client.wait(job_id, timeout=timeout, on_progress=show)
+            manifest = wait_for_end(client.store, client.queues, job, timeout, show, period)
     except TimeoutError as error:
         raise BatchmillError(str(error)) from None
     whereabouts = f"Fetch the files with: batchmill results {job_id} --out DIR"

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, NamedTuple, Self, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Other = TypeVar("Other")
 
 
 class Versioned(NamedTuple):
@@ -89,3 +90,11 @@ class Store(ABC):
     def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Apply a function that uses the store to each item, at once if that is quicker."""
         return [call(item) for item in items]
+
+    def both(
+        self, first: Callable[[], Result], second: Callable[[], Other]
+    ) -> tuple[Result, Other]:
+        """Two calls in any order, at once if that is quicker. If both fail, raises the first's."""
+        calls: list[Callable[[], Any]] = [first, second]
+        one, other = self.map(lambda call: call(), calls)
+        return one, other

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, TypeVar
 
-import boto3
+import botocore.session
 import urllib3
 from botocore import exceptions
 from botocore.config import Config
@@ -44,12 +44,32 @@ class Declined(Exception):
         self.on_retry = False
 
 
+class _AnyService(list[str]):
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+def _new_client() -> Any:
+    """As boto3 would make it, less what every command would wait for and none needs."""
+    session = botocore.session.get_session()
+    # To check the name "s3", the loader would search the folders of 400 services, twice.
+    session.get_component("data_loader").list_available_services = lambda _: _AnyService()
+    client = session.create_client("s3", config=_CONFIG)
+    client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+    return client
+
+
+def _send_at_once(request: Any, **_: object) -> None:
+    """To wait for "100 Continue" before a small body would double a write's round trips."""
+    del request.headers["Expect"]
+
+
 class Bucket:
     def __init__(self, name: str) -> None:
         self.name = name
         self._has_answered = False
         try:
-            self._client = boto3.Session().client("s3", config=_CONFIG)
+            self._client = _new_client()
         except (exceptions.BotoCoreError, ValueError) as error:
             raise StoreError(f"The AWS settings are wrong: {error}.") from None
 

@@ -72,7 +72,7 @@ class S3Store(Store):
 
     def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         items = list(items)
-        if len(items) < 3:
+        if len(items) < 2:
             return super().map(call, items)
         with ThreadPoolExecutor(_PARALLEL_CALLS) as pool:
             return list(pool.map(call, items))

@@ -1,12 +1,13 @@
 """How workers share work, and what they tell their operator."""
 
 import json
+import signal
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchmill.jobs.queue import queue_key
-from testkit.fleet import prompts
+from testkit.fleet import codes, prompts
 from testkit.services import SECRET_KEY, eventually, free_port
 
 STEADY = {"BATCHMILL_LEASE_SECONDS": 30}
@@ -92,3 +93,29 @@ def test_logs_are_json_with_ids_and_without_prompts_or_secrets(fleet):
     failure = worker.events("request_failed")[0]
     request = fleet.finish(job)[1]["response"]["request_id"]
     assert (failure["job"], failure["shard"], failure["request"]) == (job, 0, request)
+
+
+def test_a_worker_leaves_a_model_that_it_may_not_load_to_one_that_may(fleet):
+    narrow = fleet.worker(BATCHMILL_MODELS="echo")
+    wide = fleet.worker(BATCHMILL_MODELS="oth*", BATCHMILL_LEASE_SECONDS=60)
+    eventually(lambda: len(fleet.client.workers()) == 2)
+    wide.send_signal(signal.SIGSTOP)  # slow, but alive by its note
+    job = fleet.submit(prompts(20, model="other"), shard_size=5)
+    for _ in range(2):
+        fleet.finish(fleet.submit(prompts(1)))
+    assert job not in {claim["job"] for claim in narrow.events("shard_claimed")}
+
+    wide.send_signal(signal.SIGCONT)
+    narrow.terminate()
+    narrow.wait(120)
+    fleet.client.queues.wake("default", 1)
+    assert codes(fleet.finish(job)) == {}
+
+
+def test_a_model_that_no_worker_may_load_waits_a_while_for_one_that_may(fleet):
+    job = fleet.submit(prompts(5, model="other"))
+    narrow = fleet.worker(BATCHMILL_MODELS="echo", BATCHMILL_LEASE_SECONDS=12)
+    assert "BATCHMILL_MODELS" in eventually(lambda: fleet.client.status(job).waiting_reason)
+    narrow.kill()
+    fleet.worker()
+    assert codes(fleet.finish(job)) == {}

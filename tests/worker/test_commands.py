@@ -79,3 +79,12 @@ def test_bench_names_a_missing_model(tmp_path):
     ended = run(*CLI, "bench", "--model", tmp_path / "nothing")
     assert ended.returncode == 1 and "no model folder" in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("command", ["worker", "serve --with-worker --port 0"])
+def test_a_worker_without_its_device_stops_at_once(tmp_path, command):
+    arguments = [*command.split(), "--device", "cuda:99", "--store", str(tmp_path)]
+    ended = subprocess.run([*CLI, *arguments], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1
+    assert "Device cuda:99 is not there" in ended.stderr.splitlines()[-1]
+    assert "worker_started" not in ended.stderr

@@ -16,7 +16,7 @@ from batchmill.jobs.tally import Provenance, Tally
 from batchmill.worker.runner.leads import Lead
 from batchmill.worker.runner.shift import Shift
 
-_LONGEST_PAUSE_LEASES = 4
+LONGEST_PAUSE_LEASES = 4
 
 
 class Holding:
@@ -83,7 +83,7 @@ class Holding:
         if reason:
             lease_seconds = self._shift.settings.lease_seconds
             pause = lease_seconds * min(
-                2 ** min(self._lease.state.hand_backs, 10) / 4, _LONGEST_PAUSE_LEASES
+                2 ** min(self._lease.state.hand_backs, 10) / 4, LONGEST_PAUSE_LEASES
             )
         with self._lock:
             if self.is_open:
@@ -134,6 +134,7 @@ class Holding:
                 break
             pause, complained = max(period - (time.monotonic() - started_at), period / 4), False
         if state.done:
+            self.lead.ledger.note_done(self.shard, state)
             self._shift.count("shard_done")
             logs.info("shard_done", "A shard is done.", **self.ids, lines=state.tally.lines)
         else:

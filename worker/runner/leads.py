@@ -5,11 +5,13 @@ import random
 import time
 from collections.abc import Collection
 
+from batchmill.jobs import logs, presence
 from batchmill.jobs.errors import JobNotFound
 from batchmill.jobs.job import Job, JobState
 from batchmill.jobs.leases import Lease, MissingPiece
 from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.records import Line, Problem
+from batchmill.jobs.settings import covers
 from batchmill.worker.runner.health import Health
 from batchmill.worker.runner.shift import Shift
 
@@ -26,6 +28,7 @@ class Lead:
         self.health = [Health() for _ in job.models]
         self.served_at = 0.0
         self.survived: set[int] = set()  # shards that were taken from this worker while it lived
+        self.refused: set[int] = set()  # models outside BATCHMILL_MODELS that were handed back
         self._shift = shift
         self._state_at = self._latency = 0.0
         self.refresh_state(0)
@@ -52,6 +55,16 @@ class Lead:
         """This worker cannot serve the model now, so it leaves the other shards alone too."""
         pause = math.inf if self._shift.alone else self._shift.settings.lease_seconds / 2
         self._excuses[model] = reason, time.monotonic() + pause
+
+    def leave_to_others(self) -> None:
+        """Claim nothing of a model that this worker may not load, and another may."""
+        shift = self._shift
+        places = {model: self.job.models[model].location for model in self.wanted_models()}
+        barred = [it for it in places if not shift.settings.allows_model(places[it])]
+        workers = presence.living(shift.store, shift.queue) if barred and not shift.alone else []
+        for model in barred:
+            if any(covers(worker.may_load, places[model]) for worker in workers):
+                self.rest(model, f"The worker {shift.name} leaves this model to others.")
 
     def excuse(self, model: int) -> str | None:
         reason, until = self._excuses.get(model, (None, 0))
@@ -134,19 +147,25 @@ class Lead:
         return None
 
     def begin(self, lease: Lease) -> list[Line]:
-        """The lines that a fresh claim has left to run."""
+        """The lines that a fresh claim has left to run. Raises MissingPiece."""
         try:
-            lines = lease.unrecorded_lines()
+            return self._shift.store.both(lease.unrecorded_lines, self._note_start)[0]
         except MissingPiece:
             try:
                 self.refresh_state(0)
             except JobNotFound:
                 self._shift.store.delete(self.job.lease_key(lease.shard))
                 raise
-            raise
+            if self.state.ending:
+                raise
+        lines = lease.start_over()  # raises again, unless it was only a checkpoint
+        facts = {"job": self.job.id, "shard": lease.shard}
+        logs.warning("checkpoint_lost", "A checkpoint was deleted: its shard runs again.", **facts)
+        return lines
+
+    def _note_start(self) -> None:
         if self.state.started_at is None:
             self.state = self.job.update_state(self._shift.store, _mark_started)
-        return lines
 
     def _nearest(self, models: Collection[int], held: Collection[int], count: int) -> list[int]:
         near = []

@@ -50,10 +50,7 @@ class Loader:
             halt(holding, KILLER_MODEL)
             return None
         if not self._shift.settings.allows_model(model.location):
-            raise ModelNotFound(
-                f"The model {model.name!r} is not among those that this queue's workers may load "
-                "(BATCHMILL_MODELS)."
-            )
+            raise self._refusal(holding)
         started_at = time.monotonic()
         revision = lead.revision(index) or lead.pin(index, self._server.pin(model.location))
         pinned = PinnedModel(model.location, revision, model.quantize, model.dtype)
@@ -77,6 +74,18 @@ class Loader:
         if holding.history.waiting_reason:
             holding.save(waiting_reason=None)
         return _provenance(model.name, revision, self.loaded[1])
+
+    def _refusal(self, holding: Holding) -> Exception:
+        """No living worker may load the model. One that may could be starting, or come back."""
+        message = (
+            f"The model {holding.model.name!r} is not among those that this queue's workers may "
+            "load (BATCHMILL_MODELS)."
+        )
+        is_first = holding.model_index not in holding.lead.refused
+        holding.lead.refused.add(holding.model_index)
+        if not self._shift.alone and (is_first or has_results(holding)):
+            return ModelUnavailable(message)
+        return ModelNotFound(message)
 
     def _condemn(self, holding: Holding, problem: Problem) -> None:
         """Fail all the model's lines, unless other workers are running it well."""

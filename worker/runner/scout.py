@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from batchmill.jobs import catalog, logs, presence
 from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreError, UnknownFormat
-from batchmill.jobs.leases import Lease
-from batchmill.worker.runner.holding import Holding
+from batchmill.jobs.leases import Lease, LeaseLost, MissingPiece
+from batchmill.worker.runner.holding import LONGEST_PAUSE_LEASES, Holding
 from batchmill.worker.runner.leads import Lead, crowding
 from batchmill.worker.runner.narrowing import needs_narrowing
 from batchmill.worker.runner.shift import Shift
@@ -79,25 +79,35 @@ class Scout:
         if not is_idle and time.monotonic() - self._looked_at < self._look_seconds:
             return
         self._looked_at = time.monotonic()
-        leads = {}
-        for listing, _ in catalog.active(shift.store, shift.queue):
-            if lead := self._leads.get(listing.token) or self._meet(listing):
-                leads[listing.token] = lead
-                if is_idle:
-                    lead.look_again()
-        self._leads = leads
-        if leads and not shift.alone and time.monotonic() >= self._count_at:
-            self._rivals = max(presence.headcount(shift.store, shift.queue) - 1, 0)
-            self._count_at = time.monotonic() + self._look_seconds * (crowding(self._rivals) - 1)
+        listings = [listing for listing, _ in catalog.active(shift.store, shift.queue)]
+        if listings:
+            shift.store.both(lambda: self._follow(listings, is_idle), self._count_rivals)
+        else:
+            self._leads = {}
         for holding in self._open():
             lead = holding.lead
             with suppress(JobNotFound):
-                if holding.job.token in leads:
+                if holding.job.token in self._leads:
                     lead.refresh_state(self._look_seconds / 2)
                     if lead.is_running(holding.model_index):
                         continue
             holding.hand_back()
             self._changed.set()
+
+    def _follow(self, listings: list[catalog.Listing], is_idle: bool) -> None:
+        leads = {}
+        for listing in listings:
+            if lead := self._leads.get(listing.token) or self._meet(listing):
+                leads[listing.token] = lead
+                if is_idle:
+                    lead.look_again()
+        self._leads = leads
+
+    def _count_rivals(self) -> None:
+        shift = self._shift
+        if not shift.alone and time.monotonic() >= self._count_at:
+            self._rivals = max(presence.headcount(shift.store, shift.queue) - 1, 0)
+            self._count_at = time.monotonic() + self._look_seconds * (crowding(self._rivals) - 1)
 
     def _meet(self, listing: catalog.Listing) -> Lead | None:
         if listing.token not in self._declined:
@@ -122,9 +132,9 @@ class Scout:
         may_switch = not busy or time.monotonic() >= self.keep_model_until
         for lead in sorted(self._leads.values(), key=lambda lead: lead.served_at):
             try:
-                if lease := self._claim(lead, busy, may_switch):
-                    self._hold(lead, lease)
-                    return True
+                while lease := self._claim(lead, busy, may_switch):
+                    if self._hold(lead, lease):
+                        return True
             except JobNotFound:
                 self._leads.pop(lead.job.token, None)
             except UnknownFormat as error:
@@ -135,8 +145,9 @@ class Scout:
 
     def _claim(self, lead: Lead, busy: list[Holding], may_switch: bool) -> Lease | None:
         held = {it.shard for it in self.holdings if it.job.token == lead.job.token}
-        if not busy:
-            lead.refresh_state(0)
+        if not busy:  # a job that was met in this very look needs no second reading
+            lead.refresh_state(0 if self.holdings else time.monotonic() - self._looked_at)
+        lead.leave_to_others()
         models, latest = lead.wanted_models(), self._latest
         same = [model for model in models if latest and _is_same_model(latest, lead, model)]
         if not busy:
@@ -159,14 +170,17 @@ class Scout:
         is_newcomer = lead.state.started_at is None  # it may be small, and should not wait
         return self._backlog() < self.appetite * (8 if is_newcomer else 1)
 
-    def _hold(self, lead: Lead, lease: Lease) -> None:
+    def _hold(self, lead: Lead, lease: Lease) -> bool:
         try:
             lines = lead.begin(lease)
         except StoreError:
-            lease.release(None, 0)
-            with suppress(Exception):  # else it runs out
-                lease.write()
+            _give_back(lease, None, 0)
             raise
+        except MissingPiece as error:
+            if not lead.state.ending:
+                logs.warning("shard_missing", str(error), job=lead.job.id, shard=lease.shard)
+            _give_back(lease, str(error), LONGEST_PAUSE_LEASES * self._shift.settings.lease_seconds)
+            return False
         holding = Holding(self._shift, lead, lease)
         self._shift.count("shard_claimed")
         logs.info(
@@ -181,6 +195,7 @@ class Scout:
             self.holdings += (holding,)
         self._latest, self.has_worked = holding, True
         self._changed.set()
+        return True
 
     def _let_go(self, holding: Holding) -> None:
         """The last of a job's shards to leave this worker checks whether the job is over."""
@@ -207,6 +222,12 @@ class Scout:
 
     def _backlog(self) -> int:
         return sum(holding.unanswered for holding in self._open())
+
+
+def _give_back(lease: Lease, reason: str | None, pause: float) -> None:
+    lease.release(reason, pause)
+    with suppress(StoreError, LeaseLost):  # then it runs out
+        lease.write()
 
 
 def _is_same_model(holding: Holding, lead: Lead, model: int) -> bool:

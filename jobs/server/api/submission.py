@@ -3,12 +3,13 @@
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from batchmill.jobs import catalog, files
+from batchmill.jobs import catalog, files, lifecycle
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import InputError, InputFile, InputOptions, read_lines
 from batchmill.jobs.intake import stage
 from batchmill.jobs.job import Job, JobModel, JobState
+from batchmill.jobs.ledger import Ledger
 from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests import GoodLine
@@ -35,7 +36,8 @@ class Submitter(Client):
         origin: dict[str, str],
     ) -> str:
         """Models that callers may not use are halted from the start: no worker looks at them."""
-        job_id = self._prepare(id)
+        job_id = lifecycle.choose_id(id)
+        self.check()
         options = JobOptions(
             queue=self._first_queue(file),
             expires_in=window,
@@ -53,9 +55,9 @@ class Submitter(Client):
             self.store.create(job.state_key, JobState(halted=halted).encode())
         if lifetime := origin.get(files.RESULTS_LIFETIME):
             files.expire_results(self.store, job_id, int(lifetime))
-        self._launch(job)
+        job = lifecycle.start(self, job)
         if halted:
-            self._end_if_over(self._ledger(job_id))
+            lifecycle.end_if_over(self, Ledger(self.store, job).survey())
         return job_id
 
     def _first_queue(self, file: InputFile) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import orjson
 
 from batchmill.jobs.client import Client
+from batchmill.jobs.downloads import results_so_far
 from batchmill.jobs.files import exists
 from batchmill.jobs.job import ERRORS, job_key
 from batchmill.jobs.leases import MissingPiece
@@ -31,7 +32,7 @@ def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[
     if not job.is_finished:
         last = line - 1
         try:
-            for number, failed, text in client._so_far(job.id)[1]:
+            for number, failed, text in results_so_far(client.store, job.id)[1]:
                 if failed == (name == ERRORS) and number > last:
                     last = number
                     yield text

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ import orjson
 
 from batchmill.jobs import catalog
 from batchmill.jobs.job import Job
-from batchmill.jobs.leases import read_shard
+from batchmill.jobs.leases import MissingPiece, read_shard
 from batchmill.jobs.ordering import sections
-from batchmill.jobs.records import Record, RecordError
+from batchmill.jobs.records import Line, Record, RecordError
 from batchmill.jobs.store import Store
 
 _SHOWN_CHARACTERS = 4000
@@ -92,7 +93,7 @@ def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]
         lowest = max(wanted) + 1
         for start in range(0, len(spans[index]), _READS_AT_ONCE):
             some = spans[index][start : start + _READS_AT_ONCE]
-            for shard in store.map(lambda it: read_shard(store, job, it), some):
+            for shard in store.map(partial(_lines_of, store, job), some):
                 for line in shard:
                     lowest = min(lowest, line.number)
                     if line.number in wanted:
@@ -101,6 +102,13 @@ def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]
                 break
         wanted = {line for line in wanted - found.keys() if line < lowest}
     return found
+
+
+def _lines_of(store: Store, job: Job, shard: int) -> Iterable[Line]:
+    try:
+        return read_shard(store, job, shard)
+    except MissingPiece:  # its records can be shown all the same
+        return ()
 
 
 def _passages(body: dict[str, Any]) -> list[Passage]:

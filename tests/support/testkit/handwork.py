@@ -27,6 +27,7 @@ def claim(client, job, shard=0, seconds=60):
 def answer(lease, lines, text="yes"):
     """Checkpoint an answer for each line."""
     body = {
+        "system_fingerprint": ORIGIN.system_fingerprint,
         "choices": [{"text": text, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 1},
     }

@@ -1,0 +1,45 @@
+"""The first and last steps of a job in a fleet, for the client, the server and the workers."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from batchmill.jobs import catalog, logs
+from batchmill.jobs.assembly import assemble
+from batchmill.jobs.documents import new_token
+from batchmill.jobs.errors import QueueUnavailable
+from batchmill.jobs.job import Job
+from batchmill.jobs.ledger import Ledger, Survey
+from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.options import check_name
+
+if TYPE_CHECKING:
+    from batchmill.jobs.client import Client
+
+
+def choose_id(given: str | None) -> str:
+    return f"batch_{new_token()}" if given is None else check_name(given, "job id")
+
+
+def start(client: "Client", staged: Job) -> Job:
+    """Commit a staged job and wake workers for it. Returns its twin, if it has one."""
+    job = catalog.commit(client.store, staged)
+    if not job.shards:
+        end_if_over(client, Ledger(client.store, job).survey())
+    elif client.queues and job.token == staged.token:
+        try:
+            client.queues.wake(job.options.queue, len(job.shards))
+        except QueueUnavailable as error:
+            logs.warning("not_queued", f"{error} The next tick will queue the job.", job=job.id)
+    return job
+
+
+def end_if_over(
+    client: "Client", survey: Survey, give_up: Callable[[], bool] = lambda: False
+) -> Manifest | None:
+    """Assemble the job and tell those who wait for it, unless another process does."""
+    manifest = assemble(client.store, survey, client.settings.lease_seconds, give_up=give_up)
+    if manifest and client.queues:
+        with suppress(QueueUnavailable):
+            client.queues.announce_end(survey.job.token)
+    return manifest

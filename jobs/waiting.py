@@ -1,0 +1,66 @@
+"""Waits for a job's end, with as few calls to the store as will notice it promptly."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from batchmill.jobs.errors import QueueUnavailable, StoreUnavailable
+from batchmill.jobs.job import Job
+from batchmill.jobs.ledger import Ledger
+from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
+from batchmill.jobs.store import Store
+
+if TYPE_CHECKING:
+    from batchmill.jobs.queue import Queues
+
+PROGRESS_SECONDS = 2.0
+_QUICKEST_POLL_SECONDS = 0.1
+_SLOWEST_POLL_SECONDS = 2.0
+
+
+def wait_for_end(
+    store: Store,
+    queues: "Queues | None",
+    job: Job,
+    timeout: float | None,
+    on_progress: Callable[[Manifest], None] | None,
+    progress_seconds: float = PROGRESS_SECONDS,
+) -> Manifest:
+    """The final manifest. Outlasts an outage of the store or Redis; raises TimeoutError."""
+    ledger = Ledger(store, job)
+    report_at = time.monotonic()
+    deadline = math.inf if timeout is None else report_at + timeout
+    with closing(_looks(queues, job, deadline)) as looks:
+        for now in looks:
+            with suppress(StoreUnavailable):
+                if manifest := final_manifest(store, job.id):
+                    return manifest
+                if now >= report_at:
+                    report_at = now + progress_seconds
+                    if on_progress:
+                        on_progress(progress_of(store, ledger))
+                    else:
+                        job.read_state(store)  # raises if it has been deleted
+            if now >= deadline:
+                break
+    raise TimeoutError(f"The job {job.id!r} has not ended after {timeout:g} seconds.")
+
+
+def _looks(queues: "Queues | None", job: Job, deadline: float) -> Generator[float, None, None]:
+    """The moments at which to look. Redis is only a hint, so they come without its word too."""
+    started_at = time.monotonic()
+
+    def within_deadline(seconds: float) -> float:
+        return max(min(seconds, deadline - time.monotonic()), 0)
+
+    if queues:
+        with suppress(QueueUnavailable), queues.listening_for_end(job.token) as sleep:
+            while True:
+                yield time.monotonic()
+                sleep(within_deadline(_SLOWEST_POLL_SECONDS))
+    while True:
+        yield time.monotonic()
+        pause = max((time.monotonic() - started_at) / 100, _QUICKEST_POLL_SECONDS)
+        time.sleep(within_deadline(min(pause, _SLOWEST_POLL_SECONDS)))
