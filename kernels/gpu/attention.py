@@ -34,7 +34,6 @@ class TritonAttention:
         self._dtype = dtype
         self._rotary = spec.rotary.to(device).contiguous()
         self._norms = [n and norm_on(device, n) for n in (spec.query_norm, spec.key_norm)]
-        self._heads = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim}
         self._dims = max(16, triton.next_power_of_2(spec.head_dim))
         if dtype == torch.float32:
             self._tile = card.float32_attention
@@ -67,7 +66,9 @@ class TritonAttention:
                 window=min(spec.window or UNLIMITED.value, UNLIMITED.value),
                 scale=spec.scale * LOG2_E.value,
                 shared_pass=shared_pass,
-                **self._heads,
+                KV_HEADS=spec.kv_heads,
+                READERS=spec.heads // spec.kv_heads,
+                HEAD_DIM=spec.head_dim,
                 LANES=self._lanes,
                 KEYS=self._tile.keys,
                 DIMS=self._dims,
@@ -90,7 +91,9 @@ class TritonAttention:
             *(norm and norm.weight for norm in self._norms),
             *places,
             *(norm.eps if norm else 0.0 for norm in self._norms),
-            **self._heads,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            HEAD_DIM=spec.head_dim,
             VECTORS=vectors,
             HALF=self._dims // 2,
         )
@@ -120,11 +123,13 @@ def _attend_kernel(
     queries, cache, output, sums, softmax, shared_tokens, group_ends,
     first_rows, positions, sequence_of_row, block_tables, rows, table_width,
     sequences, window, scale, shared_pass,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, READERS: tl.constexpr, HEAD_DIM: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """`sums` and `softmax` carry the running softmax from the shared pass to the other."""
-    READERS: tl.constexpr = HEADS // KV_HEADS
+    """`sums` and `softmax` carry the running softmax from the shared pass to the other.
+
+    READERS query heads read each KV head.
+    """
     first, end = _own_rows(first_rows, sequence_of_row, sequences, LANES // READERS)
     if first >= end:
         return
@@ -138,7 +143,7 @@ def _attend_kernel(
     row = first + lane // READERS
     real = row < end
     position = tl.load(positions + row, mask=real, other=-1)
-    vector = row.to(tl.int64) * HEADS + kv_head * READERS + lane % READERS
+    vector = (row.to(tl.int64) * KV_HEADS + kv_head) * READERS + lane % READERS
     dim = tl.arange(0, DIMS)[None, :]
     place = vector[:, None] * HEAD_DIM + dim
     inside = real[:, None] & (dim < HEAD_DIM)
@@ -163,6 +168,8 @@ def _attend_kernel(
         key = tl.load(keys, mask=readable, other=0.0)
         value = tl.load(keys + BLOCK_TOKENS * HEAD_DIM, mask=readable, other=0.0)
 
+        if query.dtype == tl.float32 and DIMS > 128:  # a thread has no room to keep a whole one
+            query = tl.load(queries + place, mask=inside, other=0.0, volatile=True)
         scores = add_product(tl.full((LANES, KEYS), 0, tl.float32), query, tl.trans(key)) * scale
         distance = (position[:, None] - seen[None, :]).to(tl.uint32)  # the future is far away
         scores = tl.where(distance < window.to(tl.uint32), scores, -INFINITY)

@@ -7,9 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
+from batchmill.kernels.gpu import matmul
 from batchmill.kernels.gpu.experts import sort_pairs
 from batchmill.kernels.gpu.launch import launch
-from batchmill.kernels.gpu.matmul import matmul_kernel
 from batchmill.kernels.gpu.packing import stack_weights
 from batchmill.kernels.gpu.rows import norm_on, prepare_rows
 from batchmill.kernels.gpu.tiles import Card, Tiles, choose_tile
@@ -18,6 +18,8 @@ from batchmill.kernels.weights import Encoding, Weight
 
 BAND_TILES = 8  # row tiles that run side by side, and so share weights through the L2 cache
 WIDEST_SPAN = 32  # so that a tile has a scale for each thread: Triton 3.6 loads fewer very slowly
+ALIGNED_OUTPUTS = 16  # other rows would be stored a value at a time, which spills registers
+WARP = 32  # threads; they search this many experts as quickly as one
 
 
 class _Matrices:
@@ -37,6 +39,8 @@ class _Matrices:
         self._bias = bias.to(device, torch.float32).contiguous()
         self._gated = gated
         self._width = self._stack.outputs // (2 if gated else 1)
+        self._stride = self._width + -self._width % ALIGNED_OUTPUTS
+        self._no_runs = (torch.empty(1, dtype=torch.int32, device=device),) * 2
         self._card = card
         self._dtype = dtype
 
@@ -45,10 +49,18 @@ class _Matrices:
             return self._card.float32
         if self._stack.encoding is Encoding.FLOAT:
             return self._card.dense
-        return self._card.fine_groups if self._stack.group_size % 16 else self._card.packed
+        return self._card.packed
+
+    def _product(self, x: Tensor, wide: bool, experts: Tensor | None = None) -> Tensor:
+        """In float32 if `wide`."""
+        ending = matmul.WIDE if wide else matmul.GATED if self._gated else matmul.ROUNDED
+        rows = len(x) if experts is None else experts.numel()
+        y = x.new_empty(rows, self._stride, dtype=torch.float32 if wide else self._dtype)
+        self._multiply(x, y, ending.value, experts)
+        return y if self._stride == self._width else y[:, : self._width].contiguous()
 
     def _multiply(
-        self, x: Tensor, y: Tensor, experts: Tensor | None = None, add_scale: float | None = None
+        self, x: Tensor, y: Tensor, ending: int, experts: Tensor | None = None, scale: float = 1.0
     ) -> None:
         stack, rows = self._stack, len(y)
         if not rows:
@@ -59,27 +71,28 @@ class _Matrices:
         # Only the device knows how the rows fall among the experts: launch for the worst case.
         row_tiles = (rows + min(matrices, rows) * (tile.rows - 1)) // tile.rows
         band = triton.cdiv(row_tiles, triton.cdiv(row_tiles, BAND_TILES))
-        runs = (None, None) if experts is None else sort_pairs(experts.view(-1), matrices)
+        runs = self._no_runs if experts is None else sort_pairs(experts.view(-1), matrices)
         launch(
-            matmul_kernel,
+            matmul.matmul_kernel,
             (band, triton.cdiv(stack.outputs, tile.outputs), triton.cdiv(row_tiles, band)),
-            *(x, y, stack.codes, stack.groups, stack.lookup, stack.gains, self._bias, *runs),
+            *(x, y.view(x.dtype), stack.codes, stack.groups, stack.lookup, stack.gains),
+            *(self._bias, *runs),
             rows=rows,
             inputs=stack.inputs,
             outputs=stack.outputs,
             width=self._width,
+            y_stride=self._stride,
             group_size=stack.group_size,
             codes_stride=stack.codes.stride(0),
             groups_stride=0 if stack.groups is None else stack.groups.stride(0),
-            experts=matrices,
+            experts=0 if experts is None else matrices,
             pairs_per_row=rows // len(x),
-            scale=1.0 if add_scale is None else float(add_scale),
-            accumulate=int(add_scale is not None),
+            scale=float(scale),
+            ending=ending,
             ENCODING=stack.encoding.value,
             BITS=stack.bits,
             SPAN=math.gcd(stack.group_size, WIDEST_SPAN),
-            GATED=self._gated,
-            EXPERTS=0 if experts is None else triton.next_power_of_2(matrices),
+            EXPERTS=max(WARP, triton.next_power_of_2(matrices)),
             RAGGED=stack.inputs % tile.depth != 0,
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
@@ -93,19 +106,21 @@ class TritonLinear(_Matrices):
     def __init__(
         self, projection: Projection, card: Card, device: torch.device, dtype: torch.dtype
     ) -> None:
-        dtype = torch.float32 if projection.full_precision else dtype
+        if projection.full_precision or (projection.gated and projection.float32_output):
+            dtype = torch.float32  # a gated product has the type of its inputs
         weights = [projection.weight]
         super().__init__(weights, projection.bias, projection.gated, card, device, dtype)
         self._norm = projection.norm and norm_on(device, projection.norm)
-        self._output_dtype = torch.float32 if projection.float32_output else dtype
+        self._wide = projection.float32_output and not projection.gated
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = x.new_empty(len(x), self._width, dtype=self._output_dtype)
-        self._multiply(self._prepare(x), y)
-        return y
+        return self._product(self._prepare(x), self._wide)
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        self._multiply(self._prepare(x), residual, add_scale=scale)
+        if self._stride == self._width:
+            self._multiply(self._prepare(x), residual, matmul.ADDED.value, scale=scale)
+        else:
+            residual += self._product(self._prepare(x), wide=True) * scale
 
     def _prepare(self, x: Tensor) -> Tensor:
         return prepare_rows(self._card, x, self._dtype, self._norm, self._stack.orders)
@@ -116,8 +131,7 @@ class TritonGroupedLinear(_Matrices):
         experts = experts.contiguous()
         # What goes into the residual stream may be beyond the range of float16.
         wide = self._dtype == torch.float16 and not self._gated
-        y = x.new_empty(experts.numel(), self._width, dtype=torch.float32 if wide else self._dtype)
         orders = self._stack.orders
         choices = None if orders is None else experts.view(-1)
-        self._multiply(prepare_rows(self._card, x, self._dtype, None, orders, choices), y, experts)
-        return y
+        x = prepare_rows(self._card, x, self._dtype, None, orders, choices)
+        return self._product(x, wide, experts)

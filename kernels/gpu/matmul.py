@@ -2,6 +2,9 @@
 
 It computes W · xᵀ. Hopper reads only the left operand from registers, where weights are unpacked,
 and only the right one may be as narrow as a small batch. One program sums all of K, in order.
+
+Only what changes the loop over K is compiled in. Experts and endings are branches outside it, so
+all of a model's products share one compiled kernel for each tile.
 """
 
 import triton
@@ -11,39 +14,50 @@ from batchmill.kernels.gpu.launch import add_product
 from batchmill.kernels.gpu.rows import silu_product
 from batchmill.kernels.gpu.unpacking import unpack_tile
 
+# How a product ends.
+ROUNDED = tl.constexpr(0)  # in x's type
+GATED = tl.constexpr(1)  # likewise, once its halves have merged as silu(first) * second
+WIDE = tl.constexpr(2)  # in float32, whatever the type of the pointer y
+ADDED = tl.constexpr(3)  # likewise, times `scale` and on top of what y holds
 
-@triton.jit(do_not_specialize=["rows", "group_size", "experts", "pairs_per_row", "accumulate"])
+
+@triton.jit(
+    do_not_specialize=[
+        "rows", "outputs", "width", "group_size", "groups_stride", "experts", "pairs_per_row",
+        "ending",
+    ]
+)  # fmt: skip
 def matmul_kernel(
     x, y, codes, groups, lookup, gains, bias, sorted_pairs, first_pairs,
-    rows, inputs, outputs, width, group_size, codes_stride, groups_stride, experts,
-    pairs_per_row, scale, accumulate,
+    rows, inputs, outputs, width, y_stride, group_size, codes_stride, groups_stride, experts,
+    pairs_per_row, scale, ending,
     ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
-    GATED: tl.constexpr, EXPERTS: tl.constexpr, RAGGED: tl.constexpr,
+    EXPERTS: tl.constexpr, RAGGED: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """y[rows, width] = scale * gate(gains * (W · x) + bias), added to y if `accumulate`.
+    """y[rows, width] = gains * (W · x) + bias, and then the `ending`.
 
-    The grid is (row tile in its band, output tile, band). EXPERTS is 0 for a single matrix, and
-    RAGGED says that DEPTH does not divide `inputs`.
+    The grid is (row tile in its band, output tile, band). `experts` is 0 for a single matrix, and
+    at most EXPERTS. RAGGED says that DEPTH does not divide `inputs`. The rows of y are written
+    up to `y_stride`, with nonsense past `width`.
     """
     row_tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    if EXPERTS:
+    if experts > 0:
         expert, first, end = _find_run(first_pairs, experts, row_tile, EXPERTS, ROWS)
     else:
-        expert, first, end = 0, row_tile * ROWS, rows
+        expert, first, end = tl.cast(0, tl.int64), row_tile * ROWS, rows
     if first >= end:
         return
-    row, real = _rows(sorted_pairs, first, end, ROWS)
-    if EXPERTS:
-        row //= pairs_per_row
-        codes += expert * codes_stride
-        gains += expert * outputs
-        if ENCODING != "float":
-            groups += expert * groups_stride
+    row, real = _rows(sorted_pairs, experts, first, end, ROWS)
+    row //= pairs_per_row
+    codes += expert * codes_stride
+    gains += expert * outputs
+    if ENCODING != "float":
+        groups += expert * groups_stride
 
     # Outputs past the end wrap round, so that loads need no mask. They are not stored.
     lane = tl.arange(0, OUTPUTS)
-    if GATED:  # by eights, which puts a gate and its partner in one thread
+    if ending == GATED:  # by eights, which puts a gate and its partner in one thread
         n = (tl.program_id(1) * (OUTPUTS // 2) + lane // 16 * 8 + lane % 8) % width
         n += lane // 8 % 2 * width
     else:
@@ -73,35 +87,42 @@ def matmul_kernel(
         total = add_product(total, weights.to(x_tile.dtype), x_tile)
 
     total = total * tl.load(gains + n)[:, None] + tl.load(bias + n)[:, None]
-    if GATED:
+    place = (sorted_pairs, experts, end, y_stride)
+    if ending == GATED:
         gate, up = total.reshape(OUTPUTS // 16, 2, 8, ROWS).permute(0, 2, 3, 1).split()
-        total = silu_product(gate, up).reshape(OUTPUTS // 2, ROWS)
-    if y.dtype.element_ty == tl.float32 and ROWS >= 128:  # at once, this would spill registers
-        early, late = total.reshape(total.shape[0], 2, ROWS // 2).permute(0, 2, 1).split()
-        _store(y, early, sorted_pairs, first, end, width, scale, accumulate)
-        _store(y, late, sorted_pairs, first + ROWS // 2, end, width, scale, accumulate)
+        _store(y, silu_product(gate, up).reshape(OUTPUTS // 2, ROWS), first, place)
+    elif y.dtype.element_ty != tl.float32 and ending == ROUNDED:
+        _store(y, total, first, place)
     else:
-        _store(y, total, sorted_pairs, first, end, width, scale, accumulate)
+        wide_y = y.to(tl.pointer_type(tl.float32))
+        if ROWS >= 64:  # in halves, to save registers
+            early, late = total.reshape(OUTPUTS, 2, ROWS // 2).permute(0, 2, 1).split()
+            for start in range(first, tl.minimum(end, first + ROWS), ROWS // 2):
+                _store(wide_y, early, start, place, scale, ending == ADDED)
+                early = late
+        else:
+            _store(wide_y, total, first, place, scale, ending == ADDED)
 
 
 @triton.jit
-def _rows(sorted_pairs, first, end, ROWS: tl.constexpr):
+def _rows(sorted_pairs, experts, first, end, ROWS: tl.constexpr):
     """The rows of y that a tile computes, and which of them are real."""
     row = first + tl.arange(0, ROWS)
     real = row < end
-    if sorted_pairs is not None:
-        row = tl.load(sorted_pairs + row, mask=real, other=0)
+    row = tl.load(sorted_pairs + row, mask=row < tl.where(experts > 0, end, 0), other=row)
     return row[None, :], real[None, :]
 
 
 @triton.jit
-def _store(y, total, sorted_pairs, first, end, width, scale, accumulate):
-    row, real = _rows(sorted_pairs, first, end, total.shape[1])
+def _store(y, total, first, place, scale=None, adds=None):
+    sorted_pairs, experts, end, y_stride = place
+    row, real = _rows(sorted_pairs, experts, first, end, total.shape[1])
     column = tl.program_id(1) * total.shape[0] + tl.arange(0, total.shape[0])[:, None]
-    y += row.to(tl.int64) * width + column
-    if y.dtype.element_ty == tl.float32:
-        total = total * scale + tl.load(y, mask=real & (column < width * accumulate), other=0.0)
-    tl.store(y, total, mask=real & (column < width))
+    y += row.to(tl.int64) * y_stride + column
+    if scale is not None:
+        kept = real & (column < y_stride * adds.to(tl.int32))
+        total = total * scale + tl.load(y, mask=kept, other=0.0)
+    tl.store(y, total, mask=real & (column < y_stride))
 
 
 @triton.jit

@@ -8,7 +8,7 @@ Three bits are a plane of two, then a plane of one. E8P indices stay in their ow
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -20,6 +20,7 @@ from batchmill.kernels import lattice
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 PADDED_INPUTS = 128  # packed rows are padded to a multiple of this
+PADDED_GROUP = 16  # and groups to a multiple of this, the depth of a tensor core
 ONE_GROUP = 1 << 30  # the group size of a weight with one scale for each output
 
 
@@ -28,19 +29,20 @@ class Stack:
     """E matrices of one shape and format, on the device."""
 
     encoding: Encoding
-    bits: int
+    bits: int  # of a packed code; 0 for FLOAT
     group_size: int
     inputs: int
     outputs: int
     codes: Tensor  # FLOAT: [E, N, K]. Otherwise int32 [E, chunks, N, 4]
     groups: Tensor | None  # [E, groups, N]: a scale and a zero point in the halves of an integer
     gains: Tensor  # float32 [E, N]: each output's scale, applied after the sum
-    orders: Tensor | None  # int32 [E, K]
+    orders: Tensor | None  # int32 [E, K]; -1 for an input that is always 0
     lookup: Tensor | None  # E8P's tables
 
 
 def stack_weights(weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Stack:
     """`dtype` is the type that the matmul multiplies in."""
+    weights = [_pad_groups(weight) for weight in weights]
     first = weights[0]
     if first.encoding is Encoding.FLOAT:
         stored = first.codes.dtype if dtype == torch.float32 else dtype
@@ -52,7 +54,7 @@ def stack_weights(weights: Sequence[Weight], device: torch.device, dtype: torch.
         groups, gains = (_stack(part) for part in zip(*scales, strict=True))
     return Stack(
         first.encoding,
-        first.bits,
+        0 if first.encoding is Encoding.FLOAT else first.bits,
         _group_size(first),
         first.inputs,
         first.outputs,
@@ -61,6 +63,30 @@ def stack_weights(weights: Sequence[Weight], device: torch.device, dtype: torch.
         gains,
         _stack_orders(weights, device),
         _lattice_tables(device) if first.encoding is Encoding.E8P else None,
+    )
+
+
+def _pad_groups(weight: Weight) -> Weight:
+    """The same matrix, with idle columns that fill up each group, and then each row."""
+    size = _group_size(weight)
+    if weight.scales is None or size % PADDED_GROUP == 0:
+        return weight
+    padded_size = size + -size % PADDED_GROUP
+    more_groups = (0, -weight.scales.shape[1] % (PADDED_INPUTS // PADDED_GROUP))
+    scales, zeros = pad(weight.scales, more_groups), weight.zeros
+    place = torch.arange(scales.shape[1] * padded_size, device=weight.codes.device)
+    column = place // padded_size * size + place % padded_size
+    real = (place % padded_size < size) & (column < weight.inputs)
+    column = column.where(real, 0)
+    values = unpack_bits(weight.codes, weight.bits, weight.inputs)[:, column]
+    return replace(
+        weight,
+        inputs=len(place),
+        codes=pack_bits(values, weight.bits),
+        scales=scales,
+        zeros=zeros if isinstance(zeros, int) else pad(zeros, more_groups),
+        group_size=padded_size,
+        order=(column if weight.order is None else weight.order.to(column)[column]).where(real, -1),
     )
 
 

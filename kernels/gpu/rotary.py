@@ -11,49 +11,48 @@ BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
 
 
 @triton.jit
-def key_offsets(block, kv_head, position, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr):
+def key_offsets(block, kv_head, position, kv_heads, HEAD_DIM: tl.constexpr):
     """Where keys start in a cache of [blocks, kv_heads, 2, BLOCK_TOKENS, head_dim]."""
-    page = block.to(tl.int64) * KV_HEADS + kv_head
+    page = block.to(tl.int64) * kv_heads + kv_head
     return (page * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM
 
 
 @triton.jit(
-    do_not_specialize=["rows", "table_width"],
+    do_not_specialize=["rows", "table_width", "heads", "kv_heads"],
     do_not_specialize_on_alignment=["positions", "sequence_of_row", "block_tables"],
 )
 def rotate_kernel(
     qkv, queries, output, cache, rotary, query_norm, key_norm,
     positions, sequence_of_row, block_tables, rows, table_width, query_eps, key_eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    VECTORS: tl.constexpr, HALF: tl.constexpr,
+    heads, kv_heads, HEAD_DIM: tl.constexpr, VECTORS: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     """The first programs take VECTORS queries each, and the rest as many keys with their values.
 
     HALF is HEAD_DIM / 2, rounded up to a power of two.
     """
-    query_programs = (rows * HEADS + VECTORS - 1) // VECTORS
+    query_programs = (rows * heads + VECTORS - 1) // VECTORS
     is_query = tl.program_id(0) < query_programs
     vector = (tl.program_id(0) - tl.where(is_query, 0, query_programs)) * VECTORS
     vector += tl.arange(0, VECTORS)[:, None]
-    row = tl.where(is_query, vector // HEADS, vector // KV_HEADS)
+    row = tl.where(is_query, vector // heads, vector // kv_heads)
     position = tl.load(positions + row, mask=row < rows, other=-1)
     dim = tl.arange(0, HALF)[None, :]
     inside = (row < rows) & (dim < HEAD_DIM // 2)
     live = inside & (position >= 0)
-    qkv += row.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + dim
+    qkv += row.to(tl.int64) * ((heads + 2 * kv_heads) * HEAD_DIM) + dim
     rotary += position.to(tl.int64) * HEAD_DIM + dim
 
     if is_query:
-        qkv += vector % HEADS * HEAD_DIM
+        qkv += vector % heads * HEAD_DIM
         first, second = _rotate(qkv, rotary, query_norm, query_eps, dim, live, HEAD_DIM)
         place = vector.to(tl.int64) * HEAD_DIM + dim
         _store_halves(queries + place, first, second, live, HEAD_DIM)
         _store_halves(output + place, 0.0, 0.0, inside & (position < 0), HEAD_DIM)
     else:
-        kv_head = vector % KV_HEADS
-        qkv += (HEADS + kv_head) * HEAD_DIM
+        kv_head = vector % kv_heads
+        qkv += (heads + kv_head) * HEAD_DIM
         first, second = _rotate(qkv, rotary, key_norm, key_eps, dim, live, HEAD_DIM)
-        low, high = _load_halves(qkv + KV_HEADS * HEAD_DIM, live, HEAD_DIM)
+        low, high = _load_halves(qkv + kv_heads * HEAD_DIM, live, HEAD_DIM)
 
         # 0 * NaN is NaN, so a bad value would reach rows that give it no weight. A bad key reaches
         # only those that see it. So a fault in either is stored as a NaN key and a zero value.
@@ -65,7 +64,7 @@ def rotate_kernel(
         sequence = tl.load(sequence_of_row + row, mask=position >= 0, other=0)
         entry = sequence * table_width + position // BLOCK_TOKENS
         block = tl.load(block_tables + entry, mask=position >= 0, other=0)
-        keys = cache + key_offsets(block, kv_head, position, KV_HEADS, HEAD_DIM) + dim
+        keys = cache + key_offsets(block, kv_head, position, kv_heads, HEAD_DIM) + dim
         _store_halves(keys, first, second, live, HEAD_DIM)
         _store_halves(keys + BLOCK_TOKENS * HEAD_DIM, low, high, live, HEAD_DIM)
 

@@ -29,18 +29,19 @@ def prepare_rows(
 ) -> Tensor:
     """Norm, reorder and round the rows of x, in one pass.
 
-    With `experts`, there is a row for each of them, in that expert's order.
+    With `experts`, there is a row for each of them, in that expert's order. Where an order
+    holds -1, the result is 0.
     """
     x = x.contiguous()
     if x.dtype == dtype and norm is None and orders is None:
         return x
     rows, width = len(x if experts is None else experts), x.shape[1]
-    y = x.new_empty(rows, width, dtype=dtype)
+    y = x.new_empty(rows, width if orders is None else orders.shape[1], dtype=dtype)
     launch(
         _prepare_kernel,
         (triton.cdiv(rows, card.rows),),
         *(x, y, norm and norm.weight, orders, experts),
-        *(rows, width, rows // max(len(x), 1), norm.eps if norm else 0.0),
+        *(rows, width, y.shape[1], rows // max(len(x), 1), norm.eps if norm else 0.0),
         ROWS=card.rows,
         COLUMNS=columns_for(card, width),
         num_warps=8,
@@ -78,7 +79,7 @@ def program_rows(rows, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "copies"])
 def _prepare_kernel(
-    x, y, weight, orders, experts, rows, width, copies, eps,
+    x, y, weight, orders, experts, rows, width, y_width, copies, eps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, real = program_rows(rows, ROWS)
@@ -86,7 +87,7 @@ def _prepare_kernel(
         x += row * width
     else:
         x += row // copies * width
-        orders += tl.load(experts + row, mask=real, other=0) * width
+        orders += tl.load(experts + row, mask=real, other=0) * y_width
     if weight is not None:
         squares = tl.full((ROWS, COLUMNS), 0, tl.float32)
         for start in range(0, width, COLUMNS):
@@ -94,16 +95,17 @@ def _prepare_kernel(
             values = tl.load(x + column, mask=real & (column < width), other=0.0).to(tl.float32)
             squares += values * values
         factor = inverse_rms(tl.sum(squares, 1, keep_dims=True), width, eps)
-    for start in range(0, width, COLUMNS):
+    for start in range(0, y_width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        inside = column < width
-        source = column
+        inside = column < y_width
+        source, wanted = column, inside
         if orders is not None:
-            source = tl.load(orders + column, mask=inside, other=0)
-        values = tl.load(x + source, mask=real & inside).to(tl.float32)
+            source = tl.load(orders + column, mask=inside, other=-1)
+            wanted = source >= 0
+        values = tl.load(x + source, mask=real & wanted, other=0.0).to(tl.float32)
         if weight is not None:
-            values = values * factor * tl.load(weight + source, mask=inside)
-        tl.store(y + row * width + column, values, mask=real & inside)
+            values = values * factor * tl.load(weight + source, mask=wanted, other=0.0)
+        tl.store(y + row * y_width + column, values, mask=real & inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -34,7 +34,6 @@ class Card(NamedTuple):
     busy_programs: int  # a grid of this size keeps most of the card at work
     dense: Tiles
     packed: Tiles
-    fine_groups: Tiles = (MatmulTile(64, 32, 64, 4, 1),)  # their scales crowd out the pipeline
     float32: Tiles = (MatmulTile(16, 16, 64, 8, 4), MatmulTile(32, 64, 64, 8, 2))
     attention: AttentionTile = AttentionTile(32, 64, 4, 5)
     wide_attention: AttentionTile = AttentionTile(32, 32, 4, 3)  # heads of over 128
@@ -95,7 +94,6 @@ INTERPRETER = Card(
     busy_programs=1,
     dense=_LARGE,
     packed=_LARGE,
-    fine_groups=_LARGE,
     float32=_LARGE,
     attention=_LARGE_ATTENTION,
     wide_attention=_LARGE_ATTENTION,

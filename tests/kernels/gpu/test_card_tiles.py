@@ -79,6 +79,36 @@ def test_row_tiles_are_covered_band_by_band(bfloat16_backend, reference, generat
     assert_close(residual, reference.linear(projection)(x), tolerance(backend))
 
 
+@pytest.mark.parametrize("rows", [20, 100, 140, 300])  # the larger tiles are stored in halves
+def test_each_tile_adds_to_its_own_rows_alone(bfloat16_backend, reference, generator, rows):
+    backend = bfloat16_backend(tiles.SM_90)
+    projection = Projection(random_weight(integer(8), 80, 64, generator))
+    x, before = (torch.randn(rows + 9, width, generator=generator) for width in (64, 80))
+    residual = before.clone()
+    backend.linear(projection).add_to(residual[:rows], x[:rows], 0.22)
+    expected = reference.linear(projection)(x[:rows])
+    assert_close((residual - before)[:rows] / 0.22, expected, tolerance(backend))
+    assert residual[rows:].equal(before[rows:])
+
+
+def test_a_gated_product_may_be_left_unrounded(bfloat16_backend, reference, generator):
+    weight = random_weight(integer(8), 64, 64, generator)
+    projection = Projection(weight, gated=True, float32_output=True)
+    x = torch.randn(5, 64, generator=generator)
+    found = bfloat16_backend(tiles.SM_80).linear(projection)(x)
+    assert_close(found, reference.linear(projection)(x), 1e-5)
+
+
+@pytest.mark.parametrize("group_size", [1, 8, 20, 56])
+def test_padded_groups_keep_each_experts_order(bfloat16_backend, reference, generator, group_size):
+    backend = bfloat16_backend(tiles.SM_80)
+    form = integer(3, group_size, asymmetric=True, reordered=True)
+    weights = [random_weight(form, 32, 72, generator) for _ in range(2)]
+    x, experts = torch.randn(3, 72, generator=generator), torch.tensor([[1], [0], [1]]).int()
+    found = backend.grouped_linear(weights, False)(x, experts)
+    assert_close(found, reference.grouped_linear(weights, False)(x, experts), tolerance(backend))
+
+
 @pytest.mark.parametrize("card", [tiles.SM_80, tiles.SM_90], ids=["sm_80", "sm_90"])
 def test_attention_in_bfloat16(bfloat16_backend, reference, generator, card):
     spec = attention_spec(7, 1, 32)

@@ -8,14 +8,9 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from testkit.needs import ROOT
-from testkit.offline_gpu import DTYPES, SHARED_MEMORY
+from testkit.offline_gpu import SHARED_MEMORY
 
-every_extent = pytest.mark.parametrize(
-    "extent", ["sample", *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in DTYPES)]
-)
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
 LARGE_TENSORS = {
     "matmul_kernel": {"x", "y", "codes"},
@@ -44,7 +39,7 @@ def _faults(report):
     expected = [instruction] if operands in ("*bf16", "*fp16") else []
     promises = {
         "tensor cores for 16 bits, and only then": report["tensor_core"] == expected,
-        "loads ahead": report["pipelined"] or not expected or given.get("SPAN", 16) < 16,
+        "loads ahead": report["pipelined"] or not expected,
         "fits shared memory": report["shared_bytes"] <= SHARED_MEMORY[report["capability"]],
         "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
         "no atomics": not report["atomics"],

@@ -5,7 +5,9 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -61,8 +63,13 @@ def recording(capability):
         variants[Variant(capability, fn.name, str(key), fn.jit_function, compile)] = None
         return True
 
+    def run(kernel, *arguments, run=triton.JITFunction.run, **options):
+        tensors = filter(torch.is_tensor, [*arguments, *options.values()])
+        assert all(tensor.is_meta for tensor in tensors), f"{kernel} is given the host's memory"
+        return run(kernel, *arguments, **options)
+
     triton.runtime.driver.set_active(_AbsentCard(capability))
-    with triton.knobs.runtime.scope():
+    with triton.knobs.runtime.scope(), patch.object(triton.JITFunction, "run", run):
         triton.knobs.runtime.jit_cache_hook = record
         yield variants
 

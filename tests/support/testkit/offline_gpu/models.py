@@ -1,51 +1,68 @@
-"""Makes the launches of real models' steps, on meta tensors."""
+"""Runs the engine's own layers at real models' shapes, on meta tensors."""
 
-from dataclasses import replace
+import json
+import tempfile
+from collections.abc import Iterable, Sized
 from functools import cache
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from batchmill.kernels.interface import AttentionSpec, Batch, Draws, Norm, Projection
-from batchmill.kernels.weights import Encoding, Weight
+from batchmill.kernels.interface import Backend, Batch, Draws, Norm
+from batchmill.kernels.weights import Encoding, Format, Weight
+from batchmill.worker.models.config import ModelConfig, read_config
+from batchmill.worker.models.layers import LayerBuilder
+from batchmill.worker.models.linears import make_linear
+from batchmill.worker.models.matrix import Matrix, Side
+from batchmill.worker.models.model import Model
+from batchmill.worker.models.rank import Rank
 
 META = torch.device("meta")
 CACHE_BLOCKS = 1 << 17  # over 2³¹ elements in each layer
 
 
-class Shape(NamedTuple):
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    experts: int = 0
-    head_dim: int = 128
-    head_norms: bool = False
+def _config(
+    family: str, width: int, mlp_width: int, heads: int, kv_heads: int, words: int, **more: int
+) -> ModelConfig:
+    fields = {
+        "model_type": family,
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": words,
+        "num_hidden_layers": 1,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields | more))
+        return read_config(Path(folder))
 
 
-MODELS = {
-    "Llama-3-8B": Shape(4096, 14336, 32, 8, 128256),
-    "Qwen2.5-7B": Shape(3584, 18944, 28, 4, 152064),
-    "Mixtral-8x7B": Shape(4096, 14336, 32, 8, 32000, experts=8),
-    "Qwen3-8B": Shape(4096, 12288, 32, 8, 151936, head_norms=True),
-}
+LLAMA_3_8B = _config("llama", 4096, 14336, 32, 8, 128256)
+QWEN_2_5_7B = _config("qwen2", 3584, 18944, 28, 4, 152064)
+MIXTRAL_8X7B = _config(
+    "mixtral", 4096, 14336, 32, 8, 32000, num_local_experts=8, num_experts_per_tok=2
+)
+_MANY_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+AWKWARD = [
+    # Head norms, many experts, and an odd vocabulary.
+    _config("qwen3_moe", 2048, 6144, 32, 4, 49155, **_MANY_EXPERTS),
+    # Wide heads, and a width that no tile divides.
+    _config("llama", 1056, 4096, 8, 4, 32000, head_dim=256),
+]
 
 
-def empty(*shape, dtype=torch.float32):
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def integers(*shape):
+def integers(*shape: int) -> Tensor:
     return empty(*shape, dtype=torch.int32)
 
 
-def norm(width):
-    return Norm(empty(width), 1e-5)
-
-
 @cache
-def weight(form, outputs, inputs):
+def _weight(form: Format, outputs: int, inputs: int) -> Weight:
     if form.encoding is Encoding.FLOAT:
         return Weight.dense(empty(outputs, inputs, dtype=form.float_dtype))
     groups = -(-inputs // (form.group_size or inputs))
@@ -58,64 +75,61 @@ def weight(form, outputs, inputs):
         empty(outputs, groups),
         empty(outputs, groups, dtype=torch.uint8) if zeros is None else zeros,
         form.group_size,
-        integers(inputs) if form.reordered else None,
+        torch.arange(inputs, dtype=torch.int32) if form.reordered else None,
     )
 
 
-def run_projections(backend, shape, form, row_counts):
-    """A layer's matmuls and the output head, with weights in one format."""
-    hidden, inner, attended = shape.hidden, shape.intermediate, shape.heads * shape.head_dim
-    qkv_width = attended + 2 * shape.kv_heads * shape.head_dim
+def _side(size: int) -> Side:
+    return Side(empty(size), torch.eye(size // (size & -size)), size)
 
-    def linear(outputs, inputs, **options):
-        return backend.linear(Projection(weight(form, outputs, inputs), **options))
 
-    qkv = linear(qkv_width, hidden, bias=empty(qkv_width), norm=norm(hidden))
-    output = linear(hidden, attended)
-    head = linear(shape.vocabulary, hidden, norm=norm(hidden), float32_output=True)
-    if shape.experts:
-        up = backend.grouped_linear([weight(form, 2 * inner, hidden)] * shape.experts, True)
-        down = backend.grouped_linear([weight(form, hidden, inner)] * shape.experts, False)
-    else:
-        up, down = linear(2 * inner, hidden, norm=norm(hidden), gated=True), linear(hidden, inner)
+class _Checkpoint:
+    """As much of `Checkpoint` as layers are built from, with every matrix in one format."""
+
+    def __init__(self, form: Format) -> None:
+        self._form = form
+        self.tensors = {f"model.layers.0.self_attn.{part}_proj.bias" for part in "qkv"}
+
+    def has(self, module: str) -> bool:
+        return False
+
+    def first_of(self, *modules: str) -> str:
+        return modules[0]
+
+    def norm(self, module: str, size: int) -> Norm:
+        return Norm(empty(size), 1e-5)
+
+    def stored(self, name: str, shape: tuple[int, int]) -> Matrix:
+        return Matrix(_weight(self._form, *shape))
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: Sized | None = None,
+        columns: Sized | None = None,
+        after: Norm | None = None,
+    ) -> Matrix:
+        outputs, inputs = len(rows or range(shape[0])), len(columns or range(shape[1]))
+        sides = (_side(inputs), _side(outputs)) if self._form.encoding is Encoding.E8P else None
+        return Matrix(_weight(self._form, outputs, inputs), sides=sides)
+
+
+def run_steps(
+    backend: Backend, config: ModelConfig, form: Format, ranks: int, row_counts: Iterable[int]
+) -> None:
+    """One layer of the first of `ranks`, the head, and the sampler."""
+    checkpoint = _Checkpoint(form)
+    rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
+    layer = LayerBuilder(config, checkpoint, backend, rank, empty(8192, config.head_dim)).layer(0)
+    table = checkpoint.stored("lm_head", (config.vocab_size, config.width))
+    head = make_linear(backend, [table], checkpoint.norm("norm", config.width), float32_output=True)
+    model = Model(config, None, empty(config.vocab_size, config.width), [layer], head)
+    caches, sampler = model.new_caches(CACHE_BLOCKS), backend.sampler(config.vocab_size - 3)
     for rows in row_counts:
-        residual = empty(rows, hidden)
-        qkv(residual)
-        output.add_to(residual, empty(rows, attended, dtype=backend.dtype))
-        head(residual)
-        if shape.experts:
-            down(up(residual, integers(rows, 2)), integers(rows, 2))
-        else:
-            down.add_to(residual, up(residual))
-
-
-def run_the_rest(backend, shape, row_counts):
-    """Every kernel that does not depend on the weights' format."""
-    spec = AttentionSpec(
-        shape.heads, shape.kv_heads, shape.head_dim, 0.1, empty(8192, shape.head_dim)
-    )
-    if shape.head_norms:
-        spec = replace(spec, query_norm=norm(shape.head_dim), key_norm=norm(shape.head_dim))
-    attention, sampler = backend.attention(spec), backend.sampler(shape.vocabulary - 3)
-    blocks = attention.new_cache(CACHE_BLOCKS)
-    for rows in row_counts:
-        residual, logits = empty(rows, shape.hidden), empty(rows, shape.vocabulary)
-        qkv = empty(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=backend.dtype)
-        batch = Batch(integers(rows), integers(rows), integers(rows + 1), integers(rows, rows))
-        attention(qkv, batch, blocks)
-        backend.rms_norm(norm(shape.hidden))(residual)
-        backend.gated_activation()(empty(rows, 2 * shape.intermediate, dtype=backend.dtype))
+        column, setting = integers(rows), empty(rows)
+        batch = Batch(column, column, integers(rows + 1), integers(rows, rows))
+        logits = model.logits(model.forward(column, batch, caches, column))
         sampler.best(logits)
-        sampler.score(logits, integers(rows), rows % 21)
-        sampler.draw(logits, Draws(*[empty(rows)] * 6)._replace(top_k=integers(rows)))
-        if shape.experts:
-            _run_routing(backend, shape, residual)
-
-
-def _run_routing(backend, shape, residual):
-    matrix = Weight.dense(empty(shape.experts, shape.hidden, dtype=backend.dtype))
-    router = backend.linear(Projection(matrix, full_precision=True))
-    mixer = backend.mixer(shape.experts, 2, True)
-    _, shares = mixer.route(router(residual))
-    outputs = torch.bfloat16 if backend.dtype == torch.bfloat16 else torch.float32
-    mixer.add_to(residual, empty(2 * len(residual), shape.hidden, dtype=outputs), shares)
+        sampler.score(logits, column, rows % 21)
+        sampler.draw(logits, Draws(*[setting] * 6)._replace(top_k=column))

@@ -1,0 +1,111 @@
+"""Every variant of a kernel that the engine launches on one card."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import product
+
+import torch
+
+from batchmill.kernels.check import trials
+from batchmill.kernels.gpu import TritonBackend
+from batchmill.kernels.interface import AttentionSpec, Backend
+from batchmill.worker.models.config import ModelConfig
+from testkit.kernels import E8P, dense, fp8, integer
+from testkit.offline_gpu import DTYPES
+from testkit.offline_gpu.compiler import Variant, recording
+from testkit.offline_gpu.models import (
+    AWKWARD,
+    LLAMA_3_8B,
+    META,
+    MIXTRAL_8X7B,
+    QWEN_2_5_7B,
+    empty,
+    run_steps,
+)
+
+RANKS = {LLAMA_3_8B.family: (2, 4, 8), QWEN_2_5_7B.family: (2, 4), MIXTRAL_8X7B.family: (2, 4, 8)}
+MODELS = (LLAMA_3_8B, QWEN_2_5_7B, MIXTRAL_8X7B)
+BFLOAT16, ACT_ORDER = dense(torch.bfloat16), integer(4, 128, asymmetric=True, reordered=True)
+# Zero points are data. So is the size of a group, but for whether 32 divides it.
+FORMATS = [
+    *(dense(getattr(torch, dtype)) for dtype in DTYPES),
+    *(integer(bits, group_size) for bits in (2, 3, 4, 8) for group_size in (16, 128)),
+    ACT_ORDER,
+    fp8(16),
+    fp8(),
+    E8P,
+]
+
+
+def every_variant(capability: int, dtype: str) -> list[Variant]:
+    with recording(capability) as variants:
+        backend = TritonBackend(META, getattr(torch, dtype))
+        row_counts = (1, *backend.branch_rows[1:])
+        for config, form in product(MODELS, FORMATS):
+            run_steps(backend, config, form, 1, row_counts)
+        for config, form in product(MODELS, (BFLOAT16, ACT_ORDER)):
+            for ranks in RANKS[config.family]:
+                run_steps(backend, config, form, ranks, row_counts)
+        for config in AWKWARD if dtype != "float16" else []:  # which has bfloat16's tiles
+            run_steps(backend, config, BFLOAT16, 1, row_counts)
+        for config in MODELS:
+            _run_self_check(backend, config)
+    return list(variants)
+
+
+def _run_self_check(backend: Backend, config: ModelConfig) -> None:
+    """It has inputs of its own. Each trial is cut short where it turns to the reference."""
+    trial = trials.Trial(backend, _NoReference())
+    spec = AttentionSpec(config.heads, config.kv_heads, config.head_dim, 1.0, empty(1))
+    for run, *arguments in [
+        (trials.attention, spec),
+        (trials.gated_activation,),
+        (trials.mixer, 8, 2, True),
+        (trials.rms_norm, config.width),
+        (trials.sampler, config.vocab_size),
+    ]:
+        with suppress(_Launched):
+            run(*arguments, trial)
+
+
+class _Launched(Exception):
+    pass
+
+
+class _NoReference:
+    def __getattr__(self, name: str) -> None:
+        raise _Launched
+
+
+def launched_by(capability: int, row_counts: Iterable[int] | None) -> set[Variant]:
+    """By default, the row counts are the self-check's."""
+    with recording(capability) as variants:
+        backend = TritonBackend(META, torch.bfloat16)
+        for config, form in product((LLAMA_3_8B, MIXTRAL_8X7B), (BFLOAT16, ACT_ORDER)):
+            run_steps(backend, config, form, 1, row_counts or backend.branch_rows)
+    return set(variants)
+
+
+def sample(capability: int) -> Iterator[Variant]:
+    """A few variants that have every kernel, weight format, type and size of tile between them."""
+    with recording(capability) as variants:
+        for dtype, form in product(DTYPES, (BFLOAT16, ACT_ORDER)):
+            backend = TritonBackend(META, getattr(torch, dtype))
+            run_steps(backend, MIXTRAL_8X7B, form, 1, backend.branch_rows)
+        backend = TritonBackend(META, torch.bfloat16)
+        for form in FORMATS:
+            run_steps(backend, LLAMA_3_8B, form, 1, backend.branch_rows)
+    left = {variant: _traits(variant) for variant in variants}
+    while any(left.values()):
+        chosen = max(left, key=lambda variant: len(left[variant]))
+        yield chosen
+        done = left[chosen]
+        left = {variant: rest - done for variant, rest in left.items()}
+
+
+def _traits(variant: Variant) -> set[object]:
+    if variant.name != "matmul_kernel":
+        return {variant.name}
+    given = variant.arguments
+    names = [("ENCODING", "BITS"), ("SPAN",), ("x",), ("OUTPUTS", "ROWS")]
+    return {tuple((name, given[name]) for name in trait) for trait in names}
