@@ -11,15 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 
-PROOF_SHARE = 0.45  # of the time; the rest is for the benchmarks, which run one at a time
-GPU_GB_A_PART = 6
+PROOF_SHARE = 0.55  # of the time, at most; the rest is for the benchmarks, one at a time
+GB_FOR_A_MODEL, GB_FOR_KERNEL_TESTS = 9, 1  # of the GPU's memory, by arithmetic
 CONFORMANCE = ["linear", "attention", "experts", "sampler", "rows"]
 FORMATS = {"bf16": None, "int8": "int8", "int4": "int4"}
 INVARIANCE = [
@@ -49,6 +51,7 @@ class Check:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(str, [scratch, ROOT / "tests/support", HERE])),
             "HF_HUB_OFFLINE": "1",
+            "TRITON_INTERPRET": "0",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
 
@@ -56,10 +59,8 @@ class Check:
         began, seconds = time.time(), self.options.seconds
         host = self.part("host", began + seconds * PROOF_SHARE, "host")
         self.report["toy"] = self.toy = self.toy or "gpu" not in host
-        at_once = min(os.cpu_count(), host.get("gpu_memory_gb", 0) // GPU_GB_A_PART or 1)
-        with ThreadPoolExecutor(at_once) as pool:
-            for work in [pool.submit(*p) for p in self.proofs(began + seconds * PROOF_SHARE)]:
-                work.result()
+        cores, memory = len(os.sched_getaffinity(0)), host.get("gpu_memory_gb", 0)
+        run_within(self.proofs(began + seconds * PROOF_SHARE), cores, memory)
 
         benchmarks = [(name, "speed", {"quantize": q}) for name, q in FORMATS.items()]
         benchmarks.append(("transformers", "transformers_speed", {}))
@@ -77,18 +78,22 @@ class Check:
         self.save()
 
     def proofs(self, deadline):
+        """The memory that each takes, and its work. The longest come first."""
         for model, name in INVARIANCE[-1:] if self.toy else INVARIANCE:
             arguments = {"model": f"{model}-layers", "quantize": FORMATS[name]}
-            yield self.part, f"invariance {model} {name}", deadline, "invariance", arguments
-        yield self.part, "two ranks", deadline, "ranks", {"model": "mixtral-layers"}
+            title = f"invariance {model} {name}"
+            yield GB_FOR_A_MODEL, partial(self.part, title, deadline, "invariance", arguments)
+        arguments = {"model": "mixtral-layers"}
+        yield GB_FOR_A_MODEL, partial(self.part, "two ranks", deadline, "ranks", arguments)
         for kernel in CONFORMANCE[-1:] if self.toy else CONFORMANCE:
             for dtype in ["float16"] if self.toy else ["bfloat16", "float16", "float32"]:
-                yield self.conformance, kernel, dtype, deadline
+                yield GB_FOR_KERNEL_TESTS, partial(self.conformance, kernel, dtype, deadline)
 
     def conformance(self, kernel, dtype, deadline):
         tests = [str(ROOT / f"tests/kernels/test_{kernel}.py"), "-k", f"triton-{dtype}"]
         command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-        self.record(f"kernels {kernel} {dtype}", self.execute(command, deadline))
+        result = self.execute(command, deadline, only_device(self.options.device))
+        self.record(f"kernels {kernel} {dtype}", result)
 
     def part(self, name, deadline, function, arguments=None):
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
@@ -107,13 +112,13 @@ class Check:
             result["status"] = "passed"  # a benchmark, on a scale too many
         return self.record(name, result)
 
-    def execute(self, command, deadline):
+    def execute(self, command, deadline, variables=None):
         began = time.time()
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-u", *command],
                 cwd=ROOT,
-                env=self.environment,
+                env=self.environment | (variables or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -137,6 +142,32 @@ class Check:
     def save(self):
         self.options.report.parent.mkdir(parents=True, exist_ok=True)
         self.options.report.write_text(json.dumps(self.report, indent=2))
+
+
+def only_device(device: str) -> dict[str, str]:
+    """The variables under which the first device that a process finds is this one."""
+    if device == "cpu":
+        return {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    index = device.partition(":")[2]
+    if not index.isdecimal():
+        return {}
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        index = "".join(visible.split(",")[int(index) :][:1])
+    return {"CUDA_VISIBLE_DEVICES": index}
+
+
+def run_within(jobs: Iterable[tuple[int, Callable[[], object]]], cores: int, memory: int) -> None:
+    """Start each (size, work) as soon as a core and that much memory are free, or all are."""
+    waiting, running = list(jobs), dict[Future[object], int]()
+    with ThreadPoolExecutor(cores) as pool:
+        while waiting or running:
+            for size, work in list(waiting):
+                if not running or (len(running) < cores and sum(running.values()) + size <= memory):
+                    running[pool.submit(work)] = size
+                    waiting.remove((size, work))
+            for ended in wait(running, return_when=FIRST_COMPLETED).done:
+                del running[ended]
+                ended.result()
 
 
 def compare(parts):

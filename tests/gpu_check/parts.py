@@ -29,6 +29,8 @@ class Part:
     def __init__(self, folder, deadline, device, toy):
         self.folder, self.deadline, self.toy = Path(folder), deadline, toy
         self.device = choose_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         self.requests = 4 if toy else 256
 
     def note(self, **findings):
@@ -110,8 +112,8 @@ def invariance(part, model, quantize):
 
 
 def ranks(part, model):
-    if part.device.type == "cuda" and torch.cuda.device_count() < 2:
-        part.note(skipped="there is one GPU")
+    if part.device.type == "cuda" and torch.cuda.device_count() < part.device.index + 2:
+        part.note(skipped=f"there is no GPU after {part.device}")
         return
     folder, scores = part.model(model), []
     generations = [greedy(tokens(200, seed), 20, prompt_logprobs=0) for seed in range(4)]

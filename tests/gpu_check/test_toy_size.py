@@ -5,12 +5,17 @@ import runpy
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from argparse import Namespace
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 from testkit.needs import ROOT
+
+SCRIPT = runpy.run_path(str(ROOT / "tests/gpu_check/check.py"))
 
 # Loaded by every process of the check: what a bare GPU host lacks cannot be imported.
 BARE_HOST = """
@@ -41,9 +46,8 @@ def test_every_part_runs_from_a_bare_checkout(tmp_path):
 
 
 def test_it_goes_on_after_parts_that_fail_or_hang(tmp_path):
-    script = runpy.run_path(str(ROOT / "tests/gpu_check/check.py"))
     options = Namespace(toy=True, device="cpu", seconds=600, report=tmp_path / "report.json")
-    check = script["Check"](tmp_path, options)
+    check = SCRIPT["Check"](tmp_path, options)
     hung = check.execute(["-c", "import time; time.sleep(600)"], time.time())
     assert hung["status"] == "timed out"
 
@@ -52,3 +56,40 @@ def test_it_goes_on_after_parts_that_fail_or_hang(tmp_path):
     report = json.loads(options.report.read_text())
     assert not report["passed"] and len(report["parts"]) == 8
     assert all("no torch here" in part["output"] for part in report["parts"].values())
+
+
+@pytest.mark.parametrize(
+    "device, visible, seen",
+    [
+        ("cuda:1", None, "1 0"),
+        ("cuda:1", "4,GPU-ab,6", "GPU-ab 0"),
+        ("cuda:3", "4,5", " 0"),
+        ("auto", "4,5", "4,5 0"),
+        ("cpu", "4,5", " 1"),
+    ],
+)
+def test_the_kernel_tests_see_only_the_chosen_device(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, device: str, visible: str | None, seen: str
+) -> None:
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    (tmp_path / "pytest.py").write_text(
+        "from os import environ as e; print(e['CUDA_VISIBLE_DEVICES'], e['TRITON_INTERPRET'])"
+    )
+    check = SCRIPT["Check"](tmp_path, Namespace(toy=True, device=device))
+    check.conformance("rows", "float16", time.time() + 60)
+    assert check.report["parts"]["kernels rows float16"]["output"] == f"{seen}\n"
+
+
+def test_small_parts_run_beside_as_many_large_ones_as_fit() -> None:
+    started, first_four = [], threading.Barrier(4, timeout=60)
+
+    def work(name: str) -> None:
+        started.append(name)
+        if name != "c":
+            first_four.wait()
+
+    sizes = {"a": 9, "b": 9, "c": 9, "d": 1, "e": 1}
+    SCRIPT["run_within"]([(size, partial(work, name)) for name, size in sizes.items()], 8, 22)
+    assert started[4:] == ["c"]
