@@ -19,6 +19,7 @@ from batchmill.jobs.errors import UsageError, first_complaint
 from batchmill.jobs.paths import expand
 
 DEFAULT_QUEUE = "default"
+MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs' ids
 _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_RULE = "use up to 128 letters, digits, '-', '_' and single dots, and start with no symbol"
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}

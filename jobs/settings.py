@@ -20,6 +20,8 @@ from pydantic import (
 
 from batchmill.jobs.errors import UsageError, first_complaint
 
+_LONGEST_PATIENCE_SECONDS = 3600
+
 
 def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
@@ -69,6 +71,10 @@ class Settings(BaseModel):
         if secret.startswith("whsec_"):
             return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
         return secret.encode()
+
+    def patience(self, attempts: int) -> float:
+        """How long a submitter is left alone. It doubles, as the input may simply be large."""
+        return min(self.lease_seconds * 2.0 ** min(attempts, 20), _LONGEST_PATIENCE_SECONDS)
 
     def model_patterns(self) -> list[str]:
         """BATCHMILL_MODELS, in a form that holds in any directory: a job's folders are absolute."""

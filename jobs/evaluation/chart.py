@@ -36,7 +36,7 @@ def chart(report: Report, task: str, metric: str) -> Chart | None:
         result.model: [
             (run, score)
             for run, past in history.series(runs, now, result)
-            if past.failed < past.items and (score := past.scores.get(metric))
+            if past.is_answered and (score := past.scores.get(metric))
         ]
         for result in report.results
         if result.task == task
@@ -73,7 +73,7 @@ def chart(report: Report, task: str, metric: str) -> Chart | None:
 
 def _round_levels(low: float, high: float, ceiling: float) -> list[float]:
     """Two to five round numbers, from at most `low` to at least `high`."""
-    span = (high - low) or abs(high) / 10 or 1
+    span = max(high - low, abs(high) / 100) or 1  # or neighbouring levels would read alike
     unit = 10.0 ** math.floor(math.log10(span / 3))
     step = next(unit * factor for factor in (1, 2, 2.5, 5, 10, 20) if span / (unit * factor) <= 3)
     first = math.floor(low / step + 1e-9)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache, partial
 
 from batchmill.jobs import logs, webhook
+from batchmill.jobs.digests import digest
 from batchmill.jobs.evaluation import history, runs
 from batchmill.jobs.evaluation.comparison import Side, compare, judge
-from batchmill.jobs.evaluation.datasets import digest
 from batchmill.jobs.evaluation.page import render_page
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import (
@@ -137,7 +137,7 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
     if is_named and (named := find(wanted)):
         past = [named.report.as_past()]
     max_failed = 1 if is_named else baseline.max_failed
-    for result in (it for it in now.results if it.failed < it.items):
+    for result in (it for it in now.results if it.is_answered):
         here = Side(run, result.model)
         if baseline.model and baseline.model != result.model:
             yield compare(Side(run, baseline.model), here, result.task)

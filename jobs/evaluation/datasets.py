@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from batchmill.jobs.digests import Hashed, digest
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.evaluation.tasks import Mistake
 from batchmill.jobs.inputs import InputError, InputFile
@@ -98,17 +99,6 @@ class DataSet:
             yield Row(place, cells)
 
 
-class Hashed:
-    """A stream that feeds a hash as it is read."""
-
-    def __init__(self, stream: Readable, update: Callable[[bytes], None]) -> None:
-        self._stream, self._update, self.close = stream, update, stream.close
-
-    def read(self, size: int, /) -> bytes:
-        self._update(data := self._stream.read(size))
-        return data
-
-
 def _items(stream: Readable, name: str, columns: Sequence[str]) -> Iterator[Item]:
     head, chunks = peek(utf8_chunks(stream), 4096)
     name = name.lower().removesuffix(".gz")
@@ -119,10 +109,6 @@ def _items(stream: Readable, name: str, columns: Sequence[str]) -> Iterator[Item
 
 def whole_content(row: Row) -> str:
     return digest(sorted(filter(None, map(_as_text, row.cells.values()))))
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
 
 
 def _as_text(cell: Any) -> str:

@@ -11,16 +11,17 @@ import orjson
 
 from batchmill.jobs import webhook
 from batchmill.jobs.client import Client
+from batchmill.jobs.digests import digest
 from batchmill.jobs.documents import check_store
 from batchmill.jobs.errors import JobConflict
 from batchmill.jobs.evaluation import conclusion, queued
-from batchmill.jobs.evaluation.datasets import digest
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import Report
 from batchmill.jobs.job import ERRORS, OUTPUT
 from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.local import run_job
 from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.paths import cache_folder
 from batchmill.jobs.sources import inline_file
 
 
@@ -54,6 +55,4 @@ def run_here(
 
 
 def _work_folder(store: str, suite: str) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "batchmill")
-    cache = Path(os.environ.get("BATCHMILL_CACHE") or usual).expanduser()
-    return cache / "evaluations" / f"{suite}-{digest(os.fsencode(store).hex())}"
+    return cache_folder() / "evaluations" / f"{suite}-{digest(os.fsencode(store).hex())}"

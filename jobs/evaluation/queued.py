@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from batchmill.jobs import catalog, logs
 from batchmill.jobs.client import Client
+from batchmill.jobs.digests import digest
 from batchmill.jobs.documents import Document, new_token
 from batchmill.jobs.errors import (
     BatchmillError,
@@ -18,14 +19,11 @@ from batchmill.jobs.errors import (
     UnknownFormat,
 )
 from batchmill.jobs.evaluation import ACTIVE, VIA, conclusion, runs
-from batchmill.jobs.evaluation.datasets import digest
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import Report, Summary
 from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import check_name
 from batchmill.jobs.store import Store
-
-_LONGEST_PATIENCE_SECONDS = 3600
 
 
 class Progress(Document):
@@ -36,11 +34,6 @@ class Progress(Document):
     submitted: bool = False
     attempts: int = 1
     submitter_until: float  # only saves effort: to submit a job twice is harmless
-
-
-def patience(client: Client, attempts: int) -> float:
-    """How long a submitter is left alone. It doubles, as the input may simply be large."""
-    return min(client.settings.lease_seconds * 2.0 ** min(attempts, 20), _LONGEST_PATIENCE_SECONDS)
 
 
 def new_start(plan: Plan, run_id: str | None = None, **facts: str | None) -> Summary:
@@ -74,7 +67,7 @@ def submit(
         if catalog.find(store, start.id) and not exists(store, start.id):
             raise JobConflict(f"A job is called {start.id!r} already: choose another id.")
         store.put(key, encoded)
-        until = time.time() + patience(client, 0)
+        until = time.time() + client.settings.patience(0)
         ours = Progress(start=start, plan=key, submitter_until=until)
         store.create(ACTIVE + start.id, ours.encode())
     progress = Progress.read(store, ACTIVE + start.id)
@@ -162,7 +155,7 @@ def _take_over(client: Client, progress: Progress) -> bool:
     current, version = Progress.read_versioned(client.store, key)
     if current is None or current.submitted or time.time() < current.submitter_until:
         return False
-    current.submitter_until = time.time() + patience(client, current.attempts)
+    current.submitter_until = time.time() + client.settings.patience(current.attempts)
     current.attempts += 1
     return client.store.swap(key, current.encode(), version) is not None
 

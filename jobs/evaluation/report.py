@@ -14,6 +14,11 @@ Verdict = Literal["pass", "inconclusive", "regressed"]
 VERDICTS: tuple[Verdict, ...] = ("pass", "inconclusive", "regressed")  # the worst comes last
 
 
+def _outcome(status: str, verdict: Verdict | None) -> str:
+    """The verdict, unless there is none yet, or it is inconclusive because the run failed."""
+    return status if verdict is None or (status, verdict) == ("failed", "inconclusive") else verdict
+
+
 class Summary(Document):
     """A run's entry in the index."""
 
@@ -27,6 +32,10 @@ class Summary(Document):
     schedule: str | None = None
     models: list[str]
     tasks: list[str]
+
+    @property
+    def outcome(self) -> str:
+        return _outcome(self.status, self.verdict)
 
     @property
     def cursor(self) -> str:
@@ -54,6 +63,10 @@ class Result(BaseModel):
     failures: dict[str, Failure]  # by code
     truncated: int  # answers that max_tokens cut short
     scores: dict[str, Score | None]  # by metric
+
+    @property
+    def is_answered(self) -> bool:
+        return self.failed < self.items
 
 
 class ModelVersion(BaseModel):
@@ -147,10 +160,7 @@ class Report(Judged):
 
     @property
     def outcome(self) -> str:
-        """The verdict, unless that is inconclusive because the run failed."""
-        return (
-            "failed" if (self.status, self.verdict) == ("failed", "inconclusive") else self.verdict
-        )
+        return _outcome(self.status, self.verdict)
 
     def as_past(self) -> PastRun:
         digests = {name: task.digests for name, task in self.tasks.items()}

@@ -18,6 +18,7 @@ from batchmill.jobs.inputs import InputError
 from batchmill.jobs.inputs.streams import peek, utf8_chunks
 from batchmill.jobs.options import (
     DEFAULT_QUEUE,
+    MAX_SHORT_NAME,
     Dtype,
     Duration,
     ModelChoice,
@@ -34,13 +35,14 @@ SCORERS: dict[str, type[Task]] = {
     get_args(kind.model_fields["scorer"].annotation)[0]: kind for kind in get_args(AnyTask)
 }
 PREVIOUS, BEST, NONE = "previous", "best", "none"
-MAX_NAME = 64
 _MAX_BYTES = 1 << 20
 
 
 def _short_name(name: str) -> str:
-    if not is_name(name) or len(name) > MAX_NAME:
-        raise ValueError(f"a name has up to {MAX_NAME} letters, digits, '-', '_' and single dots")
+    if not is_name(name) or len(name) > MAX_SHORT_NAME:
+        raise ValueError(
+            f"a name has up to {MAX_SHORT_NAME} letters, digits, '-', '_' and single dots"
+        )
     return name
 
 
@@ -134,7 +136,7 @@ def _read_table(address: str) -> tuple[str, dict[str, Any]]:
 
 def _as_name(stem: str) -> str:
     words = "".join(it if it.isascii() and (it.isalnum() or it == "_") else " " for it in stem)
-    return "-".join(words.split()).lstrip("_-")[:MAX_NAME] or "suite"
+    return "-".join(words.split()).lstrip("_-")[:MAX_SHORT_NAME] or "suite"
 
 
 def _anchored(suite: Suite, address: str) -> Suite:
@@ -173,7 +175,7 @@ def _explain(errors: list[ErrorDetails]) -> Mistake:
         del steps[3:]  # what follows names the member of a union
     elif len(steps) > 1:
         section = Baseline if steps[0] == "baseline" else SuiteModel
-    key = ".".join(step[:MAX_NAME] for step in steps)
+    key = ".".join(step[:MAX_SHORT_NAME] for step in steps)
     scorers = ", ".join(SCORERS)
 
     match error["type"]:

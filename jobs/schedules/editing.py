@@ -8,9 +8,9 @@ from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.errors import BatchmillError, InputRefused, StoreError, UsageError
 from batchmill.jobs.evaluation.conclusion import check_baseline
 from batchmill.jobs.evaluation.plan import make_plan
-from batchmill.jobs.evaluation.suite import MAX_NAME, load_suite
+from batchmill.jobs.evaluation.suite import load_suite
 from batchmill.jobs.inputs import InputError, InputOptions, read_lines
-from batchmill.jobs.options import JobOptions, check_name
+from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name
 from batchmill.jobs.paths import expand
 from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.schedules import book, cron
@@ -22,8 +22,8 @@ from batchmill.jobs.store import Store
 
 def draft(name: str, line: str, timezone: str, source: str, skip_if_running: bool) -> Schedule:
     """A schedule that is yet to be given its work."""
-    if len(check_name(name, "schedule name")) > MAX_NAME:
-        raise UsageError(f"A schedule's name has at most {MAX_NAME} characters.")
+    if len(check_name(name, "schedule name")) > MAX_SHORT_NAME:
+        raise UsageError(f"A schedule's name has at most {MAX_SHORT_NAME} characters.")
     is_remote = source == "-" or source.startswith("s3://")
     return Schedule(
         name=name,

@@ -12,10 +12,9 @@ from itertools import takewhile
 
 from batchmill.jobs import logs, webhook
 from batchmill.jobs.client import Client
+from batchmill.jobs.digests import digest
 from batchmill.jobs.documents import new_token
 from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
-from batchmill.jobs.evaluation.datasets import digest
-from batchmill.jobs.evaluation.queued import patience
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Claim, Firing, Schedule
 from batchmill.jobs.schedules.starting import start
@@ -59,7 +58,7 @@ def _claim(client: Client, name: str) -> Schedule | None:
         firing, attempts = _move_on(store, schedule, schedule.next_at, now), 0
     else:
         return None
-    until = time.time() + patience(client, attempts)
+    until = time.time() + client.settings.patience(attempts)
     schedule.claim = Claim(firing=firing, holder=new_token(), until=until, attempts=attempts)
     return schedule if store.swap(book.key_of(name), schedule.encode(), version) else None
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from batchmill.jobs import catalog
 from batchmill.jobs.client import Client
+from batchmill.jobs.digests import Hashed
 from batchmill.jobs.errors import JobConflict
 from batchmill.jobs.evaluation import queued
-from batchmill.jobs.evaluation.datasets import Hashed
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile

@@ -40,9 +40,9 @@ class Source(Protocol):
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("BATCHMILL_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "batchmill"
+    """The twin of `jobs.paths.cache_folder`, which the engine may not import."""
+    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/batchmill"
+    return Path(os.path.expanduser(os.environ.get("BATCHMILL_CACHE") or usual))  # noqa: PTH111
 
 
 def digest(facts: Mapping[str, object]) -> str:

@@ -1,6 +1,8 @@
+import math
+
 import pytest
 
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation import chart, runs
 from testkit.browser import Tab, chromium
 from testkit.evaluating import DOUBLING, doubler, evaluate, submit, tick, write_suite
 
@@ -48,3 +50,11 @@ def test_a_failed_run_has_a_page_that_says_why(browser, client, tmp_path):
     with Tab(browser) as tab:
         text = opened(tab, client, "a").locator("body").inner_text()
     assert all(it in text for it in ("run failed", "40 batch_cancelled", "<b>bold</b>"))
+    assert "no answer to compare" in text
+
+
+@pytest.mark.parametrize("low", [1.0, 7.3, 49_152.0, 1e130])
+@pytest.mark.parametrize("width", [0, 3e-16, 1e-6])
+def test_a_chart_of_all_but_equal_losses_has_levels_that_differ(low, width):
+    levels = chart._round_levels(low, low * (1 + width), math.inf)
+    assert len({f"{it:.4g}" for it in levels}) == len(levels) > 1

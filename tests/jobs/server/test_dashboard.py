@@ -6,7 +6,10 @@ import time
 
 import pytest
 
-from batchmill.jobs import JobOptions, staging
+from batchmill.jobs import JobOptions, catalog, staging
+from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.report import Summary
+from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.templates import duration
 from batchmill.jobs.server.progress import Progress
@@ -104,9 +107,10 @@ def test_an_old_unfinished_job_stays_on_top_and_says_what_it_lacks(server):
 
 
 def test_an_empty_store_has_every_page_and_a_wrong_address_a_page_that_says_so(server):
-    for path in ("/", "/workers", "/schedules", "/evaluations", "/evaluations?after=../%00"):
+    for path in ("/", "/workers", "/schedules", "/evaluations"):
         assert "batchmill " in server.http.get(path).text
         assert server.http.post(path).status_code == 405
+    assert "no older evaluations" in server.http.get("/evaluations?after=../%00").text
     for path, status in [
         ("/jobs/<b>", 404),
         ("/?after=none", 404),
@@ -126,3 +130,35 @@ def test_an_empty_store_has_every_page_and_a_wrong_address_a_page_that_says_so(s
 )
 def test_a_duration_is_its_two_largest_units(seconds, words):
     assert duration(seconds) == words
+
+
+def test_a_filter_that_matches_nothing_does_not_deny_the_other_failures(server):
+    page = server.http.get(f"/jobs/{server.client.submit(['{no'])}/failures?code=%22><b>").text
+    assert ("no failures with this code." in page, "<b>" in page) == (True, False)
+
+
+def test_a_job_whose_shards_were_deleted_still_shows_its_results(server):
+    job = answer_all(server.client, server.client.submit(prompts(2)))
+    store = server.client.store
+    store.delete_folder(catalog.load(store, job).work_key("shards/"))
+    assert shown(server, f"/jobs/{job}/results")[0] == {1: None, 2: None}
+
+
+def test_a_models_name_is_shown_whole_and_cannot_turn_the_text_after_it(server):
+    server.client.submit(prompts(1, model="a\u202eb"))
+    assert "<bdi>a\u202eb</bdi>" in server.http.get("/").text
+    numbers = dict.fromkeys(["started_at", "seen_at", "shards", "lines", "completion_tokens"], 0)
+    facts = {"name": "w", "queue": "q", "until": time.time() + 600, "device": None, "jobs": []}
+    worker = WorkerInfo(model="org/m@main-2", **facts, **numbers)
+    server.client.store.put(worker.key, worker.encode())
+    assert "org/m@main-2" in server.http.get("/workers").text
+
+
+@pytest.mark.parametrize(
+    ("verdict", "badge"), [("regressed", "regressed"), ("inconclusive", "failed")]
+)
+def test_a_failed_evaluation_does_not_hide_a_regression(server, verdict, badge):
+    facts = {"id": "a", "suite": "s", "created_at": 1, "models": [], "tasks": []}
+    run = Summary(status="failed", verdict=verdict, **facts)
+    server.client.store.put(runs.index_key(run), run.encode())
+    assert re.findall(r'class="badge (\w+)', server.http.get("/evaluations").text) == [badge]
