@@ -184,7 +184,11 @@ class Client:
 
     def check(self) -> None:
         """Raise unless Redis answers and the store is fit for use."""
-        self.store.both(lambda: self.queues and self.queues.check(), self._check_store)
+        self.store.both(self._check_redis, self._check_store)
+
+    def _check_redis(self) -> None:
+        if self.queues:
+            self.queues.check()
 
     def _check_store(self) -> None:
         if not self._is_store_checked:

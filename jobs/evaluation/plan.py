@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from batchmill.jobs.digests import digest
 from batchmill.jobs.documents import Document
 from batchmill.jobs.evaluation.datasets import (
     DataSet,
     Opener,
     Row,
     Templates,
-    digest,
     whole_content,
 )
 from batchmill.jobs.evaluation.suite import Suite, SuiteError
