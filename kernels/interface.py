@@ -105,7 +105,8 @@ class Batch:
     """Where the T rows of a step belong, among its S sequences. All int32, on the device.
 
     A sequence's rows are adjacent, at consecutive positions. Sequences that share leading blocks
-    should be adjacent too: a kernel may then read those blocks once for all of them.
+    should be adjacent too: a kernel may then read those blocks once for all of them. No sequence
+    shares a block that the step writes.
 
     Padding comes last. A padding row has position -1: it writes nothing and its output is zeros.
     A padding sequence has no rows.
@@ -123,7 +124,7 @@ class Attention(Protocol):
         is the block; its type and the rest of its layout are the kernel's own."""
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        """Norm and rotate, store all the keys and values, then attend from the cache.
+        """Norm and rotate, store the keys and values, and attend from the cache.
 
         [T, (heads + 2 * kv_heads) * head_dim] -> [T, heads * head_dim]. `qkv` may be overwritten.
         Slots past a sequence's last position may hold anything, NaN included.

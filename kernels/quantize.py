@@ -1,6 +1,6 @@
 """Quantizing a float matrix at load. It needs no data, and gives the same codes every time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchmill.kernels.reference.quantizer import ReferenceQuantizer
-from batchmill.kernels.weights import Encoding, Weight
+from batchmill.kernels.reference.quantizer import ReferenceQuantizer, to_scaled_int4
+from batchmill.kernels.weights import RUN, Encoding, Weight
 
 SCHEMES = ("int8", "int4")
 
-# Each run of 16 int8 codes stays within this Euclidean length, which lets AVX2 add a whole run's
-# products in 16 bits (see cpu/native/bytes_avx2.c). Most rows meet it without a coarser scale.
-_INT8_RUN = 16
-_INT8_RUN_LENGTH = 200.0
+# In a row's units: its largest value, and the Euclidean length of its longest run. Short runs let
+# AVX2 add their products in 16 bits (see cpu/native/bytes_avx2.c). Most rows meet that limit
+# without a coarser unit. int4 leaves room for its rounding.
+_INT8_LIMITS = 127.0, 200.0
+_INT4_LIMITS = 116.0, 190.0
 
-_INT4_GROUP = 32
-# Steps to try, over that of plain rounding. Finer ones would clip the weights that matter most.
-_INT4_TRIALS = (1.06, 1.03, 1.0, 0.97, 0.94)
+_GPU_GROUP = 32
 _LEAST_IMPORTANCE = 0.01  # of the mean: no input is taken to be always 0
 
 # Weights worked on at once: on a CPU they stay in the cache, and a GPU needs few launches.
@@ -28,14 +27,14 @@ _SLAB_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
 class Quantizer(Protocol):
-    def to_int8(self, runs: Tensor, run_length: float) -> tuple[Tensor, ...]:
+    def to_int8(self, runs: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
         """float32 [N, runs, 16] -> codes around 128, and a scale for each row."""
 
     def to_int4(
-        self, groups: Tensor, importance: Tensor, trials: Sequence[float]
+        self, runs: Tensor, importance: Tensor, limits: tuple[float, float]
     ) -> tuple[Tensor, ...]:
-        """float32 [N, groups, 32] -> packed codes, scales and zero points. The search weighs
-        each input's squared error by its `importance`, [groups, 32]."""
+        """Likewise -> packed codes, scales, zero points and units. The search weighs each input's
+        squared error by its `importance`, [runs, 16]."""
 
 
 def quantize(
@@ -44,7 +43,7 @@ def quantize(
     input_sizes: Tensor | None = None,
     quantizer: Quantizer | None = None,
 ) -> Weight:
-    """int8: a scale for each output. int4: a searched scale and a zero for each 32 inputs.
+    """int8: a scale for each output. int4: searched scales, of the kind that suits the device.
 
     `input_sizes` says how large each input tends to be, such as the weight of a norm before it.
     """
@@ -52,20 +51,34 @@ def quantize(
         raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
     inputs, convert = matrix.shape[1], quantizer or _fastest_quantizer(matrix.device)
     if scheme == "int8":
-        codes, scales = _by_slabs(
-            lambda rows: convert.to_int8(_in_groups(rows, _INT8_RUN), _INT8_RUN_LENGTH), matrix
-        )
+        codes, scales = _by_slabs(lambda runs: convert.to_int8(runs, _INT8_LIMITS), matrix, RUN)
         return Weight(Encoding.INT, 8, inputs, codes[:, :inputs].contiguous(), scales, zeros=128)
-
-    squares = matrix.new_ones(inputs).float() if input_sizes is None else input_sizes.float() ** 2
-    relative = (squares / squares.mean()).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE)
-    importance = _in_groups(relative[None], _INT4_GROUP)[0]
-    codes, scales, zeros = _by_slabs(
-        lambda rows: convert.to_int4(_in_groups(rows, _INT4_GROUP), importance, _INT4_TRIALS),
-        matrix,
+    if matrix.is_cuda:
+        return int4_for_gpu(matrix, input_sizes)
+    importance = _importance(matrix, input_sizes, RUN)
+    codes, scales, zeros, units = _by_slabs(
+        lambda runs: convert.to_int4(runs, importance, _INT4_LIMITS), matrix, RUN
     )
     codes = codes[:, : -(-inputs // 2)].contiguous()
-    return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _INT4_GROUP)
+    return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, RUN, units=units)
+
+
+def int4_for_gpu(matrix: Tensor, input_sizes: Tensor | None = None) -> Weight:
+    """A GPU multiplies floats, so it has no use for units, and reads fewer scales this way."""
+    inputs, importance = matrix.shape[1], _importance(matrix, input_sizes, _GPU_GROUP)
+    codes, scales, zeros = _by_slabs(
+        lambda groups: to_scaled_int4(groups, importance), matrix, _GPU_GROUP
+    )
+    codes = codes[:, : -(-inputs // 2)].contiguous()
+    return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _GPU_GROUP)
+
+
+def _importance(matrix: Tensor, input_sizes: Tensor | None, group_size: int) -> Tensor:
+    squares = (
+        matrix.new_ones(matrix.shape[1]) if input_sizes is None else input_sizes
+    ).float() ** 2
+    relative = (squares / squares.mean()).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE)
+    return _in_groups(relative[None], group_size)[0]
 
 
 def _fastest_quantizer(device: torch.device) -> Quantizer:
@@ -77,12 +90,17 @@ def _fastest_quantizer(device: torch.device) -> Quantizer:
     return ReferenceQuantizer()
 
 
-def _by_slabs(convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor) -> list[Tensor]:
-    results = [row.new_empty(len(matrix), row.shape[1]) for row in convert(matrix[:1].float())]
+def _by_slabs(
+    convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor, group_size: int
+) -> list[Tensor]:
+    def convert_rows(rows: slice) -> tuple[Tensor, ...]:
+        return convert(_in_groups(matrix[rows].float(), group_size))
+
+    results = [row.new_empty(len(matrix), row.shape[1]) for row in convert_rows(slice(1))]
     slab_rows = max(1, _SLAB_WEIGHTS[matrix.device.type] // matrix.shape[1])
     for first in range(0, len(matrix), slab_rows):
         rows = slice(first, first + slab_rows)
-        for result, part in zip(results, convert(matrix[rows].float()), strict=True):
+        for result, part in zip(results, convert_rows(rows), strict=True):
             result[rows] = part
     return results
 

@@ -1,5 +1,7 @@
 """Random inputs for kernels, for the self-check, the tests and the benchmarks."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,7 @@ def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Gene
     typical = _TYPICAL_VALUE.get(form.encoding, 2**form.bits / 3)
     scales = (0.5 + torch.rand(outputs, groups, generator=generator)) / (typical * inputs**0.5)
     zeros = form.shared_zero
-    return Weight(
+    weight = Weight(
         form.encoding,
         form.bits,
         inputs,
@@ -37,3 +39,14 @@ def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Gene
         form.group_size,
         torch.randperm(inputs, generator=generator).int() if form.reordered else None,
     )
+    return _with_multipliers(weight, generator) if form.multiplied else weight
+
+
+def _with_multipliers(weight: Weight, generator: torch.Generator) -> Weight:
+    """Each is drawn from all that its zero point leaves room for."""
+    assert weight.scales is not None
+    zeros = torch.as_tensor(weight.zeros).float()
+    largest = 127 // torch.maximum(zeros, 15 - zeros)
+    multipliers = 1 + (torch.rand(weight.scales.shape, generator=generator) * largest).floor()
+    units = weight.scales[:, :1] / 6
+    return replace(weight, scales=multipliers * units, units=units)

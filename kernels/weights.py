@@ -5,14 +5,20 @@ A matrix W has N outputs and K inputs. Column j of its codes belongs to input `o
     W[n, order[j]] = scales[n, g] * (value of code [n, j] - zeros[n, g]),  g = j // group_size
 
 Back ends repack it for their own tiles, and keep it packed.
+
+A 4-bit weight with `units` promises more: its groups are runs of 16, each scale is its row's unit
+times a whole multiplier from 1 to 17, and multiplier * (code - zero) lies within ±127. A back end
+may then multiply it as int8 with one scale for each output.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+RUN = 16
 
 
 class Encoding(Enum):
@@ -33,6 +39,7 @@ class Format(NamedTuple):
     group_size: int | None  # None: one scale for each output
     shared_zero: int | None  # None: a zero point for each group
     reordered: bool
+    multiplied: bool = False  # it has `units`
 
     def __str__(self) -> str:
         if self.encoding is Encoding.FLOAT:
@@ -42,6 +49,7 @@ class Format(NamedTuple):
             f"g{self.group_size}": self.group_size is not None,
             "asym": self.shared_zero is None,
             "reordered": self.reordered,
+            "multiplied": self.multiplied,
         }
         return "-".join([name, *(trait for trait, holds in traits.items() if holds)])
 
@@ -58,6 +66,7 @@ class Weight:
     zeros: Tensor | int = 0  # uint8 of the scales' shape, or one value for all. INT only
     group_size: int | None = None  # None: all K inputs
     order: Tensor | None = None  # int32 [K]. None: 0, 1, 2, …
+    units: Tensor | None = None  # float32 [N, 1]
 
     @staticmethod
     def dense(matrix: Tensor) -> "Weight":
@@ -76,7 +85,21 @@ class Weight:
             self.group_size,
             self.zeros if isinstance(self.zeros, int) else None,
             self.order is not None,
+            self.units is not None,
         )
+
+    @property
+    def row_tables(self) -> dict[str, Tensor]:
+        """The fields that have a row for each output."""
+        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "units")}
+        return {name: table for name, table in fields.items() if isinstance(table, Tensor)}
+
+    def with_tables(self, tables: dict[str, Tensor]) -> "Weight":
+        return replace(self, **tables)  # type: ignore[arg-type]
+
+    def take_rows(self, rows: slice | Tensor) -> "Weight":
+        tables = self.row_tables.items()
+        return self.with_tables({name: table[rows].contiguous() for name, table in tables})
 
     def __post_init__(self) -> None:
         if self.encoding is Encoding.FLOAT:
@@ -89,6 +112,10 @@ class Weight:
             _expect("zero points", self.zeros, groups)
         if self.order is not None:
             _expect("input order", self.order, (self.inputs,))
+        if self.units is not None:
+            _expect("units", self.units, (self.outputs, 1))
+            if (self.bits, self.group_size) != (4, RUN):
+                raise ValueError(f"a weight with units must have 4 bits, in groups of {RUN}")
 
 
 def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:

@@ -13,6 +13,7 @@ _FORMATS = (
     *(Format(Encoding.FLOAT, 8 * dtype.itemsize, dtype, None, 0, False) for dtype in _FLOATS),
     Format(Encoding.INT, 8, None, None, 128, False),
     Format(Encoding.INT, 8, None, 128, None, False),
+    Format(Encoding.INT, 4, None, 16, None, False, multiplied=True),
     Format(Encoding.INT, 4, None, 32, None, False),
     Format(Encoding.INT, 4, None, 128, None, True),
     Format(Encoding.INT, 3, None, 128, None, False),
@@ -28,7 +29,7 @@ def make_every_kernel(backend: Backend) -> None:
     norm, head_norm = (Norm(torch.ones(width), 1e-5) for width in (_WIDTH, _HEAD_DIM))
     for weight in weights:
         backend.linear(Projection(weight))
-    for weight in weights[0], weights[3], weights[5]:  # bfloat16, and what --quantize makes
+    for weight in weights[0], weights[3], *weights[5:7]:  # bfloat16, and what --quantize makes
         backend.linear(Projection(weight, torch.zeros(_WIDTH), norm, gated=True))
         backend.grouped_linear([weight, weight], gated=True)
     backend.mixer(8, 2, renormalize=True)

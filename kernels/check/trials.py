@@ -61,10 +61,10 @@ class Trial:
         return torch.arange(count, device=self.backend.device) % period
 
     def shrinkages(self, like: Weight) -> tuple[int, ...]:
-        """What to divide the codes' range by: AVX2 takes one branch for large int8 codes, and
-        another for small ones, such as those of --quantize."""
-        is_int8 = like.encoding is Encoding.INT and like.bits == 8
-        return (1, 4) if is_int8 and self.backend.isa == "avx2" else (1,)
+        """What to divide the weights' range by: AVX2 takes one branch for large bytes, and another
+        for small ones, such as those of --quantize."""
+        is_bytes = like.encoding is Encoding.INT and (like.bits == 8 or like.units is not None)
+        return (1, 4) if is_bytes and self.backend.isa == "avx2" else (1,)
 
     def weights(self, like: Weight, gated: bool, shrinkage: int) -> tuple[Weight, Weight, Tensor]:
         """A small weight, a full-size one that repeats it, and the small row of each full one."""
@@ -73,17 +73,17 @@ class Trial:
         if self.backend.device.type == "cpu":
             width = _CPU_OUTPUTS + width % 64
         small = random_weight(like.format, halves * _OUTPUT_PERIOD, like.inputs, self.generator)
-        if shrinkage > 1:
-            small = replace(small, codes=small.codes // shrinkage + (128 - 128 // shrinkage))
+        small = _shrunk(small, shrinkage) if shrinkage > 1 else small
         pattern = torch.arange(width) % _OUTPUT_PERIOD
         rows = torch.cat([pattern + half * _OUTPUT_PERIOD for half in range(halves)])
-        full = replace(
-            small,
-            codes=small.codes[rows],
-            scales=None if small.scales is None else small.scales[rows],
-            zeros=small.zeros if isinstance(small.zeros, int) else small.zeros[rows],
-        )
-        return small, full, rows.to(self.backend.device)
+        return small, small.take_rows(rows), rows.to(self.backend.device)
+
+
+def _shrunk(weight: Weight, divisor: int) -> Weight:
+    if weight.units is None or weight.scales is None:
+        return replace(weight, codes=weight.codes // divisor + (128 - 128 // divisor))
+    multipliers = (weight.scales / weight.units).round()
+    return replace(weight, scales=(multipliers / divisor).ceil() * weight.units)
 
 
 def distance(got: Tensor, expected: Tensor) -> float:

@@ -13,7 +13,9 @@ from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
 from batchmill.kernels.interface import Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
-Storage = IntEnum("Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4", start=0)
+Storage = IntEnum(
+    "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 MULTIPLIED_INT4", start=0
+)
 Arithmetic = IntEnum("Arithmetic", "FLOAT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0)
 
 _BYTE_ZERO = 128
@@ -82,6 +84,7 @@ def _pack(
             weight.codes.contiguous().view(torch.uint8).numpy(),
             as_array(weight.scales, torch.float32),
             as_array(zeros, torch.uint8),
+            as_array(weight.units, torch.float32),
             as_array(weight.order, torch.int32),
             as_array(bias, torch.float32),
         )
@@ -92,6 +95,8 @@ def _storage(weight: Weight) -> Storage:
     match weight.encoding:
         case Encoding.FLOAT:
             return Storage[str(weight.codes.dtype).removeprefix("torch.").upper()]
+        case Encoding.INT if weight.units is not None:
+            return Storage.MULTIPLIED_INT4
         case Encoding.INT:
             return Storage.INT8 if weight.bits == 8 else Storage.INT4
         case Encoding.FP8:

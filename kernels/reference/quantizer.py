@@ -1,47 +1,84 @@
 """Rounding float32 rows to integer codes. `kernels.quantize` says what the arguments are for."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import pack_bits
 
 _TINY = 1e-30
+_TRIED_MULTIPLIERS = 3
+_LARGEST_MULTIPLIER = 17
+# Steps to try, over that of plain rounding. Finer ones would clip the weights that matter most.
+_TRIED_STEPS = (1.06, 1.03, 1.0, 0.97, 0.94)
 
 
 class ReferenceQuantizer:
-    def to_int8(self, runs: Tensor, run_length: float) -> tuple[Tensor, ...]:
-        rows = runs.flatten(1)
-        longest_run = torch.linalg.vector_norm(runs, dim=2).amax(1, True)
-        scales = torch.maximum(rows.abs().amax(1, True) / 127, longest_run / run_length)
-        scales.clamp_(min=_TINY)
-        return (rows / scales + 128.5).to(torch.uint8), scales
+    def to_int8(self, runs: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
+        units = _units(runs, *limits)
+        return (runs.flatten(1) / units + 128.5).to(torch.uint8), units
 
     def to_int4(
-        self, groups: Tensor, importance: Tensor, trials: Sequence[float]
+        self, runs: Tensor, importance: Tensor, limits: tuple[float, float]
     ) -> tuple[Tensor, ...]:
-        low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
-        step = ((high - low) / 15).clamp(min=_TINY)
-        zeros = (-low / step + 0.5).floor()
+        units = _units(runs, *limits)
+        x = runs / units[..., None]
+        low, high = x.amin(2, True).clamp(max=0), x.amax(2, True).clamp(min=0)
 
-        def levels(steps: Tensor) -> Tensor:
-            return (groups / steps).clamp_(-zeros, 15 - zeros).round_()
+        # Try the multipliers from the one that just clips the run, each centred on its range.
+        trials = torch.arange(_TRIED_MULTIPLIERS, device=x.device).view(-1, 1, 1, 1)
+        multipliers = (((high - low) / 15).floor() + trials).clamp(1, _LARGEST_MULTIPLIER)
+        zeros = (7.5 - (high + low) / (2 * multipliers)).round().clamp(0, 15)
+        reach = (127 / multipliers).floor()
+        levels = (x / multipliers).clamp(-zeros.minimum(reach), (15 - zeros).minimum(reach)).round()
+        errors = ((levels * multipliers - x).square() * importance).sum(3, True)
+        best = errors.argmin(0, True)
+        multipliers, zeros, levels = (
+            tried.take_along_dim(best, 0)[0] for tried in (multipliers, zeros, levels)
+        )
 
-        def dot(first: Tensor, second: Tensor) -> Tensor:
-            return (first * importance * second).sum(2, True)
+        units = units * _unshrinking(
+            x.flatten(1), (levels * multipliers).flatten(1), importance.flatten()
+        )
+        codes = pack_bits((levels + zeros).flatten(1), 4)
+        return codes, multipliers[..., 0] * units, zeros[..., 0].to(torch.uint8), units
 
-        # The best levels are those that point most nearly along the weights.
-        best_steps, best_fits = step, torch.zeros_like(step)
-        for factor in trials:
-            trial = levels(step * factor)
-            fits = dot(trial, groups) / (dot(trial, trial) + _TINY).sqrt()
-            best_steps = (step * factor).where(fits > best_fits, best_steps)
-            best_fits = torch.maximum(fits, best_fits)
 
-        # This scale leaves an error at right angles to the weights. Least squares would shrink
-        # them a little in every layer, and that adds up.
-        best = levels(best_steps)
-        scales = dot(groups, groups) / (dot(best, groups) + _TINY)
-        codes = pack_bits((best + zeros).flatten(1), 4)
-        return codes, scales[..., 0], zeros[..., 0].to(torch.uint8)
+def _units(runs: Tensor, peak: float, run_length: float) -> Tensor:
+    """For each row, the finest step that keeps its largest value and its longest run in limits."""
+    peaks = runs.flatten(1).abs().amax(1, True).clamp(min=_TINY)
+    longest_run = torch.linalg.vector_norm(runs, dim=2).amax(1, True)
+    return torch.maximum(peaks / peak, longest_run / run_length)
+
+
+def _unshrinking(weights: Tensor, levels: Tensor, importance: Tensor) -> Tensor:
+    """The scale of `levels` that leaves an error at right angles to the weights. Least squares
+    would shrink them a little in every layer, and that adds up."""
+    weighted = weights * importance
+    squares, overlap = (weighted * weights).sum(-1, True), (weighted * levels).sum(-1, True)
+    return (squares + _TINY) / (overlap + _TINY)
+
+
+def to_scaled_int4(groups: Tensor, importance: Tensor) -> tuple[Tensor, ...]:
+    """float32 [N, groups, size] -> packed codes, and a searched scale and a zero for each group."""
+    low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+    step = ((high - low) / 15).clamp(min=_TINY)
+    zeros = (-low / step + 0.5).floor()
+
+    def levels(steps: Tensor) -> Tensor:
+        return (groups / steps).clamp_(-zeros, 15 - zeros).round_()
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        return (first * importance * second).sum(2, True)
+
+    # The best levels are those that point most nearly along the weights.
+    best_steps, best_fits = step, torch.zeros_like(step)
+    for factor in _TRIED_STEPS:
+        trial = levels(step * factor)
+        fits = dot(trial, groups) / (dot(trial, trial) + _TINY).sqrt()
+        best_steps = (step * factor).where(fits > best_fits, best_steps)
+        best_fits = torch.maximum(fits, best_fits)
+
+    best = levels(best_steps)
+    scales = _unshrinking(groups, best, importance)
+    codes = pack_bits((best + zeros).flatten(1), 4)
+    return codes, scales[..., 0], zeros[..., 0].to(torch.uint8)

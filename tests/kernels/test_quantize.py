@@ -8,9 +8,22 @@ from batchmill.kernels.reference.linear import dequantize
 from batchmill.kernels.reference.quantizer import ReferenceQuantizer
 
 
-@pytest.fixture(params=[None, ReferenceQuantizer()], ids=["fastest", "reference"])
+def as_on_a_gpu(matrix, scheme, sizes=None):
+    if scheme == "int4":
+        return quantizing.int4_for_gpu(matrix, sizes)
+    return QUANTIZERS["reference"](matrix, scheme, sizes)
+
+
+QUANTIZERS = {
+    "fastest": quantizing.quantize,
+    "reference": partial(quantizing.quantize, quantizer=ReferenceQuantizer()),
+    "gpu": as_on_a_gpu,
+}
+
+
+@pytest.fixture(params=QUANTIZERS)
 def quantize(request):
-    return partial(quantizing.quantize, quantizer=request.param)
+    return QUANTIZERS[request.param]
 
 
 def plainly_rounded(matrix):
@@ -33,6 +46,26 @@ def test_int4_is_nearer_than_plain_rounding_and_does_not_shrink(quantize, genera
     found = dequantize(quantize(matrix, "int4"))
     assert (found - matrix).norm() < 0.97 * (plainly_rounded(matrix) - matrix).norm()
     assert float((found * matrix).sum() / matrix.square().sum()) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["fastest", "reference"])
+def test_int4_keeps_the_promise_of_its_units(name, generator):
+    """Heavy tails, runs all of one sign, and runs that span the whole byte."""
+    matrix = torch.randn(400, 256, generator=generator) ** 3
+    matrix[100:200] = matrix[100:200].abs()
+    matrix[200:300, 0], matrix[200:300, 1] = 1000, -1000
+    weight = QUANTIZERS[name](matrix, "int4")
+    multipliers = weight.scales / weight.units
+    torch.testing.assert_close(multipliers, multipliers.round().clamp(1, 17))
+    assert 120 <= (dequantize(weight) / weight.units).round().abs().max() <= 127
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("spoiled", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_is_not_hidden(quantize, scheme, spoiled, generator):
+    matrix = torch.randn(3, 64, generator=generator)
+    matrix[1, 40] = spoiled
+    assert dequantize(quantize(matrix, scheme)).isfinite().all(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])

@@ -15,7 +15,7 @@ from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.formats import format_for
 from batchmill.worker.models.formats.module import Module, span
-from batchmill.worker.models.matrix import Matrix, take_rows
+from batchmill.worker.models.matrix import Matrix
 from batchmill.worker.models.tensors import FLOATS, Tensors
 from batchmill.worker.models.weight_files import local_weight_files
 
@@ -81,7 +81,7 @@ class Checkpoint:
             first = int(rows.min())
             run = self.stored(name, shape, range(first, int(rows.max()) + 1), columns)
             bias = None if run.bias is None else run.bias[rows - first]
-            return Matrix(take_rows(run.weight, rows - first), bias)
+            return Matrix(run.weight.take_rows(rows - first), bias)
         rows, columns = rows or range(shape[0]), columns or range(shape[1])
         module = Module(self.tensors, name, *shape, rows, columns)
         matrix = self._format.read(module) if self._format else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -27,16 +27,6 @@ class Matrix:
     # Groups formed out of order (act-order) are shared among ranks whole. Such a share reads these
     # inputs of the full layer, rather than a run of them.
     scattered_inputs: Tensor | None = None
-
-
-def take_rows(weight: Weight, rows: slice | Tensor) -> Weight:
-    zeros = weight.zeros
-    return replace(
-        weight,
-        codes=weight.codes[rows].contiguous(),
-        scales=None if weight.scales is None else weight.scales[rows].contiguous(),
-        zeros=zeros if isinstance(zeros, int) else zeros[rows].contiguous(),
-    )
 
 
 def take_codes(codes: Tensor, bits: int, columns: Tensor) -> Tensor:
@@ -86,12 +76,10 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]
     weights = [matrix.weight for matrix in matrices]
-    parts = {
-        name: torch.cat([getattr(weight, name) for weight in weights])
-        for name in ("codes", "scales", "zeros")
-        if torch.is_tensor(getattr(weights[0], name))
-    }
-    weight = replace(weights[0], **parts)  # type: ignore[arg-type]
+    names = weights[0].row_tables
+    weight = weights[0].with_tables(
+        {name: torch.cat([part.row_tables[name] for part in weights]) for name in names}
+    )
     if all(matrix.bias is None for matrix in matrices):
         return Matrix(weight)
     biases = [

@@ -186,6 +186,7 @@ static void start_queries(const Crew *crew, Query *query, Scout *scout) {
     set_pace(scout, SCOUT_LEAD, (crew->end_row - crew->first_row) * group);
     for (int row = crew->first_row; row < crew->end_row; row++) {
         if (row + 2 < crew->end_row) fetch_heads(a, row + 2, first_head, group);
+        if (is_alone(a, row)) fetch_token(a, row, crew->kv_head);
         for (int head = first_head; head < first_head + group; head++, query++) {
             pause_to_fetch(scout);
             if ((query->position = a->positions[row]) < 0) continue;
@@ -215,6 +216,13 @@ static void finish_queries(const Crew *crew, const Query *query) {
     }
 }
 
+static void store_lone_rows(const Crew *crew, const Visit *visit) {
+    const Attention *a = crew->attention;
+    for (int row = visit->first_row; row < visit->end_row; row++)
+        if (a->positions[row] < visit->start + SPAN && is_alone(a, row))
+            store_token(a, row, crew->kv_head);
+}
+
 /* How often `queries` on this visit pause: at each strip of a tile, and at each softmax. */
 static int count_pauses(const Attention *a, const Visit *visit, int queries) {
     int strips = (visit->blocks * BLOCK_TOKENS + padded_dim(a)) / STRIP;
@@ -231,6 +239,7 @@ static void attend_crew(Crew crew, Query *queries) {
     for (Visit visit = before_first_visit(&crew); advance(&crew, &visit);) {
         int first = (visit.first_row - crew.first_row) * group;
         int end = (visit.end_row - crew.first_row) * group;
+        store_lone_rows(&crew, &visit);
         set_pace(&scout, visit.blocks, count_pauses(a, &visit, end - first));
         for (int i = first; i < end; i += TILE_ROWS) {
             int rows = MIN(end - i, TILE_ROWS);
@@ -259,7 +268,7 @@ bool attend(const Attention *a) {
     roster.crews = CEIL_DIV(a->rows, roster.crew_rows);
     roster.queries = pool_scratch(sizeof(Query) * threads * roster.crew_rows * group);
     if (!roster.queries) return false;
-    store_keys_and_values(a);
+    store_prompts(a);
     pool_run(attend_task, &roster, roster.crews * a->kv_heads, 1);
     return true;
 }

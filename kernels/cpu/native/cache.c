@@ -66,19 +66,11 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     return a->narrow ? narrow_head(a, encoded, sqrtf(squares)) : 1;
 }
 
-static int key_offset(const Attention *a, int slot) {
-    return slot / STRIP * (padded_dim(a) >> a->narrow) * STRIP + slot % STRIP;
-}
-
-static int value_offset(const Attention *a, int slot) {
-    return half_page(a) + (slot >> a->narrow) * STRIP;
-}
-
 static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
     ALIGNED word key[MAX_HEAD_DIM];
     key_scales(a, page)[slot] = encode_head(a, row, a->heads + kv_head, key);
     int lines = padded_dim(a) >> a->narrow;
-    word *lane = page + key_offset(a, slot);
+    word *lane = page + slot / STRIP * lines * STRIP + slot % STRIP;
     for (int line = 0; line < lines; line++) lane[line * STRIP] = key[line];
 }
 
@@ -89,7 +81,7 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     clear_padding(a, value);
     value_scales(a, page)[slot] =
         a->narrow ? narrow_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
-    word *line = page + value_offset(a, slot);
+    word *line = page + half_page(a) + (slot >> a->narrow) * STRIP;
     for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->narrow) * STRIP) {
         if (!a->narrow) memcpy(line, value + d, sizeof(word) * STRIP);
         else /* another thread may be writing the other halves */
@@ -98,34 +90,31 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     }
 }
 
-/* A key lies across many cache lines. Asked for together, they arrive together. */
-static void fetch_slot(const Attention *a, int row) {
-    int position = a->positions[row], slot = position % BLOCK_TOKENS;
-    int lines = padded_dim(a) >> a->narrow;
-    for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
-        const word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
-        const word *lane = page + key_offset(a, slot), *values = page + value_offset(a, slot);
-        for (int line = 0; line < lines; line++) fetch(lane + line * STRIP, 1);
-        for (int d = 0; d < padded_dim(a); d += STRIP)
-            fetch(values + d * (BLOCK_TOKENS >> a->narrow), sizeof(word) * STRIP);
-        fetch(key_scales(a, page) + slot, 1);
-        fetch(value_scales(a, page) + slot, 1);
-    }
+void fetch_token(const Attention *a, int row, int kv_head) {
+    fetch_heads(a, row, a->heads + kv_head, 1);
+    fetch(head_of(a, row, a->heads + a->kv_heads + kv_head), sizeof(float) * a->head_dim);
+}
+
+void store_token(const Attention *a, int row, int kv_head) {
+    int position = a->positions[row];
+    word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
+    store_key(a, row, kv_head, page, position % BLOCK_TOKENS);
+    store_value(a, row, kv_head, page, position % BLOCK_TOKENS);
 }
 
 static void store_task(const void *argument, int first, int end, int thread) {
     const Attention *a = argument;
     for (int row = first; row < end; row++) {
-        int position = a->positions[row];
-        if (row + 1 < end) fetch_heads(a, row + 1, a->heads, 2 * a->kv_heads);
-        if (row + 1 < end && a->sequence_of_row[row + 1] != a->sequence_of_row[row])
-            fetch_slot(a, row + 1);
-        for (int kv_head = 0; position >= 0 && kv_head < a->kv_heads; kv_head++) {
-            word *page = page_of(a, blocks_of(a, row)[position / BLOCK_TOKENS], kv_head);
-            store_key(a, row, kv_head, page, position % BLOCK_TOKENS);
-            store_value(a, row, kv_head, page, position % BLOCK_TOKENS);
+        if (a->positions[row] < 0 || is_alone(a, row)) continue;
+        for (int kv_head = 0; kv_head < a->kv_heads; kv_head++) {
+            if (row + 1 < end) fetch_token(a, row + 1, kv_head);
+            store_token(a, row, kv_head);
         }
     }
 }
 
-void store_keys_and_values(const Attention *a) { pool_run(store_task, a, a->rows, a->rows); }
+void store_prompts(const Attention *a) {
+    int row = 0;
+    while (row < a->rows && is_alone(a, row)) row++;
+    if (row < a->rows) pool_run(store_task, a, a->rows, a->rows);
+}

@@ -63,4 +63,17 @@ void fetch_heads(const Attention *a, int row, int head, int count);
 /* Multiplies floats by `factor`, and rounds them in place to 16-bit integers. */
 void narrow_in_place(word *values, int count, float factor);
 
-void store_keys_and_values(const Attention *a);
+/* Whether a row is its sequence's only one, so that no other needs its key and value. It stores
+ * them on reaching their page: a key lies across many cache lines, and those are then at hand. */
+INLINE bool is_alone(const Attention *a, int row) {
+    const int32_t *sequence = a->sequence_of_row + row;
+    return (row == 0 || sequence[-1] != *sequence) &&
+           (row + 1 == a->rows || sequence[1] != *sequence);
+}
+
+/* Stores a row's key and value, or fetches them for that. */
+void fetch_token(const Attention *a, int row, int kv_head);
+void store_token(const Attention *a, int row, int kv_head);
+
+/* Stores the rows that are not alone. */
+void store_prompts(const Attention *a);

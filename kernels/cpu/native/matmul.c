@@ -101,7 +101,7 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
     ALIGNED Totals totals[BAND_TILES];
     ALIGNED word room[PIECE_LINES * PANEL];
     ptrdiff_t place = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
-    int tiles = CEIL_DIV(band->rows, TILE_ROWS), bits = bits_of(m->storage);
+    int tiles = CEIL_DIV(band->rows, TILE_ROWS);
     int piece_inputs = PIECE_LINES * inputs_per_word(m->arithmetic);
     int step_inputs =
         m->arithmetic == BYTE_PRODUCTS ? m->span : FLOAT_STEP * inputs_per_word(m->arithmetic);
@@ -119,7 +119,8 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
 
         /* Each tile fetches its share of the next piece, so that none has to wait for memory. */
         piece.ahead = (const char *)codes_at(m, place, end);
-        int next_lines = MIN(piece_inputs, m->padded_inputs - (last ? 0 : end)) / BUNDLE * bits;
+        int next_inputs = MIN(piece_inputs, m->padded_inputs - (last ? 0 : end));
+        int next_lines = next_inputs / BUNDLE * bundle_lines(m->storage);
         int share = CEIL_DIV(next_lines, tiles) * PANEL * sizeof(word);
         piece.ahead_stride = tiles <= FEW_TILES ? share / ((end - first) / step_inputs) : 0;
 
@@ -143,16 +144,25 @@ static void multiply_task(const void *argument, int first, int end, int thread) 
         multiply_band(plan, &plan->bands[item / panels], item % panels);
 }
 
+static int expert_of(const Product *product, int pair) {
+    return product->experts ? product->experts[pair] : 0;
+}
+
+static const float *input_of(const Product *product, int pair) {
+    return product->x + (ptrdiff_t)(pair / product->pairs_per_input) * product->matrix->inputs;
+}
+
 static void pack_tiles(const void *argument, int first, int end, int thread) {
     const Plan *plan = argument;
     const Product *product = plan->product;
     const Matrix *m = product->matrix;
     for (int row = first * TILE_ROWS; row < end * TILE_ROWS; row++) {
-        ptrdiff_t pair = plan->pairs[row];
+        int pair = plan->pairs[row];
         if (pair < 0) continue;
+        if (row + 1 < end * TILE_ROWS && plan->pairs[row + 1] >= 0)
+            fetch(input_of(product, plan->pairs[row + 1]), sizeof(float) * MIN(m->inputs, 1024));
         plan->factors[row] = pack_activations(
-            m, product->experts ? product->experts[pair] : 0, product->norm,
-            product->x + pair / product->pairs_per_input * m->inputs,
+            m, expert_of(product, pair), product->norm, input_of(product, pair),
             plan->packed + row / TILE_ROWS * plan->tile_words, row % TILE_ROWS,
             plan->rooms + thread * activation_room(m));
     }
@@ -171,8 +181,7 @@ static void arrange(Plan *plan, int32_t *next_row) {
     const Product *product = plan->product;
     int experts = product->matrix->experts;
     memset(next_row, 0, sizeof(int32_t) * experts);
-    for (int pair = 0; pair < product->pairs; pair++)
-        next_row[product->experts ? product->experts[pair] : 0]++;
+    for (int pair = 0; pair < product->pairs; pair++) next_row[expert_of(product, pair)]++;
     for (int expert = 0; expert < experts; expert++) {
         int rows = next_row[expert];
         next_row[expert] = plan->tiles * TILE_ROWS;
@@ -186,7 +195,7 @@ static void arrange(Plan *plan, int32_t *next_row) {
     }
     memset(plan->pairs, -1, sizeof(int32_t) * plan->tiles * TILE_ROWS);
     for (int pair = 0; pair < product->pairs; pair++)
-        plan->pairs[next_row[product->experts ? product->experts[pair] : 0]++] = pair;
+        plan->pairs[next_row[expert_of(product, pair)]++] = pair;
 }
 
 bool multiply(const Product *product) {

@@ -6,6 +6,9 @@
  *
  *   32 bits   input k                   8 bits   of a bundle of 32 inputs, j + 0, 8, 16 and 24
  *   16 bits   inputs 2j and 2j + 1      4 bits   8-bit words j and j + 4, in low and high nibbles
+ *
+ * MULTIPLIED_INT4 adds a fifth line to each bundle. The 16-bit halves of an 8-bit word belong to
+ * two runs, and each half of that line holds its run's multiplier, and above it an offset.
  */
 #pragma once
 
@@ -18,8 +21,17 @@
 #define OTHER_SPAN (LANES == 16 ? 2 * BUNDLE : BUNDLE / 2) /* a span is this, or a bundle */
 #define BYTE_ZERO 128 /* the unsigned byte that stands for 0 in an int8 product */
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4, ODD_INT4, STORAGES } Storage;
-/* The integer ones mean scale * (code - zero), except ODD_INT4: scale * (2 * code - zero). */
+typedef enum {
+    FLOAT32,
+    BFLOAT16,
+    FLOAT16,
+    FP8,
+    INT8,            /* scale * (code - zero) */
+    INT4,            /* likewise */
+    ODD_INT4,        /* scale * (2 * code - zero) */
+    MULTIPLIED_INT4, /* INT8 with one scale, whose code is multiplier * nibble + offset */
+    STORAGES
+} Storage;
 
 typedef enum { FLOAT_PRODUCTS, BFLOAT_PRODUCTS, BYTE_PRODUCTS } Arithmetic;
 
@@ -47,6 +59,7 @@ typedef struct {
     const uint8_t *codes;
     const float *scales;  /* NULL for floats */
     const uint8_t *zeros; /* NULL for floats and FP8 */
+    const float *units;   /* for MULTIPLIED_INT4 */
     const int32_t *order;
     const float *bias;
 } PlainWeights;
@@ -54,6 +67,8 @@ typedef struct {
 INLINE int bits_of(Storage storage) {
     return storage == FLOAT32 ? 32 : storage < FP8 ? 16 : storage < INT4 ? 8 : 4;
 }
+
+INLINE int bundle_lines(Storage storage) { return bits_of(storage) + (storage == MULTIPLIED_INT4); }
 
 /* The inputs in a word that is ready to multiply. */
 INLINE int inputs_per_word(Arithmetic arithmetic) { return 1 << arithmetic; }
@@ -64,16 +79,22 @@ INLINE bool splits_runs(const Matrix *matrix) { return LANES == 8 && matrix->spa
 INLINE int result_width(const Matrix *matrix) { return matrix->outputs >> matrix->gated; }
 
 INLINE ptrdiff_t panel_words(const Matrix *matrix) {
-    return (ptrdiff_t)matrix->padded_inputs * bits_of(matrix->storage) / 32 * PANEL;
+    return (ptrdiff_t)matrix->padded_inputs / BUNDLE * bundle_lines(matrix->storage) * PANEL;
 }
 
 /* Where a panel (counted over all experts) has input `first`, the start of a bundle. */
 INLINE const word *codes_at(const Matrix *m, ptrdiff_t panel, int first) {
-    return m->codes + panel * panel_words(m) + first / BUNDLE * bits_of(m->storage) * PANEL;
+    return m->codes + panel * panel_words(m) + first / BUNDLE * bundle_lines(m->storage) * PANEL;
+}
+
+/* The inputs that share a scale in `PlainWeights`. */
+INLINE int plain_group_size(const Matrix *matrix) {
+    return matrix->storage == MULTIPLIED_INT4 ? RUN : matrix->group_size;
 }
 
 /* Completes a matrix whose first three lines of fields are set. Where the `arithmetic` asked for
- * is not to be had, it takes FLOAT_PRODUCTS. Returns false if there is no memory. */
+ * is not to be had, it takes FLOAT_PRODUCTS, and INT4 for MULTIPLIED_INT4.
+ * Returns false if there is no memory. */
 bool reserve_matrix(Matrix *matrix);
 void release_matrix(Matrix *matrix);
 void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights);

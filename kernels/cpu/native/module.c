@@ -88,15 +88,17 @@ static PyObject *py_new_matrix(PyObject *module, PyObject *arguments) {
 static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     Matrix *m;
     int expert;
-    PyObject *codes, *scales, *zeros, *order, *bias;
-    PARSE("O&iOOOOO", as_matrix, &m, &expert, &codes, &scales, &zeros, &order, &bias);
+    PyObject *codes, *scales, *zeros, *units, *order, *bias;
+    PARSE("O&iOOOOOO", as_matrix, &m, &expert, &codes, &scales, &zeros, &units, &order, &bias);
     int row_bytes = CEIL_DIV(m->inputs * bits_of(m->storage), 8);
-    int groups = CEIL_DIV(m->inputs, m->group_size);
+    int groups = CEIL_DIV(m->inputs, plain_group_size(m));
     PlainWeights plain = {take(&call, codes, "codes", BYTES, READ, &m->outputs, &row_bytes)};
     if (m->storage >= FP8)
         plain.scales = take(&call, scales, "scales", FLOATS, READ, &m->outputs, &groups);
     if (m->storage >= INT8)
         plain.zeros = take(&call, zeros, "zeros", BYTES, READ, &m->outputs, &groups);
+    if (m->storage == MULTIPLIED_INT4)
+        plain.units = take(&call, units, "units", FLOATS, READ, &m->outputs, &(int){1});
     if (m->reordered) plain.order = take(&call, order, "order", INTS, READ, &m->inputs, NULL);
     plain.bias = take(&call, bias, "bias", FLOATS, OPTIONAL, &m->outputs, NULL);
     require(&call, within(expert, 0, m->experts - 1), "no such expert");
@@ -107,29 +109,30 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_to_int8(PyObject *module, PyObject *arguments) {
-    PyObject *matrix, *codes, *scales;
+    PyObject *matrix, *codes, *units;
     Quantization q = {.rows = ANY, .width = ANY};
-    PARSE("OfOO", &matrix, &q.run_length, &codes, &scales);
+    PARSE("OffOO", &matrix, &q.peak, &q.run_length, &codes, &units);
     q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
     q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &q.width);
-    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &(int){1});
-    require(&call, q.width % INT8_RUN == 0, "the width must be a whole number of runs");
+    q.units = take(&call, units, "units", FLOATS, WRITE, &q.rows, &(int){1});
+    require(&call, q.width % RUN == 0, "the width must be a whole number of runs");
     if (begin(&call)) quantize_int8(&q);
     return finish(&call, false);
 }
 
 static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
-    PyObject *matrix, *importance, *trials, *codes, *scales, *zeros;
-    Quantization q = {.rows = ANY, .width = ANY, .trial_count = ANY};
-    PARSE("OOOOOO", &matrix, &importance, &trials, &codes, &scales, &zeros);
+    PyObject *matrix, *importance, *codes, *scales, *zeros, *units;
+    Quantization q = {.rows = ANY, .width = ANY};
+    PARSE("OOffOOOO", &matrix, &importance, &q.peak, &q.run_length, &codes, &scales, &zeros,
+          &units);
     q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
-    int groups = q.width / INT4_GROUP;
+    int runs = q.width / RUN;
     q.importance = take(&call, importance, "importance", FLOATS, READ, &q.width, NULL);
-    q.trials = take(&call, trials, "trials", FLOATS, READ, &q.trial_count, NULL);
     q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &(int){q.width / 2});
-    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &groups);
-    q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &groups);
-    require(&call, q.width % INT4_GROUP == 0, "the width must be a whole number of groups");
+    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &runs);
+    q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &runs);
+    q.units = take(&call, units, "units", FLOATS, WRITE, &q.rows, &(int){1});
+    require(&call, q.width % RUN == 0, "the width must be a whole number of runs");
     if (begin(&call)) quantize_int4(&q);
     return finish(&call, false);
 }

@@ -8,8 +8,8 @@
 static Arithmetic possible_arithmetic(const Matrix *matrix) {
 #ifdef INTRINSIC
     bool whole_bundles = matrix->group_size % BUNDLE == 0 || matrix->group_size >= matrix->inputs;
-    if (matrix->arithmetic == BYTE_PRODUCTS && matrix->storage >= INT8 && whole_bundles &&
-        matrix->inputs <= MAX_BYTE_INPUTS)
+    bool suits = matrix->storage == MULTIPLIED_INT4 || (matrix->storage >= INT8 && whole_bundles);
+    if (matrix->arithmetic == BYTE_PRODUCTS && suits && matrix->inputs <= MAX_BYTE_INPUTS)
         return BYTE_PRODUCTS;
 #endif
 #if ISA_BF16
@@ -21,7 +21,8 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
 
 bool reserve_matrix(Matrix *m) {
     m->arithmetic = possible_arithmetic(m);
-    bool one_group = m->group_size >= m->inputs;
+    if (m->storage == MULTIPLIED_INT4 && m->arithmetic != BYTE_PRODUCTS) m->storage = INT4;
+    bool one_group = m->group_size >= m->inputs || m->storage == MULTIPLIED_INT4;
     bool wide_spans = LANES == 16 && (one_group || m->group_size % (2 * BUNDLE) == 0);
     m->span = m->arithmetic == BYTE_PRODUCTS && wide_spans ? 2 * BUNDLE : BUNDLE;
     m->padded_inputs = ROUND_UP(m->inputs, m->span);
@@ -91,7 +92,26 @@ static void pack_column(const Matrix *m, const uint8_t *plain, word *packed, int
         }
         pack_bundle(bits, plain, packed);
         if (LANES == 8 && m->storage == INT8) measure_runs(plain, longest);
-        plain += bundle_bytes, packed += bits * PANEL;
+        plain += bundle_bytes, packed += bundle_lines(m->storage) * PANEL;
+    }
+}
+
+/* Adds the fifth lines to a column whose nibbles are packed. */
+static void pack_multipliers(const Matrix *m, const PlainWeights *plain, ptrdiff_t row,
+                             word *packed, int longest[2]) {
+    int runs = CEIL_DIV(m->inputs, RUN);
+    const float *scales = plain->scales + row * runs;
+    const uint8_t *zeros = plain->zeros + row * runs;
+    for (int first = 0; first < runs; first += 2, packed += bundle_lines(m->storage) * PANEL) {
+        uint8_t widened[BUNDLE];
+        for (int half = 0, run = first; half < 2; half++, run++) {
+            uint8_t multiplier = run < runs ? lrintf(scales[run] / plain->units[row]) : 0;
+            uint8_t offset = BYTE_ZERO - (run < runs ? multiplier * zeros[run] : 0);
+            packed[4 * PANEL] |= (uint32_t)(multiplier | offset << 8) << 16 * half;
+            UNROLLED for (int k = half * RUN; LANES == 8 && k < (half + 1) * RUN; k++)
+                widened[k] = (packed[k % 4 * PANEL] >> k / 4 * 4 & 15) * multiplier + offset;
+        }
+        if (LANES == 8) measure_runs(widened, longest);
     }
 }
 
@@ -120,8 +140,13 @@ static void pack_panels(const void *argument, int first, int end, int thread) {
             ptrdiff_t row = plain_row(m, panel, column);
             if (row < 0) continue;
             const uint8_t *codes = plain->codes + row * CEIL_DIV(m->inputs * bits, 8);
-            pack_column(m, codes, m->codes + place * panel_words(m) + column, longest);
-            for (int group = 0; plain->scales && group < plain_groups; group++) {
+            word *packed = m->codes + place * panel_words(m) + column;
+            pack_column(m, codes, packed, longest);
+            if (plain->units) {
+                pack_multipliers(m, plain, row, packed, longest);
+                m->scales[place * PANEL + column] = plain->units[row];
+            }
+            for (int group = 0; plain->scales && !plain->units && group < plain_groups; group++) {
                 ptrdiff_t to = (place * m->groups + group) * PANEL + column;
                 m->scales[to] = plain->scales[row * plain_groups + group];
                 if (plain->zeros) m->zeros[to] = plain->zeros[row * plain_groups + group];

@@ -1,22 +1,20 @@
-/* `kernels.quantize` for a CPU, ten times as fast as torch. That module explains the methods. */
+/* `kernels.quantize` for a CPU, ten times as fast as torch. `reference/quantizer.py` explains the
+ * methods. */
 #pragma once
 
-#include "simd.h"
-
-#define INT8_RUN 16
-#define INT4_GROUP 32
+#include "matrix.h"
 
 typedef struct {
-    const float *matrix; /* [rows][width], a whole number of runs or groups wide */
+    const float *matrix; /* [rows][width], a whole number of runs wide */
     int rows, width;
-    uint8_t *codes; /* [rows][width * bits / 8] */
-    float *scales;  /* [rows][groups] */
+    float peak, run_length; /* at most, in units */
+    uint8_t *codes;         /* [rows][width * bits / 8] */
+    float *units;           /* [rows] */
 
-    float run_length; /* int8 */
-
-    const float *importance, *trials; /* int4: [width] and [trial_count] */
-    int trial_count;
-    uint8_t *zeros; /* [rows][groups] */
+    /* int4 only */
+    const float *importance; /* [width] */
+    float *scales;           /* [rows][width / RUN] */
+    uint8_t *zeros;          /* likewise */
 } Quantization;
 
 void quantize_int8(const Quantization *job);

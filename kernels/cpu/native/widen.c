@@ -70,13 +70,33 @@ INLINE void widen_to_bytes(int shift, const Matrix *m, ptrdiff_t panel, int firs
     }
 }
 
+/* No product overflows its byte, so two are multiplied at once. The sum may wrap around. */
+INLINE void widen_multiplied(int inputs, const word *codes, word *room) {
+    typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+    typedef uint8_t quarters __attribute__((vector_size(4 * LANES)));
+    for (; inputs; inputs -= BUNDLE, codes += 5 * PANEL, room += 8 * PANEL) {
+        UNROLLED for (int column = 0; column < PANEL; column += LANES) {
+            halves runs = (halves)load_words(codes + 4 * PANEL + column);
+            halves multipliers = runs & 0xff, offsets = (runs & 0xff00) | runs >> 8;
+            words lines[4];
+            UNROLLED for (int j = 0; j < 4; j++) lines[j] = load_words(codes + j * PANEL + column);
+            UNROLLED for (int j = 0; j < 8; j++) {
+                halves products = (halves)(lines[j % 4] >> j / 4 * 4 & 0x0f0f0f0f) * multipliers;
+                quarters bytes = (quarters)products + (quarters)offsets;
+                store_words(room + j * PANEL + column, (words)bytes);
+            }
+        }
+    }
+}
+
 const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
     int bits = bits_of(m->storage);
     const word *codes = codes_at(m, panel, first);
     if (bits * inputs_per_word(m->arithmetic) == 32) return codes;
     if (m->arithmetic == BYTE_PRODUCTS) {
         if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
-        else widen_to_bytes(1, m, panel, first, end, codes, room);
+        else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, room);
+        else widen_multiplied(end - first, codes, room);
         return room;
     }
     switch (m->storage) { /* each case gets code of its own */

@@ -7,6 +7,7 @@ from batchmill.kernels.interface import AttentionSpec, Batch, Projection, Unusab
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.reference.linear import dequantize
 from batchmill.kernels.weights import Encoding, Weight
+from testkit.emulation import emulated_backend
 from testkit.kernels import assert_same_bits
 
 cpu = pytest.importorskip("batchmill.kernels.cpu", reason="the C kernels are not built")
@@ -103,6 +104,16 @@ def test_any_number_of_threads_gives_the_same_bits(dtype, generator):
     alone = run(1)
     for threads in 2, 7, 3:
         assert_same_bits(run(threads), alone)
+
+
+def test_the_emulation_of_avx512_gives_the_real_instructions_bits(generator):
+    """So that a machine without them tests the same kernels."""
+    if "avx512bf16" not in cpu.supported_isas():
+        pytest.skip("this processor lacks AVX-512 with bfloat16")
+    matrix, x = (torch.randn(rows, 1100, generator=generator) for rows in (160, 50))
+    real, emulated = cpu.CpuBackend(torch.bfloat16), emulated_backend(torch.bfloat16)
+    for weight in Weight.dense(matrix), quantize(matrix, "int8"), quantize(matrix, "int4"):
+        assert_same_bits(*(backend.linear(Projection(weight))(x) for backend in (emulated, real)))
 
 
 @pytest.mark.parametrize("inputs", [32, 1056, 28672])
