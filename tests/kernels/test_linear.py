@@ -13,6 +13,7 @@ from testkit.kernels import (
     CPU,
     FORMATS,
     MAIN_FORMATS,
+    MULTIPLIED,
     assert_close,
     assert_same_bits,
     dense,
@@ -35,6 +36,12 @@ def check(backend, reference, projection, x):
 def test_each_format_matches_the_reference(backend, reference, generator, form):
     projection = Projection(random_weight(form, 70, 328, generator))
     check(backend, reference, projection, torch.randn(37, 328, generator=generator))
+
+
+@pytest.mark.parametrize("inputs", [64, 500, 576])  # VNNI's spans are then 64, 128 and 192 long
+def test_multiplied_int4_matches_at_each_length_of_span(backend, reference, generator, inputs):
+    projection = Projection(random_weight(MULTIPLIED, 70, inputs, generator))
+    check(backend, reference, projection, torch.randn(11, inputs, generator=generator))
 
 
 @main_formats

@@ -1,9 +1,9 @@
 /* Activations as the matrix product reads them: in tiles of TILE_ROWS rows, step by step. A step
  * holds a few words of the first row, then as many of the second, and so on.
  *
- * For floats that is FLOAT_STEP words. For BYTE_PRODUCTS it is a span, after two more words for
- * each row: what its integer sums start from, which cancels the weights' BYTE_ZERO, and the factor
- * by which they join the total. */
+ * For floats that is FLOAT_STEP words. For BYTE_PRODUCTS it is a span, or OTHER_SPAN inputs of a
+ * longer one. Each span starts with two more words for each row: what its integer sums start from,
+ * which cancels the weights' BYTE_ZERO, and the factor by which they join the total. */
 #pragma once
 
 #include "matrix.h"
@@ -12,18 +12,26 @@
 #define SPAN_HEADER_WORDS 2
 #define SWEEP (8 * RUN) /* inputs whose eight steps AVX2 works out in one vector */
 
+INLINE int step_inputs(const Matrix *matrix) {
+    if (matrix->arithmetic != BYTE_PRODUCTS) return FLOAT_STEP * inputs_per_word(matrix->arithmetic);
+    return MIN(matrix->span, MAX(BUNDLE, OTHER_SPAN));
+}
+
 /* The words that hold the first `inputs` of a row, a whole number of spans. */
 INLINE int activation_words(const Matrix *matrix, int inputs) {
     int headers = matrix->arithmetic == BYTE_PRODUCTS ? inputs / matrix->span : 0;
     return inputs / inputs_per_word(matrix->arithmetic) + headers * SPAN_HEADER_WORDS;
 }
 
-/* Writes one row of a span. Returns where the next span starts. */
-INLINE word *put_span(word *to, int row, int span, word start, word factor, const word *codes) {
+/* These write one row's part of a span, and return where the tile goes on. */
+INLINE word *put_header(word *to, int row, word start, word factor) {
     to[row] = start, to[TILE_ROWS + row] = factor;
-    to += SPAN_HEADER_WORDS * TILE_ROWS;
-    memcpy(to + row * span / 4, codes, span);
-    return to + TILE_ROWS * span / 4;
+    return to + SPAN_HEADER_WORDS * TILE_ROWS;
+}
+
+INLINE word *put_step(word *to, int row, int inputs, const void *bytes) {
+    memcpy(to + row * inputs / 4, bytes, inputs);
+    return to + TILE_ROWS * inputs / 4;
 }
 
 INLINE size_t swept_inputs(const Matrix *matrix) { return ROUND_UP(matrix->padded_inputs, SWEEP); }

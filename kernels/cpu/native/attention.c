@@ -5,8 +5,8 @@
 #include "pool.h"
 #include "visits.h"
 
-#define SCOUT_LEAD 6    /* pages */
-#define CREW_QUERIES 96 /* that one thread takes through the spans together */
+#define SCOUT_LEAD 6       /* pages */
+#define COMPANY_QUERIES 96 /* the most that one thread takes through the spans together */
 
 typedef struct {
     ALIGNED word encoded[MAX_HEAD_DIM];
@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     const Attention *attention;
-    int crew_rows, crews;
-    Query *queries; /* [threads][crew_rows][heads / kv_heads] */
+    int company_pairs; /* of adjacent rows */
+    Query *queries;    /* [threads][2 * company_pairs][heads / kv_heads] */
 } Roster;
 
 /* A tile's scores, then its odds; and the sums of values that those weigh. */
@@ -250,25 +250,30 @@ static void attend_crew(Crew crew, Query *queries) {
     finish_queries(&crew, queries);
 }
 
+/* Items go by company, then KV head, then pair of rows. A thread's run of them makes few crews, so
+ * a shared prefix is read few times, and only the last and shortest runs split a company. */
 static void attend_task(const void *argument, int first, int end, int thread) {
     const Roster *roster = argument;
     const Attention *a = roster->attention;
-    Query *queries = roster->queries + thread * roster->crew_rows * (a->heads / a->kv_heads);
-    for (int item = first; item < end; item++) {
-        int first_row = item / a->kv_heads * roster->crew_rows;
-        int end_row = MIN(first_row + roster->crew_rows, a->rows);
-        attend_crew((Crew){a, item % a->kv_heads, first_row, end_row, -1}, queries);
+    const int pairs = roster->company_pairs;
+    Query *queries = roster->queries + thread * 2 * pairs * (a->heads / a->kv_heads);
+    for (int item = first, count; item < end; item += count) {
+        count = MIN(end - item, pairs - item % pairs);
+        int first_row = 2 * (item / pairs / a->kv_heads * pairs + item % pairs);
+        int end_row = MIN(first_row + 2 * count, a->rows);
+        if (first_row < end_row)
+            attend_crew((Crew){a, item / pairs % a->kv_heads, first_row, end_row, -1}, queries);
     }
 }
 
 bool attend(const Attention *a) {
-    int group = a->heads / a->kv_heads, threads = pool_threads();
-    int fair_share = ROUND_UP(a->rows * a->kv_heads / (12 * threads), 2);
-    Roster roster = {a, .crew_rows = MAX(MIN(CREW_QUERIES / group, fair_share), 1)};
-    roster.crews = CEIL_DIV(a->rows, roster.crew_rows);
-    roster.queries = pool_scratch(sizeof(Query) * threads * roster.crew_rows * group);
+    int group = a->heads / a->kv_heads, all_pairs = CEIL_DIV(a->rows, 2);
+    int companies = MAX(CEIL_DIV(all_pairs, MAX(COMPANY_QUERIES / (2 * group), 1)), 1);
+    Roster roster = {a, .company_pairs = CEIL_DIV(all_pairs, companies)};
+    roster.queries = pool_scratch(sizeof(Query) * pool_threads() * 2 * roster.company_pairs * group);
     if (!roster.queries) return false;
     store_prompts(a);
-    pool_run(attend_task, &roster, roster.crews * a->kv_heads, 1);
+    int items = companies * a->kv_heads * roster.company_pairs;
+    pool_run(attend_task, &roster, items, roster.company_pairs);
     return true;
 }

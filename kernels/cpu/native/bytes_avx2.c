@@ -129,8 +129,8 @@ INLINE void round_sweeps(int span, int inputs, Grid grid, const float *x, word *
         starting_sums(round_sweep(sweep, steps, span < BUNDLE, codes), starts);
         for (int line = 0; line < MIN(inputs, SWEEP) / 4; line += span / 4) {
             int half = line / 4 % 2, bundle = line / 8;
-            tile = put_span(tile, row, span, starts[half][bundle], factors[half][bundle],
-                            codes + line);
+            tile = put_header(tile, row, starts[half][bundle], factors[half][bundle]);
+            tile = put_step(tile, row, span, codes + line);
         }
     }
 }

@@ -1,4 +1,4 @@
-/* Rounding activations to bytes for VNNI, which adds in 32 bits. A span has one step, a float. */
+/* Rounding activations to bytes for VNNI, which adds in 32 bits. A span has one factor, a float. */
 #include "activations.h"
 
 #if ISA_AVX512
@@ -14,24 +14,32 @@ INLINE words as_bytes(const words codes[4]) {
     return (words)_mm512_shuffle_epi8(bytes, (__m512i)transposition);
 }
 
-INLINE void round_spans(int span, int inputs, const float *x, word *tile, int row) {
-    for (const float *end = x + inputs; x < end; x += span) {
+INLINE void round_spans(int span, int step, int inputs, const float *x, word *tile, int row) {
+    for (const float *end = x + inputs; x < end;) {
         floats peaks = splat(1e-20f);
-        UNROLLED for (int k = 0; k < span; k += LANES) peaks = larger(magnitude(load(x + k)), peaks);
-        float step = largest_lane(peaks) * (1.0f / 127);
+        for (int k = 0; k < span; k += LANES) peaks = larger(magnitude(load(x + k)), peaks);
+        float factor = largest_lane(peaks) * (1.0f / 127);
 
-        words codes[4] = {0}, sums = {0};
-        UNROLLED for (int v = 0; v < span / LANES; v++)
-            sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / step));
+        word *header = tile;
+        words sums = {0};
+        tile += SPAN_HEADER_WORDS * TILE_ROWS;
+        for (int k = 0; k < span; k += step, x += step) {
+            words codes[4] = {0};
+            UNROLLED for (int v = 0; v < step / LANES; v++)
+                sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / factor));
+            words bytes = as_bytes(codes);
+            tile = put_step(tile, row, step, &bytes);
+        }
         int32_t start = sum_of_lanes(to_floats(sums)) * -BYTE_ZERO;
-        words bytes = as_bytes(codes);
-        tile = put_span(tile, row, span, start, ((words)splat(step))[0], (word *)&bytes);
+        put_header(header, row, start, ((words)splat(factor))[0]);
     }
 }
 
 float round_to_bytes(const Matrix *m, const float *x, float length, word *tile, int row) {
-    if (m->span == BUNDLE) round_spans(BUNDLE, m->padded_inputs, x, tile, row);
-    else round_spans(OTHER_SPAN, m->padded_inputs, x, tile, row);
+    int inputs = m->padded_inputs;
+    if (m->span == BUNDLE) round_spans(BUNDLE, BUNDLE, inputs, x, tile, row);
+    else if (m->span == OTHER_SPAN) round_spans(OTHER_SPAN, OTHER_SPAN, inputs, x, tile, row);
+    else round_spans(m->span, OTHER_SPAN, inputs, x, tile, row);
     return 1;
 }
 

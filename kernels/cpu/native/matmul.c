@@ -103,8 +103,6 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
     ptrdiff_t place = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
     int tiles = CEIL_DIV(band->rows, TILE_ROWS);
     int piece_inputs = PIECE_LINES * inputs_per_word(m->arithmetic);
-    int step_inputs =
-        m->arithmetic == BYTE_PRODUCTS ? m->span : FLOAT_STEP * inputs_per_word(m->arithmetic);
     Outlet outlet = open_outlet(plan->product, band->expert, panel);
     fetch(m->scales + (place + 1) * groups, sizeof(float) * groups);
     fetch(m->zeros + (place + 1) * groups, groups);
@@ -122,7 +120,7 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
         int next_inputs = MIN(piece_inputs, m->padded_inputs - (last ? 0 : end));
         int next_lines = next_inputs / BUNDLE * bundle_lines(m->storage);
         int share = CEIL_DIV(next_lines, tiles) * PANEL * sizeof(word);
-        piece.ahead_stride = tiles <= FEW_TILES ? share / ((end - first) / step_inputs) : 0;
+        piece.ahead_stride = tiles <= FEW_TILES ? share / ((end - first) / step_inputs(m)) : 0;
 
         for (int t = 0; t < tiles; t++, piece.activations += plan->tile_words) {
             int tile = band->first_tile + t, rows = MIN(band->rows - t * TILE_ROWS, TILE_ROWS);

@@ -18,7 +18,7 @@
 #define PANEL (PANEL_VECTORS * LANES)
 #define BUNDLE 32
 #define RUN (BUNDLE / 2) /* inputs that meet in one half of a lane; see bytes_avx2.c */
-#define OTHER_SPAN (LANES == 16 ? 2 * BUNDLE : BUNDLE / 2) /* a span is this, or a bundle */
+#define OTHER_SPAN (LANES == 16 ? 2 * BUNDLE : BUNDLE / 2) /* see `choose_span` */
 #define BYTE_ZERO 128 /* the unsigned byte that stands for 0 in an int8 product */
 
 typedef enum {

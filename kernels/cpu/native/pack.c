@@ -19,12 +19,20 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
     return FLOAT_PRODUCTS;
 }
 
+/* A longer span is faster, and rounds its inputs more coarsely. Beside the error of 4-bit weights
+ * that hardly shows. AVX2 starts from a bundle, and halves it if it packs long runs. */
+static int choose_span(const Matrix *m, bool one_group) {
+    if (LANES < 16 || m->arithmetic != BYTE_PRODUCTS) return BUNDLE;
+    for (int steps = 3; m->storage == MULTIPLIED_INT4 && steps > 1; steps--)
+        if (CEIL_DIV(m->inputs, OTHER_SPAN) % steps == 0) return steps * OTHER_SPAN;
+    return one_group || m->group_size % OTHER_SPAN == 0 ? OTHER_SPAN : BUNDLE;
+}
+
 bool reserve_matrix(Matrix *m) {
     m->arithmetic = possible_arithmetic(m);
     if (m->storage == MULTIPLIED_INT4 && m->arithmetic != BYTE_PRODUCTS) m->storage = INT4;
     bool one_group = m->group_size >= m->inputs || m->storage == MULTIPLIED_INT4;
-    bool wide_spans = LANES == 16 && (one_group || m->group_size % (2 * BUNDLE) == 0);
-    m->span = m->arithmetic == BYTE_PRODUCTS && wide_spans ? 2 * BUNDLE : BUNDLE;
+    m->span = choose_span(m, one_group);
     m->padded_inputs = ROUND_UP(m->inputs, m->span);
     if (one_group) m->group_size = m->padded_inputs;
     m->groups = m->storage >= FP8 ? CEIL_DIV(m->padded_inputs, m->group_size) : 0;

@@ -70,8 +70,8 @@ INLINE words add_span(bool grouped, words total, words sums, words factor, float
 }
 
 /* Passes `rows` rows, from `first_row` on, over the piece. */
-INLINE void byte_pass(int first_row, int rows, int span, bool grouped, const Piece *piece,
-                      Totals stored) {
+INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped,
+                      const Piece *piece, Totals stored) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
@@ -82,15 +82,18 @@ INLINE void byte_pass(int first_row, int rows, int span, bool grouped, const Pie
     else if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) totals[r][v] = stored[first_row + r][v];
 
     for (const float *const *span_scales = piece->scales; weights < end; span_scales++) {
-        fetch(ahead, stride), ahead += stride;
         const word *starts = activations + first_row, *factors = starts + TILE_ROWS;
         activations += SPAN_HEADER_WORDS * TILE_ROWS;
         Totals sums;
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
-        UNROLLED for (int j = 0; j < span / 4; j++, weights += PANEL)
-            add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
-                     activations + first_row * span / 4 + j, span / 4);
-        activations += TILE_ROWS * span / 4;
+        int steps_left = steps;
+        do {
+            fetch(ahead, stride), ahead += stride;
+            UNROLLED for (int j = 0; j < step / 4; j++, weights += PANEL)
+                add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
+                         activations + first_row * step / 4 + j, step / 4);
+            activations += TILE_ROWS * step / 4;
+        } while (--steps_left);
 
         if (!HOLDS_TOTALS) __asm__("" ::: "memory"); /* a second copy of them would not help */
         floats scales[PANEL_VECTORS] = {0};
@@ -105,17 +108,20 @@ INLINE void byte_pass(int first_row, int rows, int span, bool grouped, const Pie
     if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) stored[first_row + r][v] = totals[r][v];
 }
 
-INLINE void byte_tile(int rows, int span, bool grouped, const Piece *piece, Totals totals) {
+INLINE void byte_tile(int rows, int step, int steps, bool grouped, const Piece *piece,
+                      Totals totals) {
     int later = HOLDS_TOTALS && rows > TILE_ROWS / 2 ? rows / 2 : 0;
-    byte_pass(0, rows - later, span, grouped, piece, totals);
-    if (later) byte_pass(rows - later, later, span, grouped, piece, totals);
+    byte_pass(0, rows - later, step, steps, grouped, piece, totals);
+    if (later) byte_pass(rows - later, later, step, steps, grouped, piece, totals);
 }
 
 INLINE void any_byte_tile(int rows, const Matrix *m, const Piece *piece, Totals totals) {
-    if (m->span == BUNDLE && scales_last(m)) byte_tile(rows, BUNDLE, false, piece, totals);
-    else if (m->span == BUNDLE) byte_tile(rows, BUNDLE, true, piece, totals);
-    else if (scales_last(m)) byte_tile(rows, OTHER_SPAN, false, piece, totals);
-    else byte_tile(rows, OTHER_SPAN, true, piece, totals);
+    if (m->span == BUNDLE && scales_last(m)) byte_tile(rows, BUNDLE, 1, false, piece, totals);
+    else if (m->span == BUNDLE) byte_tile(rows, BUNDLE, 1, true, piece, totals);
+    else if (LANES == 16 && m->span > OTHER_SPAN)
+        byte_tile(rows, OTHER_SPAN, m->span / OTHER_SPAN, false, piece, totals);
+    else if (scales_last(m)) byte_tile(rows, OTHER_SPAN, 1, false, piece, totals);
+    else byte_tile(rows, OTHER_SPAN, 1, true, piece, totals);
 }
 
 __attribute__((noinline)) void add_piece(const Matrix *m, int rows, const Piece *piece,

@@ -3,7 +3,7 @@
 
 #include "matrix.h"
 
-#define PIECE_BYTES (LANES == 16 ? 24576 : 16384) /* half of a usual first-level cache */
+#define PIECE_BYTES (LANES == 16 ? 24576 : 16384) /* whole spans; half a first-level cache */
 #define PIECE_LINES (PIECE_BYTES / (PANEL * (int)sizeof(word)))
 
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
     bool is_first;      /* the totals start from zero */
     bool holds_bfloats; /* FLOAT_PRODUCTS: its lines are as stored, and the tile widens them */
     const char *ahead;  /* memory to fetch meanwhile, */
-    int ahead_stride;   /* this many bytes with each step: a span, or FLOAT_STEP words */
+    int ahead_stride;   /* this many bytes with each step of the activations */
     const float *scales[PIECE_LINES / 4]; /* of each span, for BYTE_PRODUCTS in several groups */
 } Piece;
 
