@@ -14,6 +14,7 @@
 #include "native/quantize.c"
 #include "native/rows.c"
 #include "native/sampler.c"
+#include "native/softmax.c"
 #include "native/tile.c"
 #include "native/visits.c"
 #include "native/widen.c"

@@ -12,12 +12,16 @@ static float pack_bytes(const Matrix *m, float *x, word *tile, int row) {
 }
 #endif
 
-/* In place, to the nearest bfloat16, ties to even. NaN stays NaN. */
-static void round_to_bfloats(word *values, int count) {
-    for (int i = 0; i < count; i += LANES) {
-        words bits = load_words(values + i), rounded = bits + 0x7fff + (bits >> 16 & 1);
-        floats x = (floats)bits;
-        store_low_halves(values + i / 2, (words)choose(x == x, (floats)rounded, splat(NAN)) >> 16);
+/* To the nearest bfloat16, ties to even, in the low half. NaN stays NaN. */
+INLINE words nearest_bfloats(floats x) {
+    words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (words)choose(x == x, (floats)rounded, splat(NAN)) >> 16;
+}
+
+static void round_to_bfloats(float *x, int count) {
+    for (int i = 0; i < count; i += 2 * LANES) {
+        words first = nearest_bfloats(load(x + i)), second = nearest_bfloats(load(x + i + LANES));
+        store_words((word *)x + i / 2, low_halves(first, second));
     }
 }
 
@@ -34,7 +38,7 @@ float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, w
 #ifdef INTRINSIC
     if (m->arithmetic == BYTE_PRODUCTS) return pack_bytes(m, room, tile, row);
 #endif
-    if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats((word *)room, m->padded_inputs);
+    if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats(room, m->padded_inputs);
     for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += FLOAT_STEP)
         memcpy(tile + j * TILE_ROWS + row * FLOAT_STEP, room + j, sizeof(word) * FLOAT_STEP);
     return 1;

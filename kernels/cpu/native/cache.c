@@ -8,20 +8,6 @@ static const float *head_of(const Attention *a, int row, int head) {
     return a->qkv + ((ptrdiff_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
 }
 
-void narrow_in_place(word *values, int count, float factor) {
-    for (int i = 0; i < count; i += STRIP) {
-        words low = nearest_ints((floats)load_words(values + i) * factor);
-        words high = nearest_ints((floats)load_words(values + i + LANES) * factor);
-#if ISA_AVX2
-        __m256i mixed = _mm256_packs_epi32((__m256i)low, (__m256i)high);
-        store_words(values + i / 2, (words)_mm256_permute4x64_epi64(mixed, 0xd8));
-#else
-        store_low_halves(values + i / 2, low);
-        store_low_halves(values + (i + LANES) / 2, high);
-#endif
-    }
-}
-
 /* Rounds a head so that `size`, its length or its peak, becomes INT16_MAX. Returns the scale. */
 static float narrow_head(const Attention *a, word *head, float size) {
     float scale = isfinite(size) ? MAX(size, 1e-15f) * (1.0f / (INT16_MAX - 1)) : NAN;

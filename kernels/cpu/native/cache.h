@@ -61,7 +61,14 @@ float encode_head(const Attention *a, int row, int head, word *encoded);
 void fetch_heads(const Attention *a, int row, int head, int count);
 
 /* Multiplies floats by `factor`, and rounds them in place to 16-bit integers. */
-void narrow_in_place(word *values, int count, float factor);
+INLINE void narrow_in_place(word *values, int count, float factor) {
+    const floats rounder = splat(0x1.8p23f); /* adding it puts the integer in the low bits */
+    for (int i = 0; i < count; i += STRIP) {
+        floats first = multiply_add(load((float *)values + i), splat(factor), rounder);
+        floats second = multiply_add(load((float *)values + i + LANES), splat(factor), rounder);
+        store_words(values + i / 2, low_halves((words)first, (words)second));
+    }
+}
 
 /* Whether a row is its sequence's only one, so that no other needs its key and value. It stores
  * them on reaching their page: a key lies across many cache lines, and those are then at hand. */

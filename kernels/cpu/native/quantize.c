@@ -31,7 +31,7 @@ static void int8_task(const void *argument, int first, int end, int thread) {
 
 void quantize_int8(const Quantization *job) { pool_run(int8_task, job, job->rows, job->rows); }
 
-INLINE floats clamped(floats x, floats least, floats most) { return smaller(larger(x, least), most); }
+INLINE floats clamped(floats x, floats low, floats high) { return smaller(larger(x, low), high); }
 INLINE floats nearest(floats x) { return to_floats(nearest_ints(x)); }
 INLINE floats whole_part(floats x) { return to_floats((words) __builtin_convertvector(x, ints)); }
 

@@ -76,9 +76,22 @@ INLINE void fetch(const void *from, ptrdiff_t bytes) {
     __asm__ volatile(""); /* or GCC drops the calls to a function that only fetches */
 }
 
-INLINE void store_low_halves(word *to, words x) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    *(halves *)to = __builtin_convertvector(x, halves);
+/* The low 16 bits of each lane of `a`, and then of `b`. */
+INLINE words low_halves(words a, words b) {
+#if NATIVE_AVX512
+    words even_places = 0x20000 + 0x40004 * (words)lane_numbers();
+    return (words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)even_places, (__m512i)b);
+#elif ISA_AVX2
+    __m256i mixed = _mm256_packus_epi32((__m256i)(a & 0xffff), (__m256i)(b & 0xffff));
+    return (words)_mm256_permute4x64_epi64(mixed, 0xd8);
+#else
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+    union {
+        halves parts[2];
+        words whole;
+    } both = {{__builtin_convertvector(a, halves), __builtin_convertvector(b, halves)}};
+    return both.whole;
+#endif
 }
 
 #if NATIVE_AVX512
@@ -200,19 +213,23 @@ INLINE float largest_lane(floats x) {
     return x[0];
 }
 
-/* 2^x, within 3 parts in 10^7. Exactly 1 at 0, and 0 from -127 down. NaN stays NaN. */
-INLINE floats power_of_two(floats x) {
+/* 2^x for x up to 128, within 3 parts in 10^7, or if `roughly` 3 in 10^6. Exactly 1 at 0, and 0
+ * from -127 down. NaN stays NaN. */
+INLINE floats bounded_power_of_two(floats x, bool roughly) {
     const float rounder = 0x1.8p23f + 127; /* adding it puts the biased exponent in the low bits */
-    x = smaller(splat(128), larger(splat(-127), x));
+    static const float series[2][5] = {
+        {1.32646304e-3f, 9.67150368e-3f, 5.55073395e-2f, 2.40222424e-1f, 6.93147004e-1f},
+        {0, 9.58285580e-3f, 5.59064677e-2f, 2.40240988e-1f, 6.93124189e-1f},
+    };
+    x = larger(splat(-127), x);
     floats whole = x + rounder, fraction = x - (whole - rounder);
-    floats y = splat(1.32646304e-3f);
-    y = multiply_add(y, fraction, splat(9.67150368e-3f));
-    y = multiply_add(y, fraction, splat(5.55073395e-2f));
-    y = multiply_add(y, fraction, splat(2.40222424e-1f));
-    y = multiply_add(y, fraction, splat(6.93147004e-1f));
-    y = multiply_add(y, fraction, splat(1));
-    return y * (floats)((words)whole << 23);
+    floats y = splat(series[roughly][roughly]);
+    UNROLLED for (int i = roughly + 1; i < 5; i++)
+        y = multiply_add(y, fraction, splat(series[roughly][i]));
+    return multiply_add(y, fraction, splat(1)) * (floats)((words)whole << 23);
 }
+
+INLINE floats power_of_two(floats x) { return bounded_power_of_two(smaller(splat(128), x), false); }
 
 /* silu(gate) * up */
 INLINE floats gate(floats gates, floats ups) {
