@@ -97,7 +97,7 @@ def test_logs_are_json_with_ids_and_without_prompts_or_secrets(fleet):
 
 def test_a_worker_leaves_a_model_that_it_may_not_load_to_one_that_may(fleet):
     narrow = fleet.worker(BATCHMILL_MODELS="echo")
-    wide = fleet.worker(BATCHMILL_MODELS="oth*", BATCHMILL_LEASE_SECONDS=60)
+    wide = fleet.worker(BATCHMILL_MODELS="oth*", BATCHMILL_LEASE_SECONDS=600)
     eventually(lambda: len(fleet.client.workers()) == 2)
     wide.send_signal(signal.SIGSTOP)  # slow, but alive by its note
     job = fleet.submit(prompts(20, model="other"), shard_size=5)

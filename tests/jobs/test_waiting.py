@@ -55,10 +55,12 @@ def test_a_timeout_is_kept_while_it_listens_to_redis(tmp_path, redis, monkeypatc
 
 
 def test_a_worker_does_not_read_back_the_leases_that_it_finished(fleet):
-    worker = fleet.worker(BATCHMILL_LEASE_SECONDS=600)
+    worker = fleet.worker(BATCHMILL_LEASE_SECONDS=600, BATCHMILL_CHECKPOINT_SECONDS=600)
     worker.await_event("worker_started")
     eventually(lambda: any("expiring" in it.path for it in fleet.proxy.calls), what="a tick")
-    job = fleet.submit(prompts(40), shard_size=10)
+    job = fleet.submit(prompts(40, special=dict.fromkeys(range(41), "!gate go")), shard_size=10)
+    eventually(lambda: len(worker.events("shard_claimed")) == 4)
+    fleet.open_gate("go")
     assert len(fleet.finish(job)) == 40
     calls = Counter((it.kind, it.path.split("/")[-2]) for it in fleet.proxy.calls if job in it.path)
     assert (calls["GET", "shards"], calls["PUT", "leases"], calls["GET", "records"]) == (4, 8, 4)
