@@ -12,11 +12,6 @@
 #define SPAN_HEADER_WORDS 2
 #define SWEEP (8 * RUN) /* inputs whose eight steps AVX2 works out in one vector */
 
-INLINE int step_inputs(const Matrix *matrix) {
-    if (matrix->arithmetic == BYTE_PRODUCTS) return MIN(matrix->span, MAX(BUNDLE, OTHER_SPAN));
-    return FLOAT_STEP * inputs_per_word(matrix->arithmetic);
-}
-
 /* The words that hold the first `inputs` of a row, a whole number of spans. */
 INLINE int activation_words(const Matrix *matrix, int inputs) {
     int headers = matrix->arithmetic == BYTE_PRODUCTS ? inputs / matrix->span : 0;

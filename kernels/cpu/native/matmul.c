@@ -10,7 +10,7 @@
 
 #define BAND_TILES 32
 #define OWN_BAND_ROWS 48 /* enough to hide a thread's reading of all the weights */
-#define FEW_TILES 8 /* too few to repay a pass of their own, for widening or for fetching */
+#define FEW_TILES 8 /* too few to repay widening bfloats in a pass of its own */
 
 /* Rows that one expert multiplies. They fill tiles from `first_tile` on. */
 typedef struct {
@@ -115,21 +115,17 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
         piece.activations = plan->packed + band->first_tile * plan->tile_words +
                             activation_words(m, first) * TILE_ROWS;
 
-        /* Each tile fetches its share of the next piece, so that none has to wait for memory. */
-        piece.ahead = (const char *)codes_at(m, place, end);
-        int next_inputs = MIN(piece_inputs, m->padded_inputs - (last ? 0 : end));
-        int next_lines = next_inputs / BUNDLE * bundle_lines(m->storage);
-        int share = CEIL_DIV(next_lines, tiles) * PANEL * sizeof(word);
-        piece.ahead_stride = tiles <= FEW_TILES ? share / ((end - first) / step_inputs(m)) : 0;
+        /* The tiles fetch a piece ahead at an even pace: a processor drops requests in a burst. */
+        piece.ahead = (const char *)codes_at(m, place, first + piece_inputs);
+        int bytes = sizeof(word) * (codes_at(m, place, end) - codes_at(m, place, first));
+        piece.ahead_stride = CEIL_DIV(bytes, count_beats(m, &piece, band->rows));
 
         for (int t = 0; t < tiles; t++, piece.activations += plan->tile_words) {
             int tile = band->first_tile + t, rows = MIN(band->rows - t * TILE_ROWS, TILE_ROWS);
-            if (!piece.ahead_stride) fetch(piece.ahead, share);
             for (int r = 0; last && r < rows; r++)
                 fetch(outlet.y + plan->pairs[tile * TILE_ROWS + r] * outlet.stride,
                       sizeof(float) * PANEL >> m->gated);
             add_piece(m, rows, &piece, totals[t]);
-            piece.ahead += share;
             if (last) finish_tile(plan, &outlet, tile, rows, totals[t]);
         }
     }

@@ -1,10 +1,11 @@
 #include "tile.h"
 
-#include "activations.h"
-
-/* AVX-512 has registers for the sums and the totals of half a tile. A loop that stores nothing
- * does not queue behind results that are still on their way to memory. */
-#define HOLDS_TOTALS (LANES == 16)
+/* Mostly one cache line, which takes no loop. */
+INLINE const char *fetch_on(const char *from, int bytes) {
+    fetch(from, 1);
+    if (__builtin_expect(bytes > CACHE_LINE, 0)) fetch(from + CACHE_LINE, bytes - CACHE_LINE);
+    return from + bytes;
+}
 
 INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
 #ifdef INTRINSIC
@@ -38,7 +39,7 @@ INLINE void add_two_words(int rows, Arithmetic arithmetic, bool widens, Totals s
              widens ? weights : weights + PANEL, activations + 1, FLOAT_STEP);
 }
 
-INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, const Piece *piece,
+INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, Piece *piece,
                        Totals totals) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
@@ -48,12 +49,13 @@ INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, const Piece
     if (piece->is_first) FOR_EACH_TOTAL(rows) sums[r][v] = (words){0};
     else FOR_EACH_TOTAL(rows) sums[r][v] = totals[r][v];
     do {
-        fetch(ahead, stride);
+        ahead = fetch_on(ahead, stride);
         add_two_words(rows, arithmetic, widens, sums, weights, activations);
         add_two_words(rows, arithmetic, widens, sums, weights + (2 >> widens) * PANEL,
                       activations + 2);
-        ahead += stride, activations += FLOAT_STEP * TILE_ROWS;
+        activations += FLOAT_STEP * TILE_ROWS;
     } while ((weights += (FLOAT_STEP >> widens) * PANEL) < end);
+    piece->ahead = ahead;
     FOR_EACH_TOTAL(rows) totals[r][v] = sums[r][v];
 }
 
@@ -71,11 +73,11 @@ INLINE words add_span(bool grouped, words total, words sums, words factor, float
 
 /* Passes `rows` rows, from `first_row` on, over the piece. */
 INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped,
-                      const Piece *piece, Totals stored) {
+                      Piece *piece, Totals stored) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
-    const int stride = first_row ? 0 : piece->ahead_stride;
+    const int stride = piece->ahead_stride;
     Totals held;
     words(*totals)[PANEL_VECTORS] = HOLDS_TOTALS ? held : stored;
     if (piece->is_first) FOR_EACH_TOTAL(rows) totals[r][v] = (words){0};
@@ -88,10 +90,11 @@ INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
         int steps_left = steps;
         do {
-            fetch(ahead, stride), ahead += stride;
-            UNROLLED for (int j = 0; j < step / 4; j++, weights += PANEL)
+            UNROLLED for (int j = 0; j < step / 4; j++, weights += PANEL) {
+                if (j % BEAT_WORDS == 0) ahead = fetch_on(ahead, stride);
                 add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
                          activations + first_row * step / 4 + j, step / 4);
+            }
             activations += TILE_ROWS * step / 4;
         } while (--steps_left);
 
@@ -105,17 +108,18 @@ INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped
                 totals[r][v] = add_span(grouped, totals[r][v], sums[r][v], factor, scales[v]);
         }
     }
+    piece->ahead = ahead;
     if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) stored[first_row + r][v] = totals[r][v];
 }
 
-INLINE void byte_tile(int rows, int step, int steps, bool grouped, const Piece *piece,
+INLINE void byte_tile(int rows, int step, int steps, bool grouped, Piece *piece,
                       Totals totals) {
     int later = HOLDS_TOTALS && rows > TILE_ROWS / 2 ? rows / 2 : 0;
     byte_pass(0, rows - later, step, steps, grouped, piece, totals);
     if (later) byte_pass(rows - later, later, step, steps, grouped, piece, totals);
 }
 
-INLINE void any_byte_tile(int rows, const Matrix *m, const Piece *piece, Totals totals) {
+INLINE void any_byte_tile(int rows, const Matrix *m, Piece *piece, Totals totals) {
     if (m->span == BUNDLE && scales_last(m)) byte_tile(rows, BUNDLE, 1, false, piece, totals);
     else if (m->span == BUNDLE) byte_tile(rows, BUNDLE, 1, true, piece, totals);
     else if (LANES == 16 && m->span > OTHER_SPAN)
@@ -124,7 +128,7 @@ INLINE void any_byte_tile(int rows, const Matrix *m, const Piece *piece, Totals 
     else byte_tile(rows, OTHER_SPAN, 1, true, piece, totals);
 }
 
-__attribute__((noinline)) void add_piece(const Matrix *m, int rows, const Piece *piece,
+__attribute__((noinline)) void add_piece(const Matrix *m, int rows, Piece *piece,
                                          Totals totals) {
     if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
         WITH_CONSTANT_ROWS(any_byte_tile, rows, m, piece, totals)

@@ -1,10 +1,16 @@
 /* The innermost loop of the matrix product: a few rows times a piece of a panel, in registers. */
 #pragma once
 
-#include "matrix.h"
+#include "activations.h"
 
 #define PIECE_BYTES (LANES == 16 ? 24576 : 16384) /* whole spans; half a first-level cache */
 #define PIECE_LINES (PIECE_BYTES / (PANEL * (int)sizeof(word)))
+
+/* AVX-512 has registers for the sums and the totals of half a tile. A loop that stores nothing
+ * does not queue behind results that are still on their way to memory. */
+#define HOLDS_TOTALS (LANES == 16)
+
+#define BEAT_WORDS FLOAT_STEP /* of a row, between one fetch and the next */
 
 typedef struct {
     const word *weights, *activations;
@@ -12,7 +18,7 @@ typedef struct {
     bool is_first;      /* the totals start from zero */
     bool holds_bfloats; /* FLOAT_PRODUCTS: its lines are as stored, and the tile widens them */
     const char *ahead;  /* memory to fetch meanwhile, */
-    int ahead_stride;   /* this many bytes with each step of the activations */
+    int ahead_stride;   /* this many bytes with each beat */
     const float *scales[PIECE_LINES / 4]; /* of each span, for BYTE_PRODUCTS in several groups */
 } Piece;
 
@@ -28,4 +34,10 @@ INLINE bool scales_last(const Matrix *m) {
 
 INLINE bool totals_are_integers(const Matrix *m) { return LANES == 8 && scales_last(m); }
 
-void add_piece(const Matrix *matrix, int rows, const Piece *piece, Totals totals);
+/* The beats in which `rows` rows go through a piece. */
+INLINE int count_beats(const Matrix *m, const Piece *piece, int rows) {
+    int pass_rows = HOLDS_TOTALS && m->arithmetic == BYTE_PRODUCTS ? TILE_ROWS / 2 : TILE_ROWS;
+    return CEIL_DIV(rows, pass_rows) * (piece->lines << piece->holds_bfloats) / BEAT_WORDS;
+}
+
+void add_piece(const Matrix *matrix, int rows, Piece *piece, Totals totals);
