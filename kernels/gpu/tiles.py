@@ -85,6 +85,7 @@ SM_90 = Card(
         MatmulTile(128, 256, 64, 8, 4),
     ),
     attention=AttentionTile(64, 64, 4, 5),
+    wide_attention=AttentionTile(64, 32, 8, 3),
 )
 
 # The interpreter pays for each operation, whatever its size: it gets few, large programs.
