@@ -2,7 +2,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-OLDEST ?= .tools/oldest-triton
+OLDEST ?= .venv/oldest-triton
+OLDEST_TESTS ?= triton- or gpu
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check --quiet
@@ -10,7 +11,7 @@ COMPILE := $(BIN)/python -m compileall -q jobs kernels worker
 BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
 PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
 
-.PHONY: test-oldest-triton
+.PHONY: test-variants test-oldest-triton
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
 .PHONY: bench-harness
 
@@ -57,13 +58,21 @@ soak: .venv/.developing tools
 gpu-check:
 	$(PYTHON) tests/gpu_check/check.py $(CHECK)
 
-# The Triton kernels on the oldest release supported, whose interpreter needs an older NumPy.
-test-oldest-triton:
+# Compiles every variant of the Triton kernels for each card. It needs no GPU.
+test-variants: .venv/.developing
+	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 tests/kernels/gpu -m slow $(ARGS)
+
+# The oldest releases supported. That torch brings 4 GB of CUDA, and that Triton's interpreter needs
+# an older NumPy.
+$(OLDEST)/.installed:
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install \
-		'$(TORCH)' triton==3.6.0 'numpy<2.4' pytest
+	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-compile \
+		torch==2.11.0 triton==3.6.0 'numpy<2.4' safetensors pytest
+	touch $@
+
+test-oldest-triton: $(OLDEST)/.installed
 	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
-		-k 'triton- or test_card_tiles or test_sharing or test_kernels_compile' $(ARGS)
+		-k '$(OLDEST_TESTS)' $(ARGS)
 
 bench: .venv/.developing
 	$(BENCHMARK)/speed.py $(BENCH)
