@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+HUGE_PAGE = 2 << 20
+
 _ROOT = Path("/")
 
 

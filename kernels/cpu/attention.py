@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
+from batchmill.kernels.host import HUGE_PAGE
 from batchmill.kernels.interface import AttentionSpec, Batch
 
 
@@ -26,10 +27,12 @@ class CpuAttention:
 
     def new_cache(self, blocks: int) -> Tensor:
         """Pages of its own, which take up memory only once they are written."""
-        pages = mmap.mmap(-1, 4 * blocks * self._block_words, flags=mmap.MAP_PRIVATE)
+        words = blocks * self._block_words
+        size = 4 * words + -4 * words % HUGE_PAGE  # Linux aligns whole huge pages
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=torch.int32).view(blocks, -1)
+        return torch.frombuffer(pages, dtype=torch.int32, count=words).view(blocks, -1)
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         rows = qkv.numpy()

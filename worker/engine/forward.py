@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batchmill.worker.engine.graphs import Graphs
 from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.pages import PageToucher
 from batchmill.worker.engine.transfer import to_device
 from batchmill.worker.models.model import Model
 
@@ -16,10 +17,13 @@ class ForwardPass:
         self.caches = model.new_caches(blocks)
         self.device = model.embeddings.device
         self.graphs: Graphs | None = None
+        self.pages: PageToucher | None = None
         self._model = model
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         """The hidden states of the wanted rows, which last until the next call."""
+        if self.pages:
+            self.pages.reach(int(layout.block_tables.max()) + 1)
         if layout.copies:
             sources, targets = to_device(np.array(layout.copies).T, np.int64, self.device)
             for cache in self.caches:

@@ -18,6 +18,7 @@ from batchmill.worker.engine.group import Group
 from batchmill.worker.engine.lockstep import Lockstep
 from batchmill.worker.engine.memory import cache_blocks, room_for_cache
 from batchmill.worker.engine.messages import Load
+from batchmill.worker.engine.pages import PageToucher
 from batchmill.worker.engine.settings import Machine
 from batchmill.worker.models.config import ModelConfig, read_config
 from batchmill.worker.models.load import load_model
@@ -57,6 +58,8 @@ class Share:
         blocks = cache_blocks(model, machine, room)
         is_split = group.rank.count > 1
         forward = Lockstep(model, blocks, group) if is_split else ForwardPass(model, blocks)
+        if group.device.type == "cpu":
+            forward.pages = PageToucher(forward.caches, _threads(machine) or host.usable_cores())
         if group.least(int(self._wants_graphs())):
             graphs = Graphs(model, forward.caches, self.max_sequences)
             if group.least(int(graphs.capture())):
