@@ -19,6 +19,16 @@ typedef struct {
     PyThreadState *python; /* while a kernel runs */
 } Call;
 
+#define QUOTE(name) #name
+#define NAME_OF(module) QUOTE(module)
+
+/* Starts a function's `call`. */
+#define PARSE(format, ...)                                                                         \
+    Call call = {0};                                                                               \
+    if (!PyArg_ParseTuple(arguments, format, __VA_ARGS__)) return NULL
+
+INLINE bool within(int value, int least, int most) { return least <= value && value <= most; }
+
 typedef enum { FLOATS = 'f', INTS = 'i', BYTES = 'B' } Element;
 typedef enum { READ, WRITE, OPTIONAL } Access;
 

@@ -1,0 +1,103 @@
+/* The module's functions that work row by row: norms, gates, experts' shares and sampling. */
+#include "arguments.h"
+#include "rows.h"
+#include "sampler.h"
+
+static PyObject *py_normalize(PyObject *module, PyObject *arguments) {
+    PyObject *x, *y, *norm;
+    RowJob job = {.rows = ANY, .width = ANY};
+    PARSE("OOOf", &x, &y, &norm, &job.norm.eps);
+    job.norm.weight = take(&call, norm, "norm", FLOATS, READ, &job.width, NULL);
+    job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &job.width);
+    job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
+    if (begin(&call)) normalize_rows(&job);
+    return finish(&call, false);
+}
+
+static PyObject *py_gate(PyObject *module, PyObject *arguments) {
+    PyObject *x, *y;
+    RowJob job = {.rows = ANY, .width = ANY};
+    PARSE("OO", &x, &y);
+    job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
+    job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &(int){2 * job.width});
+    if (begin(&call)) gate_rows(&job);
+    return finish(&call, false);
+}
+
+static PyObject *py_route(PyObject *module, PyObject *arguments) {
+    PyObject *logits, *chosen, *shares;
+    RouteJob job = {.rows = ANY, .experts = ANY, .slots = ANY};
+    int renormalize;
+    PARSE("OOOp", &logits, &chosen, &shares, &renormalize);
+    job.renormalize = renormalize;
+    job.logits = take(&call, logits, "logits", FLOATS, READ, &job.rows, &job.experts);
+    job.chosen = take(&call, chosen, "experts", INTS, WRITE, &job.rows, &job.slots);
+    job.shares = take(&call, shares, "shares", FLOATS, WRITE, &job.rows, &job.slots);
+    require(&call, within(job.slots, 1, job.experts), "there are more slots than experts, or none");
+    if (begin(&call)) route(&job);
+    return finish(&call, false);
+}
+
+static PyObject *py_mix(PyObject *module, PyObject *arguments) {
+    PyObject *residual, *outputs, *shares;
+    MixJob job = {.rows = ANY, .slots = ANY, .width = ANY};
+    int pairs = ANY;
+    PARSE("OOOf", &residual, &outputs, &shares, &job.scale);
+    job.residual = take(&call, residual, "residual", FLOATS, WRITE, &job.rows, &job.width);
+    job.shares = take(&call, shares, "shares", FLOATS, READ, &job.rows, &job.slots);
+    job.outputs = take(&call, outputs, "outputs", FLOATS, READ, &pairs, &job.width);
+    require(&call, pairs == (int64_t)job.rows * job.slots, "each share needs one row of outputs");
+    if (begin(&call)) mix(&job);
+    return finish(&call, false);
+}
+
+static Logits take_logits(Call *call, PyObject *array, int tokens) {
+    Logits logits = {.rows = ANY, .width = ANY, .tokens = tokens};
+    logits.values = take(call, array, "logits", FLOATS, READ, &logits.rows, &logits.width);
+    require(call, within(tokens, 1, logits.width), "there are more tokens than logits, or none");
+    return logits;
+}
+
+static PyObject *py_best(PyObject *module, PyObject *arguments) {
+    PyObject *array, *chosen;
+    int tokens;
+    PARSE("OiO", &array, &tokens, &chosen);
+    Logits logits = take_logits(&call, array, tokens);
+    int32_t *best = take(&call, chosen, "chosen", INTS, WRITE, &logits.rows, NULL);
+    if (begin(&call)) choose_best(logits, best);
+    return finish(&call, false);
+}
+
+static PyObject *py_draw(PyObject *module, PyObject *arguments) {
+    PyObject *array, *temperature, *min_p, *top_k, *top_p, *surprise, *uniform, *chosen, *surprises;
+    int tokens;
+    PARSE("OiOOOOOOOO", &array, &tokens, &temperature, &min_p, &top_k, &top_p, &surprise, &uniform,
+          &chosen, &surprises);
+    Draws d = {take_logits(&call, array, tokens)};
+    int *rows = &d.logits.rows;
+    d.temperature = take(&call, temperature, "temperature", FLOATS, READ, rows, NULL);
+    d.min_p = take(&call, min_p, "min_p", FLOATS, READ, rows, NULL);
+    d.top_k = take(&call, top_k, "top_k", INTS, READ, rows, NULL);
+    d.top_p = take(&call, top_p, "top_p", FLOATS, READ, rows, NULL);
+    d.max_surprise = take(&call, surprise, "max_surprise", FLOATS, READ, rows, NULL);
+    d.uniform = take(&call, uniform, "uniform", FLOATS, READ, rows, NULL);
+    d.chosen = take(&call, chosen, "chosen", INTS, WRITE, rows, NULL);
+    d.surprises = take(&call, surprises, "surprises", FLOATS, WRITE, rows, NULL);
+    return finish(&call, begin(&call) && !draw(&d));
+}
+
+static PyObject *py_score(PyObject *module, PyObject *arguments) {
+    PyObject *array, *targets, *logprobs, *top_ids, *top_logprobs;
+    int tokens;
+    PARSE("OiOOOO", &array, &tokens, &targets, &logprobs, &top_ids, &top_logprobs);
+    Scores s = {take_logits(&call, array, tokens), .top = ANY};
+    int *rows = &s.logits.rows;
+    s.targets = take(&call, targets, "targets", INTS, READ, rows, NULL);
+    s.logprobs = take(&call, logprobs, "logprobs", FLOATS, WRITE, rows, NULL);
+    s.top_ids = take(&call, top_ids, "top ids", INTS, WRITE, rows, &s.top);
+    s.top_logprobs = take(&call, top_logprobs, "top logprobs", FLOATS, WRITE, rows, &s.top);
+    require(&call, s.top <= tokens, "more top tokens are asked for than there are");
+    require_ids(&call, s.targets, *rows, s.logits.width, "a target has no logit");
+    if (begin(&call)) score(&s);
+    return finish(&call, false);
+}
