@@ -1,7 +1,8 @@
 """What start-up, sampling, the services, a busy neighbour and size cost Batchmill on chat."""
 
 import sys
-from functools import cached_property
+from functools import partial
+from statistics import median
 
 import ours
 import through_services
@@ -19,15 +20,12 @@ _SPIN = "import os\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\nwhi
 class Costs:
     """Each check is a method that adds its rows to the report."""
 
-    def __init__(self, report, scale):
+    def __init__(self, report, scale, rounds):
         self.report = report
+        self.rounds = rounds
         self.chat = WORKLOADS["chat"].scaled(scale)
         self.lines = self.chat.lines()
         model_folder(self.chat.model)
-
-    @cached_property
-    def baseline(self):
-        return self._run("greedy int8", self.lines, *_INT8)
 
     def start(self):
         line = ours.one_line(self.chat.model)
@@ -44,30 +42,35 @@ class Costs:
     def sampling(self):
         sampled = {"temperature": 0.8, "top_p": 0.95}
         lines = [{**line, "body": {**line["body"], **sampled}} for line in self.lines]
-        job = self._run("sampling", lines, *_INT8)
-        self._slowdown("temperature 0.8 and top_p 0.95, over greedy", job, 1.10)
+        ratios = self._ratios("sampling", partial(ours.run, lines, *_INT8))
+        self._slowdown("temperature 0.8 and top_p 0.95, over greedy", ratios, 1.10)
 
     def int4(self):
-        job = self._run("int4", self.lines, *ours.PRECISIONS["int4"])
-        self._slowdown("int4, over int8", job, 1.0)
+        ratios = self._ratios("int4", partial(ours.run, self.lines, *ours.PRECISIONS["int4"]))
+        self._slowdown("int4, over int8", ratios, 1.0)
 
     def services(self):
-        shard_size = -(-len(self.lines) // _SHARDS)
-        job = through_services.submit(self.lines, *_INT8, "--shard-size", shard_size)
-        self.report.record("services", job.figures())
-        self._slowdown(f"Redis, Celery and S3 in {_SHARDS} shards, over `run`", job, 1.05)
-        pairs = zip(job.bodies, self.baseline.bodies, strict=True)
-        equal = sum(first["choices"] == second["choices"] for first, second in pairs)
+        options = (*_INT8, "--shard-size", -(-len(self.lines) // _SHARDS))
+        pairs = list(
+            self._rounds("services", partial(through_services.submit, self.lines, *options))
+        )
+        ratios = [job.seconds / plain_seconds for job, _, plain_seconds in pairs]
+        self._slowdown(f"Redis, Celery and S3 in {_SHARDS} shards, over `run`", ratios, 1.05)
+        equal = min(
+            sum(a["choices"] == b["choices"] for a, b in zip(job.bodies, plain.bodies, strict=True))
+            for job, plain, _ in pairs
+        )
         what = "answers read by boto3 that equal those of `run`"
         self._row(what, str(equal), str(len(self.lines)), equal == len(self.lines))
 
     def neighbour(self):
-        alone = self.baseline
-        with background([sys.executable, "-c", _SPIN]):
-            job = ours.run(self.lines, *_INT8)
-        self.report.record("neighbour", job.figures())
-        kept = alone.seconds / job.seconds
-        measured = f"{kept:.0%} ({job.seconds:.1f} s against {alone.seconds:.1f} s)"
+        def beside_a_busy_core():
+            with background([sys.executable, "-c", _SPIN]):
+                return ours.run(self.lines, *_INT8)
+
+        job, _, alone = next(self._rounds("neighbour", beside_a_busy_core))
+        kept = alone / job.seconds
+        measured = f"{kept:.0%} ({job.seconds:.1f} s against {alone:.1f} s)"
         self._row("speed kept with one core taken", measured, "at least 40%", kept >= 0.4)
 
     def tenfold(self):
@@ -80,7 +83,7 @@ class Costs:
         )
         what = f"{10 * few} requests, over {few}"
         tokens = large.tokens("completion") / small.tokens("completion")
-        self._slowdown(f"{what} ({tokens:.1f}x the output)", large, 10, against=small)
+        self._slowdown(f"{what} ({tokens:.1f}x the output)", [large.seconds / small.seconds], 10)
         growth_mb = (large.peak_bytes - small.peak_bytes) / 2**20
         measured = f"{growth_mb:+.0f} MiB ({large.peak_bytes / 1e9:.2f} GB in all)"
         self._row(f"{what}: memory", measured, f"the pool, {_POOL_MB} MiB", growth_mb <= _POOL_MB)
@@ -91,10 +94,25 @@ class Costs:
         self.report.warn_if_disturbed(name, job.foreign_cores)
         return job
 
-    def _slowdown(self, what, job, most, against=None):
-        base = (against or self.baseline).seconds
-        measured = f"{job.seconds / base:.2f}x ({job.seconds:.1f} s against {base:.1f} s)"
-        self._row(what, measured, f"at most {most:.2f}x", job.seconds / base <= most)
+    def _rounds(self, name, run):
+        """A machine's speed drifts, so each job stands between two of greedy int8. Yields the job,
+        the later of those two, and the mean of their seconds."""
+        before = self._run(f"before {name}", self.lines, *_INT8)
+        for number in range(1, self.rounds + 1):
+            job = run()
+            self.report.record(f"{name} {number}", job.figures())
+            after = self._run(f"after {name} {number}", self.lines, *_INT8)
+            yield job, after, (before.seconds + after.seconds) / 2
+            before = after
+
+    def _ratios(self, name, run):
+        return [job.seconds / plain_seconds for job, _, plain_seconds in self._rounds(name, run)]
+
+    def _slowdown(self, what, ratios, most):
+        measured = f"{median(ratios):.2f}x"
+        if len(ratios) > 1:
+            measured += f" (from {min(ratios):.2f} to {max(ratios):.2f})"
+        self._row(what, measured, f"at most {most:.2f}x", median(ratios) <= most)
 
     def _row(self, what, measured, target, met):
         self.report.add_row(
@@ -109,9 +127,10 @@ def main():
     parser = argument_parser(__doc__, "costs")
     add_choices(parser, "--checks", CHECKS)
     parser.add_argument("--scale", type=float, default=1, help="the share of the questions to ask")
+    parser.add_argument("--rounds", type=int, default=5, help="of sampling, int4 and the services")
     arguments = parser.parse_args()
     with Report(arguments.report, arguments.scale) as report:
-        costs = Costs(report, arguments.scale)
+        costs = Costs(report, arguments.scale, arguments.rounds)
         for check in arguments.checks:
             with report.attempt(check):
                 getattr(costs, check)()

@@ -56,22 +56,30 @@ def time_rivals(report, workload, launches):
     return seconds
 
 
-def time_ours(report, workload, precision, peaks):
+def time_ours(report, name, workload, precision, peaks):
     """Its seconds, and the limit's."""
-    name, options = f"{workload.name}/batchmill-{precision}", ours.PRECISIONS[precision]
     requests = json.loads(workload.token_ids().read_text())
     config = json.loads((model_folder(workload.model) / "config.json").read_text())
     work = count_work(requests, scores_prompts=workload.kind == "score")
     limit = limit_seconds(work, config, peaks, quantized=precision == "int8")
 
     say(f"running {name}")
-    job = ours.run(workload.lines(), *options)
+    job = ours.run(workload.lines(), *ours.PRECISIONS[precision])
     report.record(name, {**job.figures(), "work": asdict(work), "limit_seconds": limit})
     report.warn_if_disturbed(name, job.foreign_cores)
     theirs = sum(len(request["ids"]) for request in requests)
     if job.tokens("prompt") != theirs:
         report.warn(f"{name} read {job.tokens('prompt'):,} prompt tokens, the rivals {theirs:,}")
     return job.seconds, sum(limit.values())
+
+
+def time_precisions(report, workload, precisions, peaks, when):
+    timings = {}
+    for precision in precisions:
+        name = f"{workload.name}/batchmill-{precision}-{when}"
+        with report.attempt(name):
+            timings[precision] = time_ours(report, name, workload, precision, peaks)
+    return timings
 
 
 def compare(seconds, rival_seconds, target):
@@ -100,13 +108,12 @@ def main():
         report.content["peaks"] = peaks._asdict()
         say(", ".join(f"{name} {rate / 1e9:.0f} G/s" for name, rate in peaks._asdict().items()))
         for workload, its_launches in zip(workloads, launches, strict=True):
-            # Ours first: if it fails, that shows before minutes have gone to the rivals.
-            timings = {}
-            for precision in arguments.precisions:
-                with report.attempt(f"{workload.name}/batchmill-{precision}"):
-                    timings[precision] = time_ours(report, workload, precision, peaks)
+            # A machine's speed drifts, so ours is the mean of a run on each side of the rivals'.
+            before = time_precisions(report, workload, arguments.precisions, peaks, "before")
             rival_seconds = time_rivals(report, workload, its_launches)
-            for precision, (seconds, limit) in timings.items():
+            after = time_precisions(report, workload, before, peaks, "after")
+            for precision, (later_seconds, limit) in after.items():
+                seconds = (before[precision][0] + later_seconds) / 2
                 report.add_row(
                     {
                         "workload": workload.name,
