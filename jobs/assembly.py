@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 import orjson
 
@@ -21,6 +22,8 @@ from batchmill.jobs.ordering import OrderedRecords
 from batchmill.jobs.records import LOAD_FAILURES, Recorded
 from batchmill.jobs.store import Store, Upload
 from batchmill.jobs.tally import Tally
+
+T = TypeVar("T")
 
 
 class _Abandoned(Exception):
@@ -49,7 +52,7 @@ def assemble(
         files = _write_files(store, job, claim.keeping(records, give_up))
         tally = state.ending.tally
         if records.lost:
-            tally = _recount(store, job, claim.keeping(records, give_up), tally)
+            tally = _recount(store, job, claim.keeping(_published(store, job), give_up), tally)
         manifest = describe(job, job.read_state(store), tally, files=files)
         return manifest if store.create(job.key(MANIFEST), manifest.encode()) else None
     except (_Abandoned, JobNotFound):
@@ -90,10 +93,19 @@ def _decide(survey: Survey, state: JobState) -> Ending:
     )
 
 
-def _recount(store: Store, job: Job, records: Iterable[Recorded], before: Tally) -> Tally:
+def _published(store: Store, job: Job) -> Iterator[bytes]:
+    """The files' lines. The checkpoints would not do: more may have been deleted since."""
+    for name in (OUTPUT, ERRORS):
+        if not (stream := store.open(job.key(name))):
+            raise _to_write_again(store, job, name)
+        with stream:
+            yield from stream
+
+
+def _recount(store: Store, job: Job, lines: Iterable[bytes], before: Tally) -> Tally:
     """The ending's tally, corrected for records that were lost."""
     tally = Tally(load_seconds=before.load_seconds)
-    for record in (orjson.loads(it.text) for it in records):
+    for record in map(orjson.loads, lines):
         if record["error"]:
             tally.count_failure(record["error"]["code"])
         else:
@@ -126,9 +138,7 @@ class _Claim:
 
         return self._job.update_state(self._store, change)
 
-    def keeping(
-        self, records: Iterable[Recorded], give_up: Callable[[], bool]
-    ) -> Iterator[Recorded]:
+    def keeping(self, records: Iterable[T], give_up: Callable[[], bool]) -> Iterator[T]:
         """Pass records through, renewing the claim as time goes by."""
         renew_at = time.time() + self._seconds / 3
         for record in records:
@@ -204,4 +214,8 @@ def _publish(store: Store, job: Job, name: str, upload: Upload, facts: FileFacts
         if final_manifest(store, job.id):
             raise _Abandoned
         store.delete(job.key(name))  # left by a deleted job that had this id
-    raise StoreUnavailable(f"{store.address}/{job.key(name)} has to be written again.")
+    raise _to_write_again(store, job, name)
+
+
+def _to_write_again(store: Store, job: Job, name: str) -> StoreUnavailable:
+    return StoreUnavailable(f"{store.address}/{job.key(name)} has to be written again.")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchmill.jobs import BatchmillError, Client, JobOptions, catalog
+from batchmill.jobs import BatchmillError, Client, JobOptions, assembly, catalog
 from batchmill.jobs.tick import Tick
 from testkit.fleet import cli, codes, folder_records, prompts, write_jsonl
 from testkit.handwork import answer, answer_all, claim
@@ -63,6 +63,25 @@ def test_the_lines_of_a_finished_shards_deleted_checkpoint_fail_and_retry(client
     manifest = client.download(answer_all(client, client.retry(job)), tmp_path / "again")
     assert codes(folder_records(tmp_path / "again")) == {9: "invalid_json"}
     assert manifest.usage.prompt_tokens == 8 * 3
+
+
+def test_the_counts_match_the_files_though_deleting_goes_on(client, tmp_path, monkeypatch):
+    job = client.submit(prompts(8), options=JobOptions(shard_size=4))
+    for shard in range(2):
+        lease = claim(client, job, shard)
+        answer(lease, lease.unrecorded_lines())
+    delete_first(client, job, "records/")
+    write_files = assembly._write_files
+
+    def write_and_lose_the_other(*arguments):
+        files = write_files(*arguments)
+        delete_first(client, job, "records/")
+        return files
+
+    monkeypatch.setattr(assembly, "_write_files", write_and_lose_the_other)
+    manifest = client.download(answer_all(client, job), tmp_path / "out")
+    assert manifest.files["output.jsonl"].lines == manifest.request_counts.completed == 4
+    assert manifest.error_counts == {"batch_aborted": 4}
 
 
 @pytest.mark.parametrize("folder", ["shards/", "records/"])
