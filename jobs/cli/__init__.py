@@ -15,6 +15,8 @@ def main() -> NoReturn:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every package
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.stderr is None:
+        _silence_stderr()
     try:
         with launch.head_start(is_wanted=sys.argv[1:2] == ["run"]):
             status = _obey()
@@ -23,6 +25,13 @@ def main() -> NoReturn:
     except BrokenPipeError:
         status = 1
     os._exit(status)  # nothing is left to close, and tearing down the interpreter takes a while
+
+
+def _silence_stderr() -> None:
+    """It is closed. Children would inherit, and write to, whatever file next took its number."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.set_inheritable(2, True)
+    sys.stderr = os.fdopen(2, "w", errors="backslashreplace")
 
 
 def _obey() -> int:

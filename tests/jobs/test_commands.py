@@ -92,6 +92,14 @@ def test_an_interrupted_run_resumes(tmp_path, send, number, status):
     assert essence(folder_records("out")) == quiet_run(requests, tmp_path / "quiet")
 
 
+def test_run_needs_no_stderr():
+    write_jsonl("input.jsonl", prompts(3))
+    closing_stderr = ("sh", "-c", 'exec "$@" 2>&-', "sh", *echo.COMMAND)
+    for _ in range(2):  # the second time, its runner is sent away without work
+        done = cli("run", "input.jsonl", "--out", "out", command=closing_stderr)
+        assert (done.returncode, done.stdout, len(folder_records("out"))) == (0, "", 3)
+
+
 def test_run_outlives_requests_that_kill_its_runner_or_meet_a_bug():
     write_jsonl("input.jsonl", prompts(4, special={2: "!bug", 3: "!kill"}))
     assert run().returncode == 3
