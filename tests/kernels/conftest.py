@@ -28,7 +28,7 @@ FAST = [
     *(_case("triton", dtype) for dtype in DTYPES[: 3 if torch.cuda.is_available() else 2]),
     *(_case("cpu", dtype, isa) for isa in _instruction_sets() for dtype in DTYPES),
 ]
-if _instruction_sets()[-1:] in (["avx2"], ["avx512"]):
+if "avx2" in _instruction_sets():  # with AVX-512 too, or the emulation would rot unseen
     FAST += [_case("cpu", dtype, EMULATED) for dtype in ("float32", "bfloat16")]
 
 

@@ -64,7 +64,7 @@ static void attend_crew(Crew crew, Query *queries) {
         crew.last_position = MAX(crew.last_position, a->positions[row]);
     Scout scout = new_scout(&crew);
     start_queries(&crew, queries, &scout);
-    for (Visit visit = before_first_visit(&crew); advance(&crew, &visit);) {
+    for (Visit visit = before_first_visit(&crew); next_visit(&crew, &visit);) {
         int first = (visit.first_row - crew.first_row) * group;
         int end = (visit.end_row - crew.first_row) * group;
         store_lone_rows(&crew, &visit);

@@ -10,7 +10,7 @@
 
 #define BAND_TILES 32
 #define OWN_BAND_ROWS 48 /* enough to hide a thread's reading of all the weights */
-#define FEW_TILES 8 /* too few to repay widening bfloats in a pass of its own */
+#define FEW_TILES 8      /* too few to repay widening bfloats in a pass of its own */
 
 /* Rows that one expert multiplies. They fill tiles from `first_tile` on. */
 typedef struct {

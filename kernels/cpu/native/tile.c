@@ -39,8 +39,7 @@ INLINE void add_two_words(int rows, Arithmetic arithmetic, bool widens, Totals s
              widens ? weights : weights + PANEL, activations + 1, FLOAT_STEP);
 }
 
-INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, Piece *piece,
-                       Totals totals) {
+INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, Piece *piece, Totals totals) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
@@ -72,8 +71,8 @@ INLINE words add_span(bool grouped, words total, words sums, words factor, float
 }
 
 /* Passes `rows` rows, from `first_row` on, over the piece. */
-INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped,
-                      Piece *piece, Totals stored) {
+INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped, Piece *piece,
+                      Totals stored) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
@@ -112,8 +111,7 @@ INLINE void byte_pass(int first_row, int rows, int step, int steps, bool grouped
     if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) stored[first_row + r][v] = totals[r][v];
 }
 
-INLINE void byte_tile(int rows, int step, int steps, bool grouped, Piece *piece,
-                      Totals totals) {
+INLINE void byte_tile(int rows, int step, int steps, bool grouped, Piece *piece, Totals totals) {
     int later = HOLDS_TOTALS && rows > TILE_ROWS / 2 ? rows / 2 : 0;
     byte_pass(0, rows - later, step, steps, grouped, piece, totals);
     if (later) byte_pass(rows - later, later, step, steps, grouped, piece, totals);
@@ -128,8 +126,7 @@ INLINE void any_byte_tile(int rows, const Matrix *m, Piece *piece, Totals totals
     else byte_tile(rows, OTHER_SPAN, 1, true, piece, totals);
 }
 
-__attribute__((noinline)) void add_piece(const Matrix *m, int rows, Piece *piece,
-                                         Totals totals) {
+__attribute__((noinline)) void add_piece(const Matrix *m, int rows, Piece *piece, Totals totals) {
     if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
         WITH_CONSTANT_ROWS(any_byte_tile, rows, m, piece, totals)
     } else if (LANES == 16 && m->arithmetic == BFLOAT_PRODUCTS) {

@@ -13,7 +13,7 @@ static bool share_span(const Attention *a, int row, int other, int start) {
                    blocks_of(a, other) + start / BLOCK_TOKENS, sizeof(int32_t) * SPAN_BLOCKS);
 }
 
-bool advance(const Crew *crew, Visit *visit) {
+bool next_visit(const Crew *crew, Visit *visit) {
     const Attention *a = crew->attention;
     int row = visit->end_row, start = visit->start;
     for (; row == crew->end_row || !sees(a, row, start); row++) {
@@ -33,7 +33,7 @@ bool advance(const Crew *crew, Visit *visit) {
 /* At the end it stays on the last page. */
 static const word *next_page(Scout *scout) {
     if (scout->block + 1 < scout->visit.blocks) scout->block++;
-    else if (advance(scout->crew, &scout->visit)) scout->block = 0;
+    else if (next_visit(scout->crew, &scout->visit)) scout->block = 0;
     return scout->visit.pages[scout->block];
 }
 

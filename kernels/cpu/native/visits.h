@@ -39,7 +39,7 @@ INLINE int first_seen(const Attention *a, int row) {
 INLINE Visit before_first_visit(const Crew *crew) { return (Visit){.end_row = crew->first_row}; }
 
 /* Moves on to the crew's next visit, span by span. Returns false after the last. */
-bool advance(const Crew *crew, Visit *visit);
+bool next_visit(const Crew *crew, Visit *visit);
 
 INLINE Scout new_scout(const Crew *crew) { return (Scout){crew, before_first_visit(crew)}; }
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from testkit.needs import ROOT, missing
 
-FLAGS = "-shared -fPIC -O1 -fno-inline -Wno-psabi -ffp-contract=off -mavx2 -mfma -pthread"
-MACROS = "-DEMULATED -DISA_AVX512 -DISA_BF16 -DMODULE=_emulated"
+FLAGS = "-shared -fPIC -O1 -fno-inline -fvisibility=hidden -Wno-psabi -ffp-contract=off -pthread"
+TARGET = "-mavx2 -mfma -DEMULATED -DISA_AVX512 -DISA_BF16 -DMODULE=_emulated"
 
 
 def emulated_backend(dtype):
@@ -28,7 +28,7 @@ def _build():
     headers = [ROOT / "tests/support/emulation", simde, sysconfig.get_path("include")]
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "_emulated.so")
-        command = ["cc", *FLAGS.split(), *MACROS.split(), *(f"-I{path}" for path in headers)]
+        command = ["cc", *FLAGS.split(), *TARGET.split(), *(f"-I{path}" for path in headers)]
         subprocess.run([*command, ROOT / "kernels/cpu/build.c", "-lm", "-o", library], check=True)
         spec = importlib.util.spec_from_file_location("_emulated", library)
         return importlib.util.module_from_spec(spec)
