@@ -17,6 +17,7 @@
 #include "native/quantize.c"
 #include "native/rows.c"
 #include "native/sampler.c"
+#include "native/shorts.c"
 #include "native/softmax.c"
 #include "native/tile.c"
 #include "native/visits.c"

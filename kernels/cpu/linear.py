@@ -16,7 +16,9 @@ from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 Storage = IntEnum(
     "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 MULTIPLIED_INT4", start=0
 )
-Arithmetic = IntEnum("Arithmetic", "FLOAT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0)
+Arithmetic = IntEnum(
+    "Arithmetic", "FLOAT_PRODUCTS SHORT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0
+)
 
 _BYTE_ZERO = 128
 _LARGEST_QUARTER = 11
@@ -106,11 +108,11 @@ def _storage(weight: Weight) -> Storage:
 
 
 def _arithmetic(weight: Weight, dtype: torch.dtype) -> Arithmetic:
-    """The fastest that is allowed. The kernels take floats if they lack it for this storage."""
+    """The fastest that is allowed. The kernels step down if they lack it for this storage."""
     if dtype == torch.float32:
         return Arithmetic.FLOAT_PRODUCTS
-    if weight.encoding is Encoding.FLOAT and dtype == torch.bfloat16:
-        return Arithmetic.BFLOAT_PRODUCTS
+    if weight.encoding is Encoding.FLOAT:
+        return Arithmetic.BFLOAT_PRODUCTS if dtype == torch.bfloat16 else Arithmetic.SHORT_PRODUCTS
     if weight.bits <= 4 or torch.as_tensor(weight.zeros).eq(_BYTE_ZERO).all():
         return Arithmetic.BYTE_PRODUCTS
     return Arithmetic.FLOAT_PRODUCTS

@@ -1,14 +1,25 @@
 #include "activations.h"
 
+#include "shorts.h"
+
+static void put_words(const Matrix *m, const float *x, word *tile, int row) {
+    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += FLOAT_STEP)
+        memcpy(tile + j * TILE_ROWS + row * FLOAT_STEP, x + j, sizeof(word) * FLOAT_STEP);
+}
+
 #ifdef INTRINSIC
-static float pack_bytes(const Matrix *m, float *x, word *tile, int row) {
+static float pack_integers(const Matrix *m, float *x, word *tile, int row) {
     float size = 1, squares = sum_of_squares(x, m->padded_inputs);
     if (!(squares > 1e-20f && squares < 1e30f)) { /* scaled to 1, nothing overflows or vanishes */
         size = largest_magnitude(x, m->padded_inputs); /* NaN spoils every result, as it should */
         for (int k = 0; k < m->inputs; k++) x[k] = size > 0 ? x[k] / size : 0;
         squares = fmaxf(sum_of_squares(x, m->padded_inputs), 1);
     }
-    return size * round_to_bytes(m, x, sqrtf(squares), tile, row);
+    float length = sqrtf(squares);
+    if (m->arithmetic == BYTE_PRODUCTS) return size * round_to_bytes(m, x, length, tile, row);
+    float step = round_to_shorts(x, m->padded_inputs, length);
+    put_words(m, x, tile, row);
+    return size * step;
 }
 #endif
 
@@ -36,10 +47,10 @@ float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, w
     }
     memset(room + m->inputs, 0, sizeof(float) * (swept_inputs(m) - m->inputs));
 #ifdef INTRINSIC
-    if (m->arithmetic == BYTE_PRODUCTS) return pack_bytes(m, room, tile, row);
+    if (m->arithmetic == BYTE_PRODUCTS || m->arithmetic == SHORT_PRODUCTS)
+        return pack_integers(m, room, tile, row);
 #endif
     if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats(room, m->padded_inputs);
-    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += FLOAT_STEP)
-        memcpy(tile + j * TILE_ROWS + row * FLOAT_STEP, room + j, sizeof(word) * FLOAT_STEP);
+    put_words(m, room, tile, row);
     return 1;
 }

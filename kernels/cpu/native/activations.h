@@ -1,9 +1,9 @@
 /* Activations as the matrix product reads them: in tiles of TILE_ROWS rows, step by step. A step
  * holds a few words of the first row, then as many of the second, and so on.
  *
- * For floats that is FLOAT_STEP words. For BYTE_PRODUCTS it is a span, or OTHER_SPAN inputs of a
- * longer one. Each span starts with two more words for each row: what its integer sums start from,
- * which cancels the weights' BYTE_ZERO, and the factor by which they join the total. */
+ * For floats and shorts that is FLOAT_STEP words. For BYTE_PRODUCTS it is a span, or OTHER_SPAN
+ * inputs of a longer one. Each span starts with two more words for each row: what its integer sums
+ * start from, which cancels the weights' BYTE_ZERO, and the factor by which they join the total. */
 #pragma once
 
 #include "matrix.h"

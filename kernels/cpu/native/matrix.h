@@ -9,6 +9,8 @@
  *
  * MULTIPLIED_INT4 adds a fifth line to each bundle. The 16-bit halves of an 8-bit word belong to
  * two runs, and each half of that line holds its run's multiplier, and above it an offset.
+ *
+ * For SHORT_PRODUCTS, 16-bit floats become integers once they are packed; see shorts.h.
  */
 #pragma once
 
@@ -33,7 +35,7 @@ typedef enum {
     STORAGES
 } Storage;
 
-typedef enum { FLOAT_PRODUCTS, BFLOAT_PRODUCTS, BYTE_PRODUCTS } Arithmetic;
+typedef enum { FLOAT_PRODUCTS, SHORT_PRODUCTS, BFLOAT_PRODUCTS, BYTE_PRODUCTS } Arithmetic;
 
 /* One matrix, or the experts' matrices, which share all but their values. */
 typedef struct {
@@ -71,7 +73,9 @@ INLINE int bits_of(Storage storage) {
 INLINE int bundle_lines(Storage storage) { return bits_of(storage) + (storage == MULTIPLIED_INT4); }
 
 /* The inputs in a word that is ready to multiply. */
-INLINE int inputs_per_word(Arithmetic arithmetic) { return 1 << arithmetic; }
+INLINE int inputs_per_word(Arithmetic arithmetic) {
+    return arithmetic == FLOAT_PRODUCTS ? 1 : arithmetic == BYTE_PRODUCTS ? 4 : 2;
+}
 
 /* Whether the spans are half bundles: lines 0 to 3, and 4 to 7. */
 INLINE bool splits_runs(const Matrix *matrix) { return LANES == 8 && matrix->span < BUNDLE; }
@@ -93,7 +97,7 @@ INLINE int plain_group_size(const Matrix *matrix) {
 }
 
 /* Completes a matrix whose first three lines of fields are set. Where the `arithmetic` asked for
- * is not to be had, it takes FLOAT_PRODUCTS, and INT4 for MULTIPLIED_INT4.
+ * is not to be had, it takes an earlier one, and INT4 for MULTIPLIED_INT4.
  * Returns false if there is no memory. */
 bool reserve_matrix(Matrix *matrix);
 void release_matrix(Matrix *matrix);
@@ -102,3 +106,6 @@ void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights);
 /* Inputs `first` up to `end` of a panel (counted over all experts), as lines that are ready to
  * multiply: in place if they are stored so, and otherwise widened into `room`. */
 const word *open_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *room);
+
+/* Likewise as floats, for codes that are narrower, whatever the arithmetic. */
+void widen_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *room);

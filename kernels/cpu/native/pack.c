@@ -1,20 +1,24 @@
 /* From plain rows to panels, once, at load. */
 #include "matrix.h"
 #include "pool.h"
+#include "shorts.h"
 
 #define MAX_BYTE_INPUTS (1 << 17) /* beyond which a row's integer total could overflow */
 #define LONG_RUN 230 /* AVX2 splits longer runs of weights, or it would round inputs coarsely */
 
 static Arithmetic possible_arithmetic(const Matrix *matrix) {
+#if ISA_BF16
+    if (matrix->arithmetic == BFLOAT_PRODUCTS && matrix->storage == BFLOAT16)
+        return BFLOAT_PRODUCTS;
+#endif
 #ifdef INTRINSIC
     bool whole_bundles = matrix->group_size % BUNDLE == 0 || matrix->group_size >= matrix->inputs;
     bool suits = matrix->storage == MULTIPLIED_INT4 || (matrix->storage >= INT8 && whole_bundles);
     if (matrix->arithmetic == BYTE_PRODUCTS && suits && matrix->inputs <= MAX_BYTE_INPUTS)
         return BYTE_PRODUCTS;
-#endif
-#if ISA_BF16
-    if (matrix->arithmetic == BFLOAT_PRODUCTS && matrix->storage == BFLOAT16)
-        return BFLOAT_PRODUCTS;
+    bool may_round = matrix->arithmetic != FLOAT_PRODUCTS;
+    if (may_round && bits_of(matrix->storage) == 16 && matrix->inputs <= MAX_SHORT_INPUTS)
+        return SHORT_PRODUCTS;
 #endif
     return FLOAT_PRODUCTS;
 }
@@ -35,7 +39,8 @@ bool reserve_matrix(Matrix *m) {
     m->span = choose_span(m, one_group);
     m->padded_inputs = ROUND_UP(m->inputs, m->span);
     if (one_group) m->group_size = m->padded_inputs;
-    m->groups = m->storage >= FP8 ? CEIL_DIV(m->padded_inputs, m->group_size) : 0;
+    bool scaled = m->storage >= FP8 || m->arithmetic == SHORT_PRODUCTS;
+    m->groups = scaled ? CEIL_DIV(m->padded_inputs, m->group_size) : 0;
     m->longest_runs[0] = m->longest_runs[1] = RUN * 15 * 15; /* no run of nibbles is longer */
     m->panels = CEIL_DIV(m->outputs, PANEL);
 
@@ -161,6 +166,7 @@ static void pack_panels(const void *argument, int first, int end, int thread) {
             }
             if (plain->bias) m->bias[panel * PANEL + column] = plain->bias[row];
         }
+        if (m->arithmetic == SHORT_PRODUCTS) shorten_panel(m, place);
     }
     for (int split = 0; split < 2; split++)
         raise_atomically(m->longest_runs + split, longest[split]);

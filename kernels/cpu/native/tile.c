@@ -10,6 +10,7 @@ INLINE const char *fetch_on(const char *from, int bytes) {
 INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
 #ifdef INTRINSIC
     if (arithmetic == BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
+    if (arithmetic == SHORT_PRODUCTS) return dot_shorts(sum, weights, activations);
 #endif
 #if ISA_BF16
     if (arithmetic == BFLOAT_PRODUCTS) return dot_bfloats(sum, weights, activations);
@@ -39,7 +40,8 @@ INLINE void add_two_words(int rows, Arithmetic arithmetic, bool widens, Totals s
              widens ? weights : weights + PANEL, activations + 1, FLOAT_STEP);
 }
 
-INLINE void float_tile(int rows, Arithmetic arithmetic, bool widens, Piece *piece, Totals totals) {
+/* For every arithmetic whose sums need no factor along the way. */
+INLINE void plain_tile(int rows, Arithmetic arithmetic, bool widens, Piece *piece, Totals totals) {
     const word *weights = piece->weights, *end = weights + piece->lines * PANEL;
     const word *activations = piece->activations;
     const char *ahead = piece->ahead;
@@ -129,11 +131,13 @@ INLINE void any_byte_tile(int rows, const Matrix *m, Piece *piece, Totals totals
 __attribute__((noinline)) void add_piece(const Matrix *m, int rows, Piece *piece, Totals totals) {
     if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
         WITH_CONSTANT_ROWS(any_byte_tile, rows, m, piece, totals)
+    } else if (LANES > 4 && m->arithmetic == SHORT_PRODUCTS) {
+        WITH_CONSTANT_ROWS(plain_tile, rows, SHORT_PRODUCTS, false, piece, totals)
     } else if (LANES == 16 && m->arithmetic == BFLOAT_PRODUCTS) {
-        WITH_CONSTANT_ROWS(float_tile, rows, BFLOAT_PRODUCTS, false, piece, totals)
+        WITH_CONSTANT_ROWS(plain_tile, rows, BFLOAT_PRODUCTS, false, piece, totals)
     } else if (piece->holds_bfloats) {
-        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, true, piece, totals)
+        WITH_CONSTANT_ROWS(plain_tile, rows, FLOAT_PRODUCTS, true, piece, totals)
     } else {
-        WITH_CONSTANT_ROWS(float_tile, rows, FLOAT_PRODUCTS, false, piece, totals)
+        WITH_CONSTANT_ROWS(plain_tile, rows, FLOAT_PRODUCTS, false, piece, totals)
     }
 }

@@ -29,10 +29,12 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
 
 /* Whether the weights' scales are left for the finished totals. */
 INLINE bool scales_last(const Matrix *m) {
-    return m->arithmetic == BYTE_PRODUCTS && m->groups == 1;
+    return m->arithmetic != FLOAT_PRODUCTS && m->groups == 1;
 }
 
-INLINE bool totals_are_integers(const Matrix *m) { return LANES == 8 && scales_last(m); }
+INLINE bool totals_are_integers(const Matrix *m) {
+    return m->arithmetic == SHORT_PRODUCTS || (LANES == 8 && scales_last(m));
+}
 
 /* The beats in which `rows` rows go through a piece. */
 INLINE int count_beats(const Matrix *m, const Piece *piece, int rows) {

@@ -89,16 +89,8 @@ INLINE void widen_multiplied(int inputs, const word *codes, word *room) {
     }
 }
 
-const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
-    int bits = bits_of(m->storage);
+void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
     const word *codes = codes_at(m, panel, first);
-    if (bits * inputs_per_word(m->arithmetic) == 32) return codes;
-    if (m->arithmetic == BYTE_PRODUCTS) {
-        if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
-        else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, room);
-        else widen_multiplied(end - first, codes, room);
-        return room;
-    }
     switch (m->storage) { /* each case gets code of its own */
     case BFLOAT16: widen_to_floats(BFLOAT16, m, panel, first, end, codes, room); break;
     case FLOAT16: widen_to_floats(FLOAT16, m, panel, first, end, codes, room); break;
@@ -107,5 +99,14 @@ const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, wor
     case INT4: widen_to_floats(INT4, m, panel, first, end, codes, room); break;
     default: widen_to_floats(ODD_INT4, m, panel, first, end, codes, room);
     }
+}
+
+const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
+    const word *codes = codes_at(m, panel, first);
+    if (bits_of(m->storage) * inputs_per_word(m->arithmetic) == 32) return codes;
+    if (m->arithmetic != BYTE_PRODUCTS) widen_panel(m, panel, first, end, room);
+    else if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
+    else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, room);
+    else widen_multiplied(end - first, codes, room);
     return room;
 }

@@ -112,7 +112,8 @@ def test_the_emulation_of_avx512_gives_the_real_instructions_bits(generator):
         pytest.skip("this processor lacks AVX-512 with bfloat16")
     matrix, x = (torch.randn(rows, 1100, generator=generator) for rows in (160, 50))
     real, emulated = cpu.CpuBackend(torch.bfloat16), emulated_backend(torch.bfloat16)
-    for weight in Weight.dense(matrix), quantize(matrix, "int8"), quantize(matrix, "int4"):
+    dense = Weight.dense(matrix), Weight.dense(matrix.half())
+    for weight in *dense, quantize(matrix, "int8"), quantize(matrix, "int4"):
         assert_same_bits(*(backend.linear(Projection(weight))(x) for backend in (emulated, real)))
 
 
@@ -131,3 +132,44 @@ def test_integer_sums_hold_when_inputs_line_up_with_weights(backend, generator, 
     x = torch.cat([signs.float(), -signs.float(), spiked])
     found, expected = backend.linear(Projection(weight))(x), x @ dequantize(weight).T
     assert ((found - expected).abs().amax(1) / expected.abs().amax(1)).max() < 0.03
+
+
+def multiply_halves(backend, matrix, x):
+    """Each row's error, as a share of its length. All but `portable` take float16 as int16."""
+    if backend.name != "cpu":
+        pytest.skip("only the C kernels add integers")
+    found = backend.linear(Projection(Weight.dense(matrix)))(x).double()
+    expected = x.double() @ matrix.double().T
+    return (found - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 3, 33, 1056, 32768, 32769])
+def test_int16_sums_hold_when_inputs_line_up_with_weights(backend, generator, inputs):
+    matrix = torch.randn(6, inputs, generator=generator).half()
+    matrix[0], matrix[1], matrix[2] = 1, -1, matrix[2].sign()
+    matrix[3, 0], matrix[4, :2] = 6e4, -6e4
+    for column in matrix.split(1):  # alone, or a larger one's result would hide its error
+        errors = multiply_halves(backend, column, torch.cat([column, -column]).float())
+        assert errors.max() < 0.005
+
+
+@pytest.mark.parametrize("inputs", [576, 14336])
+@pytest.mark.parametrize("outlier", [1, 30, 1e4])
+def test_int16_rounds_more_finely_than_bfloat16(backend, generator, inputs, outlier):
+    matrix = torch.randn(64, inputs, generator=generator).half()
+    x = torch.randn(16, inputs, generator=generator)
+    x[:, 5:9] *= outlier
+    exact = x.double() @ matrix.double().T
+    rounded = x.bfloat16().double() @ matrix.double().T
+    bfloat16_errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
+    assert multiply_halves(backend, matrix, x).mean() < bfloat16_errors.mean()
+
+
+@pytest.mark.parametrize("weight_size, input_size", [(1e-25, 1e25), (1e25, 1e-25), (1, 1e-30)])
+def test_any_size_of_weights_and_inputs_keeps_its_precision(
+    backend, generator, weight_size, input_size
+):
+    matrix = (weight_size * torch.randn(40, 200, generator=generator)).bfloat16()
+    matrix[7] = 0
+    x = input_size * torch.randn(5, 200, generator=generator)
+    assert multiply_halves(backend, matrix, x).max() < 0.003

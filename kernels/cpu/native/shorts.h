@@ -1,0 +1,16 @@
+/* Rounding to 16-bit integers, which AVX2 and VNNI multiply at up to twice the rate of floats.
+ *
+ * A row of activations has one step, and so has a column of weights: the finest that keeps its
+ * Euclidean length under 2^15.5. By Cauchy-Schwarz their dot product then fits in 32 bits, and it
+ * does not matter that it wraps around on the way. */
+#pragma once
+
+#include "matrix.h"
+
+#define MAX_SHORT_INPUTS (1 << 15) /* beyond which the steps are coarser than bfloat16's */
+
+/* Rounds a freshly packed panel (counted over all experts) in place, and sets its scales. */
+void shorten_panel(Matrix *matrix, ptrdiff_t panel);
+
+/* Rounds a row of moderate Euclidean `length` into its own first half. Returns the step. */
+float round_to_shorts(float *x, int count, float length);
