@@ -1,7 +1,7 @@
 """The time that a workload would take at the machine's peak rates, each distinct token once.
 
-It is the sum of three parts. Matrix products run at the int8 or the float peak, or wait for one
-read of the weights a step if that takes longer. Attention runs at the best 16-bit peak. Each
+It is the sum of three parts. Matrix products run at the int8 or the best 16-bit peak, or wait for
+one read of the weights a step if that takes longer. Attention runs at the 16-bit peak. Each
 generated token reads the 16-bit keys and values that it shares with no other request.
 """
 
@@ -59,12 +59,13 @@ def limit_seconds(work, config, peaks, quantized):
 
     tokens = work.prompt_tokens + work.decoded_tokens
     matmul_ops = 2 * (tokens * body_weights + work.head_rows * head_weights)
-    matmul_rate, weight_bytes = (peaks.int8_ops, 1) if quantized else (peaks.float_ops, 2)
+    half_ops = max(peaks.int16_ops, peaks.float_ops)
+    matmul_rate, weight_bytes = (peaks.int8_ops, 1) if quantized else (half_ops, 2)
     weight_traffic = work.steps * (body_weights + head_weights) * weight_bytes
     attention_ops = 4 * layers * query_width * work.attended_pairs
     key_value_traffic = 2 * 2 * layers * key_width * work.private_keys_read
     return {
         "matmul": max(matmul_ops / matmul_rate, weight_traffic / peaks.memory_bytes),
-        "attention": attention_ops / max(peaks.int16_ops, peaks.float_ops),
+        "attention": attention_ops / half_ops,
         "memory": key_value_traffic / peaks.memory_bytes,
     }
