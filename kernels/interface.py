@@ -44,7 +44,7 @@ class Projection:
     bias: Tensor | None = None
     norm: Norm | None = None
     gated: bool = False
-    full_precision: bool = False  # never round the inputs or outputs: for routers and rotations
+    full_precision: bool = False  # round no weight, input or output: for routers and rotations
     float32_output: bool = False  # never round the outputs: for logits and partial sums
 
 

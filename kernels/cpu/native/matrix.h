@@ -107,5 +107,5 @@ void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights);
  * multiply: in place if they are stored so, and otherwise widened into `room`. */
 const word *open_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *room);
 
-/* Likewise as floats, for codes that are narrower, whatever the arithmetic. */
+/* Likewise as floats, for narrower codes that `shorten_panel` has not turned into integers. */
 void widen_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *room);

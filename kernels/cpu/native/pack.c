@@ -35,7 +35,8 @@ static int choose_span(const Matrix *m, bool one_group) {
 bool reserve_matrix(Matrix *m) {
     m->arithmetic = possible_arithmetic(m);
     if (m->storage == MULTIPLIED_INT4 && m->arithmetic != BYTE_PRODUCTS) m->storage = INT4;
-    bool one_group = m->group_size >= m->inputs || m->storage == MULTIPLIED_INT4;
+    bool one_group =
+        m->storage < FP8 || m->storage == MULTIPLIED_INT4 || m->group_size >= m->inputs;
     m->span = choose_span(m, one_group);
     m->padded_inputs = ROUND_UP(m->inputs, m->span);
     if (one_group) m->group_size = m->padded_inputs;

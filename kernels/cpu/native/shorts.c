@@ -1,6 +1,7 @@
 #include "shorts.h"
 
-#define LONGEST 46000 /* 2^15.5, less what rounding can add to MAX_SHORT_INPUTS values */
+#define LONGEST 46000     /* 2^15.5, less what rounding can add to MAX_SHORT_INPUTS values */
+#define LEAST_PEAK 1e-30f /* so that a column of zeros has a step to divide by */
 
 typedef floats Bundle[BUNDLE][PANEL_VECTORS];
 
@@ -19,7 +20,7 @@ static void read_bundle(const Matrix *m, ptrdiff_t panel, int first, Bundle weig
 static void choose_column_steps(const Matrix *m, ptrdiff_t panel, floats steps[PANEL_VECTORS]) {
     Bundle weights;
     floats peaks[PANEL_VECTORS], squares[PANEL_VECTORS] = {0};
-    ACROSS_THE_PANEL peaks[v] = splat(1e-30f);
+    ACROSS_THE_PANEL peaks[v] = splat(LEAST_PEAK);
     for (int first = 0; first < m->padded_inputs; first += BUNDLE) {
         read_bundle(m, panel, first, weights);
         for (int k = 0; k < BUNDLE; k++)
@@ -33,9 +34,9 @@ static void choose_column_steps(const Matrix *m, ptrdiff_t panel, floats steps[P
         }
     }
     ACROSS_THE_PANEL {
-        floats lengths = {0};
-        for (int lane = 0; lane < LANES; lane++) lengths[lane] = sqrtf(squares[v][lane]);
-        steps[v] = peaks[v] * finest_steps(splat(1), lengths);
+        floats in_peaks = {0};
+        for (int lane = 0; lane < LANES; lane++) in_peaks[lane] = sqrtf(squares[v][lane]);
+        steps[v] = peaks[v] * finest_steps(splat(1), in_peaks);
     }
 }
 

@@ -29,7 +29,7 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
 
 /* Whether the weights' scales are left for the finished totals. */
 INLINE bool scales_last(const Matrix *m) {
-    return m->arithmetic != FLOAT_PRODUCTS && m->groups == 1;
+    return m->arithmetic == SHORT_PRODUCTS || (m->arithmetic == BYTE_PRODUCTS && m->groups == 1);
 }
 
 INLINE bool totals_are_integers(const Matrix *m) {

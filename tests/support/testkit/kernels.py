@@ -46,7 +46,7 @@ def tolerance(backend):
     """The error allowed, as a share of the largest value in its row."""
     if backend.dtype == torch.float32:
         return 1e-5
-    if backend.name == "cpu":  # rounds inputs to int8 or bfloat16
+    if backend.name == "cpu":  # rounds inputs to int8, int16 or bfloat16
         return 3e-2
     return 4 * torch.finfo(backend.dtype).eps
 
