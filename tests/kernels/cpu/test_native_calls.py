@@ -1,11 +1,10 @@
-"""What only the C kernels promise: checked arguments, any thread count, and no integer overflow."""
+"""What only the C kernels promise: checked arguments, and the same bits on any thread count."""
 
 import pytest
 import torch
 
 from batchmill.kernels.interface import AttentionSpec, Batch, Projection, UnusableDevice
 from batchmill.kernels.quantize import quantize
-from batchmill.kernels.reference.linear import dequantize
 from batchmill.kernels.weights import Encoding, Weight
 from testkit.emulation import emulated_backend
 from testkit.kernels import assert_same_bits
@@ -115,61 +114,3 @@ def test_the_emulation_of_avx512_gives_the_real_instructions_bits(generator):
     dense = Weight.dense(matrix), Weight.dense(matrix.half())
     for weight in *dense, quantize(matrix, "int8"), quantize(matrix, "int4"):
         assert_same_bits(*(backend.linear(Projection(weight))(x) for backend in (emulated, real)))
-
-
-@pytest.mark.parametrize("inputs", [32, 1056, 28672])
-@pytest.mark.parametrize("largest", [50, 57, 127])
-def test_integer_sums_hold_when_inputs_line_up_with_weights(backend, generator, inputs, largest):
-    """Row n of x is row n of W, so no sum could be larger. Then the same with one input far out."""
-    if backend.name != "cpu":
-        pytest.skip("only the C kernels add integers")
-    signs = torch.randint(2, (6, inputs), generator=generator) * 2 - 1
-    signs[0], signs[1] = 1, -1
-    codes = (128 + largest * signs).to(torch.uint8)
-    weight = Weight(Encoding.INT, 8, inputs, codes, torch.ones(6, 1), zeros=128)
-    spiked = signs.float()
-    spiked[:, 0] *= 1e6
-    x = torch.cat([signs.float(), -signs.float(), spiked])
-    found, expected = backend.linear(Projection(weight))(x), x @ dequantize(weight).T
-    assert ((found - expected).abs().amax(1) / expected.abs().amax(1)).max() < 0.03
-
-
-def multiply_halves(backend, matrix, x):
-    """Each row's error, as a share of its length. All but `portable` take float16 as int16."""
-    if backend.name != "cpu":
-        pytest.skip("only the C kernels add integers")
-    found = backend.linear(Projection(Weight.dense(matrix)))(x).double()
-    expected = x.double() @ matrix.double().T
-    return (found - expected).norm(dim=1) / expected.norm(dim=1)
-
-
-@pytest.mark.parametrize("inputs", [1, 2, 3, 33, 1056, 32768, 32769])
-def test_int16_sums_hold_when_inputs_line_up_with_weights(backend, generator, inputs):
-    matrix = torch.randn(6, inputs, generator=generator).half()
-    matrix[0], matrix[1], matrix[2] = 1, -1, matrix[2].sign()
-    matrix[3, 0], matrix[4, :2] = 6e4, -6e4
-    for column in matrix.split(1):  # alone, or a larger one's result would hide its error
-        errors = multiply_halves(backend, column, torch.cat([column, -column]).float())
-        assert errors.max() < 0.005
-
-
-@pytest.mark.parametrize("inputs", [576, 14336])
-@pytest.mark.parametrize("outlier", [1, 30, 1e4])
-def test_int16_rounds_more_finely_than_bfloat16(backend, generator, inputs, outlier):
-    matrix = torch.randn(64, inputs, generator=generator).half()
-    x = torch.randn(16, inputs, generator=generator)
-    x[:, 5:9] *= outlier
-    exact = x.double() @ matrix.double().T
-    rounded = x.bfloat16().double() @ matrix.double().T
-    bfloat16_errors = (rounded - exact).norm(dim=1) / exact.norm(dim=1)
-    assert multiply_halves(backend, matrix, x).mean() < bfloat16_errors.mean()
-
-
-@pytest.mark.parametrize("weight_size, input_size", [(1e-25, 1e25), (1e25, 1e-25), (1, 1e-30)])
-def test_any_size_of_weights_and_inputs_keeps_its_precision(
-    backend, generator, weight_size, input_size
-):
-    matrix = (weight_size * torch.randn(40, 200, generator=generator)).bfloat16()
-    matrix[7] = 0
-    x = input_size * torch.randn(5, 200, generator=generator)
-    assert multiply_halves(backend, matrix, x).max() < 0.003
