@@ -21,6 +21,7 @@ from batchmill.worker.bench.workloads import standard_workloads, time_workloads
 from batchmill.worker.engine.settings import Machine
 from batchmill.worker.engine.startup import start_engine
 from testkit.generations import bits, greedy, tokens, varied_generations
+from testkit.waiting import forbid_waiting
 
 FINISHING_SECONDS = 5
 
@@ -109,6 +110,11 @@ def invariance(part, model, quantize):
         equal[name] = among(engine, crowd) == among(engine, 0) == expected
         part.note(equal_bits=equal)
     assert all(equal.values()), equal
+
+    engine.scheduler.prefixes.clear()
+    forbid_waiting(engine, part.device)
+    among(engine, crowd)
+    part.note(launches_without_waiting=True)
 
 
 def ranks(part, model):

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from batchmill.kernels.interface import UnusableDevice
-from batchmill.worker.engine import graphs, memory
+from batchmill.worker.engine import graphs, head, memory
 from batchmill.worker.engine.settings import Machine
 from batchmill.worker.engine.share import group_for, keep_compiled_kernels
 from batchmill.worker.models.load import load_model
 from testkit.generations import bits, greedy, varied_generations
 from testkit.sabotage import before_attention
+from testkit.waiting import forbid_waiting
 
 GPU = torch.device("cuda", 0)
 GB = 1 << 30
@@ -40,6 +41,24 @@ def test_small_steps_are_padded_and_read_the_same_buffers(start):
     engine.generate([greedy([5 + index], 1 + index) for index in range(12)])
     assert {len(batch.positions) for batch in steps} == {8, 32}
     assert len({tuple(t.data_ptr() for t in vars(batch).values()) for batch in steps}) == 1
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_a_step_is_launched_without_waiting_for_the_device(start, with_graphs):
+    generations = varied_generations(output_tokens=6)
+    engine = start(graphs=with_graphs, overlap=True)
+    forbid_waiting(engine, torch.device("cpu"))
+    assert bits(engine.generate(generations)) == bits(start().generate(generations))
+
+
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.tolist, lambda logits: bool(logits.any()), lambda x: x[0, x[0] > 0]]
+)
+def test_a_wait_inside_a_step_would_be_noticed(start, monkeypatch, read):
+    monkeypatch.setattr(head, "edit_logits", lambda logits, choices: read(logits))
+    forbid_waiting(engine := start(), torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        engine.generate(varied_generations(output_tokens=6))
 
 
 def test_a_failed_capture_falls_back_with_a_warning(start, monkeypatch, caplog):
