@@ -30,11 +30,14 @@ INVARIANCE = [
     ("mixtral", "bf16"),
     ("mixtral", "int4"),
 ]
+WORKLOADS = {"distinct", "shared-prefix"}
+PASSING = {"passed", "cut short", "skipped"}
 TARGETS = {"times_transformers": 3.0, "share_of_roofline": 0.6}  # on one H100
 SPEED = (
     "{weights} {name}, {requests} x {shared_tokens}+{prompt_tokens} in and {output_tokens} out: "
     "{output_tokens_per_second:,.0f} tokens/s, {share_of_roofline:.0%} of the roofline"
 )
+RATIO = "; {times_transformers:.1f} times transformers, at {compared_at_output_tokens} out"
 
 
 class Check:
@@ -70,7 +73,7 @@ class Check:
 
         parts = self.report["parts"]
         self.report |= {
-            "passed": all(part["status"] in ("passed", "skipped") for part in parts.values()),
+            "passed": all(part["status"] in PASSING for part in parts.values()),
             "seconds": time.time() - began,
             "targets_on_an_h100": TARGETS,
             "speed": compare(parts),
@@ -104,13 +107,7 @@ class Check:
             with suppress(FileNotFoundError, ValueError):
                 for line in Path(folder, "findings.jsonl").read_text().splitlines():
                     result |= json.loads(line)
-        if "warnings" in result:
-            result["status"] = "failed"
-        elif "skipped" in result:
-            result["status"] = "skipped"
-        elif result["status"] == "timed out" and result.get("runs"):
-            result["status"] = "passed"  # a benchmark, on a scale too many
-        return self.record(name, result)
+        return self.record(name, result | {"status": verdict(result)})
 
     def execute(self, command, deadline, variables=None):
         began = time.time()
@@ -142,6 +139,18 @@ class Check:
     def save(self):
         self.options.report.parent.mkdir(parents=True, exist_ok=True)
         self.options.report.write_text(json.dumps(self.report, indent=2))
+
+
+def verdict(result):
+    """A benchmark may run out of time on a scale too many, once it has timed every workload."""
+    if "warnings" in result:
+        return "failed"
+    if "skipped" in result:
+        return "skipped"
+    timed = {run["name"] for run in result.get("runs", [])}
+    if result["status"] == "timed out" and timed == WORKLOADS:
+        return "cut short"
+    return result["status"]
 
 
 def only_device(device: str) -> dict[str, str]:
@@ -190,8 +199,7 @@ def compare(parts):
 
 def summarize(report):
     for row in report["speed"]:
-        ratio = row.get("times_transformers")
-        print(SPEED.format(**row), f"and {ratio:.1f} times transformers" if ratio else "")
+        print((SPEED + RATIO if "times_transformers" in row else SPEED).format(**row))
     if report["toy"]:
         print("This ran at toy size: it proves nothing about a GPU, and its figures mean nothing.")
 

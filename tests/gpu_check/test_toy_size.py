@@ -41,6 +41,8 @@ def test_every_part_runs_from_a_bare_checkout(tmp_path):
     assert ended.returncode == 0, [p for p in report["parts"].values() if p["status"] != "passed"]
     assert report["passed"] and report["toy"]
     assert len(report["parts"]["invariance mixtral int4"]["equal_bits"]) == 5
+    assert report["parts"]["invariance mixtral int4"]["launches_without_waiting"]
+    assert {row["name"] for row in report["speed"]} == SCRIPT["WORKLOADS"]
     assert [row["weights"] for row in report["speed"]] == ["bf16"] * 2 + ["int8"] * 2 + ["int4"] * 2
     assert all(row["times_transformers"] > 0 for row in report["speed"])
 
@@ -56,6 +58,40 @@ def test_it_goes_on_after_parts_that_fail_or_hang(tmp_path):
     report = json.loads(options.report.read_text())
     assert not report["passed"] and len(report["parts"]) == 8
     assert all("no torch here" in part["output"] for part in report["parts"].values())
+
+
+@pytest.mark.parametrize(
+    "status, timed, verdict",
+    [
+        ("timed out", [], "timed out"),
+        ("timed out", ["distinct"], "timed out"),
+        ("timed out", ["distinct", "shared-prefix", "distinct"], "cut short"),
+        ("failed", ["distinct", "shared-prefix"], "failed"),
+    ],
+)
+def test_a_benchmark_must_time_every_workload(status, timed, verdict):
+    result = {"status": status, "runs": [{"name": name} for name in timed]}
+    assert SCRIPT["verdict"](result) == verdict
+
+
+def test_a_ratio_names_the_size_that_it_was_measured_at(capsys):
+    job = {"name": "distinct", "requests": 4, "shared_tokens": 0, "share_of_roofline": 0.5}
+
+    def run(tokens, seconds):
+        sizes = {"prompt_tokens": tokens, "output_tokens": tokens}
+        return job | sizes | {"seconds": seconds, "output_tokens_per_second": 4 * tokens / seconds}
+
+    parts = {
+        "speed bf16": {"runs": [run(8, 1), run(16, 4)]},
+        "speed int8": {},
+        "speed int4": {},
+        "speed transformers": {"runs": [run(8, 3)]},
+    }
+    SCRIPT["summarize"]({"speed": SCRIPT["compare"](parts), "toy": False})
+    assert capsys.readouterr().out == (
+        "bf16 distinct, 4 x 0+16 in and 16 out: 16 tokens/s, 50% of the roofline; "
+        "3.0 times transformers, at 8 out\n"
+    )
 
 
 @pytest.mark.parametrize(
