@@ -153,6 +153,10 @@ def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):
     assert choices(ask_despite(server, follower.kill, INNOCENT)) == choices(split)
     assert has_ended(leader)
 
+    (bereft,) = leader_of(server).children()
+    assert choices(ask_despite(server, leader_of(server).kill, INNOCENT)) == choices(split)
+    eventually(lambda: has_ended(bereft))
+
     (follower,) = leader_of(server).children()
     follower.suspend()  # it cannot even notice that the first rank has gone
     server.close()
