@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 for name in [name for name in os.environ if name.startswith(("AWS_", "BATCHMILL_"))]:
     del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+# A shell's background job ignores Ctrl-C, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Triton reads this when it is first imported, which transformers may do before we do.
 if not any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg")):
