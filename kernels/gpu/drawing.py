@@ -29,7 +29,9 @@ def draw_kernel(
         values = tl.where(values < INFINITY, values, INFINITY)  # NaN too
         peaks = tl.maximum(peaks, tl.where(token < tokens, values, -INFINITY))
     peak = tl.max(peaks, 1, keep_dims=True)
-    sharpness = tl.maximum(LOG2_E / tl.load(temperature + row, mask=real, other=1.0), 1e-37)
+    heat = tl.load(temperature + row, mask=real, other=1.0)
+    # To Triton 3.8's interpreter, a constexpr over a tensor would be a constexpr.
+    sharpness = tl.maximum(LOG2_E.value / heat, 1e-37)
     source = (logits, real, width, tokens, peak, sharpness)
 
     floor = tl.minimum(tl.load(min_p + row, mask=real, other=0.0), 1.0)
