@@ -45,6 +45,15 @@ class Verdict(NamedTuple):
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
+    @property
+    def reason(self) -> str:
+        """Why the kernel failed, in one line. Empty if it passed."""
+        if self.passed:
+            return ""
+        if self.exception:
+            return self.exception.partition("\n")[0]
+        return f"error {self.error:.3g}, tolerance {self.tolerance}"
+
 
 class CheckedBackend:
     """A back end whose failing kernels are replaced by the reference's."""
@@ -125,7 +134,7 @@ class CheckedBackend:
                     "The %s kernel '%s' FAILED its check (%s). The slow reference replaces it.",
                     self.name,
                     kernel,
-                    verdict.exception or f"error {verdict.error:.3g}, tolerance {tolerance}",
+                    verdict.exception or verdict.reason,
                 )
         return self._backend if self.verdicts[kernel].passed else self._fallback
 
