@@ -50,6 +50,8 @@ class ShardState(Document):
     attempts: int = 0  # claims since the last checkpoint, but for those that were handed back
     hand_backs: int = 0  # likewise since the last checkpoint
     waiting_reason: str | None = None
+    # Why the holder is slow, under its name: an earlier release keeps this field when it claims.
+    warnings: dict[str, list[str]] = Field(default_factory=dict)
     narrowing: bool = False
     suspects: list[int] = Field(default_factory=list)  # while narrowing: the lines running
     strikes: int = 0  # the deaths of workers that ran just these
@@ -113,7 +115,7 @@ class Lease:
         state = state or ShardState()
         if state.done or not (force or state.is_free()):
             return None
-        state.holder, state.token = holder, new_token()
+        state.holder, state.token, state.warnings = holder, new_token(), {}
         state.until = time.time() + lease_length(seconds, latency)
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)

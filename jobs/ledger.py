@@ -55,6 +55,15 @@ class Survey:
         reasons = (it.waiting_reason for it in self.unfinished.values() if it)
         return next(filter(None, reasons), None)
 
+    def warnings(self) -> list[str]:
+        """Why the workers that hold shards now are slow, each after its model's name."""
+        return [
+            f"{self.job.models[self.job.shards[shard].model].name}: {warning}"
+            for shard, lease in self.unfinished.items()
+            if lease and lease.holder and lease.is_held()
+            for warning in lease.warnings.get(lease.holder, ())
+        ]
+
 
 class Ledger:
     def __init__(self, store: Store, job: Job) -> None:

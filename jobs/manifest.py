@@ -2,16 +2,17 @@
 
 import datetime
 import time
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.documents import Document
 from batchmill.jobs.job import MANIFEST, Job, JobState, job_key
 from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
-from batchmill.jobs.tally import Provenance, Tally
+from batchmill.jobs.tally import Provenance, Tally, distinct_warnings
 
 Status = Literal[
     "validating",
@@ -66,6 +67,7 @@ class Manifest(Document):
     id: str
     status: Status
     waiting_reason: str | None
+    warnings: list[str] = Field(default_factory=list)
     request_counts: RequestCounts
     error_counts: dict[str, int]
     finish_reasons: dict[str, int]
@@ -82,6 +84,15 @@ class Manifest(Document):
     date: datetime.date
     metadata: dict[str, str]
     origin: dict[str, str]
+
+    @model_validator(mode="after")
+    def _warn_of_fallbacks(self) -> Self:
+        """This runs on reading too, since an earlier release's manifest has no `warnings`."""
+        recorded = [
+            f"{it.model}: {why}" for it in self.provenance for why in it.explain_fallbacks()
+        ]
+        self.warnings = distinct_warnings(self.warnings + recorded)
+        return self
 
     @property
     def is_finished(self) -> bool:
@@ -103,7 +114,13 @@ def current_manifest(survey: Survey, state: JobState) -> Manifest:
     """The manifest of a job that has no final one yet, counting checkpointed lines."""
     if state.ending:
         return describe(survey.job, state, state.ending.tally, waiting_reason=state.damage)
-    return describe(survey.job, state, survey.tally, waiting_reason=survey.waiting_reason())
+    return describe(
+        survey.job,
+        state,
+        survey.tally,
+        waiting_reason=survey.waiting_reason(),
+        warnings=survey.warnings(),
+    )
 
 
 def describe(
@@ -112,6 +129,7 @@ def describe(
     tally: Tally,
     *,
     waiting_reason: str | None = None,
+    warnings: Sequence[str] = (),
     files: dict[str, FileFacts] | None = None,
 ) -> Manifest:
     status: Status = "finalizing" if state.ending else "in_progress"
@@ -123,6 +141,7 @@ def describe(
         id=job.id,
         status=status,
         waiting_reason=waiting_reason,
+        warnings=list(warnings),
         request_counts=RequestCounts(
             total=job.total, completed=tally.completed, failed=tally.failed
         ),

@@ -2,6 +2,8 @@
 
 import time
 
+from pydantic import Field
+
 from batchmill.jobs.documents import Document
 from batchmill.jobs.store import Store
 
@@ -21,6 +23,7 @@ class WorkerInfo(Document):
     lines: int  # recorded since it started
     completion_tokens: int
     may_load: tuple[str, ...] = ("*",)  # its BATCHMILL_MODELS
+    warnings: list[str] = Field(default_factory=list)  # why it is slow, or refuses to be
 
     @property
     def key(self) -> str:

@@ -1,8 +1,11 @@
 """Counts of records, which add up from a checkpoint to a whole job."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, Field
+
+_MAX_WARNINGS = 8  # each worker of a large fleet may word one fault in its own way
 
 
 class Provenance(BaseModel):
@@ -20,6 +23,13 @@ class Provenance(BaseModel):
     tensor_parallel: int
     versions: dict[str, str]
     lines: int = 0
+    warnings: list[str] = Field(default_factory=list)  # why it was slow; not in the fingerprint
+
+    def explain_fallbacks(self) -> list[str]:
+        """An earlier release records only the kernels' names, and drops `warnings`."""
+        if self.warnings or not self.fallbacks:
+            return self.warnings
+        return [f"It ran on the slow reference kernels for {', '.join(self.fallbacks)}."]
 
 
 class Tally(BaseModel):
@@ -77,7 +87,14 @@ class Tally(BaseModel):
     def _credit(self, origin: Provenance, lines: int) -> None:
         if origin.system_fingerprint not in self.provenance:
             self.provenance[origin.system_fingerprint] = origin.model_copy(update={"lines": 0})
-        self.provenance[origin.system_fingerprint].lines += lines
+        entry = self.provenance[origin.system_fingerprint]
+        entry.lines += lines
+        if origin.warnings != entry.warnings:  # an unexpected CPU has any other CPU's fingerprint
+            entry.warnings = distinct_warnings(entry.warnings + origin.warnings)
+
+
+def distinct_warnings(warnings: Iterable[str]) -> list[str]:
+    return sorted(set(warnings))[:_MAX_WARNINGS]
 
 
 def _bump(counts: dict[str, int], name: str, amount: int) -> None:

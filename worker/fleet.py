@@ -26,9 +26,10 @@ from batchmill.jobs.ledger import Survey
 from batchmill.jobs.options import check_name
 from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.tick import Tick, conclude
-from batchmill.worker.devices import device_problem
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.devices import check_machine
+from batchmill.worker.engine.settings import FallbackRefused, Machine
 from batchmill.worker.local import engine_server
+from batchmill.worker.models.errors import UnusableMachine
 from batchmill.worker.runner.runner import Runner
 from batchmill.worker.runner.shift import Shift
 from batchmill.worker.serving import ModelServer
@@ -202,6 +203,7 @@ class Worker:
             until=time.time() + 3 * self._period,
             model=loaded[0].name if loaded else None,
             device=loaded[1].device if loaded else None,
+            warnings=self.runner.loader.warnings,
             jobs=sorted({holding.job.id for holding in holdings}),
             shards=len(holdings),
             lines=tally.lines,
@@ -218,10 +220,10 @@ def main(make_server: Callable[[Machine], ModelServer] = engine_server) -> NoRet
     server = make_server(machine)
     status = 0
     try:
-        if problem := device_problem(machine):
-            raise BatchmillError(problem)
+        with suppress(FallbackRefused):  # it stays, so that jobs show the reason
+            check_machine(machine)
         _start(server, order).work(order["exit_when_idle"])
-    except BatchmillError as error:
+    except (BatchmillError, UnusableMachine) as error:
         print(error, file=sys.stderr)
         status = 2 if isinstance(error, UsageError) else 1
     except Exception:

@@ -9,6 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from batchmill.jobs import logs
+from batchmill.worker.devices import refuse_early
 from batchmill.worker.engine.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, Machine
@@ -61,6 +62,7 @@ class EngineServer:
         from batchmill.worker.frontend import Frontend
         from batchmill.worker.models.config import read_config
 
+        refuse_early(self._machine)
         folder = sources.fetch(model.name, model.revision, give_up=give_up)
         frontend = Frontend(folder, read_config(folder))
         if not self._unused:

@@ -78,6 +78,13 @@ KvCacheMb = Annotated[int | None, _option("MB", "The size of the KV cache.", min
 MaxBatchTokens = Annotated[int | None, _option("N", "The tokens of one step.", min=1)]
 Graphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
 Overlap = Annotated[bool | None, _switch("overlap", "Launch each step before the last is read.")]
+NoFallback = Annotated[
+    bool,
+    typer.Option(
+        "--no-fallback",
+        help="Refuse work rather than run it on reference kernels or a CPU that was not asked for.",
+    ),
+]
 
 Store = Annotated[
     str | None, _option("ADDRESS", "A folder or s3://bucket/prefix. Or BATCHMILL_STORE.")
@@ -114,6 +121,7 @@ def machine(
     max_batch_tokens: MaxBatchTokens = None,
     graphs: Graphs = None,
     overlap: Overlap = None,
+    no_fallback: NoFallback = False,
 ) -> MachineOptions:
     """The machine options, as a worker's process takes them."""
     switches = {"graphs": graphs, "overlap": overlap}
@@ -127,6 +135,7 @@ def machine(
         "tensor_parallel": tensor_parallel,
         "kv_cache_mb": kv_cache_mb,
         "max_batch_tokens": max_batch_tokens,
+        "no_fallback": no_fallback,
         **_engine_settings(),
         **{name: is_on for name, is_on in switches.items() if is_on is not None},
     }

@@ -28,11 +28,26 @@ def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoRet
     period = PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_SECONDS / 2
     try:
         with progress() as show:
-            manifest = wait_for_end(client.store, client.queues, job, timeout, show, period)
+            report = _with_warnings(show)
+            manifest = wait_for_end(client.store, client.queues, job, timeout, report, period)
     except TimeoutError as error:
         raise BatchmillError(str(error)) from None
     whereabouts = f"Fetch the files with: batchmill results {job_id} --out DIR"
     conclude(manifest, whereabouts, lambda: client.open(job_id, "errors.jsonl"))
+
+
+def _with_warnings(show: Callable[[Manifest], None]) -> Callable[[Manifest], None]:
+    """Whoever waits for a fleet does not see its logs, so each warning is printed once."""
+    printed: set[str] = set()
+
+    def report(manifest: Manifest) -> None:
+        for warning in manifest.warnings:
+            if warning not in printed:
+                printed.add(warning)
+                print(plain(f"Warning: {warning}"), file=sys.stderr)
+        show(manifest)
+
+    return report
 
 
 def conclude(manifest: Manifest, whereabouts: str, open_errors: Callable[[], BinaryIO]) -> NoReturn:
@@ -70,11 +85,7 @@ def summary(manifest: Manifest) -> str:
             f"Warning: {manifest.truncated_json:,} JSON answers were cut short by max_tokens and "
             "will not parse; raise max_tokens."
         )
-    lines += [
-        f"Warning: {it.model} ran on the slow reference kernels for {', '.join(it.fallbacks)}."
-        for it in manifest.provenance
-        if it.fallbacks
-    ]
+    lines += [f"Warning: {warning}" for warning in manifest.warnings]
     if waiting := _waiting(manifest):
         lines.append(waiting)
     return "\n".join(map(plain, lines))
@@ -85,7 +96,8 @@ def listing(jobs: Sequence[Manifest], rejected: Sequence["Rejection"]) -> str:
     for job in jobs:
         counts = job.request_counts
         numbers = f"{counts.completed:,}", f"{counts.failed:,}", f"{counts.total:,}"
-        detail = job.waiting_reason or ", ".join(job.models)
+        warning = job.warnings[0] if job.warnings and not job.is_finished else None
+        detail = job.waiting_reason or warning or ", ".join(job.models)
         rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, job.queue, detail))
     for it in rejected:
         rows.append(

@@ -43,6 +43,9 @@ def test_a_replaced_kernel_is_on_stderr_and_in_the_manifest(tmp_path):
     (entry,) = json.loads((tmp_path / "out/manifest.json").read_text())["provenance"]
     assert len(entry["fallbacks"]) == 4
     assert all(f"'{kernel}' FAILED" in ended.stderr for kernel in entry["fallbacks"])
+    (warning,) = entry["warnings"]
+    assert all(f"'{kernel}' (" in warning for kernel in entry["fallbacks"])
+    assert f"Warning: {folder}: {warning}" in ended.stderr
 
 
 def test_flags_and_variables_reach_the_machine(monkeypatch):

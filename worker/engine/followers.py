@@ -19,6 +19,7 @@ from batchmill.worker.engine.group import Group, open_store
 from batchmill.worker.engine.layout import Layout
 from batchmill.worker.engine.lockstep import StepAbandoned
 from batchmill.worker.engine.messages import Follow, Load, Loaded
+from batchmill.worker.engine.settings import FallbackRefused
 from batchmill.worker.supervision.child import EngineProcess, Exited
 
 log = logging.getLogger(__name__)
@@ -33,20 +34,22 @@ class Followers:
         for index, process in self._processes.items():
             process.send(Follow(load, index, self._store.port))
 
-    def join(self) -> list[str]:
-        """Wait until all have loaded. Returns the kernels that any of them has replaced."""
-        fallbacks = []
+    def join(self) -> list[Loaded]:
+        """Wait until all have loaded, and return what each has replaced."""
+        reports = []
         for index, process in self._processes.items():
             match process.receive(timeout=None):
-                case Loaded(replaced):
-                    fallbacks += replaced
+                case Loaded() as loaded:
+                    reports.append(loaded)
                 case Exited() as exited:
                     raise exited.while_loading()
+                case FallbackRefused() as refusal:
+                    raise FallbackRefused(f"Rank {index}: {refusal}")
                 case Exception() as error:
                     raise error
             Thread(target=_end_with, args=[index, process], daemon=True).start()
         self._group.join(self._store)
-        return fallbacks
+        return reports
 
     def forward(self, own: ForwardPass, tokens: Tensor, layout: Layout) -> Tensor:
         for process in self._processes.values():

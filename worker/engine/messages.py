@@ -26,6 +26,7 @@ class Follow(NamedTuple):
 
 class Loaded(NamedTuple):
     fallbacks: list[str]
+    warnings: list[str]
 
 
 class Add(NamedTuple):

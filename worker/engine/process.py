@@ -60,7 +60,7 @@ def follow(order: Follow, link: Link, backend_factory: BackendFactory) -> None:
     with _reporting_refusals(link):
         group = group_for(order.load.machine, order.rank)
         share = Share(order.load, group, backend_factory)
-        link.send(Loaded(share.backend.fallbacks))
+        link.send(Loaded(share.backend.fallbacks, share.warnings))
         group.join(reach_store(order.port))
         try:
             forward = share.make_forward_pass()

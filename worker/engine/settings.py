@@ -1,6 +1,8 @@
-"""What an engine is started with, and what it says of itself once it is ready."""
+"""What an engine is started with, and what it answers: its environment, or a refusal."""
 
 from dataclasses import dataclass, field
+
+from batchmill.worker.models.errors import UnusableMachine
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +18,11 @@ class Machine:
     graphs: bool | None = None  # replay small steps as CUDA graphs; by default, on a GPU
     overlap: bool | None = None  # launch each step before the last is read; likewise
     hang_seconds: float = 120.0  # an engine that finishes no step for this long is restarted
+    no_fallback: bool = False  # refuse a model rather than run it on something slower
+
+
+class FallbackRefused(UnusableMachine):
+    """The model would run on a CPU or on reference kernels, and --no-fallback forbids that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,3 +37,5 @@ class Environment:
     fallbacks: list[str] = field(default_factory=list)
     tensor_parallel: int = 1
     versions: dict[str, str] = field(default_factory=dict)
+    # These sentences explain the fallbacks. They change no bits, so no fingerprint includes them.
+    warnings: list[str] = field(default_factory=list, compare=False)

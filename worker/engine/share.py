@@ -11,7 +11,13 @@ import torch
 from batchmill.kernels import host
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.interface import Backend, UnusableDevice
-from batchmill.kernels.select import choose_device
+from batchmill.kernels.select import choose_device, device_fallback
+from batchmill.worker.engine.fallbacks import (
+    StrictBackend,
+    kernel_fallbacks,
+    machine_fallbacks,
+    refuse,
+)
 from batchmill.worker.engine.forward import ForwardPass
 from batchmill.worker.engine.graphs import Graphs
 from batchmill.worker.engine.group import Group
@@ -34,7 +40,13 @@ log = logging.getLogger(__name__)
 class Share:
     """All of the model, unless it is split."""
 
-    def __init__(self, load: Load, group: Group, backend_factory: BackendFactory) -> None:
+    def __init__(
+        self,
+        load: Load,
+        group: Group,
+        backend_factory: BackendFactory,
+        before_loading: Callable[[Backend], object] | None = None,
+    ) -> None:
         folder, machine, quantize, dtype = load
         device = group.device
         self._machine = machine
@@ -42,13 +54,26 @@ class Share:
         self.token_budget = machine.max_batch_tokens or _TOKEN_BUDGET[device.type]
         self.max_sequences = min(self.token_budget, _MAX_SEQUENCES[device.type])
         self.dtype = dtype or _default_dtype(read_config(folder), quantize, machine, device)
+        self._machine_fallbacks = machine_fallbacks(machine, device)
+        if machine.no_fallback:
+            refuse(self._machine_fallbacks)
+        elif unexpected_cpu := device_fallback(machine.device, machine.backend):
+            log.warning("%s", unexpected_cpu.warning)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             keep_compiled_kernels()
-        self.backend = CheckedBackend(
+        checked = StrictBackend if machine.no_fallback else CheckedBackend
+        self.backend = checked(
             backend_factory(machine.backend, device, getattr(torch, self.dtype), _threads(machine))
         )
+        if before_loading:
+            before_loading(self.backend)
         self.model = load_model(folder, self.backend, quantize, group.rank)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why this rank is slower than the options ask for."""
+        return [it.warning for it in self._machine_fallbacks + kernel_fallbacks(self.backend)]
 
     @torch.inference_mode()
     def make_forward_pass(self) -> ForwardPass:

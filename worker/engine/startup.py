@@ -6,14 +6,14 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from batchmill.kernels.interface import BLOCK_TOKENS, Backend
+from batchmill.kernels.interface import BLOCK_TOKENS, Backend, Sampler
 from batchmill.kernels.select import device_name, make_backend
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.followers import Followers
 from batchmill.worker.engine.head import Head
 from batchmill.worker.engine.memory import MB
-from batchmill.worker.engine.messages import Load
+from batchmill.worker.engine.messages import Load, Loaded
 from batchmill.worker.engine.scheduler import Scheduler
 from batchmill.worker.engine.settings import Environment, Machine
 from batchmill.worker.engine.share import BackendFactory, Share, group_for
@@ -41,11 +41,15 @@ def start_engine(
     group = group_for(machine, 0)
     device = group.device
 
+    def make_sampler(backend: Backend) -> Sampler:
+        return backend.sampler(min(tokenizer.size, config.vocab_size))
+
     followers = Followers(group, load, follower_command) if group.rank.count > 1 else None
-    share = Share(load, group, backend_factory)
+    # With --no-fallback, a wrong sampler is refused before the weights load.
+    share = Share(load, group, backend_factory, make_sampler if machine.no_fallback else None)
     model, backend = share.model, share.backend
-    sampler = backend.sampler(min(tokenizer.size, config.vocab_size))
-    fallbacks = backend.fallbacks + (followers.join() if followers else [])
+    sampler = make_sampler(backend)
+    ranks = [Loaded(backend.fallbacks, share.warnings), *(followers.join() if followers else [])]
     forward = share.make_forward_pass()
     megabytes = forward.blocks * model.block_bytes / MB
     log.info("The KV cache holds %d tokens in %.0f MB.", forward.blocks * BLOCK_TOKENS, megabytes)
@@ -63,9 +67,10 @@ def start_engine(
         device_name(device),
         backend.isa,
         backend.name,
-        list(dict.fromkeys(fallbacks)),
+        list(dict.fromkeys(kernel for rank in ranks for kernel in rank.fallbacks)),
         machine.tensor_parallel,
         _versions(backend),
+        list(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
     )
 
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from batchmill.worker import sources
+from batchmill.worker.devices import refuse_early
 from batchmill.worker.engine.messages import Load
 from batchmill.worker.engine.request import Completion, Generation, RequestFailed
 from batchmill.worker.harness.arguments import ModelArguments
@@ -17,6 +18,7 @@ class Session:
         machine = arguments.machine()
         self._supervisor = Supervisor(machine.hang_seconds)
         weakref.finalize(self, self._supervisor.close)
+        refuse_early(machine)
         name = arguments.pretrained
         if arguments.revision not in (None, "main"):
             name += f"@{arguments.revision}"

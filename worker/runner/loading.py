@@ -10,7 +10,7 @@ from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError
 from batchmill.jobs.records import Problem, encodable
 from batchmill.jobs.tally import Provenance
-from batchmill.worker.engine.settings import Environment
+from batchmill.worker.engine.settings import Environment, FallbackRefused
 from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.runner.holding import Holding
 from batchmill.worker.runner.narrowing import KILLER_MODEL, dies_in_loading
@@ -22,6 +22,7 @@ class Loader:
     def __init__(self, shift: Shift, server: ModelServer) -> None:
         self.loaded: tuple[PinnedModel, Environment] | None = None
         self.load_seconds = 0.0  # of the latest load
+        self.warnings: list[str] = []  # the latest load's fallbacks, or why it refused one
         self._shift = shift
         self._server = server
 
@@ -57,10 +58,7 @@ class Loader:
         if self.loaded is None or self.loaded[0] != pinned:
             if not may_switch:
                 return None
-            self.loaded = None
-            environment = self._server.load(
-                pinned, lambda: self._shift.stopping or not holding.is_open
-            )
+            environment = self._load(holding, pinned)
             self.loaded = pinned, environment
             self.load_seconds = time.monotonic() - started_at
             holding.charge_loading(self.load_seconds)
@@ -69,11 +67,34 @@ class Loader:
                 "model": model.name,
                 "revision": revision,
                 "seconds": round(self.load_seconds, 3),
+                "device": environment.device,
+                "backend": environment.backend,
+                "fallbacks": environment.fallbacks,
             }
             logs.info("model_loaded", "A model is ready.", **holding.ids, **facts)
         if holding.history.waiting_reason:
             holding.save(waiting_reason=None)
-        return _provenance(model.name, revision, self.loaded[1])
+        if self.warnings:  # a slow engine may take long over its first checkpoint
+            holding.save(warnings={self._shift.name: self.warnings})
+        return _provenance(model.name, revision, self.loaded[1], self.warnings)
+
+    def _load(self, holding: Holding, pinned: PinnedModel) -> Environment:
+        self.loaded = None
+        try:
+            environment = self._server.load(
+                pinned, lambda: self._shift.stopping or not holding.is_open
+            )
+        except FallbackRefused as refusal:
+            self._warn(holding, "fallback_refused", [str(refusal)])
+            raise
+        self._warn(holding, "fallback", environment.warnings)
+        return environment
+
+    def _warn(self, holding: Holding, event: str, warnings: list[str]) -> None:
+        self.warnings = [encodable(warning) for warning in warnings]
+        if not self._shift.alone:  # `run` prints them itself
+            for warning in self.warnings:
+                logs.warning(event, warning, **holding.ids, model=holding.model.name)
 
     def _refusal(self, holding: Holding) -> Exception:
         """No living worker may load the model. One that may could be starting, or come back."""
@@ -114,7 +135,10 @@ def halt(holding: Holding, problem: Problem) -> None:
     logs.info("model_halted", "A model will run no more lines.", **holding.ids, **facts)
 
 
-def _provenance(name: str, revision: str, environment: Environment) -> Provenance:
+def _provenance(
+    name: str, revision: str, environment: Environment, warnings: list[str]
+) -> Provenance:
     facts = {"model": name, "revision": revision, **asdict(environment)}
+    del facts["warnings"]
     digest = hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).hexdigest()
-    return Provenance(system_fingerprint=f"fp_{digest[:12]}", **facts)
+    return Provenance(system_fingerprint=f"fp_{digest[:12]}", warnings=warnings, **facts)

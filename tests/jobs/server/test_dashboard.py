@@ -154,6 +154,20 @@ def test_a_models_name_is_shown_whole_and_cannot_turn_the_text_after_it(server):
     assert "org/m@main-2" in server.http.get("/workers").text
 
 
+def test_a_slow_worker_shows_on_the_pages_of_jobs_and_of_workers(server):
+    warning, escaped = "The <b> kernel failed.", "The &lt;b&gt; kernel failed."
+    job = server.client.submit(prompts(2))
+    lease = claim(server.client, job)
+    lease.state.warnings = {lease.state.holder: [warning]}
+    lease.write()
+    numbers = dict.fromkeys(["started_at", "seen_at", "shards", "lines", "completion_tokens"], 0)
+    facts = {"name": "w", "queue": "q", "until": time.time() + 600, "device": None, "jobs": []}
+    worker = WorkerInfo(model=None, warnings=[warning], **facts, **numbers)
+    server.client.store.put(worker.key, worker.encode())
+    for path in ("/", f"/jobs/{job}", "/workers"):
+        assert escaped in server.http.get(path).text
+
+
 @pytest.mark.parametrize(
     ("verdict", "badge"), [("regressed", "regressed"), ("inconclusive", "failed")]
 )

@@ -3,8 +3,9 @@
     python -P echo.py ARGS…      `batchmill ARGS…`, whose workers and runners use EchoServer
 
 An answer is a hash of the request, its seed, the date and the model's revision. A model's name
-may start with a behaviour: `missing`, `broken`, `nan`, `deadly`. So may a prompt: `!fail CODE`,
-`!kill`, `!bug`, `!garbled`, `!long`, `!gate NAME` (answered once ECHO_HUB has the file NAME).
+may start with a behaviour: `missing`, `broken`, `nan`, `deadly`, `slow` (it only warns). So may a
+prompt: `!fail CODE`, `!kill`, `!bug`, `!garbled`, `!long`, `!gate NAME` (answered once ECHO_HUB
+has the file NAME).
 
 ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
 ECHO_RATE     answers a second (default: no limit)
@@ -19,6 +20,7 @@ import time
 from pathlib import Path
 
 COMMAND = (sys.executable, "-P", __file__)
+WARNING = "The test engine was asked to warn."
 
 
 class EchoServer:
@@ -50,7 +52,8 @@ class EchoServer:
         if model.name.startswith("deadly"):
             os.kill(os.getpid(), signal.SIGKILL)
         self._model = model
-        return Environment(model.dtype or "float32", model.quantize, "cpu", None, "echo")
+        dtype, warnings = model.dtype or "float32", [WARNING] * model.name.startswith("slow")
+        return Environment(dtype, model.quantize, "cpu", None, "echo", warnings=warnings)
 
     def room(self):
         return max(self._room - len(self._waiting), 0)
