@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
+from batchmill.worker.models.errors import ModelError, ModelUnavailable, UnusableMachine
 
 T = TypeVar("T")
 
 TEMPLATE_FOLDER = "additional_chat_templates/"
+_SPARE_BYTES = 1 << 30  # a smaller file need only leave its own size
 
 # Everything but the weights that an answer may depend on. A model has only some of them.
 SMALL_FILES = (
@@ -57,11 +58,26 @@ def changed_since_pinned(name: str) -> ModelError:
 
 
 def check_room(folder: Path, name: str, size: int) -> None:
+    """A download must leave room for compiled kernels, logs and whatever else uses the disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    if (free := shutil.disk_usage(folder).free) < size:
+    disk, spare = shutil.disk_usage(folder), min(size, _SPARE_BYTES)
+    if percent := _min_free_percent():
+        spare = max(spare, disk.total * percent // 100)
+    if disk.free < size + spare:
         raise ModelUnavailable(
-            f"{name} needs {size >> 20} MB, and {folder} has only {free >> 20} MB free."
+            f"{name} needs {size >> 20} MB and must leave {spare >> 20} MB, but {folder} has only "
+            f"{disk.free >> 20} MB free."
         )
+
+
+def _min_free_percent() -> int:
+    """This is read here because the engine imports this file, and may not import the settings."""
+    text = os.environ.get("BATCHMILL_MIN_FREE_PERCENT") or "0"
+    if not text.isdecimal() or int(text) > 99:
+        raise UnusableMachine(
+            f"BATCHMILL_MIN_FREE_PERCENT must be a whole number from 0 to 99, not {text!r}."
+        )
+    return int(text)
 
 
 def write_whole(path: Path, text: str) -> None:
