@@ -14,21 +14,25 @@ RUN useradd --create-home --uid 10001 batchmill \
  && install -d -o batchmill /home/batchmill/.cache
 WORKDIR /home/batchmill
 ENTRYPOINT ["batchmill"]
-CMD ["worker"]
 
-# PyPI's torch brings the CUDA libraries, and the host its driver. Triton compiles with gcc.
+# PyPI's torch brings the CUDA libraries, and the host its driver: version 580 or later, for CUDA 13.
+# Triton compiles with gcc.
 FROM base AS cuda
 ARG TORCH
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN apt-get update \
  && apt-get install -y --no-install-recommends gcc libc6-dev \
  && rm -rf /var/lib/apt/lists/*
 RUN pip install torch==${TORCH}
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 USER 10001
+CMD ["worker", "--device", "cuda", "--no-fallback"]
 
 FROM base AS cpu
 ARG TORCH
 RUN pip install torch==${TORCH} --index-url https://download.pytorch.org/whl/cpu
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 USER 10001
+CMD ["worker", "--device", "cpu"]

@@ -77,16 +77,19 @@ services:
 
   worker:
     <<: *batchmill
-    command: [worker, --metrics-port, "9400", --metrics-host, 0.0.0.0]
+    command: [worker, --device, cpu, --metrics-port, "9400", --metrics-host, 0.0.0.0]
     volumes: ["models:/home/batchmill/.cache"]
     stop_grace_period: 15s
 
   # docker compose -f infra/compose.yaml --profile gpu up --scale worker=0
+  # The host needs NVIDIA's container toolkit, and its driver in version 580 or later.
   gpu-worker:
     <<: *batchmill
     profiles: [gpu]
     build: {context: .., dockerfile: infra/Dockerfile, target: cuda}
-    command: [worker, --metrics-port, "9400", --metrics-host, 0.0.0.0]
+    command:
+      [worker, --device, cuda, --no-fallback, --metrics-port, "9400", --metrics-host, 0.0.0.0]
+    shm_size: 2gb # Docker's 64 MB is too little for NCCL, which --tensor-parallel uses
     volumes: ["models:/home/batchmill/.cache"]
     stop_grace_period: 15s
     deploy:

@@ -46,6 +46,12 @@ spec:
   ingress:
     - from:
         - podSelector: {}
+        # KEDA must read the queues, or no worker starts. Add its namespace if it is another.
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: keda}
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: [keda, openshift-keda]}
+        - namespaceSelector: # AKS installs it among the system's pods
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+          podSelector:
+            matchLabels: {app: keda-operator}
       ports: [{port: 6379}]

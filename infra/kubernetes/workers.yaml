@@ -1,5 +1,6 @@
 # One fleet, for the queue "default". For other hardware, copy this with another queue's name.
 # A ScaledJob never scales a busy pod down: each worker leaves by itself when it is idle.
+# The nodes need NVIDIA's driver in version 580 or later.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledJob
 metadata:
@@ -51,6 +52,8 @@ spec:
             args:
               - worker
               - --queue=default
+              - --device=cuda
+              - --no-fallback
               - --exit-when-idle=60
               - --metrics-host=0.0.0.0
               - --metrics-port=9400
@@ -58,7 +61,20 @@ spec:
             envFrom:
               - configMapRef: {name: batchmill-settings}
               - secretRef: {name: batchmill-keys, optional: true}
+            env:
+              # The kubelet evicts pods when less than 15% of the node's disk is free.
+              - {name: BATCHMILL_MIN_FREE_PERCENT, value: "17"}
+            volumeMounts:
+              - {name: cache, mountPath: /home/batchmill/.cache}
+              - {name: shm, mountPath: /dev/shm}
             resources:
-              requests: {cpu: "4", memory: 16Gi}
+              # Make ephemeral-storage as large as all the models that one worker may load.
+              requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}
               limits: {memory: 32Gi, nvidia.com/gpu: 1}
             securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+        volumes:
+          # Models and compiled kernels. To keep them between pods, use a ReadWriteMany claim that
+          # user 10001 may write, and remove ephemeral-storage and BATCHMILL_MIN_FREE_PERCENT.
+          - {name: cache, emptyDir: {}}
+          # A container's usual 64 MB is too little for NCCL, which --tensor-parallel uses.
+          - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

@@ -23,6 +23,7 @@ from testkit.needs import ROOT
 from testkit.services import eventually, free_port, program
 
 INFRA = ROOT / "infra"
+CACHE = "/home/batchmill/.cache"
 # The permission that AWS asks for each operation.
 PERMISSIONS = {
     "get_object": "s3:GetObject",
@@ -43,11 +44,23 @@ def output_of(*command):
 
 
 def assert_understood(arguments, environment=()):
-    """The CLI takes these arguments, and Batchmill has these settings."""
+    """The CLI takes these arguments, and Batchmill has these settings. Returns the options."""
     name, *rest = arguments
-    typer.main.get_command(app).commands[name].make_context(name, rest)
-    known = {f"BATCHMILL_{field.upper()}" for field in [*Settings.model_fields, "aliases"]}
+    context = typer.main.get_command(app).commands[name].make_context(name, rest)
+    fields = [*Settings.model_fields, "aliases", "min_free_percent"]
+    known = {f"BATCHMILL_{field.upper()}" for field in fields}
     assert {variable for variable in environment if variable.startswith("BATCHMILL_")} <= known
+    return context.params
+
+
+def assert_insists_on_a_gpu(arguments, environment=()):
+    options = assert_understood(arguments, environment)
+    assert (arguments[0], options["device"], options["no_fallback"]) == ("worker", "cuda", True)
+
+
+def image_stages():
+    stages = re.split(r"^FROM .* AS ", (INFRA / "Dockerfile").read_text(), flags=re.MULTILINE)
+    return {stage.split()[0]: stage for stage in stages}
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +69,13 @@ def objects():
     return {(it["kind"], it["metadata"]["name"]): it for it in documents}
 
 
-def test_the_compose_file_is_valid_and_its_commands_exist():
+@pytest.fixture(scope="module")
+def services():
     compose = program("docker-compose"), "-f", INFRA / "compose.yaml", "--profile", "gpu"
-    services = json.loads(output_of(*compose, "config", "--format", "json"))["services"]
+    return json.loads(output_of(*compose, "config", "--format", "json"))["services"]
+
+
+def test_the_compose_file_is_valid_and_its_commands_exist(services):
     stages = re.findall(r"^FROM .* AS (\w+)$", (INFRA / "Dockerfile").read_text(), re.MULTILINE)
 
     for name in ("worker", "gpu-worker", "tick", "server"):
@@ -69,9 +86,45 @@ def test_the_compose_file_is_valid_and_its_commands_exist():
 
 
 def test_both_images_run_as_a_user_other_than_root():
-    stages = re.split(r"^FROM .* AS ", (INFRA / "Dockerfile").read_text(), flags=re.MULTILINE)
-    users = {stage.split()[0]: re.findall(r"^USER (\S+)", stage, re.MULTILINE) for stage in stages}
-    assert users["cpu"] == users["cuda"] == ["10001"]
+    for target in ("cpu", "cuda"):
+        assert re.findall(r"^USER (\S+)", image_stages()[target], re.MULTILINE) == ["10001"]
+
+
+def test_the_gpu_image_finds_gkes_driver_and_each_image_names_its_device():
+    stages = image_stages()
+    cpu, cuda = (json.loads(re.search(r"\nCMD (.*)", stages[it])[1]) for it in ("cpu", "cuda"))
+    assert_insists_on_a_gpu(cuda)
+    assert assert_understood(cpu)["device"] == "cpu"
+    assert "\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n" in stages["cuda"]
+
+
+def test_composes_gpu_worker_insists_on_its_gpu_and_has_room(services):
+    worker = services["gpu-worker"]
+    assert_insists_on_a_gpu(worker["command"])
+    assert int(worker["shm_size"]) >= 1 << 30
+    assert [volume["target"] for volume in worker["volumes"]] == [CACHE]
+    assert f"HF_HOME={CACHE}/" in image_stages()["base"]
+    assert assert_understood(services["worker"]["command"])["device"] == "cpu"
+
+
+def test_a_worker_pod_insists_on_its_gpu_and_has_room(objects):
+    pod = objects["ScaledJob", "workers-default"]["spec"]["jobTargetRef"]["template"]["spec"]
+    (container,) = pod["containers"]
+    variables = {it["name"]: it["value"] for it in container["env"]}
+    assert_insists_on_a_gpu(container["args"], variables)
+    volumes = {volume["name"]: volume["emptyDir"] for volume in pod["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+    assert mounts == {CACHE: {}, "/dev/shm": {"medium": "Memory", "sizeLimit": "2Gi"}}
+    assert "ephemeral-storage" in container["resources"]["requests"]
+    assert int(variables["BATCHMILL_MIN_FREE_PERCENT"]) > 15  # below that, the kubelet evicts
+
+
+def test_redis_admits_keda_in_its_usual_namespaces(objects):
+    (rule,) = objects["NetworkPolicy", "redis"]["spec"]["ingress"]
+    _, own, system = rule["from"]
+    assert own["namespaceSelector"]["matchExpressions"][0]["values"] == ["keda", "openshift-keda"]
+    assert list(system["namespaceSelector"]["matchLabels"].values()) == ["kube-system"]
+    assert system["podSelector"] == {"matchLabels": {"app": "keda-operator"}}
 
 
 def test_the_scaler_counts_waiting_and_running_work_and_goes_to_zero(objects):
