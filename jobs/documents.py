@@ -1,16 +1,21 @@
 """JSON documents in the store, each with its format version."""
 
 import json
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from batchmill.jobs.errors import StoreError, UnknownFormat
+from batchmill.jobs import logs
+from batchmill.jobs.checksums import checksum
+from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.store import Store
 
 _NO_VERSION = f'"{"0" * 32}"'
+_CHECKSUM_FIELD = b',"checksum":"'
 
 
 def new_token() -> str:
@@ -27,29 +32,51 @@ class Document(BaseModel):
         return self.model_dump_json().encode()
 
     @classmethod
-    def read(cls, store: Store, key: str) -> Self | None:
-        return cls.read_versioned(store, key)[0]
+    def decode(cls, data: bytes) -> Self:
+        """Raises ValueError."""
+        return cls.model_validate_json(data)
 
     @classmethod
-    def read_versioned(cls, store: Store, key: str) -> tuple[Self | None, str | None]:
+    def read(cls, store: Store, key: str, rebuild: Callable[[], Self] | None = None) -> Self | None:
+        return cls.read_versioned(store, key, rebuild)[0]
+
+    @classmethod
+    def read_versioned(
+        cls, store: Store, key: str, rebuild: Callable[[], Self] | None = None
+    ) -> tuple[Self | None, str | None]:
+        """Raises NewerFormat, or Damaged unless `rebuild` makes a document to take its place."""
         found = store.get(key)
         if found is None:
             return None, None
         try:
-            return cls.model_validate_json(found.data), found.version
-        except ValidationError as error:
-            is_newer = any(complaint["loc"] == ("format",) for complaint in error.errors())
-            why = "has a format that this release does not know" if is_newer else "is damaged"
-            raise UnknownFormat(f"{store.address}/{key} {why}.") from None
+            return cls.decode(found.data), found.version
+        except ValueError as error:
+            if _is_newer(error):
+                why = "has a format that this release does not know"
+                raise NewerFormat(f"{store.address}/{key} {why}.") from None
+        if rebuild is None:
+            raise Damaged(f"{store.address}/{key} is damaged.", found.version)
+        document = rebuild()
+        with suppress(StoreError):  # a reader may have no right to write
+            if version := store.swap(key, document.encode(), found.version):
+                logs.warning("rebuilt", f"{store.address}/{key} was damaged, and is rebuilt.")
+                return document, version
+        return document, found.version
 
     @classmethod
-    def update(cls, store: Store, key: str, change: Callable[[Self], object]) -> Self | None:
+    def update(
+        cls,
+        store: Store,
+        key: str,
+        change: Callable[[Self], object],
+        rebuild: Callable[[], Self] | None = None,
+    ) -> Self | None:
         """Apply `change` in place and write the result, again and again until no rival is quicker.
 
         Returns the document as stored, or None if there is none.
         """
         while True:
-            document, version = cls.read_versioned(store, key)
+            document, version = cls.read_versioned(store, key, rebuild)
             if document is None:
                 return None
             before = document.encode()
@@ -59,6 +86,38 @@ class Document(BaseModel):
                 return document
 
 
+class CheckedDocument(Document):
+    """A document whose last field is the checksum of the bytes before it.
+
+    It must never be updated in place: an earlier release would keep the stale checksum.
+    """
+
+    def encode(self) -> bytes:
+        fields = self.model_dump_json(exclude={"checksum"}).encode().removesuffix(b"}")
+        return b'%b%b%b"}' % (fields, _CHECKSUM_FIELD, checksum(fields).encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        document = super().decode(data)
+        fields, _, rest = data.rpartition(_CHECKSUM_FIELD)
+        is_checked = (document.model_extra or {}).pop("checksum", None) is not None
+        if is_checked and fields and rest.rstrip() != f'{checksum(fields)}"}}'.encode():
+            raise ValueError("the checksum does not match")
+        return document
+
+
+def _is_newer(error: ValueError) -> bool:
+    """Whether the JSON is whole, and its format is a later number than ours."""
+    complaints = error.errors() if isinstance(error, ValidationError) else []
+    formats = [it["input"] for it in complaints if it["loc"] == ("format",)]
+    return any(isinstance(number, int) and number > 1 for number in formats)
+
+
+def is_pending(until: float, longest: float) -> bool:
+    """Whether a stored time lies ahead. One beyond twice the `longest` wait is a wrong clock's."""
+    return 0 < until - time.time() <= 2 * longest
+
+
 def check_store(store: Store) -> None:
     """Refuse a store of another format, or one on which two writers could both win."""
     key = "store.json"
@@ -66,7 +125,7 @@ def check_store(store: Store) -> None:
     def marker() -> bytes:
         return json.dumps({"format": 1, "probe": new_token()}).encode()
 
-    if Document.read(store, key) is None:
+    if Document.read(store, key, rebuild=Document) is None:
         store.create(key, marker())
     wins = store.both(
         lambda: store.create(key, marker()), lambda: store.swap(key, marker(), _NO_VERSION)

@@ -34,7 +34,19 @@ class JobUnfinished(BatchmillError):
 
 
 class UnknownFormat(BatchmillError):
-    """Something in the store is damaged, or was written by a later release."""
+    """Something in the store cannot be read. It is raised as one of the two classes below."""
+
+
+class NewerFormat(UnknownFormat):
+    """A later release wrote the object, so this one leaves it alone."""
+
+
+class Damaged(UnknownFormat):
+    """The object is not as it was written. `version` lets a conditional write replace it."""
+
+    def __init__(self, message: str, version: str | None = None) -> None:
+        super().__init__(message)
+        self.version = version
 
 
 class StoreError(BatchmillError):

@@ -32,7 +32,7 @@ def stage(
     with Staging(store, job_id, options, origin) as staging:
         sorter = _Sorter(staging)
         try:
-            for line in read_lines([_tapped(file, digest.update) for file in files], reading):
+            for line in read_lines([tapped(file, digest.update) for file in files], reading):
                 if max_lines is not None and line.line > max_lines:
                     raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
                 sorter.take(line)
@@ -104,5 +104,5 @@ class _Tap:
         self._stream.close()
 
 
-def _tapped(file: InputFile, listener: Callable[[bytes], None]) -> InputFile:
+def tapped(file: InputFile, listener: Callable[[bytes], None]) -> InputFile:
     return InputFile(file.name, lambda: _Tap(file.open(), listener))
