@@ -2,13 +2,15 @@
 
 A back end is a set of factories. Each takes what is fixed when the model loads, on any device,
 and returns a kernel that holds it in the back end's own layout. So the kernels that a model will
-use are exactly those it asked for, and each can be checked, or replaced, as it is made.
+use are exactly those it asked for, and each can be checked, or replaced, as it is made. A factory
+is told every size but the number of rows, because its check must run at those sizes.
 
 Every kernel keeps one promise: the bits of a row's result depend on that row alone (for
 attention, on its sequence's tokens so far), never on its place, its neighbours or the threads.
 
-Activations are contiguous, one row a token. The residual stream and logits are float32. Other
-activations are float32 too, or the run's `dtype` on the Triton back end, whose kernels take both.
+Activations are contiguous, one row a token. The residual stream and logits are float32, and so are
+the inputs of a norm or a `full_precision` projection. Other activations have any of the back end's
+`activation_dtypes`: float32, and on the Triton back end also the run's `dtype`.
 """
 
 from collections.abc import Sequence
@@ -184,22 +186,27 @@ class Backend(Protocol):
     dtype: torch.dtype
     isa: str | None  # the instruction set in use, such as avx512 or sm_90
     branch_rows: tuple[int, ...]  # row counts that between them reach every branch of a kernel
+    activation_dtypes: tuple[torch.dtype, ...]  # that its kernels return, and so also take
 
     def linear(self, projection: Projection) -> Linear: ...
 
-    def grouped_linear(self, experts: Sequence[Weight], gated: bool) -> GroupedLinear:
-        """The experts share one shape and one format; each may have its own `order`."""
+    def grouped_linear(self, experts: Sequence[Weight], gated: bool, slots: int) -> GroupedLinear:
+        """The experts share one shape and one format; each may have its own `order`. A token has
+        `slots` pairs."""
 
-    def mixer(self, experts: int, slots: int, renormalize: bool) -> Mixer:
-        """Shares are a softmax over all experts; `renormalize` makes the chosen ones sum to 1."""
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Mixer:
+        """Shares are a softmax over all experts; `renormalize` makes the chosen ones sum to 1.
+
+        `width` is that of the residual stream, or None if the mixer only routes.
+        """
 
     def rms_norm(self, norm: Norm) -> RowKernel:
         """Its output is float32."""
 
-    def gated_activation(self) -> RowKernel:
-        """[T, 2 * I] -> [T, I]: silu(first half) * second half."""
+    def gated_activation(self, width: int) -> RowKernel:
+        """[T, 2 * width] -> [T, width]: silu(first half) * second half."""
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
-    def sampler(self, tokens: int) -> Sampler:
-        """`tokens` counts the ids that the tokenizer knows. A model may have more logits."""
+    def sampler(self, tokens: int, width: int) -> Sampler:
+        """`tokens` counts the ids that the tokenizer knows. A row has `width` logits, no fewer."""

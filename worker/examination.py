@@ -34,7 +34,8 @@ def check_model(
 ) -> CheckedBackend:
     folder = sources.fetch(name, sources.pin(name))
     share = Share(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
-    share.backend.sampler(min(load_tokenizer(folder).size, share.model.config.vocab_size))
+    width = share.model.config.vocab_size
+    share.backend.sampler(min(load_tokenizer(folder).size, width), width)
     return share.backend
 
 

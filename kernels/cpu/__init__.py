@@ -49,6 +49,7 @@ class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
     branch_rows: tuple[int, ...] = (1, 2, 3, 4, 5, 13, 197)  # each tile height; tiles; bands
+    activation_dtypes: tuple[torch.dtype, ...] = (torch.float32,)
 
     def __init__(
         self,
@@ -66,20 +67,22 @@ class CpuBackend:
     def linear(self, projection: Projection) -> CpuLinear:
         return CpuLinear(self._native, projection, self.dtype)
 
-    def grouped_linear(self, experts: Sequence[Weight], gated: bool) -> CpuGroupedLinear:
+    def grouped_linear(
+        self, experts: Sequence[Weight], gated: bool, slots: int
+    ) -> CpuGroupedLinear:
         return CpuGroupedLinear(self._native, experts, gated, self.dtype)
 
-    def mixer(self, experts: int, slots: int, renormalize: bool) -> CpuMixer:
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> CpuMixer:
         return CpuMixer(self._native, slots, renormalize)
 
     def rms_norm(self, norm: Norm) -> CpuNorm:
         return CpuNorm(self._native, norm)
 
-    def gated_activation(self) -> CpuGate:
+    def gated_activation(self, width: int) -> CpuGate:
         return CpuGate(self._native)
 
     def attention(self, spec: AttentionSpec) -> CpuAttention:
         return CpuAttention(self._native, spec, narrow=self.dtype != torch.float32)
 
-    def sampler(self, tokens: int) -> CpuSampler:
+    def sampler(self, tokens: int, width: int) -> CpuSampler:
         return CpuSampler(self._native, tokens)

@@ -38,27 +38,30 @@ class TritonBackend:
             isa, self._card = f"sm_{capability}", tiles.card_for(capability)
         self.isa: str | None = isa
         self.branch_rows = self._card.branch_rows
+        self.activation_dtypes = tuple(dict.fromkeys([dtype, torch.float32]))
 
     def linear(self, projection: Projection) -> TritonLinear:
         return TritonLinear(projection, self._card, self.device, self.dtype)
 
-    def grouped_linear(self, experts: Sequence[Weight], gated: bool) -> TritonGroupedLinear:
+    def grouped_linear(
+        self, experts: Sequence[Weight], gated: bool, slots: int
+    ) -> TritonGroupedLinear:
         return TritonGroupedLinear(experts, None, gated, self._card, self.device, self.dtype)
 
-    def mixer(self, experts: int, slots: int, renormalize: bool) -> TritonMixer:
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> TritonMixer:
         return TritonMixer(slots, renormalize, self._card)
 
     def rms_norm(self, norm: Norm) -> RowKernel:
         norm = norm_on(self.device, norm)
         return partial(prepare_rows, self._card, dtype=torch.float32, norm=norm)
 
-    def gated_activation(self) -> RowKernel:
+    def gated_activation(self, width: int) -> RowKernel:
         return partial(gated_activation, self._card)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._card, self.device, self.dtype)
 
-    def sampler(self, tokens: int) -> TritonSampler:
+    def sampler(self, tokens: int, width: int) -> TritonSampler:
         return TritonSampler(tokens, self._card)
 
 

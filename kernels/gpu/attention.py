@@ -16,7 +16,7 @@ from torch import Tensor
 from batchmill.kernels import interface
 from batchmill.kernels.gpu.launch import INFINITY, LOG2_E, add_product, launch
 from batchmill.kernels.gpu.rotary import BLOCK_TOKENS, key_offsets, rotate_kernel
-from batchmill.kernels.gpu.rows import norm_on
+from batchmill.kernels.gpu.rows import aligned, norm_on
 from batchmill.kernels.gpu.sharing import UNLIMITED, find_groups_kernel
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.interface import AttentionSpec, Batch
@@ -87,7 +87,7 @@ class TritonAttention:
         launch(
             rotate_kernel,
             (programs,),
-            *(qkv.contiguous(), queries, output, cache, self._rotary),
+            *(aligned(qkv), queries, output, cache, self._rotary),
             *(norm and norm.weight for norm in self._norms),
             *places,
             *(norm.eps if norm else 0.0 for norm in self._norms),

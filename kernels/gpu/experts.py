@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchmill.kernels.gpu.launch import INFINITY, launch
-from batchmill.kernels.gpu.rows import columns_for, program_rows
+from batchmill.kernels.gpu.rows import aligned, columns_for, program_rows
 from batchmill.kernels.gpu.tiles import Card
 
 SORTED_AT_ONCE = 2048
@@ -34,7 +34,7 @@ class TritonMixer:
         launch(
             _route_kernel,
             (triton.cdiv(rows, self._card.vectors),),
-            *(logits.contiguous(), chosen, shares, rows, experts, self._slots),
+            *(aligned(logits), chosen, shares, rows, experts, self._slots),
             RENORMALIZE=self._renormalize,
             ROWS=self._card.vectors,
             EXPERTS=triton.next_power_of_2(experts),
@@ -47,7 +47,7 @@ class TritonMixer:
         launch(
             _mix_kernel,
             (triton.cdiv(rows, self._card.rows), triton.cdiv(width, columns)),
-            *(residual, outputs.contiguous(), shares.contiguous(), rows, width, float(scale)),
+            *(residual, aligned(outputs), aligned(shares), rows, width, float(scale)),
             SLOTS=self._slots,
             ROWS=self._card.rows,
             COLUMNS=columns,

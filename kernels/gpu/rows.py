@@ -9,9 +9,20 @@ from batchmill.kernels.gpu.launch import INFINITY, launch
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.interface import Norm
 
+ALIGNMENT = 16  # bytes
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and copied if it is a slice that starts at an unaligned address.
+
+    Triton would compile another variant for such a pointer, which no check has run.
+    """
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
 
 def norm_on(device: torch.device, norm: Norm) -> Norm:
-    return Norm(norm.weight.to(device, torch.float32).contiguous(), float(norm.eps))
+    return Norm(aligned(norm.weight.to(device, torch.float32)), float(norm.eps))
 
 
 def columns_for(card: Card, width: int) -> int:
@@ -32,7 +43,7 @@ def prepare_rows(
     With `experts`, there is a row for each of them, in that expert's order. Where an order
     holds -1, the result is 0.
     """
-    x = x.contiguous()
+    x = aligned(x)
     if x.dtype == dtype and norm is None and orders is None:
         return x
     rows, width = len(x if experts is None else experts), x.shape[1]
@@ -54,7 +65,7 @@ def gated_activation(card: Card, x: Tensor) -> Tensor:
     y = x.new_empty(rows, width)
     columns = columns_for(card, width)
     grid = (triton.cdiv(rows, card.rows), triton.cdiv(width, columns))
-    launch(_gate_kernel, grid, x.contiguous(), y, rows, width, card.rows, columns, num_warps=8)
+    launch(_gate_kernel, grid, aligned(x), y, rows, width, card.rows, columns, num_warps=8)
     return y
 
 

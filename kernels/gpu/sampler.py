@@ -7,7 +7,7 @@ from torch import Tensor
 from batchmill.kernels.gpu.drawing import draw_kernel
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.gpu.ranking import best_kernel, score_kernel
-from batchmill.kernels.gpu.rows import columns_for
+from batchmill.kernels.gpu.rows import aligned, columns_for
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.interface import Draws, Scores
 
@@ -44,7 +44,7 @@ class TritonSampler:
         launch(
             kernel,
             (triton.cdiv(rows, self._card.rows),),
-            *(logits.contiguous(), *tensors, rows, width, min(self._tokens, width)),
+            *(aligned(logits), *tensors, rows, width, min(self._tokens, width)),
             **options,
             ROWS=self._card.rows,
             COLUMNS=columns_for(self._card, width),

@@ -21,6 +21,7 @@ class ReferenceBackend:
     name = "reference"
     isa: str | None = None
     branch_rows: tuple[int, ...] = (1,)
+    activation_dtypes: tuple[torch.dtype, ...] = (torch.float32,)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -33,20 +34,24 @@ class ReferenceBackend:
     def linear(self, projection: Projection) -> ReferenceLinear:
         return ReferenceLinear(projection, self.device)
 
-    def grouped_linear(self, experts: Sequence[Weight], gated: bool) -> ReferenceGroupedLinear:
+    def grouped_linear(
+        self, experts: Sequence[Weight], gated: bool, slots: int
+    ) -> ReferenceGroupedLinear:
         return ReferenceGroupedLinear([self.linear(Projection(w, gated=gated)) for w in experts])
 
-    def mixer(self, experts: int, slots: int, renormalize: bool) -> ReferenceMixer:
+    def mixer(
+        self, experts: int, slots: int, renormalize: bool, width: int | None
+    ) -> ReferenceMixer:
         return ReferenceMixer(slots, renormalize)
 
     def rms_norm(self, norm: Norm) -> RowKernel:
         return lambda x: by_tiles(lambda tile: rms_norm(tile, norm), x)
 
-    def gated_activation(self) -> RowKernel:
+    def gated_activation(self, width: int) -> RowKernel:
         return lambda x: by_tiles(gated_activation, x)
 
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec, self.device, self.dtype)
 
-    def sampler(self, tokens: int) -> ReferenceSampler:
+    def sampler(self, tokens: int, width: int) -> ReferenceSampler:
         return ReferenceSampler(tokens)

@@ -36,6 +36,12 @@ def test_prefill_mixed_with_decode_matches_the_reference(backend, reference, gen
     assert_close(run(Layer(backend, spec)), run(Layer(reference, spec)), tolerance(backend))
 
 
+def test_inputs_may_be_float32_in_any_run(backend, reference, generator):
+    qkv = random_qkv(SMALL, 35, generator)
+    found = Layer(backend, SMALL, dtype=torch.float32).whole(qkv)
+    assert_close(found, Layer(reference, SMALL).whole(qkv), tolerance(backend))
+
+
 def test_scores_beyond_the_range_of_float16_pick_one_value(backend, generator):
     qkv = random_qkv(SMALL, 70, generator)
     qkv[:, :160] = 300 * qkv[:, :32].sign().repeat(1, 5)  # each query is its own token's key

@@ -13,6 +13,7 @@ from testkit.kernels import (
     assert_same_bits,
     fp8,
     integer,
+    served,
     tolerance,
 )
 
@@ -22,9 +23,9 @@ def random_choices(tokens, experts, slots, generator):
 
 
 def check(backend, reference, weights, gated, x, choices):
-    kernel = backend.grouped_linear(weights, gated)
-    found = kernel(x.to(backend.device), choices.to(backend.device))
-    assert_close(found, reference.grouped_linear(weights, gated)(x, choices), tolerance(backend))
+    options = weights, gated, choices.shape[1]
+    found = backend.grouped_linear(*options)(x.to(backend.device), choices.to(backend.device))
+    assert_close(found, reference.grouped_linear(*options)(x.cpu(), choices), tolerance(backend))
 
 
 @pytest.mark.parametrize("form", [*MAIN_FORMATS, integer(3, 32), fp8(), E8P], ids=str)
@@ -33,6 +34,13 @@ def test_each_pair_meets_its_own_expert(backend, reference, generator, form, gat
     weights = [random_weight(form, 76, 72, generator) for _ in range(3)]
     x = torch.randn(11 if gated else 22, 72, generator=generator)
     check(backend, reference, weights, gated, x, random_choices(11, 3, 2, generator))
+
+
+@pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
+def test_many_experts_at_aligned_sizes_in_the_served_type(backend, reference, generator, form):
+    weights = [random_weight(form, 16, 128, generator) for _ in range(33)]
+    x = served(backend, torch.randn(4, 128, generator=generator))
+    check(backend, reference, weights, False, x, torch.tensor([[32, 0], [7, 32]]).int())
 
 
 @pytest.mark.parametrize("tokens", [1, 1100])
@@ -51,7 +59,7 @@ def test_outputs_may_lie_beyond_the_range_of_float16(backend, reference, generat
 @pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator, form):
     weights = [random_weight(form, 32, 72, generator) for _ in range(3)]
-    kernel = any_backend.grouped_linear(weights, True)
+    kernel = any_backend.grouped_linear(weights, True, 2)
     x = torch.randn(60, 72, generator=generator).to(any_backend.device)
     x[::2] = torch.nan
     choices = random_choices(60, 3, 2, generator).to(any_backend.device)
@@ -65,7 +73,7 @@ def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator
 def test_each_branch_gives_a_pair_the_same_bits(backend, generator, form):
     outputs, inputs = (32, 64) if backend.device == CPU else (4096, 512)  # a GPU's large tiles
     weights = [random_weight(form, outputs, inputs, generator) for _ in range(3)]
-    kernel, most = backend.grouped_linear(weights, True), max(backend.branch_rows)
+    kernel, most = backend.grouped_linear(weights, True, 2), max(backend.branch_rows)
     x = torch.randn(most, inputs, generator=generator).to(backend.device)
     choices = random_choices(most, 3, 2, generator).to(backend.device)
     alone = kernel(x[:1], choices[:1])
@@ -80,14 +88,16 @@ def test_routing_matches_the_reference(backend, reference, generator, experts, s
     logits = 3 * torch.randn(21, experts, generator=generator)
     logits[:5] = logits[:5].round()  # ties
     logits[5], logits[6] = 0, 1e30 * logits[6]
-    chosen, shares = backend.mixer(experts, slots, renormalize).route(logits.to(backend.device))
-    expected, expected_shares = reference.mixer(experts, slots, renormalize).route(logits)
+    chosen, shares = backend.mixer(experts, slots, renormalize, None).route(
+        logits.to(backend.device)
+    )
+    expected, expected_shares = reference.mixer(experts, slots, renormalize, None).route(logits)
     assert_same_bits(chosen, expected)
     assert_close(shares, expected_shares, 1e-5)
 
 
 def test_a_bad_row_gets_valid_experts_and_no_shares(any_backend, generator):
-    mixer = any_backend.mixer(6, 2, True)
+    mixer = any_backend.mixer(6, 2, True, None)
     logits = torch.randn(5, 6, generator=generator).to(any_backend.device)
     logits[0], logits[1, 2], logits[2, 5], logits[3, 0] = (
         torch.nan,
@@ -102,10 +112,11 @@ def test_a_bad_row_gets_valid_experts_and_no_shares(any_backend, generator):
         assert_same_bits(found[4:], alone)
 
 
-@pytest.mark.parametrize("width", [37, 4112])
-def test_mixing_adds_each_slot_by_its_share(backend, reference, generator, width):
+@pytest.mark.parametrize("width, as_served", [(37, False), (4112, False), (4112, True)])
+def test_mixing_adds_each_slot_by_its_share(backend, reference, generator, width, as_served):
     before = torch.randn(5, width, generator=generator)
     outputs = torch.randn(15, width, generator=generator)
+    outputs = served(backend, outputs) if as_served else outputs
     shares = torch.rand(5, 3, generator=generator)
 
     def mix(mixer, device, first):
@@ -114,6 +125,6 @@ def test_mixing_adds_each_slot_by_its_share(backend, reference, generator, width
         mixer.add_to(residual, *rest, 0.22)
         return residual
 
-    found = mix(backend.mixer(4, 3, True), backend.device, 0)
-    assert_close(found, mix(reference.mixer(4, 3, True), reference.device, 0), 1e-6)
-    assert_same_bits(mix(backend.mixer(4, 3, True), backend.device, 4), found[4:])
+    found = mix(backend.mixer(4, 3, True, width), backend.device, 0)
+    assert_close(found, mix(reference.mixer(4, 3, True, width), reference.device, 0), 1e-6)
+    assert_same_bits(mix(backend.mixer(4, 3, True, width), backend.device, 4), found[4:])

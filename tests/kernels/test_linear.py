@@ -19,6 +19,7 @@ from testkit.kernels import (
     dense,
     integer,
     random_norm,
+    served,
     tolerance,
 )
 
@@ -28,7 +29,7 @@ main_formats = pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 
 def check(backend, reference, projection, x):
     found = backend.linear(projection)(x.to(backend.device))
-    assert_close(found, reference.linear(projection)(x), tolerance(backend))
+    assert_close(found, reference.linear(projection)(x.cpu()), tolerance(backend))
     return found
 
 
@@ -36,6 +37,14 @@ def check(backend, reference, projection, x):
 def test_each_format_matches_the_reference(backend, reference, generator, form):
     projection = Projection(random_weight(form, 70, 328, generator))
     check(backend, reference, projection, torch.randn(37, 328, generator=generator))
+
+
+@every_format
+def test_each_format_matches_at_aligned_sizes_in_the_served_type(
+    backend, reference, generator, form
+):
+    projection = Projection(random_weight(form, 64, 384, generator))
+    check(backend, reference, projection, served(backend, torch.randn(5, 384, generator=generator)))
 
 
 @pytest.mark.parametrize("inputs", [64, 500, 576])  # VNNI's spans are then 64, 128 and 192 long

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from testkit.kernels import assert_close, assert_same_bits, random_norm
+from testkit.kernels import assert_close, assert_same_bits, random_norm, served
 
 widths = pytest.mark.parametrize("width", [1, 123, 5120])
 
@@ -30,15 +30,23 @@ def test_a_row_whose_squares_overflow_is_not_normed_to_zeros(any_backend, genera
 def test_gated_activation_matches_the_reference(backend, reference, generator, width):
     x = 3 * torch.randn(7, 2 * width, generator=generator)
     x[0, :width], x[1, :width], x[2] = -1e4, 1e4, 0
-    found = backend.gated_activation()(x.to(backend.device))
-    torch.testing.assert_close(found.cpu(), reference.gated_activation()(x), rtol=1e-5, atol=1e-9)
+    found = backend.gated_activation(width)(x.to(backend.device))
+    torch.testing.assert_close(
+        found.cpu(), reference.gated_activation(width)(x), rtol=1e-5, atol=1e-9
+    )
+
+
+def test_gated_activation_rounds_only_its_result(backend, reference, generator):
+    x = served(backend, 3 * torch.randn(7, 256, generator=generator))
+    expected = reference.gated_activation(128)(x.cpu()).to(x.dtype)
+    torch.testing.assert_close(backend.gated_activation(128)(x).cpu(), expected)
 
 
 @pytest.mark.parametrize("width", [246, 5120])
 def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, width):
     x = torch.randn(35, width, generator=generator).to(any_backend.device)
     norm = random_norm(width, generator)
-    for kernel in (any_backend.rms_norm(norm), any_backend.gated_activation()):
+    for kernel in (any_backend.rms_norm(norm), any_backend.gated_activation(width // 2)):
         together = kernel(x)
         for rows in ([34], [9, 2, 33]):
             assert_same_bits(kernel(x[rows]), together[rows])

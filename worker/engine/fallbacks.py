@@ -51,6 +51,8 @@ def _strict(
 class StrictBackend(CheckedBackend):
     """It refuses at the first kernel that fails, so that the other layers are never loaded."""
 
+    _CONSEQUENCE = "The model is refused."
+
     linear = _strict(CheckedBackend.linear)
     grouped_linear = _strict(CheckedBackend.grouped_linear)
     mixer = _strict(CheckedBackend.mixer)

@@ -42,7 +42,7 @@ def start_engine(
     device = group.device
 
     def make_sampler(backend: Backend) -> Sampler:
-        return backend.sampler(min(tokenizer.size, config.vocab_size))
+        return backend.sampler(min(tokenizer.size, config.vocab_size), config.vocab_size)
 
     followers = Followers(group, load, follower_command) if group.rank.count > 1 else None
     # With --no-fallback, a wrong sampler is refused before the weights load.

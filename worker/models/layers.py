@@ -121,13 +121,13 @@ class LayerBuilder:
             gate_up, down = self._expert(block, experts, index, norm)
             gate_ups.append(gate_up)
             downs.append(down)
-        down_kernel = make_grouped(backend, downs)
+        down_kernel = make_grouped(backend, downs, experts.per_token)
         downs.clear()
         return MixtureOfExperts(
             backend.rms_norm(norm),
             make_linear(backend, [router], full_precision=True),
-            backend.mixer(experts.count, experts.per_token, experts.renormalize),
-            make_gated_experts(backend, gate_ups),
+            backend.mixer(experts.count, experts.per_token, experts.renormalize, self.config.width),
+            make_gated_experts(backend, gate_ups, experts.per_token),
             down_kernel,
             self._shared_expert(block, experts.shared_width) if experts.shared_width else None,
         )
@@ -166,5 +166,5 @@ class LayerBuilder:
         return SharedExpert(
             self._mlp(f"{block}.shared_expert", inner, None, float32_output=True),
             self.backend.linear(Projection(beside_zero, full_precision=True)),
-            self.backend.mixer(2, 2, renormalize=False),
+            self.backend.mixer(2, 2, renormalize=False, width=None),
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Backend, GroupedLinear, Linear, Norm, Projection
+from batchmill.kernels.interface import Backend, GroupedLinear, Linear, Norm, Projection, RowKernel
 from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.matrix import Matrix, can_stack, stack
 from batchmill.worker.models.rotations import Rotated
@@ -30,7 +30,16 @@ def make_linear(
             replace(projection, float32_output=float32_output, full_precision=full_precision)
         )
     parts = [_part(backend, matrix) for matrix in matrices]
-    return SeparateLinears(backend, parts, norm, gated)
+    return SeparateLinears(
+        parts,
+        backend.rms_norm(norm) if norm else None,
+        backend.gated_activation(_outputs(matrices[0])) if gated else None,
+    )
+
+
+def _outputs(matrix: Matrix) -> int:
+    """A QuIP# layer's weight may have more, as padding."""
+    return len(matrix.sides[1].factors) if matrix.sides else matrix.weight.outputs
 
 
 def _part(backend: Backend, matrix: Matrix) -> Callable[[Tensor], Tensor]:
@@ -43,14 +52,13 @@ def _part(backend: Backend, matrix: Matrix) -> Callable[[Tensor], Tensor]:
 class SeparateLinears:
     def __init__(
         self,
-        backend: Backend,
         parts: Sequence[Callable[[Tensor], Tensor]],
-        norm: Norm | None,
-        gated: bool,
+        norm: RowKernel | None,
+        activation: RowKernel | None,
     ) -> None:
         self._parts = parts
-        self._norm = backend.rms_norm(norm) if norm else None
-        self._activation = backend.gated_activation() if gated else None
+        self._norm = norm
+        self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self._norm(x) if self._norm else x
@@ -61,25 +69,28 @@ class SeparateLinears:
         residual += self(x) * scale
 
 
-def make_grouped(backend: Backend, experts: Sequence[Matrix], gated: bool = False) -> GroupedLinear:
+def make_grouped(
+    backend: Backend, experts: Sequence[Matrix], slots: int, gated: bool = False
+) -> GroupedLinear:
     if any(expert.bias is not None for expert in experts):
         raise ModelError("Experts with biases are not supported.")
     ids_by_format = defaultdict(list)
     for index, expert in enumerate(experts):
         ids_by_format[expert.weight.format].append(index)
     if len(ids_by_format) > 1:
-        return MixedFormats(backend, experts, list(ids_by_format.values()), gated)
+        return MixedFormats(backend, experts, list(ids_by_format.values()), slots, gated)
     if experts[0].sides:
         return Rotated(backend, experts)
-    return backend.grouped_linear([expert.weight for expert in experts], gated)
+    return backend.grouped_linear([expert.weight for expert in experts], gated, slots)
 
 
-def make_gated_experts(backend: Backend, pairs: list[list[Matrix]]) -> GroupedLinear:
+def make_gated_experts(backend: Backend, pairs: list[list[Matrix]], slots: int) -> GroupedLinear:
     """From each expert's gate and up matrices. Empties the list, to free them as it goes."""
     if all(map(can_stack, pairs)):
-        return make_grouped(backend, [stack(pairs.pop(0)) for _ in range(len(pairs))], gated=True)
-    gate, up = (make_grouped(backend, half) for half in zip(*pairs, strict=True))
-    activation = backend.gated_activation()
+        stacked = [stack(pairs.pop(0)) for _ in range(len(pairs))]
+        return make_grouped(backend, stacked, slots, gated=True)
+    gate, up = (make_grouped(backend, half, slots) for half in zip(*pairs, strict=True))
+    activation = backend.gated_activation(_outputs(pairs[0][0]))
     pairs.clear()
 
     def separately(x: Tensor, experts: Tensor) -> Tensor:
@@ -93,13 +104,18 @@ class MixedFormats:
     depends on the routing, and each pair keeps the result of its own."""
 
     def __init__(
-        self, backend: Backend, experts: Sequence[Matrix], groups: list[list[int]], gated: bool
+        self,
+        backend: Backend,
+        experts: Sequence[Matrix],
+        groups: list[list[int]],
+        slots: int,
+        gated: bool,
     ) -> None:
         self._kernels = []
         for ids in groups:
             places = torch.full((len(experts),), -1, dtype=torch.int32)
             places[ids] = torch.arange(len(ids), dtype=torch.int32)
-            kernel = make_grouped(backend, [experts[index] for index in ids], gated)
+            kernel = make_grouped(backend, [experts[index] for index in ids], slots, gated)
             self._kernels.append((kernel, places.to(backend.device)))
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:

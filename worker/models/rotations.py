@@ -29,7 +29,7 @@ class Product:
     """One matrix for every row, or one for each row's expert. The result is float32."""
 
     def __init__(self, backend: Backend, weights: Sequence[Weight], exact: bool) -> None:
-        self._grouped = backend.grouped_linear(weights, gated=False) if weights[1:] else None
+        self._grouped = backend.grouped_linear(weights, False, slots=1) if weights[1:] else None
         if self._grouped is None:
             projection = Projection(weights[0], full_precision=exact, float32_output=True)
             self._single = backend.linear(projection)

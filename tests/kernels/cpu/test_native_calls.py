@@ -55,11 +55,11 @@ def test_a_product_refuses_a_residual_of_other_rows(native):
 
 @pytest.mark.parametrize("outside", [-1, 2])
 def test_ids_outside_their_tables_are_refused(native, outside):
-    experts = native.grouped_linear([Weight.dense(torch.ones(8, 64))] * 2, gated=False)
+    experts = native.grouped_linear([Weight.dense(torch.ones(8, 64))] * 2, gated=False, slots=1)
     with pytest.raises(ValueError, match="no such expert"):
         experts(torch.zeros(1, 64), int32([[outside]]))
     with pytest.raises(ValueError, match="target has no logit"):
-        native.sampler(2).score(torch.zeros(1, 2), int32([outside]), 0)
+        native.sampler(2, 2).score(torch.zeros(1, 2), int32([outside]), 0)
     codes = torch.zeros(1, 2, dtype=torch.uint8)
     reordered = Weight(Encoding.INT, 8, 2, codes, torch.ones(1, 1), order=int32([0, outside]))
     with pytest.raises(ValueError, match="input that is not there"):
@@ -68,7 +68,7 @@ def test_ids_outside_their_tables_are_refused(native, outside):
 
 def test_more_tokens_than_logits_are_refused(native):
     with pytest.raises(ValueError, match="more tokens than logits"):
-        native.sampler(9).best(torch.zeros(1, 8))
+        native.sampler(9, 8).best(torch.zeros(1, 8))
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,8 @@ def test_padded_groups_keep_each_experts_order(bfloat16_backend, reference, gene
     form = integer(3, group_size, asymmetric=True, reordered=True)
     weights = [random_weight(form, 32, 72, generator) for _ in range(2)]
     x, experts = torch.randn(3, 72, generator=generator), torch.tensor([[1], [0], [1]]).int()
-    found = backend.grouped_linear(weights, False)(x, experts)
-    assert_close(found, reference.grouped_linear(weights, False)(x, experts), tolerance(backend))
+    found = backend.grouped_linear(weights, False, 1)(x, experts)
+    assert_close(found, reference.grouped_linear(weights, False, 1)(x, experts), tolerance(backend))
 
 
 @pytest.mark.parametrize("card", [tiles.SM_80, tiles.SM_90], ids=["sm_80", "sm_90"])

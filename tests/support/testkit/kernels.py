@@ -64,6 +64,11 @@ def assert_same_bits(found, expected):
     torch.testing.assert_close(found.cpu().view(bits), expected.cpu().view(bits))
 
 
+def served(backend, x):
+    """x on the device, in the type that the back end's kernels pass to each other."""
+    return x.to(backend.device, backend.activation_dtypes[0])
+
+
 def random_norm(width, generator):
     return Norm(0.5 + torch.rand(width, generator=generator), 1e-5)
 
@@ -89,10 +94,14 @@ class Sequence:
 
 
 class Layer:
-    """An attention kernel with a cache that starts as NaN, and hands out its blocks at random."""
+    """An attention kernel with a cache that starts as NaN, and hands out its blocks at random.
 
-    def __init__(self, backend, spec, blocks=64):
+    Its inputs are rounded to `dtype`, by default the type that the back end's projections return.
+    """
+
+    def __init__(self, backend, spec, blocks=64, dtype=None):
         self.device = backend.device
+        self.dtype = dtype or backend.activation_dtypes[0]
         self.kernel = backend.attention(replace(spec, rotary=spec.rotary.to(self.device)))
         self.cache = self.kernel.new_cache(blocks)
         self.cache.view(torch.uint8).fill_(255)
@@ -124,7 +133,7 @@ class Layer:
         qkv = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), torch.nan)])
         for sequence, count in chunks:
             sequence.done += count
-        output = self.kernel(qkv.to(self.device), batch, self.cache).cpu()
+        output = self.kernel(qkv.to(self.device, self.dtype), batch, self.cache).cpu()
         return output.split([*counts, padding] if padding else counts)
 
     def whole(self, qkv):

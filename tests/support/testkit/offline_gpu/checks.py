@@ -22,12 +22,13 @@ LARGE_TENSORS = {
 }
 
 
-def _compile_for(capability, extent):
+def run_compiler(module, *arguments):
+    """The JSON lines that a module of this package prints, in a process with no interpreter."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), *sys.path])
     }
     environment.pop("TRITON_INTERPRET", None)
-    command = [sys.executable, "-P", "-m", "testkit.offline_gpu", str(capability), extent]
+    command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, arguments)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     return [json.loads(line) for line in lines]
 
@@ -51,6 +52,6 @@ def _faults(report):
 
 def compilation_faults(capability, extent):
     """`extent` is "sample", or a dtype whose every variant is compiled."""
-    reports = _compile_for(capability, extent)
+    reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} > set(LARGE_TENSORS)
     return [fault for report in reports for fault in _faults(report)]

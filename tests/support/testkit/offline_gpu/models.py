@@ -2,14 +2,19 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Backend, Batch, Draws, Norm
+from batchmill.kernels.check import CheckedBackend
+from batchmill.kernels.check.comparison import Comparison, Run
+from batchmill.kernels.gpu import TritonBackend
+from batchmill.kernels.interface import Backend, Batch, Draws, Norm, Sampler
 from batchmill.kernels.weights import Encoding, Format, Weight
 from batchmill.worker.models.config import ModelConfig, read_config
 from batchmill.worker.models.layers import LayerBuilder
@@ -21,9 +26,11 @@ from batchmill.worker.models.rank import Rank
 META = torch.device("meta")
 CACHE_BLOCKS = 1 << 17  # over 2³¹ elements in each layer
 
+Formats = dict[str, Format]  # a matrix has the format of the first key that its name contains
 
-def _config(
-    family: str, width: int, mlp_width: int, heads: int, kv_heads: int, words: int, **more: int
+
+def model_config(
+    family: str, width: int, mlp_width: int, heads: int, kv_heads: int, words: int, **more: object
 ) -> ModelConfig:
     fields = {
         "model_type": family,
@@ -39,17 +46,17 @@ def _config(
         return read_config(Path(folder))
 
 
-LLAMA_3_8B = _config("llama", 4096, 14336, 32, 8, 128256)
-QWEN_2_5_7B = _config("qwen2", 3584, 18944, 28, 4, 152064)
-MIXTRAL_8X7B = _config(
+LLAMA_3_8B = model_config("llama", 4096, 14336, 32, 8, 128256)
+QWEN_2_5_7B = model_config("qwen2", 3584, 18944, 28, 4, 152064)
+MIXTRAL_8X7B = model_config(
     "mixtral", 4096, 14336, 32, 8, 32000, num_local_experts=8, num_experts_per_tok=2
 )
 _MANY_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 AWKWARD = [
     # Head norms, many experts, and an odd vocabulary.
-    _config("qwen3_moe", 2048, 6144, 32, 4, 49155, **_MANY_EXPERTS),
+    model_config("qwen3_moe", 2048, 6144, 32, 4, 49155, **_MANY_EXPERTS),
     # Wide heads, and a width that no tile divides.
-    _config("llama", 1056, 4096, 8, 4, 32000, head_dim=256),
+    model_config("llama", 1056, 4096, 8, 4, 32000, head_dim=256),
 ]
 
 
@@ -84,11 +91,18 @@ def _side(size: int) -> Side:
 
 
 class _Checkpoint:
-    """As much of `Checkpoint` as layers are built from, with every matrix in one format."""
+    """As much of `Checkpoint` as layers are built from."""
 
-    def __init__(self, form: Format) -> None:
-        self._form = form
-        self.tensors = {f"model.layers.0.self_attn.{part}_proj.bias" for part in "qkv"}
+    def __init__(self, forms: Formats, layers: int) -> None:
+        self._forms = forms
+        self.tensors = {
+            f"model.layers.{index}.self_attn.{part}_proj.bias"
+            for index in range(layers)
+            for part in "qkv"
+        }
+
+    def _format(self, name: str) -> Format:
+        return next(form for part, form in self._forms.items() if part in name)
 
     def has(self, module: str) -> bool:
         return False
@@ -100,7 +114,7 @@ class _Checkpoint:
         return Norm(empty(size), 1e-5)
 
     def stored(self, name: str, shape: tuple[int, int]) -> Matrix:
-        return Matrix(_weight(self._form, *shape))
+        return Matrix(_weight(self._format(name), *shape))
 
     def matrix(
         self,
@@ -111,21 +125,44 @@ class _Checkpoint:
         after: Norm | None = None,
     ) -> Matrix:
         outputs, inputs = len(rows or range(shape[0])), len(columns or range(shape[1]))
-        sides = (_side(inputs), _side(outputs)) if self._form.encoding is Encoding.E8P else None
-        return Matrix(_weight(self._form, outputs, inputs), sides=sides)
+        form = self._format(name)
+        sides = (_side(inputs), _side(outputs)) if form.encoding is Encoding.E8P else None
+        return Matrix(_weight(form, outputs, inputs), sides=sides)
+
+
+@contextmanager
+def checked_backend(dtype: str) -> Iterator[CheckedBackend]:
+    """The real start-up check. It compares nothing, because meta tensors have no values."""
+
+    def launch(comparison: Comparison, runs: Iterable[Run], reference: object) -> None:
+        list(runs)
+
+    with patch.object(Comparison, "add", launch):
+        backend = CheckedBackend(TritonBackend(META, getattr(torch, dtype)))
+        yield backend
+    assert not backend.fallbacks, [backend.verdicts[kernel] for kernel in backend.fallbacks]
+
+
+def load(
+    backend: Backend, config: ModelConfig, forms: Formats, ranks: int
+) -> tuple[Model, Sampler]:
+    """The layers of the first of `ranks`, the head, and the sampler."""
+    checkpoint = _Checkpoint(forms, config.layers)
+    rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
+    builder = LayerBuilder(config, checkpoint, backend, rank, empty(8192, config.head_dim))
+    layers = [builder.layer(index) for index in range(config.layers)]
+    table = checkpoint.stored("lm_head", (config.vocab_size, config.width))
+    head = make_linear(backend, [table], checkpoint.norm("norm", config.width), float32_output=True)
+    model = Model(config, None, empty(config.vocab_size, config.width), layers, head)
+    return model, backend.sampler(config.vocab_size - 3, config.vocab_size)
 
 
 def run_steps(
     backend: Backend, config: ModelConfig, form: Format, ranks: int, row_counts: Iterable[int]
 ) -> None:
-    """One layer of the first of `ranks`, the head, and the sampler."""
-    checkpoint = _Checkpoint(form)
-    rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
-    layer = LayerBuilder(config, checkpoint, backend, rank, empty(8192, config.head_dim)).layer(0)
-    table = checkpoint.stored("lm_head", (config.vocab_size, config.width))
-    head = make_linear(backend, [table], checkpoint.norm("norm", config.width), float32_output=True)
-    model = Model(config, None, empty(config.vocab_size, config.width), [layer], head)
-    caches, sampler = model.new_caches(CACHE_BLOCKS), backend.sampler(config.vocab_size - 3)
+    """A step of each size, with every matrix in one format."""
+    model, sampler = load(backend, config, {"": form}, ranks)
+    caches = model.new_caches(CACHE_BLOCKS)
     for rows in row_counts:
         column, setting = integers(rows), empty(rows)
         batch = Batch(column, column, integers(rows + 1), integers(rows, rows))

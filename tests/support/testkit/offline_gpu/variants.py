@@ -1,15 +1,11 @@
 """Every variant of a kernel that the engine launches on one card."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import product
 
 import torch
 
-from batchmill.kernels.check import trials
 from batchmill.kernels.gpu import TritonBackend
-from batchmill.kernels.interface import AttentionSpec, Backend
-from batchmill.worker.models.config import ModelConfig
 from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu import DTYPES
 from testkit.offline_gpu.compiler import Variant, recording
@@ -19,7 +15,7 @@ from testkit.offline_gpu.models import (
     META,
     MIXTRAL_8X7B,
     QWEN_2_5_7B,
-    empty,
+    checked_backend,
     run_steps,
 )
 
@@ -38,8 +34,8 @@ FORMATS = [
 
 
 def every_variant(capability: int, dtype: str) -> list[Variant]:
-    with recording(capability) as variants:
-        backend = TritonBackend(META, getattr(torch, dtype))
+    """Those of the start-up check too."""
+    with recording(capability) as variants, checked_backend(dtype) as backend:
         row_counts = (1, *backend.branch_rows[1:])
         for config, form in product(MODELS, FORMATS):
             run_steps(backend, config, form, 1, row_counts)
@@ -48,42 +44,7 @@ def every_variant(capability: int, dtype: str) -> list[Variant]:
                 run_steps(backend, config, form, ranks, row_counts)
         for config in AWKWARD if dtype != "float16" else []:  # which has bfloat16's tiles
             run_steps(backend, config, BFLOAT16, 1, row_counts)
-        for config in MODELS:
-            _run_self_check(backend, config)
     return list(variants)
-
-
-def _run_self_check(backend: Backend, config: ModelConfig) -> None:
-    """It has inputs of its own. Each trial is cut short where it turns to the reference."""
-    trial = trials.Trial(backend, _NoReference())
-    spec = AttentionSpec(config.heads, config.kv_heads, config.head_dim, 1.0, empty(1))
-    for run, *arguments in [
-        (trials.attention, spec),
-        (trials.gated_activation,),
-        (trials.mixer, 8, 2, True),
-        (trials.rms_norm, config.width),
-        (trials.sampler, config.vocab_size),
-    ]:
-        with suppress(_Launched):
-            run(*arguments, trial)
-
-
-class _Launched(Exception):
-    pass
-
-
-class _NoReference:
-    def __getattr__(self, name: str) -> None:
-        raise _Launched
-
-
-def launched_by(capability: int, row_counts: Iterable[int] | None) -> set[Variant]:
-    """By default, the row counts are the self-check's."""
-    with recording(capability) as variants:
-        backend = TritonBackend(META, torch.bfloat16)
-        for config, form in product((LLAMA_3_8B, MIXTRAL_8X7B), (BFLOAT16, ACT_ORDER)):
-            run_steps(backend, config, form, 1, row_counts or backend.branch_rows)
-    return set(variants)
 
 
 def sample(capability: int) -> Iterator[Variant]:

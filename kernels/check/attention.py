@@ -1,0 +1,124 @@
+"""The trial of attention: the same sequences, cut into steps in two ways."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.check.comparison import Run
+from batchmill.kernels.check.trial import Trial
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionSpec, Backend, Batch
+
+_PREFIX = 4 * BLOCK_TOKENS
+_TABLE_WIDTH = 5
+_BLOCKS = 12
+_WINDOWS = (45, 1000)  # one hides whole tiles of keys, and one leaves them whole
+
+# Each sequence's tokens, as rows of the sample. The first three start alike.
+_FIRST = [*range(_PREFIX + 9)]
+_SECOND = [*range(_PREFIX), *range(_PREFIX + 9, _PREFIX + 15)]
+_THIRD = [*range(_PREFIX), *range(_PREFIX + 15, _PREFIX + 17)]
+_SHORT = [*range(_PREFIX + 17, _PREFIX + 21)]
+_PADDING = _PREFIX + 21  # the last row
+
+
+class _Chunk(NamedTuple):
+    tokens: list[int]
+    blocks: list[int]
+    start: int
+    end: int
+
+
+class _Step(NamedTuple):
+    chunks: list[_Chunk]
+    padding: int = 0  # rows, and as many sequences
+
+
+_first = partial(_Chunk, _FIRST, [5, 1, 3, 0, 2])
+_second = partial(_Chunk, _SECOND, [5, 1, 3, 0, 4])
+_third = partial(_Chunk, _THIRD, [5, 1, 3, 0, 6])
+_short = partial(_Chunk, _SHORT, [7])
+_second_alone = partial(_Chunk, _SECOND, [11, 9, 8, 10, 4])
+
+# A prefill; a mixed step in which two more sequences share its blocks; and a padded decode step.
+_SHARING = (
+    _Step([_first(0, _PREFIX + 7)]),
+    _Step(
+        [
+            _first(_PREFIX + 7, _PREFIX + 8),
+            _second(_PREFIX, _PREFIX + 5),
+            _third(_PREFIX, _PREFIX + 1),
+            _short(0, 3),
+        ]
+    ),
+    _Step(
+        [
+            _first(_PREFIX + 8, _PREFIX + 9),
+            _second(_PREFIX + 5, _PREFIX + 6),
+            _third(_PREFIX + 1, _PREFIX + 2),
+            _short(3, 4),
+        ],
+        padding=2,
+    ),
+)
+# Nothing is shared. What was decoded above is prefilled, and one prefill is cut round a decode.
+_SEPARATE = (
+    _Step([_short(0, 4), _first(0, 70), _second_alone(0, _PREFIX + 6)]),
+    _Step([_first(70, 71)]),
+    _Step([_first(71, _PREFIX + 9)]),
+)
+
+
+def attention(like: AttentionSpec, trial: Trial) -> None:
+    for window in _WINDOWS if like.window else [None]:
+        _attention(replace(like, window=window), trial)
+
+
+def _attention(like: AttentionSpec, trial: Trial) -> None:
+    angles = trial.normal(_TABLE_WIDTH * BLOCK_TOKENS, like.head_dim // 2)
+    spec = replace(
+        like,
+        scale=like.head_dim**-0.5,
+        rotary=torch.cat([angles.cos(), angles.sin()], dim=1),
+        query_norm=like.query_norm and trial.norm(like.head_dim),
+        key_norm=like.key_norm and trial.norm(like.head_dim),
+    )
+    for qkv in trial.activations(_PADDING + 1, (spec.heads + 2 * spec.kv_heads) * spec.head_dim):
+        runs = (_run(trial.backend, spec, qkv, steps) for steps in (_SHARING, _SEPARATE))
+        trial.comparison.add(chain(*runs), partial(_expected, trial.reference, spec, qkv))
+
+
+def _expected(reference: Backend, spec: AttentionSpec, qkv: Tensor) -> list[Tensor]:
+    outputs = torch.empty(len(qkv), spec.heads * spec.head_dim, device=qkv.device)
+    for sources, (results,) in _run(reference, spec, qkv, _SHARING):
+        outputs[sources] = results
+    return [outputs]
+
+
+def _run(
+    backend: Backend, spec: AttentionSpec, qkv: Tensor, steps: Sequence[_Step]
+) -> Iterator[Run]:
+    kernel = backend.attention(spec)
+    cache = kernel.new_cache(_BLOCKS)
+    cache.view(torch.uint8).fill_(255)  # NaN in every slot that is not written
+    for step in steps:
+        tokens = [token for c in step.chunks for token in c.tokens[c.start : c.end]]
+        sources = torch.tensor(tokens + [_PADDING] * step.padding, device=qkv.device)
+        yield Run(sources, [kernel(qkv[sources], _batch(step, qkv.device), cache)])
+
+
+def _batch(step: _Step, device: torch.device) -> Batch:
+    chunks, padding = step
+    counts = [chunk.end - chunk.start for chunk in chunks]
+    tables = [chunk.blocks for chunk in chunks] + [[]] * padding
+    fields = (
+        [position for c in chunks for position in range(c.start, c.end)] + [-1] * padding,
+        [index for index, count in enumerate(counts) for _ in range(count)] + [0] * padding,
+        list(accumulate(counts + [0] * padding, initial=0)),
+        [blocks + [0] * (_TABLE_WIDTH - len(blocks)) for blocks in tables],
+    )
+    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))

@@ -1,0 +1,140 @@
+"""The trials of matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.check.comparison import Run
+from batchmill.kernels.check.trial import SAMPLE_ROWS, Trial
+from batchmill.kernels.interface import GroupedLinear, Linear, Projection
+from batchmill.kernels.samples import random_weight
+from batchmill.kernels.weights import Encoding, Weight
+
+_SAMPLE_OUTPUTS = 37
+_SAMPLE_EXPERTS = 3
+
+# On a CPU, the width matters only past the last whole panel of 64, and the experts' number and
+# slots select no code.
+_CPU_OUTPUTS = 256
+_CPU_SLOTS = 2
+
+
+def linear(like: Projection, trial: Trial) -> None:
+    for shrinkage in _shrinkages(like.weight, trial):
+        _linear(like, shrinkage, trial)
+
+
+def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
+    outputs = _output_pattern(like.weight, like.gated, trial)
+    small = _sample_weight(like.weight, like.gated, shrinkage, trial)
+    bias = None if like.bias is None else trial.normal(small.outputs)
+    sample = replace(like, weight=small, bias=bias, norm=like.norm and trial.norm(small.inputs))
+    kernel = trial.backend.linear(
+        replace(
+            sample, weight=small.take_rows(outputs), bias=None if bias is None else bias[outputs]
+        )
+    )
+    adds = like.norm is None and not like.gated  # as the projections onto the residual do
+    columns = outputs[: len(outputs) // (1 + like.gated)]
+
+    def expected(x: Tensor) -> list[Tensor]:
+        return [trial.reference.linear(sample)(x)[:, columns]] * (1 + adds)
+
+    def run(x: Tensor, rows: Tensor) -> Run:
+        product = kernel(x[rows])
+        return Run(rows, [product, _added(kernel, x[rows], len(columns))] if adds else [product])
+
+    shape = SAMPLE_ROWS, small.inputs
+    only_float32 = like.norm is not None or like.full_precision
+    for x in [trial.normal(*shape)] if only_float32 else trial.activations(*shape):
+        trial.comparison.add(map(partial(run, x), trial.row_patterns()), partial(expected, x))
+
+
+def _added(kernel: Linear, x: Tensor, width: int) -> Tensor:
+    """The product, as recovered from a residual stream to which it was added."""
+    residual = torch.ones(len(x), width, device=x.device)
+    kernel.add_to(residual, x, 0.5)
+    return 2 * (residual - 1)
+
+
+def grouped_linear(like: Weight, experts: int, gated: bool, slots: int, trial: Trial) -> None:
+    if trial.backend.device.type == "cpu":
+        experts, slots = min(experts, _SAMPLE_EXPERTS), min(slots, _CPU_SLOTS)
+    for shrinkage in _shrinkages(like, trial):
+        _grouped_linear(like, experts, gated, slots, shrinkage, trial)
+
+
+def _grouped_linear(
+    like: Weight, experts: int, gated: bool, slots: int, shrinkage: int, trial: Trial
+) -> None:
+    outputs = _output_pattern(like, gated, trial)
+    distinct = min(experts, _SAMPLE_EXPERTS)
+    smalls = [_sample_weight(like, gated, shrinkage, trial) for _ in range(distinct)]
+    kernel = _repeated_experts(smalls, outputs, experts, gated, slots, trial)
+    columns = outputs[: len(outputs) // (1 + gated)]
+    choices = torch.randint(distinct, (SAMPLE_ROWS, slots), generator=trial.generator)
+    choices = choices.to(trial.backend.device, torch.int32)
+
+    def expected(x: Tensor) -> list[Tensor]:
+        y = trial.reference.grouped_linear(smalls, gated, slots)(x.flatten(0, 1), choices)
+        return [y[:, columns].view(SAMPLE_ROWS, -1)]
+
+    def run(x: Tensor, rows: Tensor) -> Run:
+        chosen = _any_copy(choices[rows], distinct, experts, trial)
+        return Run(rows, [kernel(x[rows].flatten(0, 1), chosen).reshape(len(rows), -1)])
+
+    for rows_a_token in [1] if gated else sorted({1, slots}):
+        for x in trial.activations(SAMPLE_ROWS, rows_a_token, like.inputs):
+            trial.comparison.add(map(partial(run, x), trial.row_patterns()), partial(expected, x))
+
+
+def _repeated_experts(
+    smalls: Sequence[Weight], outputs: Tensor, experts: int, gated: bool, slots: int, trial: Trial
+) -> GroupedLinear:
+    """Only the kernel holds every expert, in memory that the model's own kernel takes next."""
+    fulls = [small.take_rows(outputs) for small in smalls]
+    repeated = [fulls[expert % len(fulls)] for expert in range(experts)]
+    return trial.backend.grouped_linear(repeated, gated, slots)
+
+
+def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Tensor:
+    """For each choice among the first `distinct` experts, a random expert with the same matrix."""
+    copies = (experts - choices + distinct - 1) // distinct
+    picks = torch.randint(1 << 30, choices.shape, generator=trial.generator).to(choices)
+    return choices + distinct * (picks % copies)
+
+
+def _shrinkages(like: Weight, trial: Trial) -> tuple[int, ...]:
+    """What to divide the weights' range by: AVX2 takes one branch for large bytes, and another
+    for small ones, such as those of --quantize."""
+    is_bytes = like.encoding is Encoding.INT and (like.bits == 8 or like.units is not None)
+    return (1, 4) if is_bytes and trial.backend.isa == "avx2" else (1,)
+
+
+def _sample_weight(like: Weight, gated: bool, shrinkage: int, trial: Trial) -> Weight:
+    """It is on the device, so that the full-size weight never crosses the bus."""
+    outputs = (1 + gated) * _SAMPLE_OUTPUTS
+    weight = random_weight(like.format, outputs, like.inputs, trial.generator)
+    weight = _shrunk(weight, shrinkage) if shrinkage > 1 else weight
+    tables = weight.row_tables.items()
+    return weight.with_tables({name: table.to(trial.backend.device) for name, table in tables})
+
+
+def _output_pattern(like: Weight, gated: bool, trial: Trial) -> Tensor:
+    """For each row of a full-size weight, the sample's row that it repeats."""
+    halves = 1 + gated
+    width = like.outputs // halves
+    if trial.backend.device.type == "cpu":
+        width = _CPU_OUTPUTS + width % 64
+    pattern = trial.repeats(width, _SAMPLE_OUTPUTS)
+    return torch.cat([pattern + half * _SAMPLE_OUTPUTS for half in range(halves)])
+
+
+def _shrunk(weight: Weight, divisor: int) -> Weight:
+    if weight.units is None or weight.scales is None:
+        return replace(weight, codes=weight.codes // divisor + (128 - 128 // divisor))
+    multipliers = (weight.scales / weight.units).round()
+    return replace(weight, scales=(multipliers / divisor).ceil() * weight.units)

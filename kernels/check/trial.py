@@ -1,0 +1,43 @@
+"""What every trial has: two back ends, random inputs, and the comparison of their results.
+
+Triton compiles a kernel anew for each type of input, each tile, and each size that is 1 or a
+multiple of 16. So a trial has the model's own sizes, and tries every type and every row count that
+the back end tells apart.
+
+Large inputs repeat a small random sample. The reference then has little to do, every output of the
+kernel is still compared, and the repeats must have equal bits. The periods are primes, which no
+tile size divides.
+"""
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.check.comparison import Comparison
+from batchmill.kernels.interface import Backend, Norm
+
+SAMPLE_ROWS = 13
+
+
+class Trial:
+    def __init__(self, backend: Backend, reference: Backend) -> None:
+        self.backend = backend
+        self.reference = reference
+        self.generator = torch.Generator().manual_seed(0)
+        self.comparison = Comparison()
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.backend.device)
+
+    def activations(self, *shape: int) -> list[Tensor]:
+        """A sample in each type that another kernel may pass on."""
+        return [self.normal(*shape).to(dtype) for dtype in self.backend.activation_dtypes]
+
+    def norm(self, width: int) -> Norm:
+        return Norm(1 + self.normal(width) / 4, 1e-5)
+
+    def row_patterns(self) -> list[Tensor]:
+        """For each row count to try, the sample's row that each row repeats."""
+        return [self.repeats(rows, SAMPLE_ROWS) for rows in self.backend.branch_rows]
+
+    def repeats(self, count: int, period: int) -> Tensor:
+        return (torch.arange(count) % period).to(self.backend.device)

@@ -1,0 +1,139 @@
+"""Finds the variants that a model launches and its start-up check did not.
+
+`python -m testkit.offline_gpu.unchecked CAPABILITY DTYPE` prints them as JSON, for each case.
+"""
+
+import json
+import sys
+from contextlib import ExitStack
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from batchmill.kernels.interface import Sampler
+from batchmill.worker.engine import graphs, head
+from batchmill.worker.engine.choice import Choice
+from batchmill.worker.engine.forward import ForwardPass
+from batchmill.worker.engine.layout import Layout
+from batchmill.worker.engine.request import Generation, Sampling
+from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.models.model import Model
+from testkit.kernels import E8P, dense, fp8, integer
+from testkit.offline_gpu.compiler import Variant, recording
+from testkit.offline_gpu.models import (
+    AWKWARD,
+    CACHE_BLOCKS,
+    LLAMA_3_8B,
+    META,
+    MIXTRAL_8X7B,
+    QWEN_2_5_7B,
+    Formats,
+    checked_backend,
+    load,
+    model_config,
+)
+
+# Triton tells 1 and multiples of 16 from other integers. The rest lie at and between the buckets.
+ROW_COUNTS = (1, 16, 47, 128, 200, 512, 1000, 1500, 4000, 16384)
+GRAPH_ROWS = 8
+BFLOAT16, INT4 = dense(torch.bfloat16), integer(4, 128)
+ACT_ORDER = integer(4, 128, asymmetric=True, reordered=True)
+# A dense layer, then one with 36 experts and a shared one. No width is a multiple of 16.
+SHARED_EXPERT = model_config(
+    *("qwen2_moe", 1050, 2810, 6, 2, 32001),
+    head_dim=64,
+    num_hidden_layers=2,
+    mlp_only_layers=[0],
+    num_experts=36,
+    num_experts_per_tok=4,
+    moe_intermediate_size=1400,
+    shared_expert_intermediate_size=5630,
+)
+
+
+class Case(NamedTuple):
+    config: ModelConfig
+    forms: Formats
+    ranks: int = 1
+
+
+CASES = {
+    "dense": Case(LLAMA_3_8B, {"": BFLOAT16}),
+    "act-order on 4 ranks": Case(QWEN_2_5_7B, {"lm_head": BFLOAT16, "": ACT_ORDER}, 4),
+    "E8P": Case(LLAMA_3_8B, {"lm_head": BFLOAT16, "": E8P}),
+    "mixed formats": Case(LLAMA_3_8B, {"v_proj": integer(8), "up_proj": fp8(), "": integer(3, 16)}),
+    "wide heads": Case(AWKWARD[1], {"": integer(2, 64)}),
+    "act-order experts on 2 ranks": Case(MIXTRAL_8X7B, {"proj": ACT_ORDER, "": BFLOAT16}, 2),
+    "E8P experts": Case(MIXTRAL_8X7B, {"proj": E8P, "": BFLOAT16}),
+    "experts in mixed formats": Case(
+        MIXTRAL_8X7B, {"experts.0.": INT4, "up_proj": fp8(), "": BFLOAT16}
+    ),
+    "128 experts, head norms and an odd vocabulary": Case(AWKWARD[0], {"": BFLOAT16}),
+    "a shared expert on 2 ranks": Case(SHARED_EXPERT, {"up_proj": integer(8), "": BFLOAT16}, 2),
+}
+
+
+def checked_and_launched(
+    capability: int, dtype: str, case: Case
+) -> tuple[set[Variant], set[Variant]]:
+    with recording(capability) as variants:
+        with checked_backend(dtype) as backend:
+            model, sampler = load(backend, *case)
+        checked = set(variants)
+        variants.clear()
+        _serve(model, sampler)
+    return checked, set(variants)
+
+
+def _serve(model: Model, sampler: Sampler) -> None:
+    """Steps through the engine's own forward pass, graphs and head, which all pass slices."""
+    with _without_cuda():
+        forward = ForwardPass(model, CACHE_BLOCKS)
+        chooser = head.Head(model.logits, sampler, model.config.vocab_size, META)
+        for rows in ROW_COUNTS:
+            hidden = forward(forward.blank_tokens(rows), _layout(rows))
+            chooser.score(
+                hidden[: chooser.slab_rows], [0] * min(rows, chooser.slab_rows), rows % 21
+            )
+        forward.graphs = graphs.Graphs(model, forward.caches, GRAPH_ROWS)
+        assert forward.graphs.capture()
+        hidden = forward(forward.blank_tokens(5), _layout(5))
+        greedy = Choice(Generation([0], 1, Sampling(temperature=0), logprobs=1))
+        for plain in range(4):
+            choices = [greedy] * plain + [Choice(Generation([0], 1))]
+            chooser.pick(hidden[: len(choices)], choices)
+            chooser.score(hidden[plain:], [0] * (len(hidden) - plain), 0)
+
+
+def _layout(rows: int) -> Layout:
+    """Every row is wanted. Meta tensors keep only the shapes."""
+    sequences = min(rows, 48)
+    column, tables = np.zeros(rows, np.int32), np.zeros((sequences, 1 + rows % 32), np.int32)
+    return Layout(column, column, np.zeros(sequences + 1, np.int32), tables, [0] * rows, [])
+
+
+def _without_cuda() -> ExitStack:
+    stack = ExitStack()
+    for replacement in (
+        patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
+        patch.object(graphs, "record", lambda steps, device: steps),
+        patch.object(head, "to_host", lambda tensor: tensor),
+        patch.dict(head._SLAB_LOGITS, meta=head._SLAB_LOGITS["cuda"]),
+    ):
+        stack.enter_context(replacement)
+    return stack
+
+
+def _report(capability: int, dtype: str, case: Case) -> dict[str, list[str]]:
+    checked, launched = checked_and_launched(capability, dtype, case)
+    return {
+        "launched": sorted(variant.name for variant in launched),
+        "unchecked": sorted(f"{variant.name} {variant.key}" for variant in launched - checked),
+    }
+
+
+if __name__ == "__main__":
+    capability, dtype = int(sys.argv[1]), sys.argv[2]
+    print(json.dumps({name: _report(capability, dtype, case) for name, case in CASES.items()}))
