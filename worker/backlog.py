@@ -1,0 +1,37 @@
+"""Shares the requests that may be queued in an engine between the jobs that have some."""
+
+from collections import Counter
+
+
+class Backlog:
+    """Each job may fill an equal share whatever the others hold, and any room that they leave.
+
+    So a new job never waits for room, and the total passes `size` until the others have drained.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._total = 0
+        self._by_job: Counter[str] = Counter()
+        self._requests: dict[int, tuple[str, int]] = {}
+
+    def room(self, job: str | None = None) -> int:
+        """The weight that a job may still add. Without a job, what is free for anyone."""
+        free = max(self._size - self._total, 0)
+        if job is None:
+            return free
+        jobs = len(self._by_job) + (job not in self._by_job)
+        return max(free, max(self._size // jobs, 1) - self._by_job[job])
+
+    def add(self, key: int, job: str, weight: int) -> None:
+        self._requests[key] = job, weight
+        self._by_job[job] += weight
+        self._total += weight
+
+    def discard(self, key: int) -> None:
+        if key in self._requests:
+            job, weight = self._requests.pop(key)
+            self._total -= weight
+            self._by_job[job] -= weight
+            if not self._by_job[job]:
+                del self._by_job[job]
