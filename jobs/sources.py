@@ -5,12 +5,12 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from batchmill.jobs.errors import InputRefused
+from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.paths import expand
 from batchmill.jobs.store import Store, open_store
@@ -95,15 +95,30 @@ def _s3_files(address: str) -> list[InputFile]:
     bucket_name, _, key = address.removeprefix("s3://").partition("/")
     bucket = open_store(f"s3://{bucket_name}")
     if key and not key.endswith("/"):
-        if stream := bucket.open(key):
-            with closing(stream):
-                has_data = bool(stream.read(1))
-            # Some stores answer for a prefix with an empty object.
-            if has_data or not any(bucket.entries(key + "/")):
-                return [stored_file(bucket, key, key.rpartition("/")[2])]
+        if _is_object(bucket, key):
+            return [stored_file(bucket, key, key.rpartition("/")[2])]
         key += "/"
     names = (entry.key.removeprefix(key) for entry in bucket.entries(key))
     return [stored_file(bucket, key + name, name) for name in _inputs_among(names, address)]
+
+
+def _is_object(bucket: Store, key: str) -> bool:
+    """Whether `key` names one object, and not a prefix that lacks its final slash."""
+    try:
+        stream = bucket.open(key)
+    except StoreUnavailable:
+        raise
+    except StoreError:
+        with suppress(StoreError):  # a policy for `inputs/*` denies the key `inputs`
+            if any(bucket.entries(key + "/")):
+                return False
+        raise
+    if stream is None:
+        return False
+    with stream:
+        has_data = bool(stream.read(1))
+    # Some stores answer for a prefix with an empty object.
+    return has_data or not any(bucket.entries(key + "/"))
 
 
 def _inputs_among(names: Iterable[str], address: str) -> list[str]:

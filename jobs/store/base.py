@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 class Upload(ABC):
-    """A new object of any size, written in pieces. Leaving the block uncommitted discards it."""
+    """A new object, written in pieces. Leaving the block uncommitted discards it."""
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
@@ -68,7 +68,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def upload(self, key: str) -> Upload: ...
+    def upload(self, key: str, expected_bytes: int = 0) -> Upload:
+        """S3 fixes the size of parts beforehand: it has room for 78 GiB, or twice the expected."""
 
     @abstractmethod
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:

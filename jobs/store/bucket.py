@@ -1,8 +1,10 @@
 """Calls to one S3 bucket: retried through brief trouble, and explained when they fail."""
 
+import base64
+import hashlib
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any, TypeVar
 
@@ -27,7 +29,14 @@ _ATTEMPTS = 9
 _ATTEMPTS_AT_FIRST_CONTACT = 4  # a wrong address should be reported quickly
 _PATIENCE_SECONDS = 45
 _ANSWERS = {"NoSuchKey", "NoSuchUpload", "PreconditionFailed", "InvalidRange"}
-_PASSING = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown", "IncompleteBody"}
+_PASSING = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "RequestTimeout",
+    "SlowDown",
+}
+_MESSAGE_LENGTH = 600
 _BROKEN_CONNECTION = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -44,19 +53,21 @@ class Declined(Exception):
         self.on_retry = False
 
 
-class _AnyService(list[str]):
-    def __contains__(self, _: object) -> bool:
-        return True
-
-
 def _new_client() -> Any:
-    """As boto3 would make it, less what every command would wait for and none needs."""
-    session = botocore.session.get_session()
-    # To check the name "s3", the loader would search the folders of 400 services, twice.
-    session.get_component("data_loader").list_available_services = lambda _: _AnyService()
-    client = session.create_client("s3", config=_CONFIG)
+    client = botocore.session.get_session().create_client("s3", config=_CONFIG)
     client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+    for operation in ("PutObject", "UploadPart", "DeleteObjects"):
+        client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
     return client
+
+
+def _add_content_md5(request: Any, **_: object) -> None:
+    """Object Lock and batch deletes need a checksum, and this is the one that all servers know."""
+    for name in ("Content-MD5", "x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm"):
+        del request.headers[name]
+    body = request.data if isinstance(request.data, bytes) else request.data.getvalue()
+    digest = hashlib.md5(body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _send_at_once(request: Any, **_: object) -> None:
@@ -120,7 +131,15 @@ class Bucket:
             return Declined(code)
         if code == "NoSuchBucket":
             return StoreError(f"The bucket {self.name!r} does not exist.")
-        sentence = f"S3 answered {code} to {error.operation_name} in the bucket {self.name!r}"
+        answer = described(error.response.get("Error", {}))
+        sentence = f"S3 answered {answer} to {error.operation_name} in the bucket {self.name!r}"
         if code in _PASSING or status in (200, 408, 429) or (status >= 500 and status != 501):
             return StoreUnavailable(f"{sentence}.")
-        return StoreError(f"{sentence}: check the address, the credentials and their policy.")
+        advice = ": check the address, the credentials and their policy" * (status in (401, 403))
+        return StoreError(f"{sentence}{advice}.")
+
+
+def described(error: Mapping[str, Any]) -> str:
+    """S3's code for an error, and its own words, which often name the cause."""
+    message = " ".join(str(error.get("Message") or "").split())[:_MESSAGE_LENGTH].rstrip(".")
+    return f"{error.get('Code')} ({message})" if message else str(error.get("Code"))

@@ -63,7 +63,7 @@ class FolderStore(Store):
             written = draft.commit() if version is None else draft.replace(version)
         return _version(data) if written else None
 
-    def upload(self, key: str) -> Upload:
+    def upload(self, key: str, expected_bytes: int = 0) -> Upload:
         return Draft(self._path(key))
 
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:

@@ -8,9 +8,10 @@ from typing import Any, BinaryIO
 
 from batchmill.jobs.errors import StoreError, UsageError
 from batchmill.jobs.store.base import Entry, Item, Result, Store, Upload, Versioned
-from batchmill.jobs.store.bucket import Bucket, Declined
+from batchmill.jobs.store.bucket import Bucket, Declined, described
 
-_PART_BYTES = 8 << 20
+PART_BYTES = 8 << 20  # the least; a larger upload gets larger parts
+_MAX_PARTS = 10_000
 _PARALLEL_CALLS = 8
 
 
@@ -50,8 +51,9 @@ class S3Store(Store):
             return current.version if current and current.data == data else None
         return str(reply["ETag"])
 
-    def upload(self, key: str) -> Upload:
-        return _Upload(self._bucket, self._prefix + key)
+    def upload(self, key: str, expected_bytes: int = 0) -> Upload:
+        part_bytes = max(PART_BYTES, 2 * expected_bytes // _MAX_PARTS + 1)
+        return _Upload(self._bucket, self._prefix + key, part_bytes)
 
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
         for page in self._pages(folder, after):
@@ -68,7 +70,7 @@ class S3Store(Store):
         for page in self._pages(folder):
             keys = {"Objects": [{"Key": item["Key"]} for item in page], "Quiet": True}
             if failed := self._bucket.call("delete_objects", Delete=keys).get("Errors"):
-                raise StoreError(f"Cannot delete {failed[0]['Key']}: {failed[0]['Code']}.")
+                raise StoreError(f"Cannot delete {failed[0]['Key']}: {described(failed[0])}.")
 
     def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         items = list(items)
@@ -139,18 +141,26 @@ class _Download(io.RawIOBase):
 
 
 class _Upload(Upload):
-    """One PUT if the object is small, and a multipart upload if not."""
+    """One PUT if the object is small, and a multipart upload if not.
 
-    def __init__(self, bucket: Bucket, key: str) -> None:
+    Every part but the last has the same size, as Cloudflare R2 demands.
+    """
+
+    def __init__(self, bucket: Bucket, key: str, part_bytes: int) -> None:
         self._bucket = bucket
+        self._part_bytes = part_bytes
         self._target: dict[str, str] = {"Key": key}  # and UploadId, while one is open
         self._buffer = bytearray()
         self._parts: list[dict[str, Any]] = []
 
     def write(self, data: bytes) -> None:
         self._buffer += data
-        # Parts grow, since S3 takes only 10,000.
-        if len(self._buffer) >= _PART_BYTES * (1 + len(self._parts) // 1000):
+        limit = _MAX_PARTS * self._part_bytes
+        if len(self._parts) * self._part_bytes + len(self._buffer) > limit:
+            raise StoreError(
+                f"{self._target['Key']} does not fit in {_MAX_PARTS:,} parts ({limit:,} bytes)."
+            )
+        while len(self._buffer) >= self._part_bytes:
             try:
                 self._send_part()
             except Declined:
@@ -179,9 +189,10 @@ class _Upload(Upload):
         if "UploadId" not in self._target:
             self._target["UploadId"] = self._call("create_multipart_upload")["UploadId"]
         number = len(self._parts) + 1
-        reply = self._call("upload_part", PartNumber=number, Body=bytes(self._buffer))
+        part = bytes(memoryview(self._buffer)[: self._part_bytes])
+        reply = self._call("upload_part", PartNumber=number, Body=part)
         self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
-        self._buffer.clear()
+        del self._buffer[: self._part_bytes]
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._bucket.call(operation, **self._target, **arguments)

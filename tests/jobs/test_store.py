@@ -1,15 +1,18 @@
 """One contract, for a folder and for S3."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from itertools import cycle, pairwise
 
 import pytest
 
+from batchmill.jobs import Client
 from batchmill.jobs.documents import Document, check_store
 from batchmill.jobs.errors import StoreError, StoreUnavailable, UnknownFormat
 from batchmill.jobs.store import open_store
-from testkit.proxy import s3_proxy
+from testkit.fleet import prompts
+from testkit.proxy import Refusal, s3_proxy
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -127,3 +130,68 @@ def test_a_full_disk_keeps_the_old_object_and_may_pass(tmp_path, monkeypatch):
     with pytest.raises(StoreUnavailable, match="No space left"):
         store.swap("key", b"new", version)
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("key", b"old")]
+
+
+def part_sizes(proxy):
+    return [int(it.headers["Content-Length"]) for it in proxy.calls if "partNumber" in it.path]
+
+
+def test_all_parts_but_the_last_have_one_size_however_the_writes_fall(proxied):
+    store, proxy = proxied
+    data = random.Random(3).randbytes(25 << 20)
+    with store.upload("big") as upload:
+        for start, end in pairwise([0, 1000, (8 << 20) + 77, len(data) - 5, len(data)]):
+            upload.write(data[start:end])
+        assert upload.commit()
+    assert part_sizes(proxy) == [8 << 20] * 3 + [1 << 20]
+    assert store.get("big").data == data
+
+
+def test_parts_leave_room_for_twice_the_expected_size_and_more_is_refused(proxied, monkeypatch):
+    store, proxy = proxied
+    monkeypatch.setattr("batchmill.jobs.store.s3._MAX_PARTS", 2)
+    data = bytes(18 << 20)
+    with store.upload("big") as upload, pytest.raises(StoreError, match="16,777,216 bytes"):
+        upload.write(data)
+    with store.upload("big", expected_bytes=len(data) // 2) as upload:
+        upload.write(data)
+        assert upload.commit()
+    assert [round(size / 2**20) for size in part_sizes(proxy)] == [9, 9]
+
+
+def test_writes_and_batch_deletes_carry_content_md5_and_no_other_checksum(proxied):
+    store, proxy = proxied
+
+    def as_old_minio_or_object_lock(call):
+        is_write = call.method == "PUT" or call.path.endswith("?delete")
+        if is_write and "Content-MD5" not in call.headers:
+            return Refusal(400, "MissingContentMD5")
+        return Refusal(501, "NotImplemented") if "checksum" in str(call.headers).lower() else None
+
+    proxy.rule = as_old_minio_or_object_lock
+    store.put("folder/empty", b"")
+    with store.upload("folder/big") as upload:
+        upload.write(bytes(8 << 20))
+        assert upload.commit()
+    store.delete_folder("folder/")
+    assert list(store.entries("")) == []
+
+
+@pytest.mark.parametrize(("status", "blames_policy"), [(403, True), (400, False)])
+def test_a_refusal_passes_on_the_servers_own_words(proxied, status, blames_policy):
+    store, proxy = proxied
+    proxy.rule = lambda _: Refusal(status, "Refused", "No right to\n kms:GenerateDataKey.")
+    with pytest.raises(StoreError, match=r"Refused \(No right to kms:GenerateDataKey\)") as raised:
+        store.put("key", b"")
+    assert ("policy" in str(raised.value)) == blames_policy
+
+
+def test_a_prefix_needs_no_final_slash_under_a_policy_for_its_contents(proxied, tmp_path):
+    store, proxy = proxied
+    for key in ("inputs/a.jsonl", "private.jsonl"):
+        store.put(key, json.dumps(prompts(1)[0]).encode())
+    proxy.rule = lambda call: None if "/inputs/" in call.path else Refusal(403, "AccessDenied")
+    client = Client(tmp_path)
+    assert client.status(client.submit(f"{store.address}/inputs")).request_counts.total == 1
+    with pytest.raises(StoreError, match="AccessDenied to GetObject"):
+        client.submit(f"{store.address}/private.jsonl")

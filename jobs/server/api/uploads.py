@@ -37,7 +37,7 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> files.
     """Nothing is left in the store if the upload is refused or cut short."""
     form = _Form(request.headers.get("content-type"), max_bytes)
     file_id, key = files.new_upload()
-    upload = await run_sync(store.upload, key)
+    upload = await run_sync(store.upload, key, max_bytes)
     try:
         async for chunk in request.stream():
             form.feed(chunk)

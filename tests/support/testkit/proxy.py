@@ -1,6 +1,7 @@
 """An HTTP proxy in front of an S3 server, which counts requests and misbehaves on demand."""
 
 import http.client
+import re
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -11,10 +12,23 @@ from urllib.parse import unquote
 _ERRORS = {"throttle": (503, "SlowDown"), "fail": (500, "InternalError"), "full": (507, "Full")}
 
 
+class Refusal(NamedTuple):
+    status: int
+    code: str
+    message: str = ""
+
+
+class Without(NamedTuple):
+    """The server does not see this header or query parameter."""
+
+    name: str
+
+
 class Call(NamedTuple):
     method: str
     path: str  # with the query
     is_conditional: bool
+    headers: http.client.HTTPMessage
 
     @property
     def kind(self):
@@ -22,7 +36,7 @@ class Call(NamedTuple):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`rule(call)` may block, and returns None to pass the call on, or a fault's name:
+    """`rule(call)` may block, and returns None to pass the call on, a Refusal, a Without, or:
 
     drop           close the connection before the server sees the request
     lose_reply     let the server do it, then close the connection
@@ -58,17 +72,21 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(size)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         conditions = headers.keys() & {"If-Match", "If-None-Match"}
-        call = Call(self.command, unquote(self.path), bool(conditions))
+        call = Call(self.command, unquote(self.path), bool(conditions), self.headers)
         self.server.calls.append(call)
         fault = self.server.rule(call) if len(body) == size else "drop"
         self.server.faults[fault] += 1
         self.close_connection = fault in ("drop", "lose_reply", "cut_body")
-        if fault in _ERRORS:
-            status, code = _ERRORS[fault]
-            self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode())
+        if fault in _ERRORS or isinstance(fault, Refusal):
+            status, code, message = Refusal(*_ERRORS.get(fault, fault))
+            error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+            self.answer(status, [], error.encode())
         elif fault != "drop":
             if fault == "unconditional":
                 headers = self.signed_anew(headers, conditions, body)
+            elif isinstance(fault, Without):
+                self.path = re.sub(f"&{fault.name}=[^&]*", "", self.path)
+                headers = self.signed_anew(headers, {fault.name}, body)
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
             upstream.request(self.command, self.path, body, headers)
             reply = upstream.getresponse()
