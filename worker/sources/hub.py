@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
@@ -19,6 +20,7 @@ from batchmill.worker.sources.source import SMALL_FILES, check_room, in_backgrou
 COMMIT = re.compile(r"[0-9a-f]{40}")
 TIMEOUT_SECONDS = 10.0
 TIMEOUT_IF_CACHED_SECONDS = 3.0
+_DISABLED = "Access to this resource is disabled."
 
 
 class HubSource:
@@ -27,6 +29,7 @@ class HubSource:
         self._branch = branch
         self._cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
         self._found_absent: list[str] = []
+        self._is_known_to_exist = False
 
     def pin(self) -> str:
         """One request. If the hub is away or refuses, the cached commit, as its own client does."""
@@ -49,6 +52,8 @@ class HubSource:
 
     def fetch(self, revision: str, weights: bool) -> Path:
         folder, get = self._snapshot(revision), partial(self._get, revision)
+        # Only the hub can have turned a branch into this commit, or filled the cache.
+        self._is_known_to_exist = revision != self._branch or (folder / "config.json").is_file()
         try:
             found = [work.result() for work in [in_background(get, name) for name in SMALL_FILES]]
             if not any(found):
@@ -120,6 +125,7 @@ class HubSource:
                 raise
             if not COMMIT.fullmatch(file.commit_hash or ""):
                 raise ConnectionError(f"{constants.ENDPOINT} does not answer as a model hub does")
+        self._is_known_to_exist = True
         return str(file.commit_hash), file.size or 0
 
     @contextmanager
@@ -129,12 +135,12 @@ class HubSource:
         try:
             yield
         except Exception as error:  # which HTTP library raises depends on the client's version
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403) or isinstance(error, HFValidationError):
+            response = getattr(error, "response", None)
+            is_hidden = not self._is_known_to_exist and _denies_the_model(response)
+            if is_hidden or isinstance(error, HFValidationError):
                 raise self._not_found(revision) from error
-            reason = f"HTTP {status}" if status else str(error).partition("\n")[0] or repr(error)
             raise ModelUnavailable(
-                f"Cannot fetch the model {self._repository} from the hub: {reason}"
+                f"Cannot fetch the model {self._repository} from the hub: {_reason(error)}"
             ) from error
 
     def _not_found(self, revision: str) -> ModelNotFound:
@@ -143,3 +149,23 @@ class HubSource:
             f"'{self._repository}' is neither a folder nor a hub model with a config.json{at}. "
             "Check the name; a private or gated model needs HF_TOKEN."
         )
+
+
+def _denies_the_model(response: Any) -> bool:
+    """Whether a refusal is about the model, and not about our token, a proxy or a CDN."""
+    match getattr(response, "status_code", None):
+        case 401:  # to a valid token, the hub answers 403 or 404 instead
+            return "authorization" not in response.request.headers
+        case 403:
+            is_gated: bool = response.headers.get("X-Error-Code") == "GatedRepo"
+            return is_gated or response.headers.get("X-Error-Message") == _DISABLED
+    return False
+
+
+def _reason(error: Exception) -> str:
+    response = getattr(error, "response", None)
+    if response is None:
+        return str(error).partition("\n")[0] or repr(error)
+    said = response.headers.get("X-Error-Message", "")[:300].rstrip(".")
+    advice = ". If this lasts, check the worker's HF_TOKEN." * (response.status_code in (401, 403))
+    return f"HTTP {response.status_code}{f' ({said})' if said else ''}{advice}"

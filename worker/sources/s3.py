@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
-NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName", "AccessDenied", "403")
+NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName")
+DENIED_CODES = ("AccessDenied", "403")
 LISTING = ".listing-1.json"
 
 
@@ -49,13 +50,13 @@ class S3Source:
         self._prefix = f"{prefix.rstrip('/')}/" if prefix.rstrip("/") else ""
 
     def pin(self) -> str:
-        with self._faults():
+        with self._faults(NOT_FOUND_CODES + DENIED_CODES):
             return digest(self._list())
 
     def fetch(self, revision: str, weights: bool) -> Path:
         place = {"bucket": self._bucket, "prefix": self._prefix, "revision": revision}
         folder = cache_folder() / "s3" / digest(place)
-        with self._faults():
+        with self._faults(NOT_FOUND_CODES):  # once it is pinned, a denial is this worker's trouble
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
             for name in SMALL_FILES:
                 get(name)
@@ -137,16 +138,16 @@ class S3Source:
             draft.unlink(missing_ok=True)
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _faults(self, not_found_codes: tuple[str, ...]) -> Iterator[None]:
         try:
             yield
         except ParamValidationError as error:
             raise ModelNotFound(f"{self._name} is not a valid S3 address.") from error
         except (ClientError, BotoCoreError, Boto3Error, S3DownloadFailedError) as error:
             code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
-            if code in NOT_FOUND_CODES:
+            if code in not_found_codes:
                 raise ModelNotFound(
-                    f"There is no model at {self._name}, or this worker may not read it ({code})."
+                    f"There is no model at {self._name}, or this worker may not read it: {error}"
                 ) from error
             if code in ("NoSuchKey", "404"):
                 raise changed_since_pinned(self._name) from error

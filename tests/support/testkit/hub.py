@@ -12,7 +12,9 @@ class Hub:
         self.url = None
         self.commits = {}  # (repository, commit or branch) -> (commit, files)
         self.requests = []  # (method, file name)
-        self.status = None  # answers every request, if set
+        self.status = None  # answers the requests that `affects` picks, if set
+        self.affects = lambda method, name: True
+        self.error_headers = {}
         self.before_sending = lambda name, data: data
 
     def publish(self, repository, folder, branch="main"):
@@ -31,8 +33,11 @@ class _Handler(BaseHTTPRequestHandler):
         if name:
             hub.requests.append((self.command, name))
         commit, files = hub.commits.get((repository, unquote(revision)), (None, {}))
-        found = name in files and not hub.status
-        self.send_response(200 if found else hub.status or 404)  # a bare 404, as mirrors give
+        status = hub.status if hub.affects(self.command, name) else None
+        found = name in files and not status
+        self.send_response(200 if found else status or 404)  # a bare 404, as mirrors give
+        for header in hub.error_headers.items() if status else ():
+            self.send_header(*header)
         if found:
             self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", f'"{hashlib.sha256(files[name]).hexdigest()}"')

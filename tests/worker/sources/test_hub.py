@@ -93,13 +93,52 @@ def test_a_cache_that_another_program_filled_works_offline(hub, model, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("name", "status"), [("someone/else", None), (f"{NAME}@v9", None), (NAME, 401), (NAME, 403)]
+    ("name", "status", "headers"),
+    [
+        ("someone/else", None, {}),
+        (f"{NAME}@v9", None, {}),
+        (NAME, 401, {}),
+        (NAME, 403, {"X-Error-Code": "GatedRepo"}),
+        (NAME, 403, {"X-Error-Message": "Access to this resource is disabled."}),
+        (f"{NAME}@{'0' * 40}", 401, {}),
+    ],
 )
-def test_a_missing_or_forbidden_model_is_not_found(hub, model, name, status):
+def test_a_missing_or_forbidden_model_is_not_found(hub, model, name, status, headers):
     hub.publish(NAME, model)
-    hub.status = status
+    hub.status, hub.error_headers = status, headers
     with pytest.raises(ModelNotFound, match=name.partition("@")[0]):
-        pin(name)
+        fetch(name, pin(name))
+
+
+@pytest.mark.parametrize("status", [401, 403])
+@pytest.mark.parametrize(
+    ("by_commit", "refused"),
+    [(True, ("GET", WEIGHTS)), (True, ("HEAD", WEIGHTS)), (False, ("HEAD", "config.json"))],
+)
+def test_a_refusal_of_a_model_that_the_hub_has_shown_may_pass(
+    hub, model, status, by_commit, refused
+):
+    commit = hub.publish(NAME, model)
+    name = f"{NAME}@{commit}" if by_commit else NAME
+    assert pin(name) == commit
+    hub.status, hub.affects = status, lambda *request: request == refused
+    with pytest.raises(ModelUnavailable, match=f"HTTP {status}"):
+        fetch(name, commit)
+    hub.status = None
+    assert contents(fetch(name, commit)) == contents(model)
+
+
+def test_a_revoked_token_or_a_proxys_refusal_is_not_the_models_fault(hub, model, monkeypatch):
+    hub.publish(NAME, model)
+    hub.status = 403
+    with pytest.raises(ModelUnavailable, match="HTTP 403"):
+        pin(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    hub.status = 401
+    hub.error_headers = {"X-Error-Message": "Invalid credentials in Authorization header"}
+    with pytest.raises(ModelUnavailable, match=r"Invalid credentials.*HF_TOKEN"):
+        pin(NAME)
 
 
 def test_a_commit_that_a_mirror_lacks_is_found_once_it_is_there(hub, model):

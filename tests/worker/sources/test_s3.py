@@ -10,6 +10,7 @@ import pytest
 from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.sources import fetch, pin
 from testkit.models import tiny_model
+from testkit.proxy import Refusal, s3_proxy
 
 WEIGHTS = "model.safetensors"
 
@@ -110,6 +111,19 @@ def test_wrong_keys_are_not_the_models_fault(name, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(ModelUnavailable, match="Signature"):
         pin(name)
+
+
+def test_a_denial_fails_only_a_model_that_nobody_has_pinned(s3, name, model, monkeypatch):
+    revision = pin(name)
+    with s3_proxy(s3) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        proxy.rule = lambda _: Refusal(403, "AccessDenied", "An explicit deny")
+        with pytest.raises(ModelNotFound, match="An explicit deny"):
+            pin(name)
+        with pytest.raises(ModelUnavailable, match="An explicit deny"):
+            fetch(name, revision)
+        proxy.heal()
+        assert contents(fetch(name, revision)) == model
 
 
 @pytest.mark.parametrize(
