@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError
 from redis.retry import Retry
 
 from batchmill.jobs.errors import QueueUnavailable, UsageError
@@ -21,6 +22,9 @@ WAKE_TASK = "batchmill.wake"
 MAX_WAKE_UPS = 1000  # in one queue
 _TIMEOUT_SECONDS = 3
 _KNOWN_QUEUES = "batchmill:queues"
+_PROBE_KEYS = "batchmill:probe:from", "batchmill:probe:to"  # never made; in two slots of a cluster
+_CLUSTER = "Redis Cluster is not supported; use a server with cluster mode off, or no Redis"
+_SENTINEL = "Sentinel is not supported; name the primary, or an address that follows it"
 
 
 def queue_key(queue: str) -> str:
@@ -37,6 +41,8 @@ def _end_channel(token: str) -> str:
 
 class Queues:
     def __init__(self, url: str) -> None:
+        if url.startswith(("sentinel://", "redis+sentinel://")):
+            raise UsageError(f"BATCHMILL_REDIS: {_SENTINEL}.")
         try:
             self._redis = redis.Redis.from_url(
                 url,
@@ -48,19 +54,34 @@ class Queues:
             self._place = parts.netloc.rpartition("@")[2] or parts.path  # without the password
         except ValueError:
             raise UsageError("BATCHMILL_REDIS must be a URL such as redis://host:6379/0.") from None
+        pool = self._redis.connection_pool
+        try:
+            pool.connection_class(**pool.connection_kwargs)  # reads the options, without connecting
+        except (TypeError, ValueError, redis.RedisError) as error:
+            raise UsageError(f"BATCHMILL_REDIS has a wrong option: {error}.") from None
 
     @contextmanager
     def connection(self) -> Iterator[Any]:
         """The redis-py client, with its errors turned into QueueUnavailable."""
         try:
             yield self._redis
+        except (ClusterCrossSlotError, ClusterDownError, AskError):
+            raise self._unusable(_CLUSTER) from None
         except redis.RedisError as error:
-            cause = str(error).rstrip(". ").rpartition(". ")[2]
-            raise QueueUnavailable(f"Cannot use Redis at {self._place}: {cause}.") from None
+            raise self._unusable(str(error).rstrip(". ").rpartition(". ")[2]) from None
 
     def check(self) -> None:
+        """A cluster, a replica and a Sentinel all answer PING, so this is a write to two keys."""
         with self.connection() as server:
-            server.ping()
+            try:
+                server.smove(*_PROBE_KEYS, "nothing")
+            except redis.ResponseError as error:
+                if "unknown command" in str(error) and "sentinel_masters" in server.info():
+                    raise self._unusable(_SENTINEL) from None
+                raise
+
+    def _unusable(self, cause: str) -> QueueUnavailable:
+        return QueueUnavailable(f"Cannot use Redis at {self._place}: {cause}.")
 
     def names(self) -> set[str]:
         with self.connection() as server:

@@ -1,27 +1,38 @@
 """The Celery side of a worker: one task, which wakes the runner and lasts while that is busy."""
 
+import os
+import ssl
 import threading
 from collections.abc import Callable
-from urllib.parse import parse_qs, urlsplit
+from typing import Any
+from urllib.parse import quote
 
+import redis
 from celery import Celery
 from celery.worker import state
+from kombu import Queue
 
 from batchmill.jobs import logs
 from batchmill.jobs.queue import WAKE_TASK, queue_key
 
 
-def broker_url(url: str) -> str:
-    """A redis-py URL as Kombu spells it."""
-    parts = urlsplit(url)
-    if parts.scheme == "unix":
-        database = parse_qs(parts.query).get("db", ["0"])[0]
-        return f"redis+socket://{parts.netloc}{parts.path}?virtual_host={database}"
-    if parts.scheme == "rediss" and "ssl_cert_reqs" not in parts.query:
-        return (
-            f"{url}{'&' if parts.query else '?'}ssl_cert_reqs=required"  # Kombu's default is none
-        )
-    return url
+def broker_settings(url: str) -> dict[str, Any]:
+    """The server that redis-py reads in a URL, as Celery's settings. Kombu reads URLs otherwise."""
+    pool = redis.ConnectionPool.from_url(url)
+    given = pool.connection_kwargs
+    login = ":".join(quote(given.get(name) or "", safe="") for name in ("username", "password"))
+    database = given.get("db", 0)
+    if "path" in given:
+        path = quote(given["path"])
+        return {"broker_url": f"redis+socket://{login}@{path}?virtual_host={database}"}
+    host = given.get("host", "localhost")
+    place = f"{f'[{host}]' if ':' in host else host}:{given.get('port', 6379)}"
+    tls = {name: value for name, value in given.items() if name.startswith("ssl_")}
+    uses_tls = pool.connection_class is redis.SSLConnection
+    return {
+        "broker_url": f"redis://{login}@{place}/{database}",
+        "broker_use_ssl": uses_tls and {"ssl_cert_reqs": ssl.CERT_REQUIRED} | tls,
+    }
 
 
 class Consumer:
@@ -30,10 +41,17 @@ class Consumer:
     def __init__(self, url: str, queue: str, name: str, on_wake: Callable[[], None]) -> None:
         self._name = name
         self._stopping = threading.Event()
-        self._app = Celery("batchmill", broker=broker_url(url))
+        # Celery would prefer these to our settings, and they are another application's.
+        for variable in [it for it in os.environ if it.startswith("CELERY_")]:
+            del os.environ[variable]
+        self._app = Celery("batchmill", fixups=[])
         self._app.set_default()  # the consumer's thread looks its tasks up there
         self._app.conf.update(
+            **broker_settings(url),
             task_default_queue=queue_key(queue),
+            task_queues=[
+                Queue(queue_key(queue), no_declare=True)
+            ],  # a plain list, with no bindings
             task_ignore_result=True,
             accept_content=["json"],
             # Messages are acknowledged on arrival: leases, not redelivery, bring work back.
@@ -44,7 +62,12 @@ class Consumer:
             worker_enable_remote_control=False,
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
-            broker_transport_options={"socket_timeout": 30, "socket_connect_timeout": 5},
+            broker_transport_options={
+                "socket_timeout": 30,
+                "socket_connect_timeout": 5,
+                # Its keys are shared with other applications, whose tasks it would deliver again.
+                "ack_emulation": False,
+            },
         )
 
         def wake() -> None:
