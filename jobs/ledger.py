@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
+from batchmill.jobs import identity
 from batchmill.jobs.documents import Document
 from batchmill.jobs.job import Job, JobState
 from batchmill.jobs.leases import ShardState
@@ -58,7 +59,7 @@ class Survey:
     def warnings(self) -> list[str]:
         """Why the workers that hold shards now are slow, each after its model's name."""
         return [
-            f"{self.job.models[self.job.shards[shard].model].name}: {warning}"
+            f"{identity.label(self.job.models, self.job.shards[shard].model)}: {warning}"
             for shard, lease in self.unfinished.items()
             if lease and lease.holder and lease.is_held()
             for warning in lease.warnings.get(lease.holder, ())

@@ -61,6 +61,10 @@ class HaltedModel(BaseModel):
     model: str
     code: str
     message: str
+    # These are as the job asked for them, and tell the variants of one model apart.
+    revision: str | None = None
+    quantize: str | None = None
+    dtype: str | None = None
 
 
 class Manifest(Document):
@@ -149,8 +153,14 @@ def describe(
         finish_reasons=dict(sorted(tally.finish_reasons.items())),
         truncated_json=tally.truncated_json,
         halted_models=[
-            HaltedModel(model=job.models[model].name, code=problem.code, message=problem.message)
-            for model, problem in sorted(state.halted.items())
+            HaltedModel(
+                model=model.name,
+                code=problem.code,
+                message=problem.message,
+                **model.model_dump(include={"revision", "quantize", "dtype"}),
+            )
+            for index, model in enumerate(job.models)
+            if (problem := state.halted.get(index))
         ],
         usage=Usage(
             prompt_tokens=tally.prompt_tokens,

@@ -6,6 +6,7 @@ from itertools import islice
 
 import orjson
 
+from batchmill.jobs import identity
 from batchmill.jobs.downloads import open_result
 from batchmill.jobs.job import ERRORS, OUTPUT, Job
 from batchmill.jobs.leases import MissingPiece, read_shard
@@ -29,7 +30,7 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
         # A model that gave results must not move; one that gave none may have been mended.
         staging.job.models = [
             model.model_copy(update={"revision": state.pins.get(index, model.revision)})
-            if tally.has_results_of(model.name)
+            if identity.may_have_results(old, state, tally, index)
             else model
             for index, model in enumerate(old.models)
         ]

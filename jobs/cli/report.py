@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 import typer
 
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.manifest import HaltedModel, Manifest
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
@@ -79,7 +79,7 @@ def summary(manifest: Manifest) -> str:
         lines.append(
             f"Failures: {', '.join(f'{n:,} {c}' for c, n in manifest.error_counts.items())}."
         )
-    lines += [f"{it.model}: {it.message}" for it in manifest.halted_models]
+    lines += [f"{_variant(it)}: {it.message}" for it in manifest.halted_models]
     if manifest.truncated_json:
         lines.append(
             f"Warning: {manifest.truncated_json:,} JSON answers were cut short by max_tokens and "
@@ -158,6 +158,11 @@ class _Meter:
         if now - logged_at >= _LOG_SECONDS or manifest.waiting_reason not in (None, reason):
             self._logged = now, manifest.waiting_reason
             print(text, file=sys.stderr)
+
+
+def _variant(halted: HaltedModel) -> str:
+    settings = ", ".join(filter(None, (halted.revision, halted.quantize, halted.dtype)))
+    return f"{halted.model} ({settings})" if settings else halted.model
 
 
 def _waiting(manifest: Manifest) -> str | None:

@@ -49,12 +49,12 @@ def score_run(
             if it.system_fingerprint in fingerprints and it not in known
         ]
 
-    halted = {it.model: it.message for it in manifest.halted_models}
+    halted = {(it.model, it.quantize, it.dtype): it.message for it in manifest.halted_models}
     stopped = {it.model for it in report.results if it.failed}
     doubts = [
-        f"models.{name}.model: {halted[it.model]}"
-        for name, it in report.models.items()
-        if name in stopped and it.model in halted
+        f"models.{name}.model: {message}"
+        for name, it in plan.suite.models.items()
+        if name in stopped and (message := halted.get((it.model, it.quantize, it.dtype)))
     ]
     if manifest.status in ("cancelled", "expired"):
         doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")

@@ -30,6 +30,7 @@ class Holding:
         self.history = lease.state.model_copy(deep=True)  # as claimed
         self.unfed: deque[Line] = deque()
         self.unanswered = self.job.shards[self.shard].lines - lease.state.tally.lines
+        self.unstored_bytes = 0  # of the records that await a checkpoint
         self.is_open = True  # whether it still takes answers
         self.is_settled = False  # whether the store has heard the last of it
         self._shift = shift
@@ -97,6 +98,7 @@ class Holding:
 
     def _add(self, record: Recorded) -> None:
         self._records.append(record)
+        self.unstored_bytes += len(record.text)
         self.unanswered -= 1
         if not self.unanswered:
             self.is_open = False
@@ -161,6 +163,9 @@ class Holding:
                     self._tally.add(tally)
                 lease.write()  # a full store may still take this, and then the shard stays ours
                 raise
+            with self._lock:
+                self.unstored_bytes -= sum(len(record.text) for record in fresh)
+            fresh.clear()
             self._shift.count("checkpoint", tally)
         for values, _ in changes:
             for name, value in values.items():

@@ -19,6 +19,8 @@ from batchmill.worker.runner.shift import Shift
 
 MAX_HOLDINGS = 256
 _LOOK_SECONDS = 2.0
+_MOST_LARGE_JOBS = 8  # on one worker at once: each keeps a shard in memory
+_SMALL_JOB_LINES = 512
 
 
 class Scout:
@@ -167,8 +169,13 @@ class Scout:
         share = math.ceil(len(lead.job.shards) / (1 + self._rivals))
         if sum(holding.job.token == lead.job.token for holding in busy) >= share:
             return False
-        is_newcomer = lead.state.started_at is None  # it may be small, and should not wait
-        return self._backlog() < self.appetite * (8 if is_newcomer else 1)
+        if self._backlog() < self.appetite:
+            return True
+        # The backlog is full, but each job is owed an equal share of it.
+        jobs = len({lead.job.token, *(holding.job.token for holding in busy)})
+        own = sum(it.unanswered for it in busy if it.job.token == lead.job.token)
+        is_welcome = own or jobs <= _MOST_LARGE_JOBS or lead.job.total <= _SMALL_JOB_LINES
+        return bool(is_welcome) and own < self.appetite / jobs
 
     def _hold(self, lead: Lead, lease: Lease) -> bool:
         try:
