@@ -4,6 +4,8 @@ TORCH ?= torch==2.13.0
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST ?= .venv/oldest-triton
 OLDEST_TESTS ?= triton- or gpu
+# Every release that the package allows, but for the newest, which .venv has.
+TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check --quiet
@@ -11,7 +13,7 @@ COMPILE := $(BIN)/python -m compileall -q jobs kernels worker
 BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
 PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
 
-.PHONY: test-variants test-oldest-triton
+.PHONY: test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
 .PHONY: bench-harness
 
@@ -60,7 +62,16 @@ gpu-check:
 
 # Compiles every variant of the Triton kernels for each card. It needs no GPU.
 test-variants: .venv/.developing
-	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 tests/kernels/gpu -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 -m slow \
+		tests/kernels/gpu/test_compile.py $(ARGS)
+
+.venv/triton-%/.installed: | $(BIN)/pip
+	$(PIP) install --no-deps --no-compile --upgrade --target $(@D) triton==$*
+	touch $@
+
+# Scans each older Triton's machine code for Hopper. HAZARDS=all takes every variant.
+test-hazards: .venv/.developing $(TRITONS:%=.venv/triton-%/.installed)
+	$(BIN)/pytest --timeout 3600 -m slow tests/kernels/gpu/test_hazards.py $(ARGS)
 
 # The oldest releases supported. That torch brings 4 GB of CUDA, and that Triton's interpreter needs
 # an older NumPy.

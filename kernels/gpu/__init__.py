@@ -30,13 +30,13 @@ class TritonBackend:
         self.dtype = dtype
         if device.type == "cpu" or INTERPRETED:
             _check_interpreter(dtype)
-            isa, self._card = "interpreter", tiles.INTERPRETER
+            isa = tiles.INTERPRETER
         else:
             if device.type == "cuda" and device.index is not None:
                 torch.cuda.set_device(device)  # Triton launches on the current device
-            capability = triton.runtime.driver.active.get_current_target().arch
-            isa, self._card = f"sm_{capability}", tiles.card_for(capability)
+            isa = f"sm_{triton.runtime.driver.active.get_current_target().arch}"
         self.isa: str | None = isa
+        self._card = tiles.card_for(isa)._replace(waits=_overwrites_operands(isa))
         self.branch_rows = self._card.branch_rows
         self.activation_dtypes = tuple(dict.fromkeys([dtype, torch.float32]))
 
@@ -63,6 +63,14 @@ class TritonBackend:
 
     def sampler(self, tokens: int, width: int) -> TritonSampler:
         return TritonSampler(tokens, self._card)
+
+
+def _overwrites_operands(isa: str) -> bool:
+    """Whether Triton would unpack weights into registers that the tensor cores are still reading.
+
+    See github.com/triton-lang/triton/issues/9433. Only Hopper's tensor cores read them late.
+    """
+    return isa == "sm_90" and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
 
 
 def _check_interpreter(dtype: torch.dtype) -> None:

@@ -12,7 +12,7 @@ from batchmill.kernels.gpu.experts import sort_pairs
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.gpu.packing import stack_weights
 from batchmill.kernels.gpu.rows import norm_on, prepare_rows
-from batchmill.kernels.gpu.tiles import Card, Tiles, choose_tile
+from batchmill.kernels.gpu.tiles import Card, TileTable, choose_tile
 from batchmill.kernels.interface import Projection
 from batchmill.kernels.weights import Encoding, Weight
 
@@ -41,15 +41,14 @@ class _Matrices:
         self._width = self._stack.outputs // (2 if gated else 1)
         self._stride = self._width + -self._width % ALIGNED_OUTPUTS
         self._no_runs = (torch.empty(1, dtype=torch.int32, device=device),) * 2
-        self._card = card
+        self.card = card  # the tuner sets others, to time tiles on the same packed weights
         self._dtype = dtype
+        self._is_packed = self._stack.encoding is not Encoding.FLOAT and dtype != torch.float32
 
-    def _tiles(self) -> Tiles:
+    def _tiles(self) -> TileTable:
         if self._dtype == torch.float32:
-            return self._card.float32
-        if self._stack.encoding is Encoding.FLOAT:
-            return self._card.dense
-        return self._card.packed
+            return self.card.float32
+        return self.card.packed if self._is_packed else self.card.dense
 
     def _product(self, x: Tensor, wide: bool, experts: Tensor | None = None) -> Tensor:
         """In float32 if `wide`."""
@@ -67,7 +66,7 @@ class _Matrices:
             return
         matrices = len(stack.codes)
         tokens, slots = (rows, 1) if experts is None else experts.shape
-        tile = choose_tile(self._card, self._tiles(), stack.outputs, tokens, slots, matrices)
+        tile = choose_tile(self.card, self._tiles(), stack.outputs, tokens, slots, matrices)
         # Only the device knows how the rows fall among the experts: launch for the worst case.
         row_tiles = (rows + min(matrices, rows) * (tile.rows - 1)) // tile.rows
         band = triton.cdiv(row_tiles, triton.cdiv(row_tiles, BAND_TILES))
@@ -94,6 +93,7 @@ class _Matrices:
             SPAN=math.gcd(stack.group_size, WIDEST_SPAN),
             EXPERTS=max(WARP, triton.next_power_of_2(matrices)),
             RAGGED=stack.inputs % tile.depth != 0,
+            WAITS=self.card.waits and self._is_packed,
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
             DEPTH=tile.depth,
@@ -123,7 +123,7 @@ class TritonLinear(_Matrices):
             residual += self._product(self._prepare(x), wide=True) * scale
 
     def _prepare(self, x: Tensor) -> Tensor:
-        return prepare_rows(self._card, x, self._dtype, self._norm, self._stack.orders)
+        return prepare_rows(self.card, x, self._dtype, self._norm, self._stack.orders)
 
 
 class TritonGroupedLinear(_Matrices):
@@ -133,5 +133,5 @@ class TritonGroupedLinear(_Matrices):
         wide = self._dtype == torch.float16 and not self._gated
         orders = self._stack.orders
         choices = None if orders is None else experts.view(-1)
-        x = prepare_rows(self._card, x, self._dtype, None, orders, choices)
+        x = prepare_rows(self.card, x, self._dtype, None, orders, choices)
         return self._product(x, wide, experts)

@@ -32,14 +32,15 @@ def matmul_kernel(
     rows, inputs, outputs, width, y_stride, group_size, codes_stride, groups_stride, experts,
     pairs_per_row, scale, ending,
     ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
-    EXPERTS: tl.constexpr, RAGGED: tl.constexpr,
+    EXPERTS: tl.constexpr, RAGGED: tl.constexpr, WAITS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """y[rows, width] = gains * (W · x) + bias, and then the `ending`.
 
     The grid is (row tile in its band, output tile, band). `experts` is 0 for a single matrix, and
-    at most EXPERTS. RAGGED says that DEPTH does not divide `inputs`. The rows of y are written
-    up to `y_stride`, with nonsense past `width`.
+    at most EXPERTS. RAGGED says that DEPTH does not divide `inputs`. WAITS ends each product before
+    the next weights are unpacked. The rows of y are written up to `y_stride`, with nonsense past
+    `width`.
     """
     row_tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if experts > 0:
@@ -85,6 +86,8 @@ def matmul_kernel(
         else:
             weights = tl.load(codes + k)
         total = add_product(total, weights.to(x_tile.dtype), x_tile)
+        if WAITS:  # Triton waits for the tensor cores wherever the sum is used
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
 
     total = total * tl.load(gains + n)[:, None] + tl.load(bias + n)[:, None]
     place = (sorted_pairs, experts, end, y_stride)

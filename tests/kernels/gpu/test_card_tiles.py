@@ -20,8 +20,12 @@ from testkit.kernels import (
     random_qkv,
     tolerance,
 )
+from testkit.tiles import tile_name, tiles_of, with_one_tile
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these itself")
+
+SM_80, SM_90 = tiles.card_for("sm_80"), tiles.card_for("sm_90")
+SMALL, LARGE = tiles_of(SM_90.packed)[0], tiles_of(SM_90.packed)[-1]
 
 
 def widen(handle):
@@ -54,7 +58,7 @@ def bfloat16_backend(monkeypatch):
     monkeypatch.setattr(gpu, "_check_interpreter", lambda dtype: None)
 
     def make(card):
-        monkeypatch.setattr(tiles, "INTERPRETER", card._replace(busy_programs=1, rows=64))
+        monkeypatch.setattr(tiles, "card_for", lambda isa: card._replace(rows=64))
         return gpu.TritonBackend(CPU, torch.bfloat16)
 
     return make
@@ -62,7 +66,7 @@ def bfloat16_backend(monkeypatch):
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_each_format_unpacks_to_bfloat16(bfloat16_backend, reference, generator, form):
-    backend = bfloat16_backend(tiles.SM_90)
+    backend = bfloat16_backend(with_one_tile(SM_90, LARGE))
     projection = Projection(random_weight(form, 72, 200, generator), gated=True)
     x = torch.randn(130, 200, generator=generator)
     found = backend.linear(projection)(x)
@@ -71,7 +75,7 @@ def test_each_format_unpacks_to_bfloat16(bfloat16_backend, reference, generator,
 
 
 def test_row_tiles_are_covered_band_by_band(bfloat16_backend, reference, generator):
-    backend = bfloat16_backend(tiles.SM_80._replace(packed=tiles.SM_80.packed[:1]))
+    backend = bfloat16_backend(with_one_tile(SM_80, SMALL))
     projection = Projection(random_weight(integer(4, 32), 70, 64, generator))
     x = torch.randn(9 * 32 - 5, 64, generator=generator)
     residual = torch.zeros(len(x), 70)
@@ -79,9 +83,10 @@ def test_row_tiles_are_covered_band_by_band(bfloat16_backend, reference, generat
     assert_close(residual, reference.linear(projection)(x), tolerance(backend))
 
 
-@pytest.mark.parametrize("rows", [20, 100, 140, 300])  # the larger tiles are stored in halves
-def test_each_tile_adds_to_its_own_rows_alone(bfloat16_backend, reference, generator, rows):
-    backend = bfloat16_backend(tiles.SM_90)
+@pytest.mark.parametrize("fill", [0.4, 1.2])  # the larger tiles are stored in halves
+@pytest.mark.parametrize("tile", tiles_of(SM_90.packed), ids=tile_name)
+def test_each_tile_adds_to_its_own_rows_alone(bfloat16_backend, reference, generator, tile, fill):
+    backend, rows = bfloat16_backend(with_one_tile(SM_90, tile)), int(fill * tile.rows)
     projection = Projection(random_weight(integer(8), 80, 64, generator))
     x, before = (torch.randn(rows + 9, width, generator=generator) for width in (64, 80))
     residual = before.clone()
@@ -95,13 +100,13 @@ def test_a_gated_product_may_be_left_unrounded(bfloat16_backend, reference, gene
     weight = random_weight(integer(8), 64, 64, generator)
     projection = Projection(weight, gated=True, float32_output=True)
     x = torch.randn(5, 64, generator=generator)
-    found = bfloat16_backend(tiles.SM_80).linear(projection)(x)
+    found = bfloat16_backend(SM_80).linear(projection)(x)
     assert_close(found, reference.linear(projection)(x), 1e-5)
 
 
 @pytest.mark.parametrize("group_size", [1, 8, 20, 56])
 def test_padded_groups_keep_each_experts_order(bfloat16_backend, reference, generator, group_size):
-    backend = bfloat16_backend(tiles.SM_80)
+    backend = bfloat16_backend(SM_80)
     form = integer(3, group_size, asymmetric=True, reordered=True)
     weights = [random_weight(form, 32, 72, generator) for _ in range(2)]
     x, experts = torch.randn(3, 72, generator=generator), torch.tensor([[1], [0], [1]]).int()
@@ -109,7 +114,7 @@ def test_padded_groups_keep_each_experts_order(bfloat16_backend, reference, gene
     assert_close(found, reference.grouped_linear(weights, False, 1)(x, experts), tolerance(backend))
 
 
-@pytest.mark.parametrize("card", [tiles.SM_80, tiles.SM_90], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("card", [SM_80, SM_90], ids=["sm_80", "sm_90"])
 def test_attention_in_bfloat16(bfloat16_backend, reference, generator, card):
     spec = attention_spec(7, 1, 32)
     prefix, *endings = (random_qkv(spec, length, generator) for length in (64, 2, 3))

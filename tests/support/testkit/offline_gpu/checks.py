@@ -22,18 +22,20 @@ LARGE_TENSORS = {
 }
 
 
-def run_compiler(module, *arguments):
-    """The JSON lines that a module of this package prints, in a process with no interpreter."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support"), *sys.path])
-    }
+def run_compiler(module, *arguments, triton=None):
+    """The JSON lines that a module of this package prints, in a process with no interpreter.
+
+    `triton` is a folder that holds another release of it.
+    """
+    path = filter(None, [triton, ROOT / "tests/support", *sys.path])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
     environment.pop("TRITON_INTERPRET", None)
     command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, arguments)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     return [json.loads(line) for line in lines]
 
 
-def _faults(report):
+def faults_of(report):
     name, given = report["name"], report["arguments"]
     operands = {"matmul_kernel": given.get("x"), "_attend_kernel": given.get("queries")}.get(name)
     instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
@@ -43,6 +45,7 @@ def _faults(report):
         "loads ahead": report["pipelined"] or not expected,
         "fits shared memory": report["shared_bytes"] <= SHARED_MEMORY[report["capability"]],
         "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
+        "keeps the tensor cores' operands intact": not report["hazards"],
         "no atomics": not report["atomics"],
         "no TF32": not report["tf32"],
         "64-bit offsets": LARGE_TENSORS.get(name, set()) <= set(report["wide_pointers"]),
@@ -54,4 +57,4 @@ def compilation_faults(capability, extent):
     """`extent` is "sample", or a dtype whose every variant is compiled."""
     reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} > set(LARGE_TENSORS)
-    return [fault for report in reports for fault in _faults(report)]
+    return [fault for report in reports for fault in faults_of(report)]

@@ -11,6 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from testkit.offline_gpu.hazards import register_hazards
+
 
 class _AbsentCard:
     """All that Triton asks of a driver before it compiles."""
@@ -96,6 +98,7 @@ def inspect(variant):
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "tensor_core": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
         "pipelined": "cp.async" in ptx,
+        "hazards": register_hazards(cuobjdump(compiled, "--dump-sass")) if "wgmma" in ptx else [],
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
         "tf32": "tf32" in ptx,
         "wide_pointers": _wide_pointers(compiled.asm["ttir"], variant.function.arg_names),

@@ -56,7 +56,35 @@ def sample(capability: int) -> Iterator[Variant]:
         backend = TritonBackend(META, torch.bfloat16)
         for form in FORMATS:
             run_steps(backend, LLAMA_3_8B, form, 1, backend.branch_rows)
-    left = {variant: _traits(variant) for variant in variants}
+    return _covering({variant: _traits(variant) for variant in variants})
+
+
+def tensor_core_variants(capability: int) -> list[Variant]:
+    """Each format in each 16-bit type and tile, with and without a ragged end; and attention."""
+    with recording(capability) as variants:
+        for dtype in (torch.bfloat16, torch.float16):
+            backend = TritonBackend(META, dtype)
+            for config, form in product((LLAMA_3_8B, *AWKWARD), FORMATS):
+                run_steps(backend, config, form, 1, backend.branch_rows)
+    kernels = ("matmul_kernel", "_attend_kernel")
+    return [v for v in variants if v.name in kernels and v.arguments.get("x") != "*fp32"]
+
+
+def tensor_core_sample(capability: int) -> Iterator[Variant]:
+    """Each format in each type, and each tile both ragged and whole, dense and packed."""
+
+    def traits(variant: Variant) -> set[object]:
+        given = variant.arguments
+        if variant.name != "matmul_kernel":
+            return {given["queries"], given["HEAD_DIM"]}
+        tile = given["OUTPUTS"], given["ROWS"], given["RAGGED"], given["ENCODING"] == "float"
+        return {(given["ENCODING"], given["BITS"], given["SPAN"], given["x"]), tile}
+
+    return _covering({variant: traits(variant) for variant in tensor_core_variants(capability)})
+
+
+def _covering(left: dict[Variant, set[object]]) -> Iterator[Variant]:
+    """Few variants that have all these traits between them."""
     while any(left.values()):
         chosen = max(left, key=lambda variant: len(left[variant]))
         yield chosen
