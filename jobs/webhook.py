@@ -1,83 +1,147 @@
 """Tells the operator's address that something has ended: signed, and at least once.
 
-Events wait in an outbox in the store. Headers and signature follow Standard Webhooks.
+Headers and signature follow Standard Webhooks. Each event is sent from its own thread, so that
+one which fails or hangs holds up no other.
 """
 
 import base64
 import hmac
 import http.client
-import json
+import threading
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from batchmill.jobs import logs
-from batchmill.jobs.documents import Document, new_token
+from batchmill.jobs import logs, outbox
+from batchmill.jobs.documents import is_pending, new_token
+from batchmill.jobs.errors import Damaged, StoreError
+from batchmill.jobs.outbox import Letter
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import Store
 
-GIVE_UP_SECONDS = 3 * 86_400
 _LONGEST_PAUSE_SECONDS = 3600
 _QUICK_PAUSES_SECONDS = (0.5, 1.5)
 _TIMEOUT_SECONDS = 10
-_OUTBOX = "outbox/"
+_WAIT_FOR_NEW_SECONDS = 5
+_WAIT_FOR_RETRIES_SECONDS = 1
+_AT_ONCE = 8
 
-
-class Letter(Document):
-    id: str
-    body: str
-    created_at: float
-    attempts: int = 0
-    next_at: float = 0
-    sender: str = ""
+calls: Counter[str] = Counter(ok=0, failed=0)  # by this process, for its metrics
 
 
 def announce(
     store: Store, settings: Settings, event_id: str, kind: str, data: dict[str, Any]
 ) -> None:
-    """Queue an event for `deliver`, if there is a webhook. `event_id` is safe as a key."""
+    """Queue an event for `deliver`, if there is a webhook. `event_id` is evt_ and hex digits."""
     if settings.webhook_url:
-        now = time.time()
-        event = {"id": event_id, "object": "event", "type": kind, "created_at": int(now)}
-        letter = Letter(id=event_id, body=json.dumps(event | {"data": data}), created_at=now)
-        store.create(f"{_OUTBOX}{event_id}.json", letter.encode())
+        letter = Letter.of(event_id, kind, data)
+        store.create(letter.key, letter.encode())
 
 
 def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lambda: False) -> int:
-    """Send the events that are due, until one fails. Returns how many arrived."""
+    """Send the events that are due, new ones first. Returns how many have arrived so far.
+
+    Slow calls and quick retries go on in the background. Raises Damaged only after the rest.
+    """
     if not settings.webhook_url:
         return 0
-    key = settings.webhook_key()
-    count = 0
-    for entry in store.entries(_OUTBOX):
-        letter, version = Letter.read_versioned(store, entry.key)
-        if give_up() or letter is None or time.time() < letter.next_at:
-            continue
+    contents = outbox.read(store)
+    due = [
+        _Delivery(store, settings, letter, version)
+        for letter, version in sorted(contents.letters, key=lambda it: it[0].next_at)
+        if not is_pending(letter.next_at, _LONGEST_PAUSE_SECONDS)
+    ]
+    new = sorted((it for it in due if it.is_new), key=lambda it: -it.letter.created_at)
+    for start in range(0, len(new), _AT_ONCE):
+        if give_up() or not _start(store, new[start : start + _AT_ONCE], _WAIT_FOR_NEW_SECONDS):
+            break
+    retries = [it for it in due if not it.is_new]
+    deadline = time.monotonic() + _WAIT_FOR_RETRIES_SECONDS
+    while retries and not give_up() and time.monotonic() < deadline:
+        _start(store, retries[:_AT_ONCE], _WAIT_FOR_RETRIES_SECONDS)
+        del retries[:_AT_ONCE]
+    for entry in contents.damaged:
+        if entry.modified_at < time.time() - outbox.KEPT_SECONDS:
+            store.delete(entry.key)
+    if damage := contents.damage():
+        raise Damaged(damage[0])
+    return sum(it.has_arrived for it in due)
+
+
+def finish_calls(give_up: Callable[[], bool]) -> None:
+    """For a process that is about to leave without waiting for its threads."""
+    for thread in threading.enumerate():
+        while isinstance(thread, _Delivery) and thread.is_alive() and not give_up():
+            thread.join(0.1)
+
+
+def _start(store: Store, deliveries: list["_Delivery"], seconds: float) -> bool:
+    """Whether the first call of each has ended, well or badly, within `seconds`."""
+    ours = [it for it in store.map(_Delivery.claim, deliveries) if it]
+    for delivery in ours:
+        delivery.start()
+    deadline = time.monotonic() + seconds
+    return all(it.has_tried.wait(max(deadline - time.monotonic(), 0)) for it in ours)
+
+
+class _Delivery(threading.Thread):
+    def __init__(self, store: Store, settings: Settings, letter: Letter, version: str) -> None:
+        super().__init__(name="webhook", daemon=False)
+        self.letter = letter
+        self.is_new = letter.attempts == 0
+        self.has_tried = threading.Event()
+        self.has_arrived = False
+        self._store = store
+        self._settings = settings
+        self._version = version
+
+    def claim(self) -> "_Delivery | None":
+        """Put off the next attempt first, so that rivals leave the event alone."""
+        letter = self.letter
+        pause = self._settings.lease_seconds * 2 ** min(letter.attempts, 20)
+        letter.next_at = time.time() + min(pause, _LONGEST_PAUSE_SECONDS)
         letter.attempts += 1
         letter.sender = new_token()
-        pause = min(
-            settings.lease_seconds * 2 ** min(letter.attempts - 1, 20), _LONGEST_PAUSE_SECONDS
-        )
-        letter.next_at = time.time() + pause
-        if not store.swap(entry.key, letter.encode(), version):
-            continue
-        trouble = _send(settings.webhook_url, key, letter)
-        for pause in _QUICK_PAUSES_SECONDS if letter.attempts == 1 else ():
-            if trouble and not give_up():
+        return self if self._save() else None
+
+    def run(self) -> None:
+        try:
+            for pause in (0, *_QUICK_PAUSES_SECONDS) if self.is_new else (0,):
                 time.sleep(pause)
-                trouble = _send(settings.webhook_url, key, letter)
-        if trouble and time.time() < letter.created_at + GIVE_UP_SECONDS:
+                if self._attempt():
+                    break
+                self.has_tried.set()
+        except StoreError as error:
+            logs.warning("webhook_unrecorded", str(error), webhook=self.letter.id)
+        finally:
+            self.has_tried.set()
+
+    def _attempt(self) -> bool:
+        """Whether there is nothing more to do for now."""
+        letter, settings = self.letter, self._settings
+        started_at = time.monotonic()
+        trouble = _send(str(settings.webhook_url), settings.webhook_key(), letter)
+        calls["failed" if trouble else "ok"] += 1
+        if trouble and time.time() < letter.created_at + outbox.KEPT_SECONDS:
+            is_slow = time.monotonic() - started_at > _WAIT_FOR_NEW_SECONDS
             logs.warning("webhook_delayed", f"The webhook failed: {trouble}.", webhook=letter.id)
-            break
-        store.delete(entry.key)
+            is_news, letter.trouble = trouble != letter.trouble, trouble
+            return (is_news and not self._save()) or is_slow
+        self._store.delete(letter.key)
         if trouble:
             logs.warning("webhook_dropped", f"The webhook failed: {trouble}.", webhook=letter.id)
         else:
             logs.info("webhook_sent", "The webhook was called.", webhook=letter.id)
-            count += 1
-    return count
+            self.has_arrived = True
+        return True
+
+    def _save(self) -> bool:
+        version = self._store.swap(self.letter.key, self.letter.encode(), self._version)
+        self._version = version or self._version
+        return version is not None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

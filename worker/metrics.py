@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from batchmill.jobs import webhook
 from batchmill.jobs.errors import BatchmillError
 from batchmill.worker.runner.runner import Runner
 from batchmill.worker.runner.shift import Shift
@@ -48,6 +49,7 @@ class _Collector(Collector):
         yield _by_label("tokens", "Tokens of checkpointed results.", "kind", tokens)
         for event, (name, meaning) in _EVENTS.items():
             yield CounterMetricFamily(f"batchmill_{name}", meaning, events[event])
+        yield _by_label("webhook_calls", "Calls to the webhook.", "outcome", webhook.calls)
         runner = self._runner
         yield GaugeMetricFamily("batchmill_shards_held", "Leases held.", len(runner.scout.holdings))
         yield GaugeMetricFamily("batchmill_requests_in_flight", "In the engine.", runner.in_flight)

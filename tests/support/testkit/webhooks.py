@@ -3,11 +3,11 @@
 import base64
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from batchmill.jobs import Client
+from batchmill.jobs import Client, webhook
 
 SECRET = "whsec_" + base64.b64encode(b"a key for the tests").decode()
 
@@ -16,17 +16,23 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.calls.append((self.path, dict(self.headers), body))
-        self.send_response_only(self.server.statuses.pop(0) if self.server.statuses else 204)
+        statuses = self.server.statuses
+        self.send_response_only(
+            statuses.pop(0) if statuses else self.server.answer(json.loads(body))
+        )
         self.send_header("Location", "/elsewhere")
         self.end_headers()
 
 
-class Receiver(HTTPServer):
-    """Answers with each of `statuses` in turn, and then with 204."""
+class Receiver(ThreadingHTTPServer):
+    """Answers with each of `statuses` in turn, and then with `answer(event)`, which may block."""
+
+    request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.calls, self.statuses = [], []
+        self.answer = lambda event: 204
 
     @property
     def events(self):
@@ -40,6 +46,7 @@ def receiver(monkeypatch):
         monkeypatch.setenv("BATCHMILL_WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}/hook")
         monkeypatch.setenv("BATCHMILL_WEBHOOK_SECRET", SECRET)
         yield server
+        webhook.finish_calls(give_up=lambda: False)
         server.shutdown()
 
 
