@@ -3,13 +3,12 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import typer
 
 from batchmill.jobs.cli import flags
-from batchmill.jobs.errors import BatchmillError
 
 _EXAMINATION = (sys.executable, "-P", "-m", "batchmill.worker.examination")
 
@@ -26,13 +25,15 @@ def doctor(
 ) -> None:
     """Check the device, the kernels (all kinds, or those of --model) and the services."""
     from batchmill.jobs.options import JobOptions
+    from batchmill.jobs.probes.report import examine
+    from batchmill.jobs.settings import Settings
 
     JobOptions.check(quantize=quantize, dtype=dtype)
     machine = flags.machine(device, backend)
     findings = _examine({"machine": machine, "model": model, "quantize": quantize, "dtype": dtype})
-    findings["services"] = _try_services(store, redis)
-    checks = [*findings["kernels"], *findings["services"]]
-    findings["ok"] = findings["problem"] is None and all(c["ok"] is not False for c in checks)
+    findings |= examine(Settings.load(store=store, redis=redis))
+    findings["ok"] &= findings["problem"] is None
+    findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
     print(json.dumps(findings, indent=2) if as_json else "\n".join(_in_words(findings)))
     raise typer.Exit(0 if findings["ok"] else 1)
 
@@ -45,31 +46,17 @@ def _examine(order: dict[str, Any]) -> dict[str, Any]:
     return nothing | dict(json.loads(ended.stdout.splitlines()[-1]))
 
 
-def _try_services(store: str | None, redis: str | None) -> list[dict[str, Any]]:
-    from batchmill.jobs.documents import check_store
-    from batchmill.jobs.queue import Queues
-    from batchmill.jobs.settings import Settings
-    from batchmill.jobs.store import open_store
-
-    settings = Settings.load(store=store, redis=redis)
-    return [
-        _try("store", settings.store, lambda address: check_store(open_store(address))),
-        _try("redis", settings.redis, lambda url: Queues(url).check()),
-    ]
-
-
-def _try(name: str, address: str | None, check: Callable[[str], None]) -> dict[str, Any]:
-    if address is None:
-        return {"name": name, "ok": None, "detail": f"not set (BATCHMILL_{name.upper()})"}
-    try:
-        check(address)
-    except BatchmillError as error:
-        return {"name": name, "ok": False, "detail": f"FAILED: {error}"}
-    return {"name": name, "ok": True, "detail": "ok"}
+def _services_in_words(findings: dict[str, Any]) -> Iterator[str]:
+    for service in (*findings["services"], findings["webhook"]):
+        yield f"{service['name']:9}{service['detail']}"
+        for operation in service.get("operations", ()):
+            yield f"  {operation['name']:29}{operation['detail']}"
+    for finding in findings["damage"]:
+        yield f"{'newer' if finding['is_newer'] else 'DAMAGED':9}{finding['message']}"
 
 
 def _in_words(findings: dict[str, Any]) -> list[str]:
-    lines = [f"{service['name']:9}{service['detail']}" for service in findings["services"]]
+    lines = list(_services_in_words(findings))
     if findings["problem"]:
         return [*lines, f"engine   FAILED: {findings['problem']}"]
     lines += [

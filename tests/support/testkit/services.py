@@ -65,9 +65,10 @@ class RedisServer:
         self.client = redis.Redis(port=self.port, host="127.0.0.1", retry=None)
         self._process = None
 
-    def start(self, *options):
-        """It keeps nothing on disk, so each start is empty."""
-        command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port)]
+    def start(self, *options, sentinel=None):
+        """It keeps nothing on disk, so each start is empty. A `sentinel` needs a file to write."""
+        mode = (sentinel, "--sentinel") if sentinel else ()
+        command = [program("redis-server"), *mode, "--bind", "127.0.0.1", "--port", str(self.port)]
         self._process = subprocess.Popen(
             [*command, "--save", "", *options], stdout=subprocess.DEVNULL, cwd=tempfile.gettempdir()
         )
@@ -81,10 +82,10 @@ class RedisServer:
 
 
 @contextmanager
-def redis_server(*options):
+def redis_server(*options, sentinel=None):
     server = RedisServer()
     try:
-        server.start(*options)
+        server.start(*options, sentinel=sentinel)
         yield server
     finally:
         server.kill()

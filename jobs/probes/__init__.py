@@ -1,0 +1,1 @@
+"""For `doctor`: tries every operation that Batchmill needs of the store and of Redis."""

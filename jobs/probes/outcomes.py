@@ -1,0 +1,30 @@
+"""What became of one probe."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from batchmill.jobs.errors import BatchmillError
+
+
+class Outcome(NamedTuple):
+    name: str
+    ok: bool
+    detail: str  # starts with ok, warning or FAILED
+
+
+class Misbehaves(BatchmillError):
+    """The service answered, and did the wrong thing."""
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Misbehaves(otherwise)
+
+
+def attempt(name: str, probe: Callable[[], str | None]) -> Outcome:
+    """A probe raises if Batchmill cannot work so, and returns a warning if it works less well."""
+    try:
+        warning = probe()
+    except BatchmillError as error:
+        return Outcome(name, False, f"FAILED: {error}")
+    return Outcome(name, True, f"warning: {warning}" if warning else "ok")
