@@ -11,17 +11,20 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-import orjson
-
-from batchmill.jobs.documents import new_token
-from batchmill.jobs.errors import JobNotFound, StoreError, StoreUnavailable, UnknownFormat
+from batchmill.jobs import logs
+from batchmill.jobs.documents import is_pending, new_token
+from batchmill.jobs.errors import Damaged, JobNotFound, StoreError, StoreUnavailable, UnknownFormat
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Ending, FinalStatus, Job, JobState
 from batchmill.jobs.ledger import Survey
-from batchmill.jobs.manifest import FileFacts, Manifest, describe, final_manifest
+from batchmill.jobs.manifest import Digest, FileFacts, Manifest, describe, final_manifest
 from batchmill.jobs.ordering import OrderedRecords
+from batchmill.jobs.rebuilding import Keeping, manifest_from_files, recount
 from batchmill.jobs.records import LOAD_FAILURES, Recorded
 from batchmill.jobs.store import Store, Upload
 from batchmill.jobs.tally import Tally
+
+_FAILURE_BYTES = 1 << 10
+_MANY_TOKENS = 10_000_000  # fewer make no file that is too large for S3's smallest parts
 
 T = TypeVar("T")
 
@@ -47,13 +50,13 @@ def assemble(
     state = claim.take(survey, force)
     if state.ending is None or state.assembler != claim.token:
         return None
+    keeping = partial(claim.keeping, give_up=give_up)
     try:
-        records = OrderedRecords(store, survey, state.ending)
-        files = _write_files(store, job, claim.keeping(records, give_up))
-        tally = state.ending.tally
-        if records.lost:
-            tally = _recount(store, job, claim.keeping(_published(store, job), give_up), tally)
-        manifest = describe(job, job.read_state(store), tally, files=files)
+        manifest = None
+        if claim.is_takeover:  # the files may be whole already, and the checkpoints gone
+            with suppress(Damaged):
+                manifest = manifest_from_files(store, job, state, keeping)
+        manifest = manifest or _write(store, survey, state.ending, keeping)
         return manifest if store.create(job.key(MANIFEST), manifest.encode()) else None
     except (_Abandoned, JobNotFound):
         claim.release()
@@ -93,27 +96,36 @@ def _decide(survey: Survey, state: JobState) -> Ending:
     )
 
 
-def _published(store: Store, job: Job) -> Iterator[bytes]:
-    """The files' lines. The checkpoints would not do: more may have been deleted since."""
-    for name in (OUTPUT, ERRORS):
-        if not (stream := store.open(job.key(name))):
-            raise _to_write_again(store, job, name)
-        with stream:
-            yield from stream
+def _write(store: Store, survey: Survey, ending: Ending, keeping: Keeping) -> Manifest:
+    """Write the two files, and describe them."""
+    job, tally = survey.job, ending.tally
+    records = OrderedRecords(store, survey, ending)
+    files = _write_files(store, job, keeping(records), _expected_bytes(store, job, tally))
+    counts = files[OUTPUT].lines, files[ERRORS].lines
+    if records.damage or records.has_losses or counts != (tally.completed, tally.failed):
+        try:  # the checkpoints would not do: more may have been lost since
+            tally, found = recount(store, job, tally, keeping)
+        except Damaged:
+            found = {}
+        if found != files:
+            raise _to_write_again(store, job, OUTPUT)
+        job.update_state(store, partial(_note_tally, tally))
+    for damage in records.damage:
+        logs.warning("records_lost", damage, job=job.id)
+    return describe(job, job.read_state(store), tally, warnings=records.damage[:3], files=files)
 
 
-def _recount(store: Store, job: Job, lines: Iterable[bytes], before: Tally) -> Tally:
-    """The ending's tally, corrected for records that were lost."""
-    tally = Tally(load_seconds=before.load_seconds)
-    for record in map(orjson.loads, lines):
-        if record["error"]:
-            tally.count_failure(record["error"]["code"])
-        else:
-            body = record["response"]["body"]
-            tally.count_result(body, before.provenance[body["system_fingerprint"]], False)
-    tally.truncated_json = min(before.truncated_json, tally.finish_reasons.get("length", 0))
-    job.update_state(store, lambda state: setattr(state.ending, "tally", tally))  # for `retry`
-    return tally
+def _expected_bytes(store: Store, job: Job, tally: Tally) -> int:
+    """Enough for either file. Only a very large job needs to know, as S3 limits its parts."""
+    size = job.total * _FAILURE_BYTES
+    if tally.prompt_tokens + tally.completion_tokens > _MANY_TOKENS:
+        size += sum(entry.size for entry in store.entries(job.work_key("records/")))
+    return size
+
+
+def _note_tally(tally: Tally, state: JobState) -> None:
+    if state.ending:
+        state.ending.tally = tally
 
 
 def _note_damage(damage: str, state: JobState) -> None:
@@ -123,6 +135,7 @@ def _note_damage(damage: str, state: JobState) -> None:
 class _Claim:
     def __init__(self, store: Store, job: Job, seconds: float) -> None:
         self.token = new_token()
+        self.is_takeover = False  # whether another process has fixed the outcome
         self._store = store
         self._job = job
         self._seconds = seconds
@@ -131,8 +144,9 @@ class _Claim:
         def change(state: JobState) -> None:
             if state.ending and final_manifest(self._store, self._job.id):
                 return
-            is_unclaimed = survey.is_over(state) and time.time() >= state.assembler_until
-            if is_unclaimed or (force and not survey.runnable(state)):
+            is_claimed = is_pending(state.assembler_until, self._seconds)
+            if (survey.is_over(state) and not is_claimed) or (force and not survey.runnable(state)):
+                self.is_takeover = state.ending is not None
                 state.ending = state.ending or _decide(survey, state)
                 state.assembler, state.assembler_until = self.token, time.time() + self._seconds
 
@@ -162,36 +176,25 @@ class _Claim:
         self._job.update_state(self._store, change)
 
 
-class Digest:
-    """The facts of a file that is being written."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._bytes = self._lines = 0
-
-    def add(self, line: bytes) -> None:
-        self._hash.update(line)
-        self._bytes += len(line)
-        self._lines += 1
-
-    def facts(self) -> FileFacts:
-        return FileFacts(sha256=self._hash.hexdigest(), bytes=self._bytes, lines=self._lines)
-
-
-def _write_files(store: Store, job: Job, records: Iterable[Recorded]) -> dict[str, FileFacts]:
+def _write_files(
+    store: Store, job: Job, records: Iterable[Recorded], size: int
+) -> dict[str, FileFacts]:
     digests = Digest(), Digest()
-    with store.upload(job.key(OUTPUT)) as output, store.upload(job.key(ERRORS)) as errors:
+    with (
+        store.upload(job.key(OUTPUT), size) as output,
+        store.upload(job.key(ERRORS), size) as errors,
+    ):
         uploads = output, errors
         last = 0
         for number, failed, text in records:
             if number <= last:
-                raise UnknownFormat(f"The job {job.id!r} is damaged: line {number} is doubled.")
+                raise Damaged(f"The job {job.id!r} is damaged: line {number} is doubled.")
             last = number
             uploads[failed].write(text)
             digests[failed].add(text)
         files = {OUTPUT: digests[0].facts(), ERRORS: digests[1].facts()}
         if sum(facts.lines for facts in files.values()) != job.total:
-            raise UnknownFormat(f"The job {job.id!r} is damaged: some records are missing.")
+            raise Damaged(f"The job {job.id!r} is damaged: some records are missing.")
         job.read_state(store)  # write nothing for a job that was deleted meanwhile
         store.both(
             lambda: _publish(store, job, OUTPUT, output, files[OUTPUT]),

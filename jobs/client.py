@@ -1,6 +1,5 @@
 """The Python client. The CLI, the inbox and the HTTP API all go through it."""
 
-import heapq
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,23 +9,32 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
-import orjson
-
-from batchmill.jobs import catalog, lifecycle, presence, rejections
+from batchmill.jobs import catalog, lifecycle, presence, rejections, salvage
 from batchmill.jobs.documents import check_store
-from batchmill.jobs.downloads import download_final, download_partial, open_result, results_so_far
+from batchmill.jobs.downloads import (
+    describe_remains,
+    download_final,
+    download_partial,
+    download_remains,
+    final_records,
+    open_result,
+    remaining_records,
+    results_so_far,
+)
 from batchmill.jobs.errors import (
+    Damaged,
     JobNotFound,
     JobUnfinished,
     UnknownFormat,
+    Unreadable,
     UsageError,
 )
-from batchmill.jobs.job import ERRORS, OUTPUT, JobState
-from batchmill.jobs.leases import MissingPiece
+from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, JobState, job_key
 from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
-from batchmill.jobs.options import JobOptions
-from batchmill.jobs.records import RETRYABLE, Record
+from batchmill.jobs.manifest import Manifest, final_manifest
+from batchmill.jobs.options import JobOptions, is_name
+from batchmill.jobs.pieces import MissingPiece
+from batchmill.jobs.records import RETRYABLE, Record, parse_record
 from batchmill.jobs.retry import stage_retry
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import open_store
@@ -96,17 +104,26 @@ class Client:
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
-        return final_manifest(self.store, id) or progress_of(self.store, self._ledger(id))
+        return final_manifest(self.store, id) or lifecycle.progress(self, self._ledger(id))
 
     def jobs(self, after: str | None = None) -> Iterator[Manifest]:
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
+        return (job for job in self.listing(after) if isinstance(job, Manifest))
 
-        def describe(entry: tuple[str, str]) -> Manifest | None:
+    def listing(self, after: str | None = None) -> Iterator[Manifest | Unreadable]:
+        """As `jobs`, with those that cannot be read in their places."""
+
+        def describe(entry: tuple[str, str]) -> Manifest | Unreadable | None:
             job_id, token = entry
-            with suppress(JobNotFound, UnknownFormat):
-                if catalog.load(self.store, job_id).token == token:
-                    return self.status(job_id)
-            return None
+            try:
+                with suppress(UnknownFormat):  # a job that has ended can do without its job.json
+                    if catalog.load(self.store, job_id).token != token:
+                        return None
+                return self.status(job_id)
+            except JobNotFound:
+                return None
+            except UnknownFormat as error:
+                return Unreadable.of("job", job_id, error)
 
         entries = catalog.created(self.store, catalog.load(self.store, after) if after else None)
         while some := list(islice(entries, 8)):
@@ -120,15 +137,17 @@ class Client:
         on_progress: Callable[[Manifest], None] | None = None,
     ) -> Manifest:
         """The final manifest. Outlasts an outage of the store; raises TimeoutError."""
-        job = catalog.load(self.store, id)
-        return wait_for_end(self.store, self.queues, job, timeout, on_progress)
+        return wait_for_end(self, id, timeout, on_progress)
 
     def results(self, id: str, *, partial: bool = False) -> Iterator[Record]:
         """Results and failures together, in input order. `partial`: those there are so far."""
-        if self._ended(id, or_else_raise=not partial):
-            files = (self._parsed(id, name) for name in (OUTPUT, ERRORS))
-            return heapq.merge(*files, key=lambda record: record["line"])
-        return (orjson.loads(record.text) for record in results_so_far(self.store, id)[1])
+        if not partial:
+            return (record for record, _ in final_records(self.store, self._final(id)))
+        if self.store.get(job_key(id, MANIFEST)) if is_name(id) else None:
+            records = remaining_records(self.store, id)
+        else:
+            records = results_so_far(self.store, id)[1]
+        return (parse_record(record.text) for record in records)
 
     def open(
         self, id: str, name: Literal["output.jsonl", "errors.jsonl"], start: int = 0
@@ -136,21 +155,26 @@ class Client:
         """Stream one of a finished job's files, from byte `start`."""
         if name not in (OUTPUT, ERRORS):
             raise UsageError(f"A job's files are {OUTPUT} and {ERRORS}.")
-        self._ended(id, or_else_raise=True)
+        self._final(id)
         return open_result(self.store, id, name, start)
 
     def download(
         self, id: str, folder: str | os.PathLike[str], *, partial: bool = False
     ) -> Manifest:
         """Write output.jsonl, errors.jsonl and manifest.json into `folder`."""
-        manifest = self._ended(id, or_else_raise=not partial)
-        if manifest is None:
-            with suppress(MissingPiece):  # it ended meanwhile
-                so_far, records = results_so_far(self.store, id)
-                return download_partial(records, so_far, Path(folder))
-            return self.download(id, folder)
-        download_final(self.store, manifest, Path(folder))
-        return manifest
+        try:
+            manifest = final_manifest(self.store, id) if partial else self._final(id)
+            if manifest:
+                download_final(self.store, manifest, Path(folder))
+                return manifest
+        except Damaged as damage:
+            if not partial:
+                raise
+            return download_remains(self.store, id, damage, Path(folder))
+        with suppress(MissingPiece):  # it ended meanwhile
+            so_far, records = results_so_far(self.store, id)
+            return download_partial(records, so_far, Path(folder))
+        return self.download(id, folder, partial=True)
 
     def cancel(self, id: str) -> Manifest:
         """Keep what is finished and run no more. Harmless if the job has ended."""
@@ -159,13 +183,20 @@ class Client:
             if state.ending is None and state.cancelled_at is None:
                 state.cancelled_at = time.time()
 
-        ledger = self._ledger(id)
-        ledger.job.update_state(self.store, change)
-        return lifecycle.end_if_over(self, ledger.survey()) or self.status(id)
+        job = salvage.load_or_stand_in(self.store, id)
+        state = job.update_state(self.store, change)
+        try:
+            if state.ending and (manifest := final_manifest(self.store, id)):
+                return manifest
+        except Damaged:  # it has ended, which is all that the caller wants
+            return describe_remains(self.store, id)
+        if job.is_stand_in:
+            salvage.adopt(self.store, job)
+        return lifecycle.end_if_over(self, Ledger(self.store, job).survey()) or self.status(id)
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""
-        self._ended(id, or_else_raise=True)
+        self._final(id)
         old = catalog.load(self.store, id)
         self.check()
         staged = stage_retry(self.store, old, lifecycle.choose_id(None), RETRYABLE)
@@ -173,7 +204,10 @@ class Client:
 
     def delete(self, id: str) -> None:
         """Remove a job with its input and results. If it is running, workers drop it."""
-        catalog.delete(self.store, catalog.load(self.store, id))
+        try:
+            catalog.delete(self.store, catalog.load(self.store, id))
+        except UnknownFormat:
+            catalog.delete_unreadable(self.store, id)
 
     def workers(self) -> list[presence.WorkerInfo]:
         return presence.living(self.store)
@@ -198,16 +232,11 @@ class Client:
     def _ledger(self, job_id: str) -> Ledger:
         return Ledger(self.store, catalog.load(self.store, job_id))
 
-    def _ended(self, job_id: str, *, or_else_raise: bool) -> Manifest | None:
-        manifest = final_manifest(self.store, job_id)
-        if manifest is None and or_else_raise:
-            catalog.load(self.store, job_id)
+    def _final(self, job_id: str) -> Manifest:
+        manifest = self.status(job_id)
+        if not manifest.is_finished:
             raise JobUnfinished(
                 f"The job {job_id!r} has not ended: wait for it, cancel it, or fetch its partial "
                 "results (--partial)."
             )
         return manifest
-
-    def _parsed(self, job_id: str, name: str) -> Iterator[Record]:
-        with open_result(self.store, job_id, name) as stream:
-            yield from map(orjson.loads, stream)

@@ -1,6 +1,7 @@
 """JSON documents in the store, each with its format version."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.store import Store
 
 _NO_VERSION = f'"{"0" * 32}"'
-_CHECKSUM_FIELD = b',"checksum":"'
+_CHECKSUM_FIELD = re.compile(rb',"checksum":"([^"]*)"}\Z')
 
 
 def new_token() -> str:
@@ -93,17 +94,17 @@ class CheckedDocument(Document):
     """
 
     def encode(self) -> bytes:
-        fields = self.model_dump_json(exclude={"checksum"}).encode().removesuffix(b"}")
-        return b'%b%b%b"}' % (fields, _CHECKSUM_FIELD, checksum(fields).encode())
+        fields = super().encode().removesuffix(b"}")
+        return b'%b,"checksum":"%b"}' % (fields, checksum(fields).encode())
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        document = super().decode(data)
-        fields, _, rest = data.rpartition(_CHECKSUM_FIELD)
-        is_checked = (document.model_extra or {}).pop("checksum", None) is not None
-        if is_checked and fields and rest.rstrip() != f'{checksum(fields)}"}}'.encode():
-            raise ValueError("the checksum does not match")
-        return document
+        if found := _CHECKSUM_FIELD.search(data, max(len(data) - 64, 0)):
+            fields = data[: found.start()]
+            if found[1] != checksum(fields).encode():
+                raise ValueError("the checksum does not match")
+            data = fields + b"}"
+        return super().decode(data)
 
 
 def _is_newer(error: ValueError) -> bool:

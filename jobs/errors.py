@@ -1,6 +1,6 @@
 """What can go wrong outside a single line. Each message is a sentence for the user."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -47,6 +47,23 @@ class Damaged(UnknownFormat):
     def __init__(self, message: str, version: str | None = None) -> None:
         super().__init__(message)
         self.version = version
+
+
+class Unreadable(NamedTuple):
+    """Something that a list must show although it cannot be read."""
+
+    kind: str  # such as job or schedule
+    name: str
+    message: str
+    is_newer: bool = False  # a later release wrote it, which is no damage
+
+    @classmethod
+    def of(cls, kind: str, name: str, error: UnknownFormat) -> "Unreadable":
+        return cls(kind, name, str(error), isinstance(error, NewerFormat))
+
+    @property
+    def status(self) -> str:
+        return "newer_format" if self.is_newer else "damaged"
 
 
 class StoreError(BatchmillError):

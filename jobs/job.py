@@ -3,11 +3,12 @@
 import datetime
 import time
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from batchmill.jobs.documents import Document
+from batchmill.jobs.documents import CheckedDocument, Document
 from batchmill.jobs.errors import JobNotFound
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Problem
@@ -73,9 +74,11 @@ class JobState(Document):
     damage: str | None = None  # why the files cannot be assembled
     assembler: str | None = None
     assembler_until: float = 0
+    is_rebuilt: bool = False  # it replaces a damaged one, and may lack a cancellation
+    is_announced: bool = False  # set only if the job could not be retired after its webhook
 
 
-class Job(Document):
+class Job(CheckedDocument):
     """Never changes. Creating it is the moment at which a submission takes effect."""
 
     id: str
@@ -92,6 +95,19 @@ class Job(Document):
     shards: list[Shard]
     total: int
     settled: Tally
+    checksums: dict[str, str] = Field(default_factory=dict)  # by key within the work folder
+    # The models that were halted before it began. A rebuilt state must not let them run.
+    barred: dict[int, Problem] = Field(default_factory=dict)
+    is_stand_in: bool = False  # made from the pieces of a job whose own job.json was lost
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        lines = sum(it.lines for it in self.shards) + sum(it.settled_lines for it in self.sections)
+        counts = lines, sum(it.shard_count for it in self.sections)
+        has_models = all(0 <= it.model < len(self.models) for it in self.shards)
+        if counts != (self.total, len(self.shards)) or not has_models:
+            raise ValueError("its tables do not agree")
+        return self
 
     def key(self, name: str) -> str:
         return job_key(self.id, name)
@@ -111,15 +127,23 @@ class Job(Document):
     def settled_key(self, section: int) -> str:
         return self.work_key(f"records/intake-{section:06d}")
 
+    def line_list_key(self, section: int) -> str:
+        return self.work_key(f"lines/{section:06d}")
+
+    def checksum_of(self, key: str) -> str | None:
+        """None if an earlier release stored the job."""
+        return self.checksums.get(key.removeprefix(self.work_key("")))
+
     @property
     def state_key(self) -> str:
         return self.work_key("state.json")
 
     def read_state(self, store: Store) -> JobState:
-        return self._found(JobState.read(store, self.state_key))
+        return self._found(JobState.read(store, self.state_key, partial(self._rebuild, store)))
 
     def update_state(self, store: Store, change: Callable[[JobState], object]) -> JobState:
-        return self._found(JobState.update(store, self.state_key, change))
+        rebuild = partial(self._rebuild, store)
+        return self._found(JobState.update(store, self.state_key, change, rebuild))
 
     def has_expired(self) -> bool:
         return self.expires_at is not None and time.time() >= self.expires_at
@@ -134,6 +158,11 @@ class Job(Document):
         if self.has_expired():
             return Problem("batch_expired", f"The job expired {advice}")
         return None
+
+    def _rebuild(self, store: Store) -> JobState:
+        from batchmill.jobs.rebuilding import rebuild_state  # which needs all that builds on Job
+
+        return rebuild_state(store, self)
 
     def _found(self, state: JobState | None) -> JobState:
         if state is None:

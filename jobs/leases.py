@@ -6,24 +6,25 @@ whatever its clock says.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field
 
+from batchmill.jobs import pieces
 from batchmill.jobs.documents import Document, new_token
-from batchmill.jobs.errors import StoreError, UnknownFormat
+from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.job import Job
-from batchmill.jobs.records import (
-    Line,
-    Recorded,
-    pack_records,
-    unpack_lines,
-    unpack_records,
-)
+from batchmill.jobs.pieces import MissingPiece as MissingPiece  # TEMPORARY
+from batchmill.jobs.pieces import read_shard as read_shard
+from batchmill.jobs.records import Line, Recorded, pack_records
 from batchmill.jobs.store import Store
 from batchmill.jobs.tally import Tally
+
+_LONGEST_DEFAULT_SECONDS = 330  # of a lease or a pause, for a release that stored no length
+
+CheckpointName = Annotated[str, Field(pattern=pieces.CHECKPOINT_NAME.pattern)]
 
 
 def lease_length(seconds: float, latency: float) -> float:
@@ -35,8 +36,11 @@ class LeaseLost(Exception):
     """Another worker has the shard now, or the job has been deleted."""
 
 
-class MissingPiece(UnknownFormat):
-    """Part of a job's work is not in the store."""
+class Sighting(NamedTuple):
+    """When a reader first saw a lease that is dated too far ahead."""
+
+    until: float
+    seen_at: float
 
 
 class ShardState(Document):
@@ -45,7 +49,7 @@ class ShardState(Document):
     writes: int = 0
     until: float = 0  # when the lease runs out, or a hand-back's pause ends
     done: bool = False
-    checkpoints: list[str] = Field(default_factory=list)
+    checkpoints: list[CheckpointName] = Field(default_factory=list)
     tally: Tally = Field(default_factory=Tally)
     attempts: int = 0  # claims since the last checkpoint, but for those that were handed back
     hand_backs: int = 0  # likewise since the last checkpoint
@@ -55,29 +59,76 @@ class ShardState(Document):
     narrowing: bool = False
     suspects: list[int] = Field(default_factory=list)  # while narrowing: the lines running
     strikes: int = 0  # the deaths of workers that ran just these
+    # The seconds that `until` was meant to lie ahead. It is under the token for the same reason.
+    lengths: dict[str, float] = Field(default_factory=dict)
+    sighting: Sighting | None = None
+    # Checkpoints that ceased to count after damage. They serve if the job ends before a new run.
+    salvaged: list[CheckpointName] = Field(default_factory=list)
+    damage: str | None = None  # the `waiting_reason`, if it is that the shard cannot be read
 
     def is_held(self) -> bool:
-        return self.holder is not None and time.time() < self.until
+        return self.holder is not None and not self._has_run_out()
 
     def is_free(self) -> bool:
-        return not self.done and time.time() >= self.until
+        return not self.done and not self.is_blocked() and self._has_run_out()
+
+    def is_blocked(self) -> bool:
+        return self.damage is not None and (self.holder, self.waiting_reason) == (None, self.damage)
+
+    def last_for(self, seconds: float) -> None:
+        self.until, self.lengths, self.sighting = time.time() + seconds, {self.token: seconds}, None
+
+    def note_wrong_date(self) -> bool:
+        """Start timing a lease that is dated too far ahead. Returns whether that is a change.
+
+        It then runs out after its length, unless a holder that is still alive renews it.
+        """
+        if self.done or not self._is_far_ahead(self.until) or self._seen_at() is not None:
+            return False
+        self.sighting = Sighting(self.until, time.time())
+        return True
+
+    @property
+    def _length(self) -> float:
+        return self.lengths.get(self.token, _LONGEST_DEFAULT_SECONDS)
+
+    def _is_far_ahead(self, moment: float) -> bool:
+        return moment > time.time() + 2 * self._length
+
+    def _seen_at(self) -> float | None:
+        seen = self.sighting
+        is_valid = seen and seen.until == self.until and not self._is_far_ahead(seen.seen_at)
+        return seen.seen_at if seen and is_valid else None
+
+    def _has_run_out(self) -> bool:
+        if (seen_at := self._seen_at()) is not None and self._is_far_ahead(self.until):
+            return time.time() >= seen_at + self._length
+        return time.time() >= self.until
 
 
-def read_piece(store: Store, key: str) -> bytes:
-    if found := store.get(key):
-        return found.data
-    raise MissingPiece(
-        f"{store.address}/{key} has been deleted, and the job needs it. Restore it, or else "
-        "delete the job and submit it again."
-    )
+def read_lease(store: Store, job: Job, shard: int) -> tuple[ShardState | None, str | None]:
+    """The lease and its version. A damaged one is replaced, so that the shard runs again."""
+
+    def rebuild() -> ShardState:
+        return ShardState(token=new_token(), salvaged=pieces.stored_checkpoints(store, job, shard))
+
+    key = job.lease_key(shard)
+    state, version = ShardState.read_versioned(store, key, rebuild)
+    if state and state.note_wrong_date():
+        with suppress(StoreError):
+            version = store.swap(key, state.encode(), version) or version
+    return state, version
 
 
-def read_shard(store: Store, job: Job, shard: int) -> Iterator[Line]:
-    return unpack_lines(read_piece(store, job.shard_key(shard)))
+def unblock(store: Store, job: Job, shard: int) -> None:
+    """Let workers claim a shard that could not be read. Raises Damaged if it still cannot."""
 
+    def change(state: ShardState) -> None:
+        if state.is_blocked():
+            state.damage, state.waiting_reason, state.until = None, None, 0
 
-def read_records(store: Store, job: Job, shard: int, checkpoint: str) -> Iterator[Recorded]:
-    return unpack_records(read_piece(store, job.checkpoint_key(shard, checkpoint)))
+    read_shard(store, job, shard)
+    ShardState.update(store, job.lease_key(shard), change)
 
 
 class Lease:
@@ -110,36 +161,42 @@ class Lease:
         latency: float = 0,
     ) -> Self | None:
         """Take the shard if it is free. `untouched` saves a read; `force` ignores the clock."""
-        key = job.lease_key(shard)
-        state, version = (None, None) if untouched else ShardState.read_versioned(store, key)
+        state, version = (None, None) if untouched else read_lease(store, job, shard)
         state = state or ShardState()
         if state.done or not (force or state.is_free()):
             return None
-        state.holder, state.token, state.warnings = holder, new_token(), {}
-        state.until = time.time() + lease_length(seconds, latency)
+        state.holder, state.token, state.warnings, state.damage = holder, new_token(), {}, None
+        state.last_for(lease_length(seconds, latency))
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)
         lease._version = lease._swap(version)
         return lease if lease._version else None
 
     def unrecorded_lines(self) -> list[Line]:
-        def numbers_in(checkpoint: str) -> list[int]:
-            return [it.number for it in read_records(self._store, self.job, self.shard, checkpoint)]
-
-        recorded = set().union(*self._store.map(numbers_in, self.state.checkpoints))
-        lines = read_shard(self._store, self.job, self.shard)
-        return [line for line in lines if line.number not in recorded]
+        """Raises Damaged unless the shard is whole, and the checkpoints are as the lease says."""
+        store, job, state = self._store, self.job, self.state
+        recorded: set[int] = set()
+        for some in pieces.few_at_a_time((self.shard, name) for name in state.checkpoints):
+            for records in store.map(lambda it: pieces.read_checkpoint(store, job, *it), some):
+                recorded.update(record.number for record in records)
+        lines = read_shard(store, job, self.shard)
+        left = [line for line in lines if line.number not in recorded]
+        if not left or not len(lines) - len(left) == len(recorded) == state.tally.lines:
+            raise Damaged(f"{store.address}/{self._key} does not agree with its checkpoints.")
+        return left
 
     def start_over(self) -> list[Line]:
         """All the shard's lines. Its checkpoints cease to count with the next write."""
-        lines = list(read_shard(self._store, self.job, self.shard))
+        lines = read_shard(self._store, self.job, self.shard)
+        self.state.salvaged += self.state.checkpoints
         self.state.checkpoints, self.state.tally = [], Tally()
         return lines
 
     def stage(self, records: Sequence[Recorded], tally: Tally) -> None:
         """Store records, which will count from the next write."""
-        name = new_token()  # never reused: a write that seemed to fail may still land
-        self._store.put(self.job.checkpoint_key(self.shard, name), pack_records(records))
+        data = pack_records(records)
+        name = pieces.checkpoint_name(data)
+        self._store.put(self.job.checkpoint_key(self.shard, name), data)
         state = self.state
         state.checkpoints.append(name)
         state.tally.add(tally)
@@ -154,7 +211,9 @@ class Lease:
         state = self.state
         if state.holder is not None:
             state.holder, state.waiting_reason, state.suspects = None, reason, []
-            state.until = time.time() + pause if pause else 0
+            state.last_for(pause)
+            if not pause:
+                state.until = 0  # which is past by any clock
             state.attempts = max(state.attempts - 1, 0)
             state.hand_backs += reason is not None
 
@@ -162,9 +221,15 @@ class Lease:
         """Publish the state and renew the lease. After a StoreError, just call it again."""
         self.state.writes += 1
         if self.state.holder is not None:
-            self.state.until = time.time() + lease_length(self._seconds, self._latency)
+            self.state.last_for(lease_length(self._seconds, self._latency))
         while not (version := self._swap(self._version)):
-            current, self._version = ShardState.read_versioned(self._store, self._key)
+            try:
+                current, self._version = ShardState.read_versioned(self._store, self._key)
+            except Damaged as damage:  # this holder's own copy is whole
+                self._version = damage.version
+                continue
+            except NewerFormat:
+                raise LeaseLost from None
             # If the token is still ours, an earlier write landed though it seemed to fail.
             if current is None or current.token != self.state.token:
                 self._remove_strays(current)
@@ -178,6 +243,7 @@ class Lease:
         return version
 
     def _remove_strays(self, current: ShardState | None) -> None:
-        for name in set(self.state.checkpoints) - set(current.checkpoints if current else ()):
+        listed = [*current.checkpoints, *current.salvaged] if current else []
+        for name in set(self.state.checkpoints).difference(listed):
             with suppress(StoreError):
                 self._store.delete(self.job.checkpoint_key(self.shard, name))

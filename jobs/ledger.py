@@ -1,21 +1,24 @@
 """How far a job has come, from its leases. A finished shard is read only once."""
 
+import re
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 from batchmill.jobs import identity
-from batchmill.jobs.documents import Document
+from batchmill.jobs.documents import CheckedDocument
 from batchmill.jobs.job import Job, JobState
-from batchmill.jobs.leases import ShardState
+from batchmill.jobs.leases import ShardState, read_lease
 from batchmill.jobs.store import Store
 from batchmill.jobs.tally import Tally
 
 _SUMMARY_WORTH_SHARDS = 16
+_LEASE_NAME = re.compile(r"[0-9]{8}")
 
 
-class Summary(Document):
+class Summary(CheckedDocument):
     """The sum of some finished shards. Any version is true, so the last writer may win."""
 
     done: list[tuple[int, int]]  # half-open ranges
@@ -43,6 +46,15 @@ class Survey:
         """The shards that a worker could claim now."""
         leases = self.unfinished
         return [it for it in self.runnable(state) if not (lease := leases[it]) or lease.is_free()]
+
+    def blocked(self, state: JobState) -> dict[int, str]:
+        """The shards that are meant to run and cannot be read, each with its damage."""
+        leases = ((shard, self.unfinished[shard]) for shard in self.runnable(state))
+        return {shard: it.damage for shard, it in leases if it and it.damage and it.is_blocked()}
+
+    def is_stuck(self, state: JobState) -> bool:
+        """Whether only damaged shards are left, so that no worker can help."""
+        return 0 < len(self.blocked(state)) == len(self.runnable(state))
 
     def is_over(self, state: JobState) -> bool:
         """Whether no more records are to be expected."""
@@ -129,8 +141,10 @@ class Ledger:
         self._checkpoints[shard] = state.checkpoints
 
     def _adopt_summary(self) -> None:
-        if summary := Summary.read(self._store, self._summary_key):
-            done = {shard for span in summary.done for shard in range(*span)}
+        empty = partial(Summary, done=[], tally=Tally())
+        if summary := Summary.read(self._store, self._summary_key, rebuild=empty):
+            shards = range(len(self.job.shards))
+            done = {shard for start, end in summary.done for shard in shards[start:end]}
             self._summarised = len(done)
             if len(done) > len(self._done):
                 self._done, self._done_tally = done, summary.tally
@@ -139,8 +153,10 @@ class Ledger:
         if start >= len(self.job.shards):
             return set()
         after = self.job.lease_key(start - 1) if start else ""
-        entries = self._store.entries(self.job.work_key("leases/"), after)
-        return {int(entry.key.rpartition("/")[2]) for entry in entries}
+        folder = self.job.work_key("leases/")
+        names = (entry.key.removeprefix(folder) for entry in self._store.entries(folder, after))
+        shards = map(int, filter(_LEASE_NAME.fullmatch, names))
+        return {shard for shard in shards if shard < len(self.job.shards)}
 
     def _read(self, shard: int) -> ShardState | None:
-        return ShardState.read(self._store, self.job.lease_key(shard))
+        return read_lease(self._store, self.job, shard)[0]

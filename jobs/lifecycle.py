@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from batchmill.jobs import catalog, logs
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.documents import new_token
-from batchmill.jobs.errors import QueueUnavailable
+from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError
 from batchmill.jobs.job import Job
 from batchmill.jobs.ledger import Ledger, Survey
-from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.manifest import Manifest, current_manifest
 from batchmill.jobs.options import check_name
 
 if TYPE_CHECKING:
@@ -43,3 +43,13 @@ def end_if_over(
         with suppress(QueueUnavailable):
             client.queues.announce_end(survey.job.token)
     return manifest
+
+
+def progress(client: "Client", ledger: Ledger) -> Manifest:
+    """How far an unfinished job has come. If it is cancelled and no worker is left, end it."""
+    survey, state = ledger.survey(), ledger.job.read_state(client.store)
+    if state.cancelled_at is not None and survey.is_over(state):
+        with suppress(StoreError, Damaged):  # a reader may have no right to write
+            if manifest := end_if_over(client, survey):
+                return manifest
+    return current_manifest(survey, state)

@@ -1,14 +1,16 @@
 """manifest.json: a job's status while it runs, and its last word when it has ended."""
 
 import datetime
+import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.documents import Document
-from batchmill.jobs.job import MANIFEST, Job, JobState, job_key
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
 from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
@@ -57,6 +59,22 @@ class FileFacts(BaseModel):
     lines: int
 
 
+class Digest:
+    """The facts of a file that is being written or read."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._bytes = self._lines = 0
+
+    def add(self, line: bytes) -> None:
+        self._hash.update(line)
+        self._bytes += len(line)
+        self._lines += 1
+
+    def facts(self) -> FileFacts:
+        return FileFacts(sha256=self._hash.hexdigest(), bytes=self._bytes, lines=self._lines)
+
+
 class HaltedModel(BaseModel):
     model: str
     code: str
@@ -102,12 +120,25 @@ class Manifest(Document):
     def is_finished(self) -> bool:
         return self.timing.finished_at is not None
 
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        manifest = super().decode(data)
+        if manifest.is_finished and not manifest.files.keys() >= {OUTPUT, ERRORS}:
+            raise ValueError("it does not describe both files")
+        return manifest
+
     def encode(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"
 
 
 def final_manifest(store: Store, job_id: str) -> Manifest | None:
-    return Manifest.read(store, job_key(job_id, MANIFEST)) if is_name(job_id) else None
+    """A damaged one is rebuilt from the result files, if they are whole."""
+    try:
+        return Manifest.read(store, job_key(job_id, MANIFEST)) if is_name(job_id) else None
+    except Damaged:
+        from batchmill.jobs.rebuilding import repair_manifest  # which builds on this module
+
+        return repair_manifest(store, job_id)
 
 
 def progress_of(store: Store, ledger: Ledger) -> Manifest:
@@ -145,7 +176,7 @@ def describe(
         id=job.id,
         status=status,
         waiting_reason=waiting_reason,
-        warnings=list(warnings),
+        warnings=[*warnings, *_repairs(job, state)],
         request_counts=RequestCounts(
             total=job.total, completed=tally.completed, failed=tally.failed
         ),
@@ -189,3 +220,10 @@ def describe(
         metadata=job.options.metadata,
         origin=job.origin,
     )
+
+
+def _repairs(job: Job, state: JobState) -> Iterator[str]:
+    if job.is_stand_in:
+        yield "Its job.json was damaged, so its options and models are not known."
+    if state.is_rebuilt:
+        yield "Its state.json was damaged and has been rebuilt. If it was cancelled, cancel again."

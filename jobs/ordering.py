@@ -1,107 +1,130 @@
 """Puts a job's checkpointed records back in input order, one section at a time."""
 
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count, islice
 from tempfile import SpooledTemporaryFile
 
-from batchmill.jobs.errors import StoreUnavailable
-from batchmill.jobs.job import Ending, Job
-from batchmill.jobs.leases import MissingPiece, ShardState, read_piece
+from batchmill.jobs import pieces
+from batchmill.jobs.errors import Damaged, StoreUnavailable
+from batchmill.jobs.job import MANIFEST, Ending
+from batchmill.jobs.leases import read_lease
 from batchmill.jobs.ledger import Survey
-from batchmill.jobs.manifest import final_manifest
-from batchmill.jobs.records import Problem, Recorded, failure, unpack_lines, unpack_records
+from batchmill.jobs.pieces import sections as sections  # TEMPORARY
+from batchmill.jobs.records import INPUT_LOST, Line, Problem, Recorded, failure
 from batchmill.jobs.store import Store
 
 _MEMORY_BYTES = 96 << 20  # a section's records go to a temporary file beyond this
-_READS_AT_ONCE = 8
-_LOST = Problem(
+_RECORD_LOST = Problem(
     "batch_aborted",
-    "This line ran, but its record was deleted from the store before the job ended. "
+    "This line ran, but its record was damaged or deleted in the store before the job ended. "
     "Use `batchmill retry` to run it again.",
+)
+_LINE_LOST = INPUT_LOST._replace(
+    message=f"{INPUT_LOST.message} Its number is inferred, and may be too low after blank lines."
 )
 
 
-def sections(job: Job) -> Iterator[tuple[int, range]]:
-    """Each section's index and shards."""
-    start = 0
-    for index, section in zip(count(), job.sections):
-        yield index, range(start, start + section.shard_count)
-        start += section.shard_count
-
-
 class OrderedRecords:
-    """A job's records: all of them once its `ending` is fixed, and else those there are so far.
+    """A job's records: one for each line once its `ending` is fixed, and else those there are.
 
-    Raises MissingPiece if the job ends while they are read. If something else has deleted a
-    checkpoint, its lines get a failure. If even their ids are gone, that raises MissingPiece too,
-    unless `partial` allows leaving them out.
+    A line whose record is damaged or deleted gets a failure. Raises MissingPiece if the job ends
+    while they are read.
     """
 
-    def __init__(
-        self, store: Store, survey: Survey, ending: Ending | None, *, partial: bool = False
-    ) -> None:
-        self.lost: set[int] = set()  # the shards that were found to lack a checkpoint
+    def __init__(self, store: Store, survey: Survey, ending: Ending | None) -> None:
+        self.damage: list[str] = []  # what was found wrong with the pieces
+        self.has_losses = False  # whether a line got a failure in place of a lost record
         self._store = store
         self._job = survey.job
         self._ending = ending
-        self._is_partial = partial
         self._unfinished = ending.unfinished if ending else survey.checkpoints()
         self._checkpoints = {**survey.finished, **self._unfinished}
+        for shard, lease in survey.unfinished.items():
+            if lease and shard in self._unfinished:
+                self._checkpoints[shard] = [*self._unfinished[shard], *lease.salvaged]
 
     def __iter__(self) -> Iterator[Recorded]:
-        for section, shards in sections(self._job):
-            yield from _sorted(self._gather(section, shards))
+        job, last = self._job, 0
+        groups = [([section], shards) for section, shards in pieces.sections(job)]
+        if job.is_stand_in:  # nothing says which shards make up a section
+            groups = [(list(range(len(job.sections))), range(len(job.shards)))]
+        for group in groups:
+            for record in _sorted(self._one_for_each_line(*group, last)):
+                last = record.number
+                yield record
 
-    def _gather(self, section: int, shards: range) -> Iterator[Recorded]:
+    def _one_for_each_line(
+        self, sections: list[int], shards: range, after: int
+    ) -> Iterator[Recorded]:
         store, job = self._store, self._job
-        if job.sections[section].settled_lines:
-            yield from unpack_records(self._essential(job.settled_key(section)))
-        store.map(self._read_lease, [it for it in shards if it not in self._checkpoints])
-        pieces = [(shard, name) for shard in shards for name in self._checkpoints.get(shard, ())]
-        recorded = set()
-        for start in range(0, len(pieces), _READS_AT_ONCE):
-            for data in store.map(self._read_checkpoint, pieces[start : start + _READS_AT_ONCE]):
-                for record in unpack_records(data):
-                    recorded.add(record.number)
-                    yield record
-        for shard in shards:
-            if problem := self._problem_of(shard):
-                for line in unpack_lines(self._essential(job.shard_key(shard))):
-                    if line.number not in recorded:
-                        yield failure(job.token, line, problem)
+        lines: dict[int, tuple[Line, int | None]] = {}
+        for section in sections if self._ending else ():
+            lines |= pieces.read_line_list(store, job, section)
+        total = sum(job.sections[it].settled_lines for it in sections)
+        total += sum(job.shards[it].lines for it in shards)
+        unlisted = total - len(lines)  # the lines whose numbers are not known
+        recorded: set[int] = set()
+        for record in self._stored(sections, shards):
+            is_listed = record.number in lines
+            if record.number > after and record.number not in recorded and (is_listed or unlisted):
+                unlisted -= not is_listed
+                recorded.add(record.number)
+                yield record
+        if self._ending:
+            yield from self._failures(self._ending, lines, recorded)
+            unused = (it for it in count(after + 1) if it not in lines and it not in recorded)
+            for number in islice(unused, unlisted):
+                self.has_losses = True
+                yield failure(job.token, Line(number, None, None), _LINE_LOST)
 
-    def _problem_of(self, shard: int) -> Problem | None:
-        """What the shard's lines get if they have no record."""
-        if self._ending is None:
-            return None
-        if shard in self._unfinished:
-            return self._ending.unrun[self._job.shards[shard].model]
-        return _LOST if shard in self.lost else None
+    def _failures(
+        self, ending: Ending, lines: Mapping[int, tuple[Line, int | None]], recorded: set[int]
+    ) -> Iterator[Recorded]:
+        for number in lines.keys() - recorded:
+            line, shard = lines[number]
+            problem = None
+            if shard in self._unfinished:
+                problem = ending.unrun.get(self._job.shards[shard].model)
+            if problem is None:
+                self.has_losses = True
+                problem = INPUT_LOST if shard is None else _RECORD_LOST
+            yield failure(self._job.token, line, problem)
+
+    def _stored(self, sections: list[int], shards: range) -> Iterator[Recorded]:
+        store, job = self._store, self._job
+        for section in sections:
+            if job.sections[section].settled_lines:
+                yield from self._if_whole(pieces.read_settled, section)
+        store.map(self._read_lease, [it for it in shards if it not in self._checkpoints])
+        names = ((shard, name) for shard in shards for name in self._checkpoints[shard])
+        for some in pieces.few_at_a_time(names):
+            for records in store.map(lambda it: self._if_whole(pieces.read_checkpoint, *it), some):
+                yield from records
 
     def _read_lease(self, shard: int) -> None:
-        if data := self._replaceable(shard, self._job.lease_key(shard)):
-            self._checkpoints[shard] = ShardState.model_validate_json(data).checkpoints
+        """The shard is known to have finished, so a lease that denies it has been lost since."""
+        lease = read_lease(self._store, self._job, shard)[0]
+        if lease and lease.done:
+            self._checkpoints[shard] = lease.checkpoints
+        else:
+            self._checkpoints[shard] = pieces.stored_checkpoints(self._store, self._job, shard)
+            self._check_still_running()
 
-    def _read_checkpoint(self, piece: tuple[int, str]) -> bytes:
-        return self._replaceable(piece[0], self._job.checkpoint_key(*piece))
-
-    def _replaceable(self, shard: int, key: str) -> bytes:
-        data = self._unless_deleted(key)
-        if not data:
-            self.lost.add(shard)
-        return data
-
-    def _essential(self, key: str) -> bytes:
-        return self._unless_deleted(key) if self._is_partial else read_piece(self._store, key)
-
-    def _unless_deleted(self, key: str) -> bytes:
+    def _if_whole(
+        self, read: Callable[..., Iterable[Recorded]], *where: object
+    ) -> Iterable[Recorded]:
         try:
-            return read_piece(self._store, key)
-        except MissingPiece:
-            self._job.read_state(self._store)
-            if final_manifest(self._store, self._job.id):
-                raise
-            return b""
+            return read(self._store, self._job, *where)
+        except Damaged as damage:
+            self._check_still_running()
+            self.damage.append(str(damage))
+            return []
+
+    def _check_still_running(self) -> None:
+        """Pieces also vanish when the job ends or is deleted, and that is no damage."""
+        self._job.read_state(self._store)
+        if self._store.get(self._job.key(MANIFEST)):
+            raise pieces.MissingPiece(f"The job {self._job.id!r} ended while it was being read.")
 
 
 def _sorted(records: Iterable[Recorded]) -> Iterator[Recorded]:

@@ -1,13 +1,17 @@
 """Who is working: each worker keeps a note in the store while it lives."""
 
+import re
 import time
+from contextlib import suppress
 
 from pydantic import Field
 
 from batchmill.jobs.documents import Document
-from batchmill.jobs.store import Store
+from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
+from batchmill.jobs.store import Entry, Store
 
 _FOLDER = "workers/"
+_KEY = re.compile(rf"{_FOLDER}[^/]+/[A-Za-z0-9-]*-[0-9]+-[0-9a-f]{{4}}")  # host, process, token
 
 
 class WorkerInfo(Document):
@@ -32,18 +36,37 @@ class WorkerInfo(Document):
 
 def headcount(store: Store, queue: str) -> int:
     """Quick, and too high until `sweep` has seen to the dead."""
-    return sum(1 for _ in store.entries(f"{_FOLDER}{queue}/"))
+    return sum(1 for entry in store.entries(f"{_FOLDER}{queue}/") if _KEY.fullmatch(entry.key))
 
 
 def living(store: Store, queue: str | None = None) -> list[WorkerInfo]:
+    """A worker whose note cannot be read is left out until it writes the next."""
+
+    def read(entry: Entry) -> WorkerInfo | None:
+        with suppress(UnknownFormat):
+            note = WorkerInfo.read(store, entry.key)
+            return note if note and note.key == entry.key and _is_fresh(note, entry) else None
+        return None
+
     entries = store.entries(f"{_FOLDER}{queue}/" if queue else _FOLDER)
-    notes = store.map(lambda entry: WorkerInfo.read(store, entry.key), entries)
-    return [note for note in notes if note and note.until > time.time()]
+    return list(filter(None, store.map(read, entries)))
 
 
 def sweep(store: Store, lease_seconds: float) -> None:
+    """Delete the notes of dead workers, and damaged ones."""
     for entry in store.entries(_FOLDER):
-        if entry.modified_at < time.time() - lease_seconds:
-            worker = WorkerInfo.read(store, entry.key)
-            if worker and worker.until < time.time():
+        if _KEY.fullmatch(entry.key) and abs(time.time() - entry.modified_at) > lease_seconds:
+            with suppress(NewerFormat):
+                with suppress(Damaged):
+                    note = WorkerInfo.read(store, entry.key)
+                    if note is None or _is_fresh(note, entry):
+                        continue
                 store.delete(entry.key)
+
+
+def _is_fresh(note: WorkerInfo, entry: Entry) -> bool:
+    """A note that is dated too far ahead is judged by the store's clock."""
+    lifetime = note.until - note.seen_at
+    if note.seen_at <= time.time() + lifetime:
+        return time.time() < note.until
+    return abs(time.time() - entry.modified_at) < lifetime

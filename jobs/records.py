@@ -1,8 +1,9 @@
 """A line on its way: the request as a shard keeps it, and the record that it ends as."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import orjson
 
@@ -20,6 +21,13 @@ ENGINE_FAULTS = frozenset(
     {"non_finite_logits", "out_of_memory", "engine_crashed", "request_timeout"}
 )
 LOAD_FAILURES = frozenset({"model_not_found", "model_load_failed"})
+
+# A quote within a text is escaped, so these match only a record's own fields.
+_RESPONSE = b',"response":'
+_ANSWER_FIELDS = re.compile(
+    rb'"(model|system_fingerprint|finish_reason)":("(?:[^"\\]|\\.)*")'
+    rb'|"(usage)":(\{(?:[^{}]|\{[^{}]*\})*\})'
+)
 
 
 class RecordError(TypedDict):
@@ -52,6 +60,11 @@ class Problem(NamedTuple):
     param: str | None = None
 
 
+INPUT_LOST = Problem(
+    "input_lost", "The store's only copy of this line was damaged or deleted. Submit it again."
+)
+
+
 class Line(NamedTuple):
     """A line of the input. One that intake refused has no url or body."""
 
@@ -60,6 +73,10 @@ class Line(NamedTuple):
     source: Mapping[str, Any] | None
     url: str = ""
     body: bytes = b""
+
+    @classmethod
+    def of(cls, record: Record) -> "Line":
+        return cls(record["line"], record["custom_id"], record.get("source"))
 
     def seed(self, job_seed: int) -> int:
         """Part of the store's format: a change would change answers."""
@@ -87,13 +104,49 @@ def unpack_lines(shard: bytes) -> Iterator[Line]:
 
 
 def pack_records(records: Iterable[Recorded]) -> bytes:
-    return b"".join(b"%d\t%d\t%b" % record for record in records)
+    return b"".join(part for it in records for part in (b"%d\t%d\t" % it[:2], it.text))
 
 
 def unpack_records(checkpoint: bytes) -> Iterator[Recorded]:
-    for row in checkpoint.splitlines(keepends=True):
-        number, failed, text = row.split(b"\t", 2)
-        yield Recorded(int(number), failed == b"1", text)
+    """Each text is copied only once, since one can be very large. Raises ValueError."""
+    start = 0
+    while start < len(checkpoint):
+        tab = checkpoint.index(b"\t", start)
+        end = checkpoint.index(b"\n", tab) + 1
+        failed = checkpoint.startswith(b"\t1\t", tab)
+        yield Recorded(int(checkpoint[start:tab]), failed, checkpoint[tab + 3 : end])
+        start = end
+
+
+def parse_record(text: bytes) -> Record:
+    """Raises ValueError unless the text is one whole record."""
+    return _checked(orjson.loads(text))
+
+
+def parse_head(text: bytes) -> Record:
+    """A record without its response, which may be too large to parse. Raises ValueError."""
+    if not text.endswith(b"}\n"):
+        raise ValueError("the record is cut short")
+    return _checked(orjson.loads(text[: text.index(_RESPONSE)] + _RESPONSE + b"null}"))
+
+
+def answer_outline(text: bytes) -> dict[str, Any]:
+    """The parts of a result's body that a tally counts, found without parsing the rest."""
+    body: dict[str, Any] = {"choices": []}
+    for found in _ANSWER_FIELDS.finditer(text, text.index(_RESPONSE)):
+        name, value = (found[1] or found[3]).decode(), orjson.loads(found[2] or found[4])
+        if name == "finish_reason":
+            body["choices"].append({name: value})
+        else:
+            body[name] = value
+    return body
+
+
+def _checked(record: object) -> Record:
+    match record:
+        case {"custom_id": _, "line": int(), "error": None | {"code": str()}, "response": _}:
+            return cast("Record", record)
+    raise ValueError("it is no record")
 
 
 def encodable(message: str) -> str:

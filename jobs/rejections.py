@@ -1,16 +1,19 @@
 """Inbox messages that could not become jobs, kept for a while with their reasons."""
 
+import re
 import time
 from collections.abc import Iterator
 
 from batchmill.jobs.catalog import newest_first
 from batchmill.jobs.documents import Document
+from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.records import encodable
 from batchmill.jobs.store import Store
 
 KEPT_DAYS = 30
 _KEPT_BYTES = 64 << 10
 _FOLDER = "rejected/"
+_KEY = re.compile(rf"{_FOLDER}[0-9]{{13}}-[\w-]+\.json")
 
 
 class Rejection(Document):
@@ -33,13 +36,19 @@ def set_aside(
 
 
 def recent(store: Store) -> Iterator[Rejection]:
-    """Newest first."""
+    """Newest first. One that cannot be read says so as its reason."""
     for entry in store.entries(_FOLDER):
-        if rejection := Rejection.read(store, entry.key):
+        try:
+            rejection = Rejection.read(store, entry.key) if _KEY.fullmatch(entry.key) else None
+        except UnknownFormat as error:
+            reason = f"Its reason is not known: {error}"
+            rejection = Rejection(id=None, received_at=entry.modified_at, reason=reason, message="")
+        if rejection:
             yield rejection
 
 
 def sweep(store: Store) -> None:
     cutoff = _FOLDER + newest_first(time.time() - KEPT_DAYS * 86_400)
     for entry in store.entries(_FOLDER, after=cutoff):
-        store.delete(entry.key)
+        if _KEY.fullmatch(entry.key):
+            store.delete(entry.key)

@@ -1,24 +1,25 @@
 """Stages a finished job again: its records stay, but for the failures that are to run anew."""
 
-import heapq
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from itertools import islice
 
-import orjson
-
 from batchmill.jobs import identity
-from batchmill.jobs.downloads import open_result
-from batchmill.jobs.job import ERRORS, OUTPUT, Job
-from batchmill.jobs.leases import MissingPiece, read_shard
-from batchmill.jobs.ordering import sections
-from batchmill.jobs.records import Recorded
+from batchmill.jobs.downloads import final_records
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.job import Job
+from batchmill.jobs.manifest import final_manifest
+from batchmill.jobs.pieces import read_shard, sections
+from batchmill.jobs.records import INPUT_LOST, Line, Recorded, parse_head
 from batchmill.jobs.staging import Staging
 from batchmill.jobs.store import Store
 
 
 def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> Job:
-    state = old.read_state(store)
-    assert state.ending is not None, "the job has not ended"
+    if old.is_stand_in:
+        raise Damaged(f"The options of the job {old.id!r} were lost: submit its input again.")
+    state, manifest = old.read_state(store), final_manifest(store, old.id)
+    assert state.ending and manifest, "the job has not ended"
     tally = state.ending.tally
     options = old.options.model_copy(update={"date": old.date, "expires_in": None})
     with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
@@ -34,27 +35,32 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
             else model
             for index, model in enumerate(old.models)
         ]
-        records = heapq.merge(_read(store, old, OUTPUT), _read(store, old, ERRORS))
+        records = final_records(store, manifest, parse_head)
         for section, shards in sections(old):
             requests = None
             count = old.sections[section].settled_lines + sum(old.shards[it].lines for it in shards)
-            for record in islice(records, count):
-                if not record.failed or orjson.loads(record.text)["error"]["code"] not in codes:
-                    staging.add_record(record)
+            for head, text in islice(records, count):
+                line, error = Line.of(head), head["error"]
+                if not error or error["code"] not in codes:
+                    staging.add_record(line, Recorded(line.number, error is not None, text))
                     continue
-                requests = requests or {
-                    line.number: (line, old.shards[shard].model, b"%08d %08d" % (shard, place))
-                    for shard in shards
-                    for place, line in enumerate(read_shard(store, old, shard))
-                }
-                staging.add_request(*requests[record.number])
+                if requests is None:
+                    requests = _requests_in(store, old, shards)
+                if request := requests.get(line.number):
+                    staging.add_request(*request)
+                else:
+                    staging.add_failure(line, INPUT_LOST)
         job = staging.finish(f"retry of {old.token}")
-        if job.total != old.total:
-            raise MissingPiece(f"The result files of the job {old.id!r} have been altered.")
+        if next(records, None) or job.total != old.total:  # a file is verified at its end
+            raise Damaged(f"The result files of the job {old.id!r} have been altered.")
         return job
 
 
-def _read(store: Store, job: Job, name: str) -> Iterator[Recorded]:
-    with open_result(store, job.id, name) as stream:
-        for text in stream:
-            yield Recorded(orjson.loads(text)["line"], name == ERRORS, text)
+def _requests_in(store: Store, job: Job, shards: range) -> dict[int, tuple[Line, int, bytes]]:
+    """The line, model and sort key of each request that can still be read, by line number."""
+    requests = {}
+    for shard in shards:
+        with suppress(Damaged):
+            for place, line in enumerate(read_shard(store, job, shard)):
+                requests[line.number] = line, job.shards[shard].model, b"%08d %08d" % (shard, place)
+    return requests

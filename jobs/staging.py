@@ -7,7 +7,10 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Self
 
+import orjson
+
 from batchmill.jobs import catalog
+from batchmill.jobs.checksums import checksum
 from batchmill.jobs.documents import new_token
 from batchmill.jobs.errors import StoreError
 from batchmill.jobs.job import Job, JobModel, Section, Shard
@@ -51,6 +54,7 @@ class Staging:
         )
         self._requests: defaultdict[int, list[tuple[bytes, Line]]] = defaultdict(list)
         self._settled: list[Recorded] = []
+        self._line_list: list[tuple[object, ...]] = []  # as `pieces.read_line_list` reads it
         self._lines = self._bytes = 0
 
     def __enter__(self) -> Self:
@@ -74,11 +78,12 @@ class Staging:
 
     def add_failure(self, line: Line, problem: Problem) -> None:
         self.job.settled.count_failure(problem.code)
-        self.add_record(failure(self.job.token, line, problem))
+        self.add_record(line, failure(self.job.token, line, problem))
 
-    def add_record(self, record: Recorded) -> None:
+    def add_record(self, line: Line, record: Recorded) -> None:
         """The caller counts it in `job.settled`."""
         self._settled.append(record)
+        self._line_list.append((*line[:3], None))
         self._count(len(record.text))
 
     def finish(self, digest: str) -> Job:
@@ -105,14 +110,20 @@ class Staging:
             requests.sort(key=lambda pair: pair[0])
             for lines in _cut([line for _, line in requests], size):
                 objects.append((job.shard_key(len(job.shards)), pack_lines(lines)))
+                self._line_list += [(*line[:3], len(job.shards)) for line in lines]
                 job.shards.append(Shard(model, len(lines)))
+        section = len(job.sections)
         job.sections.append(Section(len(objects), len(self._settled)))
         if self._settled:
-            objects.append((job.settled_key(len(job.sections) - 1), pack_records(self._settled)))
+            objects.append((job.settled_key(section), pack_records(self._settled)))
+        objects.append((job.line_list_key(section), orjson.dumps(self._line_list)))
+        for key, data in objects:
+            job.checksums[key.removeprefix(job.work_key(""))] = checksum(data)
         catalog.mark_active(self._store, catalog.Listing.of(job))  # also a sign of life
         self._store.map(lambda pair: self._store.put(*pair), objects)
         self._requests.clear()
         self._settled.clear()
+        self._line_list.clear()
         self._lines = self._bytes = 0
 
 

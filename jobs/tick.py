@@ -1,5 +1,6 @@
 """One round of housekeeping. It keeps no state, and any number may run at once."""
 
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from batchmill.jobs import (
     evaluation,
     files,
     inbox,
+    leftovers,
     lifecycle,
     logs,
     presence,
@@ -18,16 +20,24 @@ from batchmill.jobs import (
     webhook,
 )
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable, UnknownFormat
-from batchmill.jobs.job import Job
+from batchmill.jobs.errors import (
+    BatchmillError,
+    JobNotFound,
+    NewerFormat,
+    StoreError,
+    StoreUnavailable,
+)
+from batchmill.jobs.job import Job, JobState
+from batchmill.jobs.leases import unblock
 from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.manifest import Manifest, final_manifest
 
 ABANDONED_SECONDS = 86_400  # a submission that has been silent for so long is swept away
+_DAMAGED_SHARDS_TRIED = 8  # of one job in one tick
 
 
 class Tick:
-    """`give_up` asks it to skip whatever is slow. One step's failure does not stop the others."""
+    """`give_up` asks it to skip whatever is slow. One item's failure does not stop the others."""
 
     def __init__(self, client: Client, give_up: Callable[[], bool] = lambda: False) -> None:
         self.client = client
@@ -58,11 +68,13 @@ class Tick:
             yield
         except JobNotFound:
             pass  # deleted meanwhile
-        except UnknownFormat as error:
+        except NewerFormat as error:
             logs.warning("declined", str(error))
         except BatchmillError as error:
-            if str(error) not in self.troubles:
-                self.troubles.append(str(error))
+            self._note(str(error))
+        except Exception as error:  # a bug that one item provokes must cost only that item
+            logs.fault("tick_fault", "A part of a tick failed.")
+            self._note(f"A part of the tick failed ({type(error).__name__}).")
 
     def drain_inbox(self) -> None:
         if self.client.queues:
@@ -91,6 +103,7 @@ class Tick:
                     busy[listing.queue] |= survey.holders()
                     if survey.is_over(state):
                         self._over.append(survey)
+                    self._retry_damaged_shards(survey, state)
         self.counts["free_shards"] = free.total()
         if queues:
             for name in lengths.keys() | free.keys():
@@ -116,16 +129,30 @@ class Tick:
         )
 
     def sweep(self) -> None:
-        presence.sweep(self.client.store, self.client.settings.lease_seconds)
-        rejections.sweep(self.client.store)
-        files.sweep(self.client.store)
+        with self.guarded():
+            presence.sweep(self.client.store, self.client.settings.lease_seconds)
+        for sweep in (rejections.sweep, files.sweep, leftovers.sweep):
+            with self.guarded():
+                sweep(self.client.store)
+
+    def _note(self, trouble: str) -> None:
+        if trouble not in self.troubles:
+            self.troubles.append(trouble)
+
+    def _retry_damaged_shards(self, survey: Survey, state: JobState) -> None:
+        """Free those that have been restored. The others are troubles."""
+        shards = list(survey.blocked(state))
+        for shard in random.sample(shards, min(len(shards), _DAMAGED_SHARDS_TRIED)):
+            with self.guarded():
+                unblock(self.client.store, survey.job, shard)
 
     def _survey(self, listing: catalog.Listing, touched_at: float) -> Survey | None:
         """Of a job that has not ended. Anything else in the index is tidied away."""
         store = self.client.store
         job = catalog.resolve(store, listing)
         if job is None:
-            if time.time() - touched_at > ABANDONED_SECONDS:
+            is_real = catalog.restore(store, listing)
+            if not is_real and time.time() - touched_at > ABANDONED_SECONDS:
                 catalog.discard(store, listing)
         elif store.get(job.state_key) is None:
             catalog.delete(store, job)
@@ -151,8 +178,15 @@ def conclude(client: Client, survey: Survey, give_up: Callable[[], bool]) -> boo
 def _retire(client: Client, job: Job, manifest: Manifest) -> None:
     facts = manifest.model_dump(mode="json", include={"id", "status", "request_counts", "metadata"})
     kind = f"batch.{manifest.status}"
-    if job.origin.get("via") != evaluation.VIA:  # its verdict speaks for it
-        webhook.announce(client.store, client.settings, f"evt_{job.token}", kind, facts)
-    catalog.retire(client.store, job)
+    store, settings = client.store, client.settings
+    is_evaluation = job.origin.get("via") == evaluation.VIA  # its verdict speaks for it
+    if settings.webhook_url and not is_evaluation and not job.read_state(store).is_announced:
+        webhook.announce(store, settings, f"evt_{job.token}", kind, facts)
+    try:
+        catalog.retire(store, job)
+    except StoreError:
+        if settings.webhook_url:
+            job.update_state(store, lambda state: setattr(state, "is_announced", True))
+        raise
     counts = facts["request_counts"]
     logs.info("job_ended", "A job has ended.", job=job.id, status=manifest.status, **counts)

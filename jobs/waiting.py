@@ -6,13 +6,14 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from batchmill.jobs.errors import QueueUnavailable, StoreUnavailable
+from batchmill.jobs import catalog, lifecycle
+from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreUnavailable
 from batchmill.jobs.job import Job
 from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
-from batchmill.jobs.store import Store
+from batchmill.jobs.manifest import Manifest, final_manifest
 
 if TYPE_CHECKING:
+    from batchmill.jobs.client import Client
     from batchmill.jobs.queue import Queues
 
 PROGRESS_SECONDS = 2.0
@@ -21,28 +22,37 @@ _SLOWEST_POLL_SECONDS = 2.0
 
 
 def wait_for_end(
-    store: Store,
-    queues: "Queues | None",
-    job: Job,
+    client: "Client",
+    job_id: str,
     timeout: float | None,
     on_progress: Callable[[Manifest], None] | None,
     progress_seconds: float = PROGRESS_SECONDS,
 ) -> Manifest:
     """The final manifest. Outlasts an outage of the store or Redis; raises TimeoutError."""
+    store = client.store
+    try:
+        job = catalog.load(store, job_id)
+    except Damaged:  # a job that has ended no longer needs its job.json
+        if manifest := final_manifest(store, job_id):
+            return manifest
+        raise
     ledger = Ledger(store, job)
     report_at = time.monotonic()
     deadline = math.inf if timeout is None else report_at + timeout
-    with closing(_looks(queues, job, deadline)) as looks:
+    with closing(_looks(client.queues, job, deadline)) as looks:
         for now in looks:
             with suppress(StoreUnavailable):
                 if manifest := final_manifest(store, job.id):
                     return manifest
                 if now >= report_at:
                     report_at = now + progress_seconds
-                    if on_progress:
-                        on_progress(progress_of(store, ledger))
-                    else:
-                        job.read_state(store)  # raises if it has been deleted
+                    # Reading the state raises if the job has been deleted.
+                    if on_progress or job.read_state(store).cancelled_at is not None:
+                        manifest = lifecycle.progress(client, ledger)
+                        if manifest.is_finished:
+                            return manifest
+                        if on_progress:
+                            on_progress(manifest)
             if now >= deadline:
                 break
     raise TimeoutError(f"The job {job.id!r} has not ended after {timeout:g} seconds.")

@@ -12,17 +12,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from batchmill.jobs import catalog, inbox, logs
+from batchmill.jobs import catalog, inbox, logs, webhook
 from batchmill.jobs.client import Client
 from batchmill.jobs.documents import new_token
 from batchmill.jobs.errors import (
     BatchmillError,
+    JobNotFound,
     QueueUnavailable,
     StoreError,
     UnknownFormat,
     UsageError,
 )
-from batchmill.jobs.ledger import Survey
+from batchmill.jobs.job import MANIFEST
+from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.options import check_name
 from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.tick import Tick, conclude
@@ -35,6 +37,8 @@ from batchmill.worker.runner.shift import Shift
 from batchmill.worker.serving import ModelServer
 
 _BEAT_SECONDS = 1.0  # how often it looks at the inbox, or without Redis at the store
+_IDLE_SHARE = 0.05  # of its idle time, that it waits between looks at a store that charges for them
+_SLOWEST_TICK_PERIODS = 4
 
 
 class Worker:
@@ -46,6 +50,7 @@ class Worker:
         self._client = client
         self._period = client.settings.lease_seconds / 2
         self._started_at = time.time()
+        self._worked_at = time.monotonic()
         self._woken = threading.Event()
         self._rested = threading.Event()
         self._tick_now = threading.Event()
@@ -73,18 +78,19 @@ class Worker:
             consumer.stop(timeout=1.5)
         with self._tick_lock:
             self._tick()
+        webhook.finish_calls(lambda: self.shift.stopping)
         presence.join()
         logs.info("worker_stopped", "The worker has stopped.")
 
     def _serve(self, exit_when_idle: float | None) -> None:
         idle_since = time.monotonic()
         look_at = check_at = 0.0
-        look_seconds = self._period if self._client.queues else _BEAT_SECONDS
         while not self.shift.stopping:
             if self._woken.wait(0.1) or time.monotonic() >= look_at:
                 if self._drain():
                     idle_since = time.monotonic()
-                look_at = time.monotonic() + look_seconds
+                shortest = self._period if self._client.queues else _BEAT_SECONDS
+                look_at = time.monotonic() + self._pause(shortest, self._period)
             if exit_when_idle is not None and time.monotonic() >= check_at:
                 is_ticking = self._tick_lock.locked()  # a tick may be about to bring work
                 if self._is_needed():
@@ -92,6 +98,13 @@ class Worker:
                 elif not is_ticking and time.monotonic() - idle_since >= exit_when_idle:
                     return
                 check_at = time.monotonic() + min(max(exit_when_idle / 4, 0.2), self._period)
+
+    def _pause(self, shortest: float, longest: float) -> float:
+        """Without Redis it polls S3, which charges for each listing, ever less often when idle."""
+        is_polling = not self._client.queues and self._client.store.address.startswith("s3://")
+        is_idle = is_polling and not self.runner.scout.holdings
+        idle = time.monotonic() - self._worked_at if is_idle else 0
+        return max(shortest, min(idle * _IDLE_SHARE, longest))
 
     def _drain(self) -> bool:
         """Run what there is, and drop the messages that were there before nothing was left."""
@@ -107,7 +120,7 @@ class Worker:
                     if queues and not shift.stopping:
                         queues.drop(shift.queue, stale)
                 break
-            has_worked = True
+            has_worked, self._worked_at = True, time.monotonic()
         self._mark_busy(False)
         self._rested.set()
         return has_worked
@@ -125,20 +138,25 @@ class Worker:
                 self._client.queues.mark_busy(self.shift.queue, self.shift.name, is_busy)
 
     def _is_needed(self) -> bool:
-        """Whether its queue has unfinished jobs, or may be about to."""
+        """Whether its queue has jobs that can still end, or may be about to."""
         store, queues = self._client.store, self._client.queues
         with suppress(QueueUnavailable):
             if queues and inbox.backlog(queues):
                 return True
         try:
-            for listing, _ in catalog.active(store, self.shift.queue):
-                if self.runner.scout.has_declined(listing):
-                    continue
-                with suppress(UnknownFormat):
-                    if catalog.resolve(store, listing):
-                        return True
+            return any(self._can_help(it) for it, _ in catalog.active(store, self.shift.queue))
         except StoreError:
             return True
+
+    def _can_help(self, listing: catalog.Listing) -> bool:
+        store, scout = self._client.store, self.runner.scout
+        with suppress(UnknownFormat, JobNotFound):
+            job = None if scout.has_declined(listing) else catalog.resolve(store, listing)
+            if job is None or store.get(job.key(MANIFEST)):
+                return False
+            state = job.read_state(store)
+            is_stuck = scout.was_stuck(listing) and Ledger(store, job).survey().is_stuck(state)
+            return not (is_stuck or state.damage)
         return False
 
     def _conclude(self, survey: Survey) -> None:
@@ -153,7 +171,8 @@ class Worker:
             is_wanted = self._tick_now.wait(min(_BEAT_SECONDS, self._period))
             self._tick_now.clear()
             if time.monotonic() >= tick_at:
-                tick_at = time.monotonic() + self._period
+                pause = self._pause(self._period, _SLOWEST_TICK_PERIODS * self._period)
+                tick_at = time.monotonic() + pause
                 is_wanted = is_wanted or self._is_our_turn()
             if is_wanted or self._has_mail():
                 started_at = time.monotonic()

@@ -10,6 +10,8 @@ from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.launch import worker_command
 
+_TROUBLES_SHOWN = 20
+
 
 @flags.with_machine
 def worker(
@@ -65,7 +67,7 @@ def tick(
     while True:
         done = Tick(client).run()
         if every is None and done.troubles:
-            raise BatchmillError(done.troubles[0])
+            raise BatchmillError("\n".join(done.troubles[:_TROUBLES_SHOWN]))
         for trouble in done.troubles:
             logs.warning("tick_incomplete", trouble)
         logs.info("tick", "A tick has ended.", **done.counts)

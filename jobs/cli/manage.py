@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from batchmill.jobs.cli import flags
-from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.errors import BatchmillError, Unreadable
 
 
 class Format(StrEnum):
@@ -37,10 +37,15 @@ def list_jobs(
     from batchmill.jobs.cli import report
 
     client = flags.connect(store)
-    jobs = list(islice(client.jobs(after), limit))
+    jobs = list(islice(client.listing(after), limit))
     rejected = [] if after else list(islice(client.rejections(), limit))
     if as_json:
-        rows = [job.model_dump(mode="json") for job in jobs]
+        rows = [
+            {"id": job.name, "status": job.status, "reason": job.message}
+            if isinstance(job, Unreadable)
+            else job.model_dump(mode="json")
+            for job in jobs
+        ]
         rows += [it.model_dump(mode="json") | {"status": "rejected"} for it in rejected]
         print(json.dumps(rows, indent=2))
     elif jobs or rejected:
@@ -70,7 +75,12 @@ def results(
     store: flags.Store = None,
 ) -> None:
     """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
-    counts = flags.connect(store).download(id, out, partial=partial).request_counts
+    from batchmill.jobs.cli.report import plain
+
+    manifest = flags.connect(store).download(id, out, partial=partial)
+    counts = manifest.request_counts
+    for warning in manifest.warnings if partial else ():
+        print(plain(f"Warning: {warning}"), file=sys.stderr)
     if format is Format.csv:
         _write_table(out)
     print(

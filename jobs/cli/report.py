@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 import typer
 
-from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.errors import BatchmillError, Unreadable
 from batchmill.jobs.manifest import HaltedModel, Manifest
 
 if TYPE_CHECKING:
@@ -21,15 +21,13 @@ _LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
 
 
 def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoReturn:
-    from batchmill.jobs import catalog
     from batchmill.jobs.waiting import PROGRESS_SECONDS, wait_for_end
 
-    job = catalog.load(client.store, job_id)
     period = PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_SECONDS / 2
     try:
         with progress() as show:
             report = _with_warnings(show)
-            manifest = wait_for_end(client.store, client.queues, job, timeout, report, period)
+            manifest = wait_for_end(client, job_id, timeout, report, period)
     except TimeoutError as error:
         raise BatchmillError(str(error)) from None
     whereabouts = f"Fetch the files with: batchmill results {job_id} --out DIR"
@@ -91,9 +89,12 @@ def summary(manifest: Manifest) -> str:
     return "\n".join(map(plain, lines))
 
 
-def listing(jobs: Sequence[Manifest], rejected: Sequence["Rejection"]) -> str:
+def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence["Rejection"]) -> str:
     rows = [("ID", "STATUS", "CREATED", "COMPLETED", "FAILED", "TOTAL", "QUEUE", "DETAIL")]
     for job in jobs:
+        if isinstance(job, Unreadable):
+            rows.append((job.name, job.status, "-", "-", "-", "-", "-", job.message))
+            continue
         counts = job.request_counts
         numbers = f"{counts.completed:,}", f"{counts.failed:,}", f"{counts.total:,}"
         warning = job.warnings[0] if job.warnings and not job.is_finished else None

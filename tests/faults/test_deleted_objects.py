@@ -2,8 +2,7 @@
 
 import pytest
 
-from batchmill.jobs import BatchmillError, Client, JobOptions, assembly, catalog
-from batchmill.jobs.tick import Tick
+from batchmill.jobs import Client, JobOptions, assembly, catalog
 from testkit.fleet import cli, codes, folder_records, prompts, write_jsonl
 from testkit.handwork import answer, answer_all, claim
 from testkit.services import eventually
@@ -84,24 +83,22 @@ def test_the_counts_match_the_files_though_deleting_goes_on(client, tmp_path, mo
     assert manifest.error_counts == {"batch_aborted": 4}
 
 
-@pytest.mark.parametrize("folder", ["shards/", "records/"])
-def test_a_job_that_cannot_be_assembled_says_why_and_gives_what_it_has(
-    tmp_path, monkeypatch, folder
+@pytest.mark.parametrize(
+    ("folder", "code"), [("shards/", "invalid_json"), ("records/", "input_lost")]
+)
+def test_a_job_that_has_lost_input_can_be_cancelled_with_a_record_for_each_line(
+    client, tmp_path, folder, code
 ):
-    monkeypatch.setenv("BATCHMILL_LEASE_SECONDS", "0.01")
-    client = Client(tmp_path / "store")
     job = client.submit([*prompts(8), "{"], options=JobOptions(shard_size=4))
-    key, data = delete_first(client, job, folder)
+    delete_first(client, job, folder)
     lease = claim(client, job, shard=1)
     answer(lease, lease.unrecorded_lines())
-    with pytest.raises(BatchmillError, match="Restore it"):
-        client.cancel(job)
-    assert f"{key} has been deleted" in client.status(job).waiting_reason
     assert client.download(job, tmp_path / "out", partial=True).files["output.jsonl"].lines == 4
 
-    client.store.put(key, data)
-    eventually(lambda: Tick(client).run().counts["ended"])
-    assert (len(list(client.results(job))), client.status(job).waiting_reason) == (9, None)
+    assert client.cancel(job).error_counts == {"batch_cancelled": 4, code: 1}
+    client.download(job, tmp_path / "out")
+    ids = [record["custom_id"] for record in folder_records(tmp_path / "out")]
+    assert ids == [*(f"r{line}" for line in range(1, 9)), None]
 
 
 def test_run_starts_afresh_if_its_folder_has_lost_a_shard(tmp_path, monkeypatch):

@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection
 
 from batchmill.jobs import logs, presence
-from batchmill.jobs.errors import JobNotFound
+from batchmill.jobs.errors import Damaged, JobNotFound
 from batchmill.jobs.job import Job, JobState
-from batchmill.jobs.leases import Lease, MissingPiece
+from batchmill.jobs.leases import Lease
 from batchmill.jobs.ledger import Ledger, Survey
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.settings import covers
@@ -27,6 +27,7 @@ class Lead:
         self.ledger = Ledger(shift.store, job)
         self.health = [Health() for _ in job.models]
         self.served_at = 0.0
+        self.is_stuck = False  # whether only damaged shards may be left
         self.survived: set[int] = set()  # shards that were taken from this worker while it lived
         self.refused: set[int] = set()  # models outside BATCHMILL_MODELS that were handed back
         self._shift = shift
@@ -34,6 +35,7 @@ class Lead:
         self.refresh_state(0)
         self._free: dict[int, bool] = {}  # shard: whether it has never been claimed
         self._surveyed_at: float | None = None
+        self._has_seen_all_done = False
         self._tried: set[int] = set()
         self._excuses: dict[int, tuple[str, float]] = {}
 
@@ -89,10 +91,15 @@ class Lead:
 
     def look_again(self) -> None:
         self._surveyed_at = None
+        # A ledger never rereads a finished shard, but one whose lease is lost has to run again.
+        if self._has_seen_all_done:
+            self.ledger, self._has_seen_all_done = Ledger(self._shift.store, self.job), False
 
     def survey(self) -> Survey:
         survey = self.ledger.survey()
         self._surveyed_at = time.monotonic()
+        self.is_stuck = survey.is_stuck(self.state)
+        self._has_seen_all_done = self.is_stuck or not survey.unfinished
         if self._shift.alone:  # each shard gets one try, whatever its lease says
             free = [it for it in survey.runnable(self.state) if it not in self._tried]
         else:
@@ -147,10 +154,11 @@ class Lead:
         return None
 
     def begin(self, lease: Lease) -> list[Line]:
-        """The lines that a fresh claim has left to run. Raises MissingPiece."""
+        """The lines that a fresh claim has left to run. Raises Damaged if the shard is."""
         try:
             return self._shift.store.both(lease.unrecorded_lines, self._note_start)[0]
-        except MissingPiece:
+        except Damaged as error:
+            damage = str(error)
             try:
                 self.refresh_state(0)
             except JobNotFound:
@@ -160,7 +168,7 @@ class Lead:
                 raise
         lines = lease.start_over()  # raises again, unless it was only a checkpoint
         facts = {"job": self.job.id, "shard": lease.shard}
-        logs.warning("checkpoint_lost", "A checkpoint was deleted: its shard runs again.", **facts)
+        logs.warning("checkpoint_lost", f"{damage} Its shard runs again.", **facts)
         return lines
 
     def _note_start(self) -> None:

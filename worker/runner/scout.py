@@ -7,11 +7,19 @@ share of a job, so the job spreads. And it keeps to its model unless another has
 import math
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from batchmill.jobs import catalog, logs, presence
-from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreError, UnknownFormat
-from batchmill.jobs.leases import Lease, LeaseLost, MissingPiece
+from batchmill.jobs.errors import (
+    BatchmillError,
+    Damaged,
+    JobNotFound,
+    NewerFormat,
+    StoreError,
+    StoreUnavailable,
+)
+from batchmill.jobs.leases import Lease, LeaseLost
 from batchmill.worker.runner.holding import LONGEST_PAUSE_LEASES, Holding
 from batchmill.worker.runner.leads import Lead, crowding
 from batchmill.worker.runner.narrowing import needs_narrowing
@@ -36,7 +44,7 @@ class Scout:
         self._lock = threading.Lock()
         self._leads: dict[str, Lead] = {}  # by the job's token
         self._latest: Holding | None = None
-        self._declined: set[str] = set()
+        self._declined: dict[str, float] = {}  # until when, by the job's token
         self._rivals = 0
         self._look_seconds = min(_LOOK_SECONDS, shift.settings.lease_seconds / 3)
         self._looked_at = self._count_at = -math.inf
@@ -50,7 +58,12 @@ class Scout:
         return self._backlog() < self.appetite
 
     def has_declined(self, listing: catalog.Listing) -> bool:
-        return listing.token in self._declined
+        return time.monotonic() < self._declined.get(listing.token, 0)
+
+    def was_stuck(self, listing: catalog.Listing) -> bool:
+        """Whether only damaged shards may be left of the job, by the latest look."""
+        lead = self._leads.get(listing.token)
+        return lead is not None and lead.is_stuck
 
     def nudge(self) -> None:
         self._nudge.set()
@@ -88,13 +101,12 @@ class Scout:
             self._leads = {}
         for holding in self._open():
             lead = holding.lead
-            with suppress(JobNotFound):
-                if holding.job.token in self._leads:
+            if holding.job.token in self._leads:
+                with self._contained(holding.job.token, holding.job.id):
                     lead.refresh_state(self._look_seconds / 2)
-                    if lead.is_running(holding.model_index):
-                        continue
-            holding.hand_back()
-            self._changed.set()
+            if holding.job.token not in self._leads or not lead.is_running(holding.model_index):
+                holding.hand_back()
+                self._changed.set()
 
     def _follow(self, listings: list[catalog.Listing], is_idle: bool) -> None:
         leads = {}
@@ -112,20 +124,35 @@ class Scout:
             self._count_at = time.monotonic() + self._look_seconds * (crowding(self._rivals) - 1)
 
     def _meet(self, listing: catalog.Listing) -> Lead | None:
-        if listing.token not in self._declined:
-            try:
+        if not self.has_declined(listing):
+            with self._contained(listing.token, listing.id):
                 job = catalog.resolve(self._shift.store, listing)
                 return Lead(self._shift, job) if job else None
-            except JobNotFound:
-                pass
-            except UnknownFormat as error:
-                self._decline(listing.token, listing.id, error)
         return None
 
-    def _decline(self, token: str, job_id: str, error: UnknownFormat) -> None:
-        self._declined.add(token)
+    @contextmanager
+    def _contained(self, token: str, job_id: str) -> Iterator[None]:
+        """Keep one job's trouble from the others. Only an outage of the store gets through."""
+        pause = LONGEST_PAUSE_LEASES * self._shift.settings.lease_seconds
+        try:
+            yield
+        except JobNotFound:
+            self._leads.pop(token, None)
+        except StoreUnavailable:
+            raise
+        except StoreError as error:  # the store may refuse only this job's objects
+            self._shift.count("store_error")
+            logs.warning("store_error", str(error), job=job_id)
+        except (NewerFormat, Damaged) as error:
+            self._decline(token, math.inf if isinstance(error, NewerFormat) else pause)
+            logs.warning("declined", str(error), job=job_id)
+        except Exception:
+            self._decline(token, pause)
+            logs.fault("job_fault", "A job could not be read.", job=job_id)
+
+    def _decline(self, token: str, seconds: float) -> None:
+        self._declined[token] = time.monotonic() + seconds
         self._leads.pop(token, None)
-        logs.warning("declined", str(error), job=job_id)
 
     def _take_one(self) -> bool:
         busy = self._open()
@@ -133,14 +160,10 @@ class Scout:
             return False
         may_switch = not busy or time.monotonic() >= self.keep_model_until
         for lead in sorted(self._leads.values(), key=lambda lead: lead.served_at):
-            try:
+            with self._contained(lead.job.token, lead.job.id):
                 while lease := self._claim(lead, busy, may_switch):
                     if self._hold(lead, lease):
                         return True
-            except JobNotFound:
-                self._leads.pop(lead.job.token, None)
-            except UnknownFormat as error:
-                self._decline(lead.job.token, lead.job.id, error)
         if busy and may_switch:
             self.keep_model_until = time.monotonic() + self._look_seconds
         return False
@@ -183,9 +206,11 @@ class Scout:
         except StoreError:
             _give_back(lease, None, 0)
             raise
-        except MissingPiece as error:
+        except Damaged as error:
             if not lead.state.ending:
-                logs.warning("shard_missing", str(error), job=lead.job.id, shard=lease.shard)
+                logs.warning("shard_damaged", str(error), job=lead.job.id, shard=lease.shard)
+            lease.state.damage = str(error)
+            lead.is_stuck = True  # until the next survey says otherwise
             _give_back(lease, str(error), LONGEST_PAUSE_LEASES * self._shift.settings.lease_seconds)
             return False
         holding = Holding(self._shift, lead, lease)
