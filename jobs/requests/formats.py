@@ -36,7 +36,7 @@ Choices = Annotated[list[str], Field(min_length=1)]
 class NamedSchema(Fields):
     HARMLESS = frozenset({"name", "description", "strict"})  # a schema is always enforced
 
-    definition: Schema = Field(alias="schema")
+    definition: Schema = Field(ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Fields):

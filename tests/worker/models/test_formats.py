@@ -67,6 +67,15 @@ def test_whole_models_run_on_the_triton_kernels(tmp_path, triton, family, name):
     assert_matches(*quantize_model(source, tmp_path, *FORMATS[name]), triton)
 
 
+def test_a_block_structure_may_be_spelt_as_text(tmp_path, backend):
+    folder, plain = quantized(tmp_path, "llama", "ct-fp8-block")
+    config = folder / "config.json"
+    text = json.dumps(json.loads(config.read_text()))
+    assert "[16, 32]" in text
+    config.write_text(text.replace("[16, 32]", '"16x32"'))
+    assert_matches(folder, plain, backend)
+
+
 def test_a_quantized_head_loads(tmp_path, backend):
     folder, plain = quantized(tmp_path, "llama", "gptq-4", head=True)
     assert "lm_head.qweight" in load_file(folder / "model.safetensors")

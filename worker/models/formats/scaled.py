@@ -115,9 +115,17 @@ def compressed_tensors(settings: Fields) -> ScaledWeights:
         schemes.add(scheme)
         group_size = weights.integer("group_size", -1, least=-1)
         for target in group.items("targets", str):
-            blocks[_pattern(target)] = weights.items("block_structure", int) or [1, group_size]
+            blocks[_pattern(target)] = _block_structure(weights) or [1, group_size]
     by_rank = {pattern: block for (_, pattern), block in sorted(blocks.items())}
     return ScaledWeights("-".join(["compressed-tensors", *sorted(schemes)]), by_rank)
+
+
+def _block_structure(weights: Fields) -> list[int]:
+    """Older writers spell it as text, such as "128x128"."""
+    given = weights.values.get("block_structure")
+    if isinstance(given, str) and (sizes := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", given)):
+        return [int(size) for size in sizes.groups()]
+    return weights.items("block_structure", int)
 
 
 def _pattern(target: str) -> tuple[int, str]:
