@@ -81,9 +81,6 @@ class Tally(BaseModel):
         for origin in other.provenance.values():
             self._credit(origin, origin.lines)
 
-    def has_results_of(self, model: str) -> bool:
-        return any(origin.model == model for origin in self.provenance.values())
-
     def _credit(self, origin: Provenance, lines: int) -> None:
         if origin.system_fingerprint not in self.provenance:
             self.provenance[origin.system_fingerprint] = origin.model_copy(update={"lines": 0})

@@ -24,9 +24,15 @@ class Backlog:
         return max(free, max(self._size // jobs, 1) - self._by_job[job])
 
     def add(self, key: int, job: str, weight: int) -> None:
-        self._requests[key] = job, weight
-        self._by_job[job] += weight
-        self._total += weight
+        if weight:
+            self._requests[key] = job, weight
+            self._by_job[job] += weight
+            self._total += weight
+
+    def reweigh(self, key: int, weight: int) -> None:
+        job, _ = self._requests[key]
+        self.discard(key)
+        self.add(key, job, weight)
 
     def discard(self, key: int) -> None:
         if key in self._requests:
@@ -35,3 +41,7 @@ class Backlog:
             self._by_job[job] -= weight
             if not self._by_job[job]:
                 del self._by_job[job]
+
+    def clear(self) -> None:
+        for key in list(self._requests):
+            self.discard(key)

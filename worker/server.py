@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batchmill.jobs import logs
+from batchmill.worker.backlog import Backlog
 from batchmill.worker.devices import refuse_early
 from batchmill.worker.engine.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 # Generations queued in the engine: two full batches, so that one is always ready to follow.
 _BACKLOG = {"cpu": 512, "gpu": 2048}
+# The backlog is weighed in log-probabilities. A generation counts as this many at least.
+_GENERATION_WEIGHT = 1 << 16
+_LOGPROBS_A_POLL = 200_000  # their JSON takes eight times the memory that they wait in
 _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
 
 
@@ -34,6 +38,7 @@ class _Pending:
     prepared: "Prepared"
     parts: list[int]
     completions: dict[int, Completion] = field(default_factory=dict)
+    logprobs: int = 0  # in those completions
 
 
 class EngineServer:
@@ -47,6 +52,8 @@ class EngineServer:
         self._part_keys = count()
         self._pending: dict[int, _Pending] = {}
         self._request_of_part: dict[int, int] = {}
+        self._backlog = Backlog(_BACKLOG["cpu"] * _GENERATION_WEIGHT)
+        self._unwritten: dict[int, _Pending] = {}  # requests whose generations have all ended
         self._answers: dict[int, Answer] = {}
 
     def pin(self, name: str) -> str:
@@ -76,16 +83,17 @@ class EngineServer:
             self.close()
             raise
         self._frontend, self._loaded = frontend, (model, environment)
+        kind = "cpu" if environment.device == "cpu" else "gpu"
+        self._backlog = Backlog(_BACKLOG[kind] * _GENERATION_WEIGHT)
         return environment
 
-    def room(self) -> int:
-        on_gpu = self._loaded is not None and self._loaded[1].device != "cpu"
-        return max(0, _BACKLOG["gpu" if on_gpu else "cpu"] - len(self._request_of_part))
+    def room(self, job: str | None = None) -> int:
+        return -(-self._backlog.room(job) // _GENERATION_WEIGHT)
 
-    def submit(self, key: int, request: "Request", seed: int, today: date) -> None:
+    def submit(self, key: int, request: "Request", seed: int, today: date, job: str = "") -> None:
         assert self._frontend is not None, "no model is loaded"
         try:
-            prepared = self._frontend.prepare(request, seed, today)
+            prepared = self._frontend.prepare(request, seed, today, job)
         except RequestFailed as failure:
             self._answers[key] = Answer(key, failure)
             return
@@ -93,12 +101,15 @@ class EngineServer:
         self._pending[key] = _Pending(prepared, parts)
         for part, generation in zip(parts, prepared.generations, strict=True):
             self._request_of_part[part] = key
+            logprobs = prepared.expected_logprobs(generation)
+            self._backlog.add(part, job, max(logprobs, _GENERATION_WEIGHT))
             self._supervisor.add(part, generation)
 
     def cancel(self, key: int) -> None:
         self._answers.pop(key, None)
-        if pending := self._pending.pop(key, None):
+        if pending := self._pending.pop(key, None) or self._unwritten.pop(key, None):
             for part in pending.parts:
+                self._backlog.discard(part)
                 if self._request_of_part.pop(part, None) is not None:
                     self._supervisor.cancel(part)
 
@@ -106,13 +117,14 @@ class EngineServer:
         if self._loaded is None:
             return []
         try:
-            outcomes = self._supervisor.poll(0 if self._answers else timeout)
+            outcomes = self._supervisor.poll(0 if self._answers or self._unwritten else timeout)
         except ModelUnavailable:
             self.close()
             raise
         for part, outcome in outcomes:
             if part in self._request_of_part:  # unless a sibling has just failed
                 self._record(self._request_of_part.pop(part), part, outcome)
+        self._write_some()
         answers, self._answers = self._answers, {}
         return list(answers.values())
 
@@ -122,6 +134,8 @@ class EngineServer:
         self._loaded = self._frontend = None
         self._pending.clear()
         self._request_of_part.clear()
+        self._unwritten.clear()
+        self._backlog.clear()
         self._answers.clear()
 
     def _record(self, key: int, part: int, outcome: Outcome) -> None:
@@ -132,16 +146,33 @@ class EngineServer:
             self._answers[key] = Answer(key, self._frontend.explain(pending.prepared, outcome))
             return
         pending.completions[part] = outcome
+        logprobs = sum(scores.size for scores in (outcome.scores, outcome.prompt_scores) if scores)
+        pending.logprobs += logprobs
+        self._backlog.reweigh(part, logprobs)
         if len(pending.completions) == len(pending.parts):
-            del self._pending[key]
-            completions = [pending.completions[part] for part in pending.parts]
-            try:
-                answer = Answer(key, self._frontend.render(pending.prepared, completions))
-            except Exception as error:  # a bug that one answer provokes must cost only that one
-                logs.fault("request_fault", "An answer could not be written.")
-                message = f"The worker could not write this answer ({type(error).__name__})."
-                answer = Answer(key, RequestFailed("engine_crashed", message))
-            self._answers[key] = answer
+            self._unwritten[key] = self._pending.pop(key)
+
+    def _write_some(self) -> None:
+        """The smallest first. The others wait until the runner has had time to store these."""
+        written = 0
+        for key, pending in sorted(self._unwritten.items(), key=lambda item: item[1].logprobs):
+            if written >= _LOGPROBS_A_POLL:
+                return
+            written += pending.logprobs
+            del self._unwritten[key]
+            for part in pending.parts:
+                self._backlog.discard(part)
+            self._answers[key] = Answer(key, self._write(pending))
+
+    def _write(self, pending: _Pending) -> dict[str, Any] | RequestFailed:
+        assert self._frontend is not None
+        completions = [pending.completions[part] for part in pending.parts]
+        try:
+            return self._frontend.render(pending.prepared, completions)
+        except Exception as error:  # a bug that one answer provokes must cost only that one
+            logs.fault("request_fault", "An answer could not be written.")
+            message = f"The worker could not write this answer ({type(error).__name__})."
+            return RequestFailed("engine_crashed", message)
 
 
 def _confirm_files(model: PinnedModel) -> None:

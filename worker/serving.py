@@ -22,7 +22,8 @@ class PinnedModel:
 
 class Answer(NamedTuple):
     """How a request ended. A body is an OpenAI completion, less the fields that the runner
-    adds: `id`, `created`, `model` and `system_fingerprint`."""
+    adds: `id`, `created`, `model` and `system_fingerprint`. Parts of it may be orjson's Fragments.
+    """
 
     key: int
     outcome: dict[str, Any] | RequestFailed
@@ -43,11 +44,12 @@ class ModelServer(Protocol):
         """Make `model` the one served; free if it is already. Nothing may be in flight when the
         model changes. Raises ModelUnavailable soon after `give_up` turns true."""
 
-    def room(self) -> int:
-        """How many more requests it takes to keep the batch full."""
+    def room(self, job: str | None = None) -> int:
+        """How many more requests it takes to keep the batch full, or to give `job` its share."""
 
-    def submit(self, key: int, request: Request, seed: int, today: date) -> None:
-        """Start a request. `seed` serves if it has none; `today` is what its template sees."""
+    def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
+        """Start a request. `seed` serves if it has none; `today` is what its template sees.
+        The model is shared equally between jobs."""
 
     def cancel(self, key: int) -> None:
         """Forget a request. Harmless if it has ended, or was cancelled before."""

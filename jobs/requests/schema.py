@@ -22,6 +22,7 @@ CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 
 MAX_CHOICES = 1024  # prompts times `n`
+MAX_LOGPROBS = 2_000_000  # in one answer, alternatives included
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -188,8 +189,13 @@ class ChatRequest(_Common):
             return "none"
         return self.tool_choice.type if self.tool_choice else "auto"
 
+    @property
+    def logprobs_per_token(self) -> int:
+        return 1 + self.top_logprobs if self.logprobs else 0
+
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:
+        _check_logprobs(self, self.n)
         if self.top_logprobs and not self.logprobs:
             raise field_refusal("top_logprobs", "needs 'logprobs': true.")
         if self.continue_final_message and self.add_generation_prompt:
@@ -215,16 +221,38 @@ class CompletionRequest(_Common):
     ] = None
     add_special_tokens: bool = True
 
+    @property
+    def logprobs_per_token(self) -> int:
+        return 0 if self.logprobs is None else 1 + self.logprobs
+
     @model_validator(mode="after")
     def _few_enough_choices(self) -> Self:
         if len(self.prompts) * self.n > MAX_CHOICES:
             reason = f"asks for more than {MAX_CHOICES} choices; spread the prompts over lines."
             raise field_refusal("prompt", reason)
+        _check_logprobs(self, len(self.prompts) * self.n)
         return self
 
 
 Request = ChatRequest | CompletionRequest
 ENDPOINTS: dict[str, type[Request]] = {CHAT_URL: ChatRequest, COMPLETIONS_URL: CompletionRequest}
+
+
+def too_many_logprobs(request: Request, count: int) -> tuple[str, str]:
+    """The field to blame, and the rest of a sentence that starts with it."""
+    has_alternatives = isinstance(request, ChatRequest) and request.top_logprobs
+    return "top_logprobs" if has_alternatives else "logprobs", (
+        f"asks for up to {count:,} log-probabilities, {request.logprobs_per_token} for each token "
+        f"of each choice, and one line may have {MAX_LOGPROBS:,}. Ask for fewer alternatives or "
+        "tokens, or spread the choices over lines."
+    )
+
+
+def _check_logprobs(request: Request, choices: int) -> None:
+    """An echoed prompt counts too, once a tokenizer has measured it."""
+    count = choices * (request.token_limit or request.min_tokens) * request.logprobs_per_token
+    if count > MAX_LOGPROBS:
+        raise field_refusal(*too_many_logprobs(request, count))
 
 
 def parse_request(url: str, body: bytes | dict[str, Any]) -> Request:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from batchmill.worker.engine.grammar import Constraint
-from batchmill.worker.engine.request import FinishReason, Generation, RequestFailed, TokenScore
+from batchmill.worker.engine.request import FinishReason, Generation, RequestFailed
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.engine.stops import StopStrings
 
 _GREEDY_BELOW = 1e-5
@@ -36,7 +37,7 @@ class Choice:
     stops: StopStrings | None = None
     constraint: Constraint | None = None
     length: int = 0
-    scores: list[TokenScore] = field(default_factory=list)
+    scores: TokenScores = field(default_factory=TokenScores)
     seen: SeenTokens | None = None  # only under a penalty
     max_surprise: float = math.inf  # Mirostat's μ
     failure: RequestFailed | None = None  # of its grammar, in the middle of a step

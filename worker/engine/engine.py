@@ -129,11 +129,12 @@ class Engine:
     def _commit(self, chunk: Chunk, result: StepResult) -> None:
         sequence = chunk.sequence
         pick = result.picks.get(sequence)
-        scores = result.prompt_scores.get(sequence, ())
-        if (pick and not pick.finite) or not all(math.isfinite(s.logprob) for s in scores):
+        scores = result.prompt_scores.get(sequence)
+        if (pick and not pick.finite) or (scores and not scores.is_finite):
             self._recover_from_non_finite(sequence)
             return
-        sequence.prompt_scores += scores
+        if scores:
+            sequence.prompt_scores.extend(scores)
         self.scheduler.advance(chunk)
         if pick is None:
             if sequence.computed == len(sequence.tokens):
@@ -146,8 +147,8 @@ class Engine:
             message = "No token is allowed next. Lower min_tokens, or simplify the format."
             raise RequestFailed("invalid_request", message, "min_tokens")
         sequence.tokens.append(pick.token)
-        if pick.score:
-            choice.scores.append(pick.score)
+        if pick.score is not None:
+            choice.scores.extend(pick.score)
         if reason := choice.accept(pick.token, pick.surprise):
             self._complete(sequence, reason)
         else:

@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from batchmill.kernels.interface import Scores
 from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.head import Head, Pick, Picks, needs_draw, read_scores
 from batchmill.worker.engine.layout import Layout
-from batchmill.worker.engine.request import TokenScore
 from batchmill.worker.engine.scheduler import Chunk
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.engine.sequence import Sequence
 from batchmill.worker.engine.transfer import fence, to_device
 
@@ -32,7 +32,7 @@ class Forwarded(NamedTuple):
 
 class StepResult(NamedTuple):
     picks: dict[Sequence, Pick]
-    prompt_scores: dict[Sequence, list[TokenScore]]
+    prompt_scores: dict[Sequence, TokenScores | None]
 
 
 class LaunchedStep(NamedTuple):
@@ -50,13 +50,9 @@ class LaunchedStep(NamedTuple):
         picks = chain.from_iterable(slab.read() for slab in self.picks)
         prompt_scores = {}
         if self.scores is not None:
-            widths = [
-                sequence.generation.prompt_logprobs or 0
-                for sequence, start, end in self.scoring
-                for _ in range(start, end)
-            ]
-            scores = iter(read_scores(self.scores, widths))
-            prompt_scores = {s: list(islice(scores, end - start)) for s, start, end in self.scoring}
+            spans = [(end - start, s.generation.prompt_logprobs) for s, start, end in self.scoring]
+            scored = (chunk.sequence for chunk in self.scoring)
+            prompt_scores = dict(zip(scored, read_scores(self.scores, spans), strict=True))
         return StepResult(dict(zip(self.picking, picks, strict=True)), prompt_scores)
 
 

@@ -5,7 +5,7 @@ Launching returns tensors that may still be in the making; `read` them after a f
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from batchmill.kernels.interface import NO_TOKEN, Draws, Sampler, Scores
 from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.edits import edit_logits
-from batchmill.worker.engine.request import TokenScore
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.engine.transfer import to_device, to_host
 
 _SLAB_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
@@ -27,7 +27,7 @@ class Pick(NamedTuple):
     token: int
     finite: bool
     surprise: float
-    score: TokenScore | None
+    score: TokenScores | None  # of this token alone
 
 
 class Picks(NamedTuple):
@@ -44,16 +44,30 @@ class Picks(NamedTuple):
         rows = len(self.choices)
         finite = [best != NO_TOKEN for best in self.best.tolist()]
         surprises = [0.0] * rows if self.surprises is None else self.surprises.tolist()
-        scores: list[TokenScore] | list[None] = [None] * rows
+        scores: list[TokenScores | None] = [None] * rows
         if self.scores is not None:
-            widths = [choice.generation.logprobs or 0 for choice in self.choices]
-            scores = read_scores(self.scores, widths)
+            widths = [choice.generation.logprobs for choice in self.choices]
+            scores = list(read_scores(self.scores, [(1, width) for width in widths]))
         return map(Pick, self.tokens.tolist(), finite, surprises, scores)
 
 
-def read_scores(scores: Scores, widths: list[int]) -> list[TokenScore]:
-    rows = zip(*(column.tolist() for column in scores), widths, strict=True)
-    return [TokenScore(logprob, ids[:width], top[:width]) for logprob, ids, top, width in rows]
+def read_scores(
+    scores: Scores, spans: Iterable[tuple[int, int | None]]
+) -> Iterator[TokenScores | None]:
+    """Cut the rows into spans, each given by its length and how many alternatives it wants."""
+    own, ids, tops = (column.numpy().view(np.int32) for column in scores)
+    packed: dict[int, bytes] = {}  # all the rows, for each width
+    start = 0
+    for length, wanted in spans:
+        if wanted is None:
+            yield None
+        else:
+            width = min(wanted, ids.shape[1])
+            if width not in packed:
+                packed[width] = np.column_stack([own, ids[:, :width], tops[:, :width]]).tobytes()
+            size = len(packed[width]) // len(own)
+            yield TokenScores(width, packed[width][start * size : (start + length) * size])
+        start += length
 
 
 def needs_draw(choice: Choice) -> bool:

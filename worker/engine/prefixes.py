@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.blocks import BlockPool
-from batchmill.worker.engine.request import TokenScore
+from batchmill.worker.engine.scores import TokenScores
 
 Tokens = tuple[int, ...]
 
@@ -20,7 +20,7 @@ class Node:
     parent: "Node | None" = None
     tokens: Tokens = ()  # fewer than a block at a prompt's end
     block: int = -1  # a root has none
-    scores: list[TokenScore] = field(default_factory=list)  # a prompt's first token has none
+    scores: TokenScores | None = None  # in a scored tree; a prompt's first token has none
     children: "dict[Tokens, Node]" = field(default_factory=dict)
     sorted_children: list[Tokens] = field(default_factory=list)
     forgotten: bool = False
@@ -52,7 +52,7 @@ class PrefixCache:
             path.append(node)
         return Match(root, path, len(prompt))
 
-    def add(self, parent: Node, tokens: Tokens, block: int, scores: list[TokenScore]) -> Node:
+    def add(self, parent: Node, tokens: Tokens, block: int, scores: TokenScores | None) -> Node:
         """The node for these tokens: a new one on `block`, or the one that came first."""
         if tokens not in parent.children:
             parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, scores)

@@ -112,7 +112,10 @@ def _reporting_refusals(link: Link) -> Iterator[None]:
     except UnusableDevice as error:
         link.send(UnusableMachine(str(error)))
     except Exception as error:
-        if not is_out_of_memory(error):
+        if is_out_of_memory(error):
+            link.send(ModelUnavailable("The model does not fit in this worker's memory."))
+        elif isinstance(error, OSError):
+            link.send(ModelUnavailable(f"The engine cannot use a file: {error}."))
+        else:
             raise
-        link.send(ModelUnavailable("The model does not fit in this worker's memory."))
     os._exit(0)

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from batchmill.worker.engine.scores import TokenScores
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +44,16 @@ class Generation:
     grammar: str | None = None  # a grammar, in llguidance's Lark, that the output must follow
     logprobs: int | None = None  # score each output token, with this many alternatives
     prompt_logprobs: int | None = None  # the same for each prompt token
+    job: str = ""  # the engine is shared equally between jobs
 
-
-class TokenScore(NamedTuple):
-    """A token's log-probability, and the likeliest tokens in its place, best first."""
-
-    logprob: float
-    top_ids: list[int]
-    top_logprobs: list[float]
+    def count_logprobs(self, output_tokens: int) -> int:
+        """How many it comes to with so long an output, alternatives included."""
+        count = 0
+        if self.logprobs is not None:
+            count += output_tokens * (1 + self.logprobs)
+        if self.prompt_logprobs is not None:
+            count += len(self.prompt) * (1 + self.prompt_logprobs)
+        return count
 
 
 FinishReason = Literal["stop", "length"]
@@ -62,8 +66,8 @@ class Completion:
     tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int = 0
-    scores: list[TokenScore] | None = None  # one for each of `tokens`
-    prompt_scores: list[TokenScore] | None = None  # one for each prompt token but the first
+    scores: TokenScores | None = None  # one for each of `tokens`
+    prompt_scores: TokenScores | None = None  # one for each prompt token but the first
 
 
 class RequestFailed(Exception):

@@ -1,26 +1,27 @@
 """Decides what each step computes.
 
-A step spends one budget of tokens: first on the running sequences, oldest first, then on waiting
-ones. When the pool runs out, the newest sequence gives up its blocks and is computed again later.
+A step spends one budget of tokens, job by job: first on a job's running sequences, oldest first,
+then on its waiting ones. The job that got the fewest tokens in the last step goes first. When the
+pool runs out, a job's newest sequence gives up its blocks and is computed again later.
 Nothing counts as computed until `advance`, so a step that failed can simply be planned again.
 After `launch`, the next step can be planned while that one still runs.
 """
 
-import heapq
 import math
+from collections import Counter
 from collections.abc import Hashable
-from itertools import count
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.worker.engine.fairness import FairShares, slice_steps
+from batchmill.worker.engine.job_queue import Entry, JobQueue
 from batchmill.worker.engine.prefixes import Match, PrefixCache
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.engine.sequence import Sequence
 
-# Arrivals are sorted by prefix. Within a window of them the long ones start first, so that the
-# batch stays full to the end, while sharers of a prefix still run close together.
-_ARRIVAL_WINDOW = 256
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute
-_MOST_PASSED_OVER = 512  # in one step
+_MOST_PASSED_OVER = 512  # of one job, in one step
 _HEADROOM_BLOCKS = 2  # that admission leaves for each sequence to grow into
 _REGROWTH = 1.001  # of `step_limit`, with each step: a shortage of memory may pass
 
@@ -33,6 +34,25 @@ class Chunk(NamedTuple):
     end: int
 
 
+@dataclass(slots=True)
+class _Plan:
+    """A step that is being planned."""
+
+    budget: int
+    shares: FairShares
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    preempted: set[JobQueue] = field(default_factory=set)
+    claims: set[Hashable] | None = None  # those of the running sequences, once they are needed
+
+    def take(self, sequence: Sequence, start: int, end: int) -> None:
+        self.chunks[sequence] = Chunk(sequence, start, end)
+        self.budget -= end - start
+
+
+class _InFlight(Exception):
+    """The sequence to pre-empt is in a step that must be read first."""
+
+
 class Scheduler:
     def __init__(self, blocks: int, token_budget: int, max_sequences: int) -> None:
         self.token_budget = token_budget
@@ -42,29 +62,25 @@ class Scheduler:
         self.pool = self.prefixes.pool
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}  # oldest first
-        self._waiting: set[Sequence] = set()
-        self._queue: list[tuple[int, int, int, Sequence]] = []  # a heap; may hold removed ones
-        self._arrivals = count()
+        self._jobs: dict[str, JobQueue] = {}  # in the order in which the next step serves them
 
     def fits(self, sequence: Sequence) -> bool:
         """Whether the pool could hold it alone. One that does not fit must be removed."""
         return len(sequence.tokens) <= self.pool.size * BLOCK_TOKENS
 
     def add(self, sequence: Sequence) -> None:
-        arrival = next(self._arrivals)
-        window = -1 if sequence.cached_tokens is not None else arrival // _ARRIVAL_WINDOW
-        heapq.heappush(self._queue, (window, -sequence.generation.max_tokens, arrival, sequence))
-        self._waiting.add(sequence)
+        job = sequence.generation.job
+        if job not in self._jobs:
+            self._jobs[job] = JobQueue()
+        self._jobs[job].push(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Free all that a sequence holds, wherever it is."""
-        self._waiting.discard(sequence)
-        self.running.pop(sequence, None)
-        self._drop_copy_source(sequence)
-        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
-            self.pool.release(block)
-        sequence.blocks, sequence.path, sequence.computed = [], [], 0
-        sequence.in_flight, sequence.promised = 0, False
+        if job := self._jobs.get(sequence.generation.job):
+            job.waiting.discard(sequence)
+            self._stop(job, sequence)
+            if not (job.running or job.waiting):
+                del self._jobs[sequence.generation.job]
 
     def distrust(self, sequence: Sequence) -> None:
         """Take every block that a faulty sequence read or wrote out of the prefix cache."""
@@ -72,24 +88,21 @@ class Scheduler:
             self.prefixes.forget(node)
 
     def schedule(self) -> list[Chunk]:
-        preemptions = self.preemptions
-        chunks = []
         budget = int(min(self.token_budget, self.step_limit))
         self.step_limit *= _REGROWTH
-        for sequence in list(self.running):
-            start = sequence.computed + sequence.in_flight
-            end = min(len(sequence.tokens) + sequence.promised, start + budget)
-            if start == end or sequence not in self.running:
-                continue
-            if end <= len(sequence.blocks) * BLOCK_TOKENS or self._grow(sequence):
-                chunks.append(Chunk(sequence, start, end))
-                budget -= end - start
-            elif sequence in self.running:
-                return []  # the step in flight must be read first
-        if self._queue and budget and (preemptions == self.preemptions or not chunks):
-            chunks += self._admit(budget)
-        chunks.sort(key=lambda chunk: chunk.sequence.blocks)  # sharers of blocks become neighbours
-        return chunks
+        if not (jobs := list(self._jobs.values())):
+            return []
+        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.pool.size))
+        try:
+            if len(jobs) == 1:
+                self._continue(jobs[0], plan)
+                self._admit(jobs[0], plan, by_right=False)
+            else:
+                self._share(jobs, plan)
+        except _InFlight:
+            return []
+        # Sharers of blocks become neighbours.
+        return sorted(plan.chunks.values(), key=lambda chunk: chunk.sequence.blocks)
 
     def launch(self, chunks: list[Chunk]) -> None:
         """Record that a step is under way. Its chunks must `advance` before another is launched."""
@@ -106,58 +119,131 @@ class Scheduler:
             self._drop_copy_source(sequence)
             self._publish(sequence)
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Find a sequence one more block. One that is in flight is never pre-empted."""
+    def _share(self, jobs: list[JobQueue], plan: _Plan) -> None:
+        """Give each job up to its share, and then what is left to those that want more."""
+        has_room_for_all = True
+        starved: list[JobQueue] = []  # the room that comes free is kept for these
+        is_overdue = False  # until then, jobs that run nothing may overtake them
+        for job in jobs:
+            self._continue(job, plan)
+            if is_overdue or (starved and job.running):
+                continue
+            if stuck := self._admit(job, plan, by_right=True):
+                has_room_for_all = False
+                if not job.running:
+                    starved.append(job)
+                    job.starved_steps += 1
+                    is_full = len(self.running) >= self.max_sequences
+                    is_overdue = is_full or job.starved_steps > slice_steps(len(stuck.tokens))
+        if has_room_for_all:
+            for job in sorted(jobs, key=lambda job: len(job.running)):
+                if self._admit(job, plan, by_right=False):
+                    break
+        self._reorder(plan)
+
+    def _reorder(self, plan: _Plan) -> None:
+        tokens: Counter[str] = Counter()
+        for sequence, start, end in plan.chunks.values():
+            tokens[sequence.generation.job] += end - start
+
+        def turn(name: str) -> tuple[bool, int]:
+            job = self._jobs[name]
+            return job in plan.preempted and not job.running, tokens[name]
+
+        self._jobs = {name: self._jobs[name] for name in sorted(self._jobs, key=turn)}
+
+    def _continue(self, job: JobQueue, plan: _Plan) -> None:
+        for sequence in list(job.running):
+            start = sequence.computed + sequence.in_flight
+            end = min(len(sequence.tokens) + sequence.promised, start + plan.budget)
+            if start == end or sequence not in job.running:
+                continue
+            if end <= len(sequence.blocks) * BLOCK_TOKENS or self._grow(sequence, plan):
+                plan.take(sequence, start, end)
+
+    def _grow(self, sequence: Sequence, plan: _Plan) -> bool:
+        """Find a sequence one more block, unless it is pre-empted itself."""
         while not self.pool.available:
-            newest = next(reversed(self.running))
-            if newest.in_flight:
-                return False
-            self.remove(newest)
-            self.add(newest)
-            self.preemptions += 1
-            if newest is sequence:
+            victim = plan.shares.victim_for_growth() or next(reversed(self.running))
+            self._preempt(victim, plan)
+            if victim is sequence:
                 return False
         sequence.blocks.append(self.pool.allocate())
         return True
 
-    def _admit(self, budget: int) -> list[Chunk]:
-        chunks = []
-        passed_over: list[tuple[int, int, int, Sequence]] = []
-        headroom = sum(map(_headroom, self.running))
-        claims = {_claim(s, self._match(s)) for s in self.running if s.computed < s.prompt_length}
-        while (
-            self._queue
-            and budget
-            and len(self.running) < self.max_sequences
-            and len(passed_over) < _MOST_PASSED_OVER
-        ):
-            entry = heapq.heappop(self._queue)
-            sequence = entry[-1]
-            if sequence not in self._waiting:
-                continue
-            match = self._match(sequence)
-            claim = _claim(sequence, match)
-            if claim is not None and claim in claims:
+    def _preempt(self, sequence: Sequence, plan: _Plan) -> None:
+        if sequence.in_flight:
+            raise _InFlight
+        job = self._jobs[sequence.generation.job]
+        self._stop(job, sequence)
+        job.push(sequence)
+        self.preemptions += 1
+        if chunk := plan.chunks.pop(sequence, None):
+            plan.budget += chunk.end - chunk.start
+        plan.preempted.add(job)
+        plan.shares.note_preemption(job)
+        plan.claims = None
+
+    def _admit(self, job: JobQueue, plan: _Plan, by_right: bool) -> Sequence | None:
+        """Start a job's waiting sequences. Returns the one that found no room, if any did.
+
+        `by_right` stops at the job's share, and pre-empts other jobs to reach it.
+        """
+        if not job.waiting or not plan.budget or (job in plan.preempted and plan.chunks):
+            return None
+        # What a job takes by right, the others give up as they grow.
+        headroom = sum(map(_headroom, job.running if by_right else self.running))
+        passed_over: list[Entry] = []
+        try:
+            while plan.budget and len(passed_over) < _MOST_PASSED_OVER:
+                if by_right and not plan.shares.is_below_share(job):
+                    break
+                if not by_right and len(self.running) >= self.max_sequences:
+                    break
+                if not (entry := job.pop()):
+                    break
                 passed_over.append(entry)
-                continue
-            if not self._start(sequence, match, headroom):
-                passed_over.append(entry)
-                break
-            claims.add(claim)
-            headroom += _headroom(sequence)
-            end = min(len(sequence.tokens), sequence.computed + budget)
-            chunks.append(Chunk(sequence, sequence.computed, end))
-            budget -= end - sequence.computed
-        for entry in passed_over:
-            heapq.heappush(self._queue, entry)
-        return chunks
+                sequence = entry[-1]
+                match = self._match(sequence)
+                claim = _claim(sequence, match)
+                if claim is not None and claim in self._claims(plan):
+                    continue
+                while not self._start(job, sequence, match, headroom):
+                    if not (by_right and (victim := self._victim(job, sequence, match, plan))):
+                        return sequence
+                    self._preempt(victim, plan)
+                passed_over.pop()
+                self._claims(plan).add(claim)
+                plan.shares.note_start(job, sequence)
+                headroom += _headroom(sequence)
+                end = min(len(sequence.tokens), sequence.computed + plan.budget)
+                plan.take(sequence, sequence.computed, end)
+        finally:
+            job.put_back(passed_over)
+        return None
+
+    def _victim(
+        self, job: JobQueue, sequence: Sequence, match: Match, plan: _Plan
+    ) -> Sequence | None:
+        if len(self.running) >= self.max_sequences:
+            return plan.shares.victim_for_place(job)
+        blocks = _blocks_for(len(sequence.tokens)) - match.length // BLOCK_TOKENS
+        return plan.shares.victim_for_blocks(job, blocks)
+
+    def _claims(self, plan: _Plan) -> set[Hashable]:
+        if plan.claims is None:
+            prefilling = (s for s in self.running if s.computed < s.prompt_length)
+            plan.claims = {_claim(sequence, self._match(sequence)) for sequence in prefilling}
+        return plan.claims
 
     def _match(self, sequence: Sequence) -> Match:
         prompt = sequence.generation.prompt if sequence.trusts_cache else []
         return self.prefixes.match(prompt, sequence.generation.prompt_logprobs)
 
-    def _start(self, sequence: Sequence, match: Match, headroom: int) -> bool:
-        """Give a sequence blocks for all its tokens. If the pool is short, change nothing."""
+    def _start(self, job: JobQueue, sequence: Sequence, match: Match, headroom: int) -> bool:
+        """Give a sequence blocks for all its tokens. If there is no room, change nothing."""
+        if len(self.running) >= self.max_sequences:
+            return False
         # The token before the first one to score or choose is computed again, for its logits.
         known = min(match.length, sequence.prompt_length - 1)
         if sequence.scores_prompt:
@@ -180,13 +266,25 @@ class Scheduler:
             known -= known % BLOCK_TOKENS
         sequence.blocks += [self.pool.allocate() for _ in range(own)]
 
-        sequence.computed = known
-        sequence.prompt_scores = [score for node in match.path for score in node.scores][:known]
+        sequence.computed, sequence.started_with = known, len(sequence.tokens)
+        if sequence.scores_prompt:
+            cached = TokenScores.joined(node.scores for node in match.path if node.scores)
+            sequence.prompt_scores = cached[:known]
         if sequence.cached_tokens is None:
             sequence.cached_tokens = known
-        self._waiting.remove(sequence)
-        self.running[sequence] = None
+        job.waiting.remove(sequence)
+        job.running[sequence] = self.running[sequence] = None
+        job.starved_steps = 0
         return True
+
+    def _stop(self, job: JobQueue, sequence: Sequence) -> None:
+        job.running.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self._drop_copy_source(sequence)
+        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
+            self.pool.release(block)
+        sequence.blocks, sequence.path, sequence.computed = [], [], 0
+        sequence.in_flight, sequence.promised = 0, False
 
     def _publish(self, sequence: Sequence) -> None:
         """Put newly computed prompt blocks into the prefix cache."""
@@ -200,7 +298,9 @@ class Scheduler:
                 return
             index = start // BLOCK_TOKENS
             block = sequence.blocks[index]
-            scores = sequence.prompt_scores[max(start - 1, 0) : end - 1]
+            scores = None
+            if sequence.scores_prompt:
+                scores = sequence.prompt_scores[max(start - 1, 0) : end - 1]
             tokens = tuple(sequence.tokens[start:end])
             node = self.prefixes.add(sequence.path[-1], tokens, block, scores)
             sequence.path.append(node)

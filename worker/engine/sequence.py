@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from batchmill.worker.engine.prefixes import Node
-from batchmill.worker.engine.request import Generation, TokenScore
+from batchmill.worker.engine.request import Generation
+from batchmill.worker.engine.scores import TokenScores
 
 
 @dataclass(eq=False, slots=True)
@@ -24,8 +25,9 @@ class Sequence:
     path: list[Node] = field(default_factory=list)  # a root, then its blocks in the prefix cache
     copy_from: int | None = None  # a block to copy into its first own block, before it computes
     cached_tokens: int | None = None  # None until it has started
+    started_with: int = 0  # how many tokens it had when it last started
     trusts_cache: bool = True
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: TokenScores = field(default_factory=TokenScores)
 
     @property
     def prompt_length(self) -> int:

@@ -22,6 +22,9 @@ from batchmill.worker.models.rank import check_split
 from batchmill.worker.models.tokenizer import load_tokenizer
 from batchmill.worker.supervision.child import ENGINE_COMMAND
 
+# NumPy makes the rotary table, Jinja the prompts of chats, and llguidance the masks of formats.
+_DECIDE_ANSWERS = ("batchmill", "torch", "tokenizers", "numpy", "jinja2", "llguidance")
+
 log = logging.getLogger(__name__)
 
 
@@ -76,9 +79,9 @@ def start_engine(
 
 def _versions(backend: Backend) -> dict[str, str]:
     versions = {}
-    for package in ["batchmill", "torch", "tokenizers", *["triton"] * (backend.name == "triton")]:
+    for package in [*_DECIDE_ANSWERS, *["triton"] * (backend.name == "triton")]:
         try:
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:  # run from a checkout that is not installed
+        except metadata.PackageNotFoundError:  # a bare GPU host lacks some, and none is imported
             versions[package] = "unknown"
     return versions

@@ -1,9 +1,10 @@
-"""The engine's tokens as the body of an OpenAI response."""
+"""The engine's tokens as the body of an OpenAI response, for orjson to write."""
 
 from typing import Any, NamedTuple
 
 from batchmill.jobs.requests import ChatRequest, CompletionRequest
 from batchmill.worker.engine.request import Completion, Generation
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.engine.stops import find_stop
 from batchmill.worker.frontend.logprobs import LogprobWriter, text_offsets
 from batchmill.worker.frontend.prepared import Prepared, Prompt
@@ -88,7 +89,8 @@ class BodyWriter:
                 finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         logprobs = None
         if generation.logprobs is not None:
-            logprobs = self._logprobs.for_chat(completion.tokens, completion.scores or [])
+            scores = completion.scores or TokenScores()
+            logprobs = self._logprobs.for_chat(completion.tokens, scores)
         return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _text_choice(
@@ -101,11 +103,11 @@ class BodyWriter:
 
         logprobs = None
         if request.logprobs is not None:
-            tokens, scores = completion.tokens, completion.scores or []
+            tokens, scores = completion.tokens, completion.scores or TokenScores()
             offsets = [min(len(echo) + at, len(text)) for at in text_offsets(output.pieces)[:-1]]
             if request.echo:
                 tokens = prompt.tokens + tokens
-                scores = (completion.prompt_scores or []) + scores
+                scores = (completion.prompt_scores or TokenScores()) + scores
                 offsets = self._echo_offsets(prompt.tokens, len(echo)) + offsets
             logprobs = self._logprobs.for_completion(tokens, scores, offsets)
 

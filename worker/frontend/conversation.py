@@ -14,7 +14,12 @@ import orjson
 from batchmill.jobs.requests import ChatRequest
 from batchmill.jobs.requests.messages import Message, ToolCall
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models.chat_template import ChatTemplate, TemplateRefused, load_chat_template
+from batchmill.worker.models.chat_template import (
+    ChatTemplate,
+    TemplateRefused,
+    choose_chat_template,
+    read_chat_templates,
+)
 from batchmill.worker.models.errors import ModelError
 from batchmill.worker.models.tokenizer import Tokenizer
 
@@ -25,10 +30,17 @@ _KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
 
 class Conversations:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        # Loaded when first needed: a broken template does not stop plain completions.
-        self._template = cache(partial(load_chat_template, folder, tokenizer))
+        """Raises ModelUnavailable. A broken template fails chats, and not plain completions."""
+        self._damage: ModelError | None = None
+        try:
+            sources = read_chat_templates(folder, tokenizer)
+        except ModelError as error:
+            sources, self._damage = {}, error
+        self._template = cache(partial(choose_chat_template, sources, tokenizer))
 
     def template_for(self, request: ChatRequest) -> ChatTemplate:
+        if self._damage:
+            raise RequestFailed(self._damage.code, str(self._damage), "model")
         try:
             template = self._template(bool(request.tools))
         except ModelError as error:

@@ -19,6 +19,7 @@ from batchmill.worker.frontend.conversation import Conversations
 from batchmill.worker.frontend.formats import grammar_for
 from batchmill.worker.frontend.prepared import Prepared, Prompt
 from batchmill.worker.frontend.prompts import Prompts, check_token_ids
+from batchmill.worker.frontend.sizes import check_answer_size
 from batchmill.worker.frontend.tools import ToolUse
 from batchmill.worker.models.tokenizer import load_tokenizer
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 class Frontend:
     def __init__(self, folder: Path, config: "ModelConfig") -> None:
-        """Raises ModelError."""
+        """Raises ModelError, or ModelUnavailable if a file cannot be read."""
         self._tokenizer = tokenizer = load_tokenizer(folder)
         self._logits = config.vocab_size
         self._end_ids = frozenset(
@@ -38,7 +39,7 @@ class Frontend:
         self._prompts = Prompts(tokenizer, config.context_length, config.vocab_size)
         self._bodies = BodyWriter(tokenizer)
 
-    def prepare(self, request: Request, seed: int, today: date) -> Prepared:
+    def prepare(self, request: Request, seed: int, today: date, job: str = "") -> Prepared:
         """`seed` serves if the request has none. Raises RequestFailed."""
         if isinstance(request, ChatRequest):
             template = self._conversations.template_for(request)
@@ -66,10 +67,12 @@ class Frontend:
                 grammar=grammar,
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
+                job=job,
             )
             for index, prompt in enumerate(prompts)
             for choice in range(request.n)
         ]
+        check_answer_size(request, generations)
         return Prepared(request, prompts, generations, tool_use)
 
     def render(self, prepared: Prepared, completions: list[Completion]) -> dict[str, Any]:

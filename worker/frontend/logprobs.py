@@ -1,67 +1,97 @@
-"""Log-probabilities in each endpoint's shape. A scoring job has a hundred thousand a second to
-write, so whatever depends on a token alone is looked up."""
+"""Log-probabilities in each endpoint's shape, written straight to JSON a few tokens at a time.
+
+As Python objects, a large answer's would take ten times the memory of their text. A scoring job has
+a hundred thousand a second to write, so whatever depends on a token alone is looked up.
+"""
 
 import codecs
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Any
 
-from batchmill.worker.engine.request import TokenScore
+import orjson
+
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.models.tokenizer import PerToken, Tokenizer
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_TOKENS_AT_ONCE = 512
 
 
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else IMPOSSIBLE
+def _finite(logprobs: list[float]) -> list[float]:
+    if math.isfinite(sum(logprobs)):
+        return logprobs
+    return [logprob if math.isfinite(logprob) else IMPOSSIBLE for logprob in logprobs]
 
 
-def _all_finite(scores: Sequence[TokenScore]) -> Sequence[TokenScore]:
-    if math.isfinite(sum([sum(tops, logprob) for logprob, _, tops in scores])):
-        return scores
-    return [TokenScore(_finite(own), ids, list(map(_finite, tops))) for own, ids, tops in scores]
+def _slices(tokens: list[int], scores: TokenScores) -> Iterator[tuple[list[int], TokenScores]]:
+    for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+        end = start + _TOKENS_AT_ONCE
+        yield tokens[start:end], scores[start:end]
+
+
+def _array(runs: Iterable[bytes]) -> bytes:
+    """One JSON array, of runs of items that are JSON already."""
+    return b"[%b]" % b",".join(runs)
 
 
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._bytes = tokenizer.token_bytes
         self._labels = PerToken(self._label)
+        self._entry_forms = PerToken(self._entry_form)
 
-    def for_chat(self, tokens: list[int], scores: Sequence[TokenScore]) -> dict[str, Any]:
-        content = [
-            self._entry(token, logprob) | {"top_logprobs": list(map(self._entry, ids, tops))}
-            for token, (logprob, ids, tops) in zip(tokens, _all_finite(scores), strict=True)
-        ]
-        return {"content": content, "refusal": None}
+    def for_chat(self, tokens: list[int], scores: TokenScores) -> dict[str, object]:
+        content = _array(self._chat_entries(*pair) for pair in _slices(tokens, scores))
+        return {"content": orjson.Fragment(content), "refusal": None}
 
     def for_completion(
-        self, tokens: list[int], scores: Sequence[TokenScore], offsets: list[int]
-    ) -> dict[str, Any]:
+        self, tokens: list[int], scores: TokenScores, offsets: list[int]
+    ) -> dict[str, object]:
         """An echo has one more token than scores: nothing predicts the first."""
-        scores = _all_finite(scores)
         unscored = [None] * (len(tokens) - len(scores))
-        label_of = self._labels
-        labels = list(map(label_of.__getitem__, tokens))
-        alternatives = []
-        for label, (logprob, ids, tops) in zip(labels[len(unscored) :], scores, strict=True):
-            if len(ids) == 1:
-                likeliest = {label_of[ids[0]]: tops[0]}
-            else:
-                likeliest = {}
-                for other, top in zip(ids, tops, strict=True):
-                    likeliest.setdefault(label_of[other], top)
-            likeliest.setdefault(label, logprob)
-            alternatives.append(likeliest)
-        return {
-            "tokens": labels,
-            "token_logprobs": [*unscored, *[score[0] for score in scores]],
-            "top_logprobs": [*unscored, *alternatives],
-            "text_offset": offsets,
+        scored = _slices(tokens[len(unscored) :], scores)
+        alternatives = [b"null"] * len(unscored) + [self._alternatives(*pair) for pair in scored]
+        columns = {
+            "tokens": orjson.dumps(list(map(self._labels.__getitem__, tokens))),
+            "token_logprobs": orjson.dumps([*unscored, *_finite(scores.logprobs())]),
+            "top_logprobs": _array(alternatives),
+            "text_offset": orjson.dumps(offsets),
         }
+        # The copy sheds orjson's spare room.
+        return {name: orjson.Fragment(bytes(memoryview(text))) for name, text in columns.items()}
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._labels[token], "logprob": logprob, "bytes": list(self._bytes[token])}
+    def _chat_entries(self, tokens: list[int], scores: TokenScores) -> bytes:
+        own = self._open_entries(tokens, scores.logprobs())
+        ranks = [
+            self._open_entries(scores.top_ids(rank), scores.top_logprobs(rank))
+            for rank in range(scores.width)
+        ]
+        form = b'%b,"top_logprobs":' + _array([b"%b}"] * scores.width) + b"}"
+        return b",".join([form % row for row in zip(own, *ranks, strict=True)])
+
+    def _open_entries(self, tokens: list[int], logprobs: list[float]) -> list[bytes]:
+        """An object for each token, less its closing brace."""
+        numbers = orjson.dumps(_finite(logprobs))[1:-1].split(b",")
+        forms = map(self._entry_forms.__getitem__, tokens)
+        return [number.join(form) for form, number in zip(forms, numbers, strict=True)]
+
+    def _entry_form(self, token: int) -> tuple[bytes, bytes]:
+        """What stands before and after the number in a token's entry."""
+        label, piece = orjson.dumps(self._labels[token]), orjson.dumps(list(self._bytes[token]))
+        return b'{"token":%b,"logprob":' % label, b',"bytes":%b' % piece
+
+    def _alternatives(self, tokens: list[int], scores: TokenScores) -> bytes:
+        """Two tokens may have one label, and then the likelier stands."""
+        label_of = self._labels.__getitem__
+        columns = [(scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)]
+        rows: list[dict[str, float]] = [{} for _ in tokens]
+        for ids, logprobs in [*columns, (tokens, scores.logprobs())]:
+            for row, label, logprob in zip(
+                rows, map(label_of, ids), _finite(logprobs), strict=True
+            ):
+                row.setdefault(label, logprob)
+        return orjson.dumps(rows)[1:-1]
 
     def _label(self, token: int) -> str:
         """A token's text. Parts of characters are spelt as OpenAI does, and stay distinct."""

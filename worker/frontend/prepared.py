@@ -6,6 +6,8 @@ from batchmill.jobs.requests import Request
 from batchmill.worker.engine.request import Generation
 from batchmill.worker.frontend.tools import ToolUse
 
+_USUAL_CHAT_TOKENS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -19,3 +21,10 @@ class Prepared:
     prompts: list[Prompt]
     generations: list[Generation]  # `request.n` for each prompt in turn
     tool_use: ToolUse | None = None
+
+    def expected_logprobs(self, generation: Generation) -> int:
+        """How many a choice is likely to have. A chat without a limit seldom fills the context."""
+        request, tokens = self.request, generation.max_tokens
+        if request.token_limit is None and not request.ignore_eos:
+            tokens = min(tokens, max(request.min_tokens, _USUAL_CHAT_TOKENS))
+        return generation.count_logprobs(tokens)

@@ -4,11 +4,16 @@ from collections.abc import Collection
 
 from batchmill.jobs.requests import ChatRequest, Request
 from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.frontend.long_texts import shortened, start_of_last
 from batchmill.worker.frontend.prepared import Prompt
+from batchmill.worker.frontend.sizes import longest_choice
 from batchmill.worker.models.tokenizer import Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat may run to the end of the context
 _PLAUSIBLE_TOKEN_LENGTH = 32
+_ALWAYS_TOKENIZED = 1 << 16  # characters
+_LONG_TOKEN_LENGTH = 8  # few texts have so many characters a token
+_SPARE_TOKENS = 64  # that a truncated prompt has before the ones that are kept
 
 
 def check_token_ids(ids: Collection[int], size: int, param: str) -> None:
@@ -40,10 +45,7 @@ class Prompts:
             reason = f"'{param}' is empty, and this model has no start token; give it some text."
             raise RequestFailed("invalid_request", reason, param)
         check_token_ids(prompt.tokens, self._logits, param)
-
-        keep = request.truncate_prompt_tokens
-        if keep == -1:
-            keep = max(self._context - self._least_output(request), 1)
+        keep = self._tokens_to_keep(request)
         return Prompt(prompt.tokens[-keep:]) if keep and len(prompt.tokens) > keep else prompt
 
     def room(self, request: Request, prompt_tokens: int) -> int:
@@ -54,20 +56,34 @@ class Prompts:
         if request.token_limit is not None:
             return request.token_limit
         if isinstance(request, ChatRequest):
-            return left
+            return min(left, max(longest_choice(request), request.min_tokens))
         return min(max(_COMPLETION_TOKENS, request.min_tokens), left)
 
     def _least_output(self, request: Request) -> int:
         return max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
 
+    def _tokens_to_keep(self, request: Request) -> int | None:
+        if request.truncate_prompt_tokens == -1:
+            return max(self._context - self._least_output(request), 1)
+        return request.truncate_prompt_tokens
+
     def _worth_tokenizing(self, request: Request, text: str) -> str:
-        """Megabytes take seconds to tokenize, and their length alone shows that they won't fit."""
-        if len(text) <= self._context * _PLAUSIBLE_TOKEN_LENGTH:
+        """Megabytes take seconds to tokenize, and hundreds of megabytes of memory."""
+        keep, size = self._tokens_to_keep(request), f"{len(text)} characters"
+        if len(text) > self._context * _PLAUSIBLE_TOKEN_LENGTH:
+            most = 2 * self._context * self._tokenizer.longest_token  # a normalizer may drop some
+            if len(text) > most and not keep:
+                raise self._too_long(request, size, self._least_output(request))
+            text = text[-most:]
+        wanted = min(keep or self._context, self._context)
+        if len(text) <= max(wanted * _LONG_TOKEN_LENGTH, _ALWAYS_TOKENIZED):
             return text
-        most = 2 * self._context * self._tokenizer.longest_token  # a normalizer may drop some
-        if len(text) > most and not request.truncate_prompt_tokens:
-            raise self._too_long(request, f"{len(text)} characters", self._least_output(request))
-        return text[-most:]
+        start = start_of_last(self._tokenizer, text, wanted + _SPARE_TOKENS)
+        if start is None:
+            return text
+        if wanted != keep:
+            raise self._too_long(request, size, self._least_output(request))
+        return shortened(text, start)
 
     def _too_long(self, request: Request, size: str, output_tokens: int) -> RequestFailed:
         return RequestFailed(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from datetime import date
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.worker.models.errors import ModelError
-from batchmill.worker.models.tokenizer import Tokenizer, read_settings
+from batchmill.worker.models.tokenizer import Tokenizer, read_optional, read_settings
 
 MAX_STEPS = 1_000_000
 
@@ -100,6 +101,11 @@ class ChatTemplate:
 
 def load_chat_template(folder: Path, tokenizer: Tokenizer, tools: bool) -> ChatTemplate | None:
     """The model's template, if it has one. Some have another for conversations with `tools`."""
+    return choose_chat_template(read_chat_templates(folder, tokenizer), tokenizer, tools)
+
+
+def read_chat_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The source of each of the model's templates, by name."""
     listed = tokenizer.settings.get("chat_template")
     listed = listed or read_settings(folder / "chat_template.json").get("chat_template") or {}
     try:
@@ -110,9 +116,15 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer, tools: bool) -> ChatT
             ("default", folder / "chat_template.jinja"),
             ("tool_use", folder / "additional_chat_templates" / "tool_use.jinja"),
         ):
-            if file.is_file():
-                sources[name] = file.read_text(encoding="utf-8-sig")
+            if (data := read_optional(file)) is not None:
+                sources[name] = TextIOWrapper(BytesIO(data), "utf-8-sig").read()  # any line ends
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"The model's chat template cannot be read: {error!r}.") from None
+    return sources
+
+
+def choose_chat_template(
+    sources: Mapping[str, Any], tokenizer: Tokenizer, tools: bool
+) -> ChatTemplate | None:
     source = (tools and sources.get("tool_use")) or sources.get("default")
     return ChatTemplate(source, tokenizer.named_tokens) if isinstance(source, str) else None

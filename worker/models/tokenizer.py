@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from batchmill.worker.models.errors import ModelError
+from batchmill.worker.models.errors import ModelError, ModelUnavailable
 
 # Requests are tokenized one at a time, and the other cores belong to the engine.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -125,34 +125,44 @@ class Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
+    data = read_optional(folder / "tokenizer.json")
+    if data is None:
         raise ModelError(
             "The model has no tokenizer.json; load its tokenizer with transformers and call "
             "save_pretrained to write one."
         )
-    settings = read_settings(folder / "special_tokens_map.json")
-    settings |= read_settings(folder / "tokenizer_config.json")
+    named = read_settings(folder / "special_tokens_map.json")
+    settings = read_settings(folder / "tokenizer_config.json")
+    # As in transformers, the older file wins only beside settings of its own age.
+    settings = named | settings if "added_tokens_decoder" in settings else settings | named
     is_llama = read_settings(folder / "config.json").get("model_type") == "llama"
     try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
         if is_llama:
             _split_as_named_class(backend, settings)
-    except OSError:
+        return Tokenizer(backend, settings)
+    except (ModelError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # the library raises nothing narrower
+    except BaseException as error:  # a panic of the library's Rust is not even an Exception
         raise ModelError(f"The model's tokenizer.json cannot be read: {error}.") from None
-    return Tokenizer(backend, settings)
+
+
+def read_optional(path: Path) -> bytes | None:
+    """One of a model's small files, if it has it. Another worker may be able to read it."""
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except OSError as error:
+        raise ModelUnavailable(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """One of the optional JSON files beside tokenizer.json."""
-    if not path.is_file():
+    if (data := read_optional(path)) is None:
         return {}
     try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
+        settings = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"The model's {path.name} is not valid JSON: {error}.") from None
     if not isinstance(settings, dict):
         raise ModelError(f"The model's {path.name} is not a JSON object.")

@@ -2,11 +2,13 @@
 
 import hashlib
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import orjson
 
-from batchmill.jobs import logs
+from batchmill.jobs import identity, logs
 from batchmill.jobs.errors import JobNotFound, StoreError
 from batchmill.jobs.records import Problem, encodable
 from batchmill.jobs.tally import Provenance
@@ -53,7 +55,10 @@ class Loader:
         if not self._shift.settings.allows_model(model.location):
             raise self._refusal(holding)
         started_at = time.monotonic()
-        revision = lead.revision(index) or lead.pin(index, self._server.pin(model.location))
+        if not (revision := lead.revision(index)):
+            with _blaming_the_right_party(holding):
+                found = self._server.pin(model.location)
+            revision = lead.pin(index, found)
         pinned = PinnedModel(model.location, revision, model.quantize, model.dtype)
         if self.loaded is None or self.loaded[0] != pinned:
             if not may_switch:
@@ -66,6 +71,8 @@ class Loader:
             facts = {
                 "model": model.name,
                 "revision": revision,
+                "dtype": environment.dtype,
+                "quantization": environment.quantization,
                 "seconds": round(self.load_seconds, 3),
                 "device": environment.device,
                 "backend": environment.backend,
@@ -81,9 +88,10 @@ class Loader:
     def _load(self, holding: Holding, pinned: PinnedModel) -> Environment:
         self.loaded = None
         try:
-            environment = self._server.load(
-                pinned, lambda: self._shift.stopping or not holding.is_open
-            )
+            with _blaming_the_right_party(holding):
+                environment = self._server.load(
+                    pinned, lambda: self._shift.stopping or not holding.is_open
+                )
         except FallbackRefused as refusal:
             self._warn(holding, "fallback_refused", [str(refusal)])
             raise
@@ -94,7 +102,7 @@ class Loader:
         self.warnings = [encodable(warning) for warning in warnings]
         if not self._shift.alone:  # `run` prints them itself
             for warning in self.warnings:
-                logs.warning(event, warning, **holding.ids, model=holding.model.name)
+                logs.warning(event, warning, **holding.ids, model=_label(holding))
 
     def _refusal(self, holding: Holding) -> Exception:
         """No living worker may load the model. One that may could be starting, or come back."""
@@ -110,16 +118,18 @@ class Loader:
 
     def _condemn(self, holding: Holding, problem: Problem) -> None:
         """Fail all the model's lines, unless other workers are running it well."""
-        survey = holding.lead.ledger.survey()
-        others = survey.holders() - {self._shift.name}
-        if others and not self._shift.alone and survey.tally.has_results_of(holding.model.name):
+        others = holding.lead.ledger.survey().holders() - {self._shift.name}
+        if others and not self._shift.alone and has_results(holding):
             raise ModelUnavailable(f"The worker {self._shift.name}: {problem.message}")
         halt(holding, problem)
 
 
 def has_results(holding: Holding) -> bool:
     """Whether its model has answered any line of the job, on any worker."""
-    return holding.lead.ledger.survey().tally.has_results_of(holding.model.name)
+    lead = holding.lead
+    tally = lead.ledger.survey().tally
+    lead.refresh_state(0)  # for the revision that another worker has pinned since
+    return identity.has_results(holding.job, lead.state, tally, holding.model_index)
 
 
 def put_off(holding: Holding, reason: str) -> None:
@@ -131,8 +141,28 @@ def put_off(holding: Holding, reason: str) -> None:
 def halt(holding: Holding, problem: Problem) -> None:
     holding.lead.halt(holding.model_index, problem._replace(message=encodable(problem.message)))
     holding.hand_back()
-    facts = {"model": holding.model.name, "code": problem.code}
+    facts = {"model": _label(holding), "code": problem.code}
     logs.info("model_halted", "A model will run no more lines.", **holding.ids, **facts)
+
+
+@contextmanager
+def _blaming_the_right_party(holding: Holding) -> Iterator[None]:
+    """Whatever a model's files provoke must cost that model at most, and never the worker."""
+    try:
+        yield
+    except (ModelError, ModelUnavailable):
+        raise
+    except (OSError, MemoryError) as error:
+        cause = str(error) or "memory is short"
+        raise ModelUnavailable(f"Cannot load {_label(holding)}: {cause}.") from error
+    except Exception as error:
+        logs.fault("model_fault", "A model could not be loaded.", **holding.ids)
+        cause = f"{type(error).__name__}: {error}"[:500]
+        raise ModelError(f"The worker could not load this model ({cause}).") from error
+
+
+def _label(holding: Holding) -> str:
+    return identity.label(holding.job.models, holding.model_index)
 
 
 def _provenance(

@@ -17,6 +17,7 @@ from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wan
 from batchmill.jobs.tally import Provenance
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.runner.backpressure import Backpressure
 from batchmill.worker.runner.health import SAMPLE_LINES
 from batchmill.worker.runner.holding import Holding
 from batchmill.worker.runner.loading import Loader, halt, has_results, put_off
@@ -52,6 +53,7 @@ class Runner:
         self._flights: dict[int, _Flight] = {}
         self._ready: dict[Holding, Provenance] = {}  # the holdings whose model is loaded
         self._narrowing: Narrowing | None = None
+        self._backpressure = Backpressure()
         self._was_hungry = False
         if shift.alone:  # nobody else could use the shards, so read them while the model loads
             self.scout.appetite = _FIRST_APPETITE
@@ -69,7 +71,9 @@ class Runner:
             self._forget_closed()
             self._prepare_models()
             self._feed()
-            if self._flights:
+            if self._backpressure.must_wait(scout.holdings):
+                self._changed.wait(_POLL_SECONDS)
+            elif self._flights:
                 self._collect()
             elif not any(holding.is_open for holding in scout.holdings):
                 self._changed.wait(_POLL_SECONDS)
@@ -135,10 +139,9 @@ class Runner:
     def _feed(self) -> None:
         if not self._ready:
             return
-        room = self._server.room()
-        capacity = room + len(self._flights)
+        capacity = self._server.room() + len(self._flights)
         self.scout.appetite = capacity if self._shift.alone else round(capacity * _FLEET_APPETITE)
-        # The shortest first, so that a small job overtakes a large shard's unfed lines.
+        # The shortest first, so that a shard that is nearly fed ends soon.
         for holding in sorted(self._ready, key=lambda holding: len(holding.unfed)):
             if not holding.unfed or not holding.is_open:
                 continue
@@ -148,9 +151,11 @@ class Runner:
             elif holding.health.is_on_trial:
                 self._feed_sample(holding)
             else:
-                while holding.unfed and room > 0 and not self._is_interrupted(holding):
+                job = holding.job.token
+                while (
+                    holding.unfed and self._server.room(job) and not self._is_interrupted(holding)
+                ):
                     self._submit(holding, holding.unfed.popleft())
-                    room = self._server.room()
         self._mind_appetite()
 
     def _is_interrupted(self, holding: Holding) -> bool:
@@ -206,7 +211,7 @@ class Runner:
         key, job = next(self._keys), holding.job
         self._flights[key] = _Flight(holding, line, self._ready[holding], wants_json(request))
         try:
-            self._server.submit(key, request, line.seed(job.options.seed), job.date)
+            self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
         except Exception as error:  # a bug that one request provokes must cost only that request
             logs.fault("request_fault", "A request could not be started.", **holding.ids)
             self._server.cancel(key)

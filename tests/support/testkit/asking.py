@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion
 
 from batchmill.jobs.requests import CHAT_URL, COMPLETIONS_URL, parse_request
 from batchmill.worker.engine.request import Completion, RequestFailed
+from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.tokenizer import load_tokenizer
@@ -23,7 +24,7 @@ def request_for(body):
 
 def as_openai(body):
     """The body after a trip through strict JSON, once OpenAI's types have accepted it."""
-    text = json.dumps(body | {"id": "x", "created": 0, "model": "m"}, allow_nan=False)
+    text = orjson.dumps(body | {"id": "x", "created": 0, "model": "m"})  # it writes NaN as null
     checked = json.loads(text)
     for choice in checked["choices"]:
         scores = choice["logprobs"] or {}
@@ -65,5 +66,6 @@ class Puppet:
 
     def choice(self, body, output, finish_reason="stop", **scores):
         tokens = self.tokenizer.encode(output, False) if isinstance(output, str) else output
-        completion = Completion(tokens, finish_reason, **scores)
+        packed = {name: TokenScores.of(listed) for name, listed in scores.items()}
+        completion = Completion(tokens, finish_reason, **packed)
         return as_openai(self.frontend.render(self.prepare(body), [completion]))["choices"][0]

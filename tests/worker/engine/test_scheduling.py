@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -133,7 +134,7 @@ def assert_right(generation, outcome, capacity, short_of_memory):
         assert [s.top_ids[0] for s in outcome.prompt_scores] == predictions[: len(prompt) - 1]
 
 
-def run_scenario(toy, seed, overlap):
+def run_scenario(toy, seed, overlap, jobs):
     dice = random.Random(seed)
     blocks, budget = dice.choice([3, 6, 9, 14, 40]), dice.choice([5, 33, 200])
     engine, model = toy(blocks, budget, dice.choice([2, 5]), overlap)
@@ -142,7 +143,7 @@ def run_scenario(toy, seed, overlap):
     countdown = iter(range(dice.randrange(1000), -(10**9), -1))
     model.flips_a_bit = lambda: next(countdown) == 0
 
-    generations = [random_generation(dice) for _ in range(12)]
+    generations = [replace(random_generation(dice), job=jobs[n % len(jobs)]) for n in range(12)]
     arrivals, cancelled, outcomes = list(enumerate(generations)), set(), {}
     idle_steps = 0
 
@@ -180,7 +181,8 @@ def run_scenario(toy, seed, overlap):
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
 def test_no_history_leaks_a_block_misuses_one_or_stalls(toy, overlap):
-    met = sum((run_scenario(toy, seed, overlap) for seed in range(40)), Counter())
+    mixes = ["a", "a", "ab", "aaabc", "abcdefg"]  # the job of each arrival, in turn
+    met = sum((run_scenario(toy, seed, overlap, mixes[seed % 5]) for seed in range(40)), Counter())
     assert met.keys() == {"answer", "cancel", "preemption", "non_finite_logits", "out_of_memory"}
 
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchmill.worker.engine.request import Completion, TokenScore
+from batchmill.worker.engine.request import Completion
+from batchmill.worker.engine.scores import TokenScore
 from batchmill.worker.engine.stops import StopStrings
 from testkit.asking import HELLO
 

@@ -1,0 +1,114 @@
+"""Log-probabilities, packed. As Python objects they would take about ten times the memory."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Self, overload
+
+
+class TokenScore(NamedTuple):
+    """A token's log-probability, and the likeliest tokens in its place, best first."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class TokenScores(Sequence[TokenScore]):
+    """A row of 32-bit words for each token: its score, `width` ids, and their `width` scores."""
+
+    __slots__ = ("rows", "width")
+
+    def __init__(self, width: int = 0, rows: bytes | bytearray = b"") -> None:
+        self.width = width
+        self.rows = bytearray(rows)
+
+    @classmethod
+    def of(cls, scores: Sequence[TokenScore]) -> "TokenScores":
+        if isinstance(scores, TokenScores):
+            return scores
+        packed = cls(len(scores[0].top_ids) if scores else 0)
+        for logprob, ids, tops in scores:
+            packed.rows += struct.pack(packed._layout, logprob, *ids, *tops)
+        return packed
+
+    @classmethod
+    def joined(cls, parts: Iterable["TokenScores"]) -> Self:
+        whole = cls()
+        for part in parts:
+            whole.extend(part)
+        return whole
+
+    def extend(self, more: "TokenScores") -> None:
+        if not self.rows:
+            self.width = more.width
+        elif more.rows and more.width != self.width:
+            raise ValueError("Scores with different numbers of alternatives cannot be joined.")
+        self.rows += more.rows
+
+    def logprobs(self) -> list[float]:
+        return self._column("f", 0)
+
+    def top_ids(self, rank: int) -> list[int]:
+        return self._column("i", 1 + rank)
+
+    def top_logprobs(self, rank: int) -> list[float]:
+        return self._column("f", 1 + self.width + rank)
+
+    @property
+    def size(self) -> int:
+        """How many log-probabilities it holds, alternatives included."""
+        return len(self) * (1 + self.width)
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the tokens' own scores are. An alternative may well be impossible."""
+        return math.isfinite(sum(self.logprobs()))
+
+    def __len__(self) -> int:
+        return len(self.rows) // self._row_bytes
+
+    @overload
+    def __getitem__(self, index: int) -> TokenScore: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "TokenScores": ...
+
+    def __getitem__(self, index: int | slice) -> "TokenScore | TokenScores":
+        if isinstance(index, slice):
+            start, stop, step = index.indices(len(self))
+            if step != 1:
+                raise ValueError("Scores can only be sliced in steps of one.")
+            size = self._row_bytes
+            return TokenScores(self.width, self.rows[start * size : stop * size])
+        start = range(len(self))[index]
+        return next(iter(self[start : start + 1]))
+
+    def __iter__(self) -> Iterator[TokenScore]:
+        middle = 1 + self.width
+        for row in struct.iter_unpack(self._layout, self.rows):
+            yield TokenScore(row[0], list(row[1:middle]), list(row[middle:]))
+
+    def __add__(self, other: "TokenScores") -> "TokenScores":
+        return TokenScores.joined([self, other])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"TokenScores.of({list(self)})"
+
+    def __reduce__(self) -> tuple[type, tuple[int, bytes]]:
+        return TokenScores, (self.width, bytes(self.rows))
+
+    @property
+    def _layout(self) -> str:
+        return f"=f{self.width}i{self.width}f"
+
+    @property
+    def _row_bytes(self) -> int:
+        return 4 * (1 + 2 * self.width)
+
+    def _column(self, kind: Literal["f", "i"], word: int) -> list[Any]:
+        with memoryview(self.rows) as view:
+            return view.cast(kind)[word :: 1 + 2 * self.width].tolist()
