@@ -95,6 +95,15 @@ class LocalRunner:
         self._child.reap()
         self._child = self._spawn()
 
+    def ask(self, question: Mapping[str, Any]) -> Any:
+        """The runner's reply, before `begin`. None if it died over the question."""
+        self._child.send(json.dumps(question))
+        with suppress(ConnectionError), self._child.channel.makefile() as replies:
+            if reply := replies.readline():
+                return json.loads(reply)
+        self.restart()
+        return None
+
     def begin(self, queue: str) -> None:
         self._child.send(queue)
 

@@ -1,28 +1,26 @@
 """`batchmill run`: one job from start to end on this machine, resumed if it is the same job."""
 
-import hashlib
-import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from batchmill.jobs import catalog
+from batchmill.jobs import catalog, previous
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.downloads import download_final
-from batchmill.jobs.errors import BatchmillError, JobNotFound, UsageError
+from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.inputs import InputFile, is_input_name
-from batchmill.jobs.intake import stage
-from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job
+from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
 from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.ledger import Ledger
 from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
+from batchmill.jobs.previous import LocalJob
 from batchmill.jobs.records import LOAD_FAILURES, RETRYABLE
+from batchmill.jobs.resuming import Command
 from batchmill.jobs.retry import stage_retry
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import Store, open_store
@@ -51,14 +49,32 @@ def run_job(
     files: Sequence[InputFile],
     options: JobOptions,
     on_progress: Callable[[Manifest], None] = lambda _: None,
+    *,
+    overwrite: bool = False,
+    on_move: Callable[[Path], None] = lambda _: None,
 ) -> Manifest:
-    """Run the job to its end, and put its three files in `runner.out`."""
+    """Run the job to its end, and put its three files in `runner.out`.
+
+    Another job's answers there are discarded if `overwrite`, and else `on_move` hears where to.
+    """
     store, lease_seconds = open_store(str(runner.store)), Settings.load().lease_seconds
     check_store(store)
-    job = _resume_or_start(store, stage(store, _new_id(), files, options, {}), runner.machine)
+    command = Command(store, _new_id(), files, options, runner.machine)
+    job, found = command.job, _find_earlier(command, runner)
+    own_ids = {job.id, found.id} if found else {job.id}
+    for folder in previous.make_way(runner.out, own_ids, overwrite):
+        on_move(folder)
+    if found:
+        previous.take_back(found, runner.out)
+        job = _continuation(store, _updated(store, catalog.load(store, found.id), command.job))
+    else:
+        catalog.commit(store, job)
     if not (manifest := final_manifest(store, job.id)):
-        for name in (MANIFEST, OUTPUT, ERRORS):
-            open_store(str(runner.out)).delete(name)
+        previous.remove_files(runner.out)
+    for job_id in own_ids - {job.id}:
+        store.delete_folder(job_key(job_id, ""))
+    previous.index_only(store, job)
+    if not manifest:
         manifest = _finish(store, runner, Ledger(store, job), lease_seconds, on_progress)
     download_final(store, manifest, runner.out)
     catalog.retire(store, job)
@@ -95,28 +111,20 @@ def _finish(
     raise BatchmillError(f"{reason} The same command resumes the job.")
 
 
-def _resume_or_start(store: Store, staged: Job, machine: Mapping[str, Any]) -> Job:
-    """Of the jobs in the store only one stays: the staged one, or an earlier twin of it."""
-    staged.digest = _identity(staged, machine)
-    chosen = staged
-    for job_id, _ in catalog.created(store):
-        with suppress(JobNotFound):
-            earlier = catalog.load(store, job_id)
-            if earlier.digest == staged.digest and _is_whole(store, earlier):
-                chosen = _continuation(store, earlier)
-                break
-    if catalog.find(store, chosen.id) is None:
-        catalog.commit(store, chosen)
-    for job_id, _ in list(catalog.created(store)):
-        if job_id != chosen.id and (other := catalog.find(store, job_id)):
-            catalog.delete(store, other)
-    for listing, _ in list(catalog.active(store)):
-        if listing.token != chosen.token:
-            catalog.discard(store, listing)
-    for folder in Path(store.address, "jobs").iterdir():
-        if folder.name != chosen.id:
-            store.delete_folder(f"jobs/{folder.name}/")
-    return chosen
+def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
+    """The job to go on with, in the folder or set aside. One with answers is preferred."""
+    candidates = []
+    for found in [*previous.jobs_in(runner.out), *previous.jobs_set_aside(runner.out)]:
+        with suppress(BatchmillError):  # a damaged job is set aside like any other
+            job = catalog.load(found.store, found.id)
+            is_alike = command.repeats(job) or command.has_requests_of(job)
+            if is_alike and _is_whole(found.store, job):
+                candidates.append((found, job, found.manifest().provenance))
+    candidates.sort(key=lambda it: (not it[2], not command.repeats(it[1]), -it[1].created_at))
+    for found, job, origins in candidates:
+        if command.repeats(job) or (origins and command.answers_like(job, origins, runner.ask)):
+            return found
+    return None
 
 
 def _is_whole(store: Store, job: Job) -> bool:
@@ -125,32 +133,30 @@ def _is_whole(store: Store, job: Job) -> bool:
     return shards == len(job.shards) and not job.read_state(store).damage
 
 
+def _updated(store: Store, job: Job, staged: Job) -> Job:
+    """The job, with this command's labels and expiry. No runner is at work on it yet."""
+    if job.digest == staged.digest:
+        return job
+    if job.options.expires_in != staged.options.expires_in:
+        job.expires_at = staged.expires_at
+    changes = staged.options.model_dump(include={"metadata", "expires_in"})
+    job.options, job.digest = job.options.model_copy(update=changes), staged.digest
+    job.origin |= staged.origin
+    if manifest := final_manifest(store, job.id):
+        manifest.metadata = job.options.metadata
+        store.put(job.key(MANIFEST), manifest.encode())
+    store.put(job.key("job.json"), job.encode())
+    return job
+
+
 def _continuation(store: Store, job: Job) -> Job:
     """The job itself, or a retry of it if it ended with failures that may not recur."""
     manifest = final_manifest(store, job.id)
     if manifest is None or _WORTH_ANOTHER_TRY.isdisjoint(manifest.error_counts):
         return job
     retry = stage_retry(store, job, _new_id(), _WORTH_ANOTHER_TRY)
-    retry.digest = job.digest
-    return retry
-
-
-def _identity(job: Job, machine: Mapping[str, Any]) -> str:
-    """Everything known here that the answers depend on."""
-    facts = [
-        job.digest,
-        [machine.get(name) for name in ("device", "backend", "tensor_parallel")],
-        [_files_of(model.location) for model in job.models],
-    ]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-
-def _files_of(model: str) -> list[tuple[str, int, int]]:
-    """A model in a folder counts as changed when any of its files has."""
-    with suppress(OSError, ValueError), os.scandir(model) as entries:
-        files = [it for it in entries if it.is_file() and not it.name.endswith(".jsonl")]
-        return sorted((it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in files)
-    return []
+    retry.digest, retry.options, retry.origin = job.digest, job.options, job.origin | retry.origin
+    return catalog.commit(store, retry)
 
 
 def _new_id() -> str:

@@ -1,20 +1,22 @@
 """The process behind `batchmill run`: a runner on a folder store, with no services.
 
 Its standard input is a socket. The parent sends the folder's lock and an order, on which the engine
-starts, and then a line to say that the job is stored. One byte in reply says that the work is done:
-the parent assembles the files while the engine ends. On a signal, or when the parent goes away, it
-stops with a checkpoint.
+starts. It may ask how models load here, and then sends the queue's name to say that the job is
+stored. One byte in reply says that the work is done: the parent assembles the files while the
+engine ends. On a signal, or when the parent goes away, it stops with a checkpoint.
 """
 
 import gc
 import json
 import os
+import select
 import signal
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchmill.worker.engine.settings import Machine
 
@@ -53,10 +55,14 @@ def _obey(parent: socket.socket, make_server: Callable[[Machine], "ModelServer"]
         return
     os.environ.update(order["settings"])
     with closing(make_server(Machine(**order["machine"]))) as server:
-        queue = lines.readline().strip()
+        settings = Settings.load()
+        while (queue := lines.readline().strip()).startswith("{"):
+            model = json.loads(queue)
+            is_allowed = settings.allows_model(model["name"])
+            reply = _describe(server, parent, model) if is_allowed else None
+            parent.sendall(f"{json.dumps(reply)}\n".encode())
         if not queue:
             return
-        settings = Settings.load()
         period = min(settings.checkpoint_seconds, _CHECKPOINT_SECONDS)
         settings = settings.model_copy(update={"checkpoint_seconds": period})
         shift = Shift("run", open_store(order["store"]), settings, queue, alone=True)
@@ -71,6 +77,22 @@ def _obey(parent: socket.socket, make_server: Callable[[Machine], "ModelServer"]
         runner.stop_on(signal.SIGTERM)
         runner.drain()
         parent.sendall(b".")
+
+
+def _describe(
+    server: "ModelServer", parent: socket.socket, model: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The model's revision and environment, or None if it does not load. It stays loaded."""
+    from batchmill.worker.models.errors import ModelError, ModelUnavailable
+    from batchmill.worker.serving import PinnedModel
+
+    def has_parent_gone() -> bool:
+        return bool(select.select([parent], [], [], 0)[0])
+
+    with suppress(ModelError, ModelUnavailable):
+        pinned = PinnedModel(**model | {"revision": model["revision"] or server.pin(model["name"])})
+        return {"revision": pinned.revision, **asdict(server.load(pinned, has_parent_gone))}
+    return None
 
 
 if __name__ == "__main__":

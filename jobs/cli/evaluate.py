@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from batchmill.jobs.cli import flags
-from batchmill.jobs.errors import BatchmillError, UsageError
+from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
 
 if TYPE_CHECKING:
@@ -170,6 +171,24 @@ def _side(text: str, store: str | None) -> tuple["Run", str | None]:
     return runs.in_folder(name) or _finished(_connect(store), name), model
 
 
+def _keep_other_report(run: "Run", out: Path) -> None:
+    """A report in `out` that the store does not hold may be the only copy, so it moves aside."""
+    from batchmill.jobs import previous
+    from batchmill.jobs.evaluation import runs
+    from batchmill.jobs.options import is_name
+
+    names, owner = [runs.PAGE, runs.REPORT], None
+    with suppress(UnknownFormat):
+        if other := runs.in_folder(str(out / runs.REPORT)):
+            if runs.report(run.store, other.report.id) == other.report:
+                return
+            items = [runs.outcomes_name(it.model, it.task) for it in other.report.results]
+            names[:0] = [name for name in items if all(map(is_name, name.split("/")))]
+            owner = other.report.id if is_name(other.report.id) else None
+    for folder in previous.move_files(out, names, owner):
+        print(f"Another report was in {out}. It is now in {folder}.", file=sys.stderr)
+
+
 def _present(run: "Run", out: Path | None, as_json: bool) -> NoReturn:
     from batchmill.jobs.evaluation import runs, table
 
@@ -177,6 +196,8 @@ def _present(run: "Run", out: Path | None, as_json: bool) -> NoReturn:
         print(run.report.model_dump_json(indent=2, ensure_ascii=True), flush=True)
     else:
         print_lines(table.report_lines(run.report))
+    if out:
+        _keep_other_report(run, out)
     shown = run.copied_to(out) if out else run
     sys.stdout.flush()
     print(f"The report is at {shown.store.address}/{shown.folder}{runs.PAGE}", file=sys.stderr)

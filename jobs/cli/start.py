@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,6 +27,12 @@ def run(
     queue: flags.Queue = None,
     expires_in: flags.ExpiresIn = None,
     metadata: flags.Metadata = None,
+    overwrite: Annotated[
+        bool,
+        typer.Option(
+            "--overwrite", help="Discard another job's answers in DIR, rather than move them aside."
+        ),
+    ] = False,
     *,
     machine: flags.MachineOptions,
     checkpoint_seconds: flags.CheckpointSeconds = None,
@@ -53,7 +60,10 @@ def run(
                 expires_in=expires_in,
             )
             with report.progress() as show:
-                manifest = run_job(runner, input_files(input), options, show)
+                files = input_files(input)
+                manifest = run_job(
+                    runner, files, options, show, overwrite=overwrite, on_move=_say_moved
+                )
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the job.", file=sys.stderr)
         raise typer.Exit(130) from None
@@ -101,6 +111,13 @@ def submit(
     print(job_id, flush=True)
     if wait:
         report.follow(client, job_id)
+
+
+def _say_moved(folder: Path) -> None:
+    print(
+        f"Another job's answers were in {folder.parents[1]}. They are now in {folder}.",
+        file=sys.stderr,
+    )
 
 
 def _interrupt_on_signals() -> None:

@@ -2,18 +2,18 @@
 
 import heapq
 import os
-import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from batchmill.jobs import webhook
+from batchmill.jobs import previous, webhook
 from batchmill.jobs.client import Client
 from batchmill.jobs.digests import digest
 from batchmill.jobs.documents import check_store
-from batchmill.jobs.errors import JobConflict
+from batchmill.jobs.errors import Damaged, JobConflict
 from batchmill.jobs.evaluation import conclusion, queued
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import Report
@@ -49,8 +49,9 @@ def run_here(
             report = conclusion.score_run(store, start, plan, manifest, records)
         report = conclusion.publish(store, report)
         conclusion.announce(store, client.settings, report)
-        shutil.rmtree(folder, ignore_errors=True)  # the next run must load the models afresh
-    webhook.deliver(store, client.settings)
+        previous.discard_current(folder)  # the next run must load the models afresh
+    with suppress(Damaged):  # another event's trouble, which has been logged
+        webhook.deliver(store, client.settings)
     return report
 
 

@@ -5,7 +5,8 @@
 An answer is a hash of the request, its seed, the date and the model's revision. A model's name
 may start with a behaviour: `missing`, `broken`, `nan`, `deadly`, `slow` (it only warns). So may a
 prompt: `!fail CODE`, `!kill`, `!bug`, `!garbled`, `!long`, `!gate NAME` (answered once ECHO_HUB
-has the file NAME).
+has the file NAME). A model such as `int4-nan` misbehaves only with that quantization. One in a
+folder has the text of its file `weights` for a revision.
 
 ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
 ECHO_RATE     answers a second (default: no limit)
@@ -23,11 +24,27 @@ COMMAND = (sys.executable, "-P", __file__)
 WARNING = "The test engine was asked to warn."
 
 
+def expected_hash(request, job_seed=0, date="2025-01-02"):
+    """The end of the answer that a line of input is owed, worked out with none of the product."""
+    body = request.get("body", request)
+    prompt = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+    digest = hashlib.sha256(f"{job_seed}:{request['custom_id']}".encode()).digest()
+    seed = int.from_bytes(digest[:8], "big") >> 1
+    return hashlib.sha256(f"{prompt} {seed} {date} {body['model']}".encode()).hexdigest()[:16]
+
+
+def _behaves(model, behaviour):
+    return model.name.removeprefix(f"{model.quantize}-").startswith(behaviour)
+
+
 class EchoServer:
     def __init__(self, machine=None):
+        from batchmill.worker.backlog import Backlog
+
+        self._backend = "reference" if machine and machine.backend == "reference" else "echo"
         self._hub = Path(os.environ.get("ECHO_HUB", "/nonexistent"))
         self._interval = 1 / float(os.environ.get("ECHO_RATE", "inf"))
-        self._room = int(os.environ.get("ECHO_ROOM", 512))
+        self._backlog = Backlog(int(os.environ.get("ECHO_ROOM", 512)))
         self._model = None
         self._waiting = {}
         self._next_at = 0.0
@@ -38,7 +55,7 @@ class EchoServer:
         self._reach_hub()
         if name.startswith("missing"):
             raise ModelNotFound(f"There is no model '{name}'.")
-        branch = self._hub / "revision"
+        branch = Path(name, "weights") if Path(name).is_absolute() else self._hub / "revision"
         return branch.read_text() if branch.exists() else "first"
 
     def load(self, model, give_up):
@@ -47,18 +64,18 @@ class EchoServer:
 
         assert not self._waiting or model == self._model, "the model changed under requests"
         self._reach_hub()
-        if model.name.startswith("broken"):
+        if _behaves(model, "broken"):
             raise ModelError(f"The weights of '{model.name}' are damaged.")
-        if model.name.startswith("deadly"):
+        if _behaves(model, "deadly"):
             os.kill(os.getpid(), signal.SIGKILL)
         self._model = model
         dtype, warnings = model.dtype or "float32", [WARNING] * model.name.startswith("slow")
-        return Environment(dtype, model.quantize, "cpu", None, "echo", warnings=warnings)
+        return Environment(dtype, model.quantize, "cpu", None, self._backend, warnings=warnings)
 
-    def room(self):
-        return max(self._room - len(self._waiting), 0)
+    def room(self, job=None):
+        return self._backlog.room(job)
 
-    def submit(self, key, request, seed, today):
+    def submit(self, key, request, seed, today, job=""):
         prompt = (
             request.messages[-1].content if hasattr(request, "messages") else request.prompts[0]
         )
@@ -66,8 +83,10 @@ class EchoServer:
         if not self._waiting:
             self._next_at = time.monotonic() + self._interval
         self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
+        self._backlog.add(key, job, 1)
 
     def cancel(self, key):
+        self._backlog.discard(key)
         self._waiting.pop(key, None)
 
     def poll(self, timeout):
@@ -80,13 +99,15 @@ class EchoServer:
                 break
             if not self._is_gated(request[0]):
                 self._next_at = max(self._next_at, now - 0.1) + self._interval
+                self._backlog.discard(key)
                 answers.append(Answer(key, self._answer(*self._waiting.pop(key))))
         if not answers and self._next_at <= now:
             time.sleep(timeout)
         return answers
 
     def close(self):
-        self._waiting.clear()
+        for key in list(self._waiting):
+            self.cancel(key)
 
     def _reach_hub(self):
         from batchmill.worker.models.errors import ModelUnavailable
@@ -100,12 +121,12 @@ class EchoServer:
     def _answer(self, prompt, is_chat, seed, today):
         if prompt.startswith("!kill"):
             os.kill(os.getpid(), signal.SIGKILL)
-        if prompt.startswith("!fail") or self._model.name.startswith("nan"):
+        if prompt.startswith("!fail") or _behaves(self._model, "nan"):
             from batchmill.worker.engine.request import RequestFailed
 
             code = prompt.split()[1] if prompt.startswith("!fail") else "non_finite_logits"
             return RequestFailed(code, "The test engine was asked to fail.")
-        facts = f"{prompt} {seed} {today} {self._model.name}".encode()
+        facts = f"{prompt} {seed} {today} {self._model.name.removesuffix('@main')}".encode()
         text = f"{self._model.revision} {hashlib.sha256(facts).hexdigest()[:16]}"
         if prompt.startswith("!garbled"):
             text += "\ud800"

@@ -84,13 +84,27 @@ def codes(records):
     return {record["line"]: record["error"]["code"] for record in records if record["error"]}
 
 
+def check_answers(records, requests, job_seed=0, date=DATE):
+    """Each line has a record with its id, and each answer is the echo of that very line."""
+    assert [record["line"] for record in records] == list(range(1, len(requests) + 1))
+    for record, request in zip(records, requests, strict=True):
+        if isinstance(request, dict):
+            assert record["custom_id"] == request["custom_id"]
+        if not record["error"]:
+            (choice,) = record["response"]["body"]["choices"]
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+            assert text.split()[1] == echo.expected_hash(request, job_seed, date)
+
+
 def quiet_run(requests, folder, *options):
-    """The records of an undisturbed `batchmill run`."""
+    """The records of an undisturbed `batchmill run`, checked against its input."""
     Path(folder).mkdir(exist_ok=True)
     source = write_jsonl(Path(folder) / "input.jsonl", requests)
     done = cli("run", source, "--out", folder, "--date", DATE, *options)
     assert done.returncode in (0, 3), done.stderr
-    return essence(folder_records(folder))
+    records = folder_records(folder)
+    check_answers(records, requests)
+    return essence(records)
 
 
 class Process(subprocess.Popen):
