@@ -33,6 +33,11 @@ def newest_first(at: float) -> str:
     return f"{_END_OF_TIME_MS - round(at * 1000):013d}"
 
 
+def time_of(fragment: str) -> float:
+    """The inverse of `newest_first`."""
+    return (_END_OF_TIME_MS - int(fragment)) / 1000
+
+
 class Listing(NamedTuple):
     """A submission's place in the indexes. It is listed before anything else of it is written."""
 
@@ -207,8 +212,7 @@ def _created(store: Store, after: Job | None = None) -> Iterator[Listing]:
     """This index does not hold the queue."""
     for entry in store.entries(_CREATED, Listing.of(after).created_key if after else ""):
         if (key := _CREATED_KEY.fullmatch(entry.key)) and is_name(key[3]):
-            created_ms = _END_OF_TIME_MS - int(key[1].replace("/", ""))
-            yield Listing("default", created_ms / 1000, key[2], key[3])
+            yield Listing("default", time_of(key[1].replace("/", "")), key[2], key[3])
 
 
 def _from_copy(store: Store, job_id: str) -> Job:

@@ -1,7 +1,14 @@
 """The length and checksum by which stored bytes are known to be whole."""
 
 import hashlib
+import io
 import re
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from batchmill.jobs.errors import Damaged
+
+if TYPE_CHECKING:
+    from batchmill.jobs.inputs.streams import Readable
 
 _CHECKSUM = re.compile(r"[0-9]+-[0-9a-f]{16}")
 
@@ -18,7 +25,11 @@ class Checksum:
         self._length += len(data)
 
     def __str__(self) -> str:
-        return f"{self._length}-{self._hash.hexdigest()[:16]}"
+        return checksum_text(self._length, self._hash.hexdigest())
+
+
+def checksum_text(length: int, sha256: str) -> str:
+    return f"{length}-{sha256[:16]}"
 
 
 def checksum(data: bytes) -> str:
@@ -29,3 +40,31 @@ def checksum(data: bytes) -> str:
 
 def is_checksum(text: str) -> bool:
     return _CHECKSUM.fullmatch(text) is not None
+
+
+def verified(stream: "Readable", expected: str, address: str) -> BinaryIO:
+    """The same stream, which raises Damaged at its end unless its checksum starts as `expected`."""
+    return io.BufferedReader(_Verified(stream, expected, address), 1 << 18)
+
+
+class _Verified(io.RawIOBase):
+    def __init__(self, stream: "Readable", expected: str, address: str) -> None:
+        self._stream = stream
+        self._expected = expected
+        self._address = address
+        self._checksum = Checksum()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        self._checksum.update(data)
+        if not data and not str(self._checksum).startswith(self._expected):
+            raise Damaged(f"{self._address} is damaged: it is not the file that was stored.")
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()

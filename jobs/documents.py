@@ -114,9 +114,9 @@ def _is_newer(error: ValueError) -> bool:
     return any(isinstance(number, int) and number > 1 for number in formats)
 
 
-def is_pending(until: float, longest: float) -> bool:
+def is_pending(until: float, longest: float, now: float | None = None) -> bool:
     """Whether a stored time lies ahead. One beyond twice the `longest` wait is a wrong clock's."""
-    return 0 < until - time.time() <= 2 * longest
+    return 0 < until - (time.time() if now is None else now) <= 2 * longest
 
 
 def check_store(store: Store) -> None:

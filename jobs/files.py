@@ -5,13 +5,15 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice, takewhile
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
 
 from batchmill.jobs import catalog
-from batchmill.jobs.documents import Document, new_token
-from batchmill.jobs.errors import UnknownFormat
+from batchmill.jobs.checksums import checksum_text, verified
+from batchmill.jobs.documents import CheckedDocument, new_token
+from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
 from batchmill.jobs.job import ERRORS, OUTPUT, Job, job_key
 from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import JobOptions
@@ -22,6 +24,7 @@ RESULTS_LIFETIME = "output_expires_after"  # in a job's origin, as seconds
 _NOTES, _CONTENTS, _EXPIRING = "files/notes/", "files/contents/", "files/expiring/"
 _UPLOAD_ID = re.compile(r"file-([0-9]{13})-([0-9a-f]{12})")
 _RESULT_ID = re.compile(r"file-(output|errors)-(.+)")
+_EXPIRING_KEY = re.compile(rf"{_EXPIRING}([0-9]{{11}})-(.+)")
 _RESULT_NAMES = {"output": OUTPUT, "errors": ERRORS}
 _READS_AT_ONCE = 64
 
@@ -53,17 +56,19 @@ class File(NamedTuple):
     expires_at: float | None
     key: str  # of its content
     place: Place
+    checksum: str  # only its length, if an earlier release stored it
 
     def has_expired(self) -> bool:
         return self.expires_at is not None and time.time() >= self.expires_at
 
 
-class _Note(Document):
+class _Note(CheckedDocument):
     """Makes an upload's content a file."""
 
     filename: str
     bytes: int
     lifetime: int | None
+    content_checksum: str | None = None
 
 
 def new_upload() -> tuple[str, str]:
@@ -72,10 +77,17 @@ def new_upload() -> tuple[str, str]:
     return file_id, _CONTENTS + file_id
 
 
-def publish(store: Store, file_id: str, filename: str, size: int, lifetime: int | None) -> File:
+def publish(
+    store: Store,
+    file_id: str,
+    filename: str,
+    size: int,
+    lifetime: int | None,
+    checksum: str | None = None,
+) -> File:
     place = _upload_place(file_id)
     assert place, "the id is not from new_upload"
-    note = _Note(filename=filename, bytes=size, lifetime=lifetime)
+    note = _Note(filename=filename, bytes=size, lifetime=lifetime, content_checksum=checksum)
     file = _upload(place, note)
     if file.expires_at:
         _look_again(store, file_id, file.expires_at)
@@ -99,6 +111,12 @@ def find(store: Store, file_id: str) -> File | None:
     return file if file and not file.has_expired() else None
 
 
+def open_content(store: Store, file: File) -> BinaryIO | None:
+    """The stream raises Damaged at its end if the content has changed since it was stored."""
+    stream = store.open(file.key)
+    return stream and verified(stream, file.checksum, f"{store.address}/{file.key}")
+
+
 def exists(store: Store, key: str, size: int) -> bool:
     """For the price of the object's last byte."""
     last_byte = store.open(key, max(size - 1, 0))
@@ -107,6 +125,12 @@ def exists(store: Store, key: str, size: int) -> bool:
     with last_byte:
         last_byte.read()  # so that the connection can be used again
     return True
+
+
+def stored_size(store: Store, key: str) -> int | None:
+    entries = store.entries(key.rpartition("/")[0] + "/", after=key[:-1])
+    near = takewhile(lambda entry: entry.key <= key, entries)
+    return next((entry.size for entry in near if entry.key == key), None)
 
 
 def delete(store: Store, file: File) -> None:
@@ -138,19 +162,35 @@ def _look_again(store: Store, file_id: str, at: float) -> None:
 
 
 def sweep(store: Store) -> None:
-    """Delete the files that have expired."""
+    """Delete the files that have expired. Raises Damaged once it has seen to all the others."""
+    damage = None
+    for _, file_id, key in takewhile(lambda it: it[0] <= time.time(), _expiring(store)):
+        try:
+            with suppress(NewerFormat):
+                _expire(store, file_id, key)
+        except Damaged as error:
+            damage = damage or error
+    if damage:
+        raise damage
+
+
+def _expiring(store: Store) -> Iterator[tuple[int, str, str]]:
+    """When each file is due, its id and its entry's key, the earliest first."""
     for entry in store.entries(_EXPIRING):
-        due_at, _, file_id = entry.key.removeprefix(_EXPIRING).partition("-")
-        if int(due_at) > time.time():
-            return
-        if _is_yet_to_come(store, file_id):
-            continue
-        file = _find_even_if_expired(store, file_id)
-        if file and file.has_expired():
-            delete(store, file)
-        elif file and file.expires_at:
-            _look_again(store, file_id, file.expires_at)
-        store.delete(entry.key)
+        key = _EXPIRING_KEY.fullmatch(entry.key)
+        if key and (_UPLOAD_ID.fullmatch(key[2]) or _RESULT_ID.fullmatch(key[2])):
+            yield int(key[1]), key[2], entry.key
+
+
+def _expire(store: Store, file_id: str, entry_key: str) -> None:
+    if _is_yet_to_come(store, file_id):
+        return
+    file = _find_even_if_expired(store, file_id)
+    if file and file.has_expired():
+        delete(store, file)
+    elif file and file.expires_at:
+        _look_again(store, file_id, file.expires_at)
+    store.delete(entry_key)
 
 
 def _is_yet_to_come(store: Store, file_id: str) -> bool:
@@ -163,8 +203,19 @@ def _find_even_if_expired(store: Store, file_id: str) -> File | None:
         job = catalog.find(store, match[2])
         return next(_results_of(store, job, [match[1]]), None) if job else None
     place = _upload_place(file_id)
-    note = _Note.read(store, _note_key(place)) if place else None
+    note = place and _Note.read(store, _note_key(place), partial(_rebuild_note, store, place))
     return _upload(place, note) if place and note else None
+
+
+def _rebuild_note(store: Store, place: Place) -> _Note:
+    """The file's name and checksum are lost."""
+    file_id = place.upload_id
+    due_at = next((at for at, name, _ in _expiring(store) if name == file_id), None)
+    return _Note(
+        filename=f"{file_id}.jsonl",
+        bytes=stored_size(store, _CONTENTS + file_id) or 0,
+        lifetime=due_at and due_at - 1 - place.created_ms // 1000,
+    )
 
 
 def _upload_place(file_id: str) -> Place | None:
@@ -179,7 +230,8 @@ def _note_key(place: Place) -> str:
 def _upload(place: Place, note: _Note) -> File:
     file_id = place.upload_id
     expires_at = note.lifetime and place.created_ms // 1000 + note.lifetime
-    return File(file_id, "batch", note.filename, note.bytes, expires_at, _CONTENTS + file_id, place)
+    key, checksum = _CONTENTS + file_id, note.content_checksum or f"{note.bytes}-"
+    return File(file_id, "batch", note.filename, note.bytes, expires_at, key, place, checksum)
 
 
 def _uploads(store: Store, after: Place | None, oldest: bool) -> Iterator[File]:
@@ -187,7 +239,8 @@ def _uploads(store: Store, after: Place | None, oldest: bool) -> Iterator[File]:
     keys: Iterable[str] = map(attrgetter("key"), store.entries(_NOTES, "" if oldest else cursor))
     if oldest:
         keys = reversed(list(takewhile(lambda key: not cursor or key < cursor, keys)))
-    ids = (key.rpartition(".")[2] for key in keys)
+    places = ((key, _upload_place(key.rpartition(".")[2])) for key in keys)
+    ids = (place.upload_id for key, place in places if place and key == _note_key(place))
     return _read_each(store, ids, lambda it: filter(None, [_find_even_if_expired(store, it)]))
 
 
@@ -226,8 +279,9 @@ def _results_of(store: Store, job: Job, kinds: Iterable[str]) -> Iterator[File]:
         name = _RESULT_NAMES[kind]
         key, size = job_key(job.id, name), manifest.files[name].bytes
         if (file_id := result_id(manifest, kind)) and exists(store, key, size):
-            place = _result_place(job, kind)
-            yield File(file_id, "batch_output", f"{job.id}_{name}", size, expires_at, key, place)
+            filename, place = f"{job.id}_{name}", _result_place(job, kind)
+            checksum = checksum_text(size, manifest.files[name].sha256)
+            yield File(file_id, "batch_output", filename, size, expires_at, key, place, checksum)
 
 
 def _read_each(

@@ -140,15 +140,20 @@ def damaged_shards(store: Store, job: Job) -> dict[int, Damaged]:
     return {shard: damage for shard, damage in enumerate(found) if damage}
 
 
+def check_input(store: Store, job: Job) -> None:
+    """Raise Damaged unless an unfinished job can still give every line its own record."""
+    for damage in damaged_shards(store, job).values():
+        raise damage
+    for section, part in enumerate(job.sections):
+        if part.settled_lines:
+            read_settled(store, job, section)
+
+
 def has_whole_input(store: Store, job: Job) -> bool:
-    """Whether an unfinished job can still give every line its own record."""
-    try:
-        for section, part in enumerate(job.sections):
-            if part.settled_lines:
-                read_settled(store, job, section)
-    except Damaged:
-        return False
-    return not damaged_shards(store, job)
+    with suppress(Damaged):
+        check_input(store, job)
+        return True
+    return False
 
 
 def restore_shards(store: Store, job: Job, twin: Job) -> None:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from batchmill.jobs.catalog import newest_first
+from batchmill.jobs.catalog import newest_first, time_of
 from batchmill.jobs.documents import Document
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.records import encodable
@@ -35,20 +35,24 @@ def set_aside(
     store.put(f"{_FOLDER}{newest_first(received_at)}-{token}.json", rejection.encode())
 
 
+def keys(store: Store, after: str = "") -> Iterator[str]:
+    """Newest first."""
+    return filter(_KEY.fullmatch, (entry.key for entry in store.entries(_FOLDER, after)))
+
+
 def recent(store: Store) -> Iterator[Rejection]:
     """Newest first. One that cannot be read says so as its reason."""
-    for entry in store.entries(_FOLDER):
+    for key in keys(store):
         try:
-            rejection = Rejection.read(store, entry.key) if _KEY.fullmatch(entry.key) else None
+            rejection = Rejection.read(store, key)
         except UnknownFormat as error:
+            received_at = time_of(key.removeprefix(_FOLDER).partition("-")[0])
             reason = f"Its reason is not known: {error}"
-            rejection = Rejection(id=None, received_at=entry.modified_at, reason=reason, message="")
+            rejection = Rejection(id=None, received_at=received_at, reason=reason, message="")
         if rejection:
             yield rejection
 
 
 def sweep(store: Store) -> None:
-    cutoff = _FOLDER + newest_first(time.time() - KEPT_DAYS * 86_400)
-    for entry in store.entries(_FOLDER, after=cutoff):
-        if _KEY.fullmatch(entry.key):
-            store.delete(entry.key)
+    for key in keys(store, after=_FOLDER + newest_first(time.time() - KEPT_DAYS * 86_400)):
+        store.delete(key)

@@ -55,7 +55,7 @@ def tick(
     lease_seconds: flags.LeaseSeconds = None,
 ) -> None:
     """Drain the inbox, fire schedules, requeue unowned shards and expire jobs."""
-    from batchmill.jobs import logs
+    from batchmill.jobs import logs, webhook
     from batchmill.jobs.documents import check_store
     from batchmill.jobs.tick import Tick
 
@@ -66,6 +66,8 @@ def tick(
         check_store(client.store)
     while True:
         done = Tick(client).run()
+        if every is None:
+            webhook.finish_calls(lambda: False)
         if every is None and done.troubles:
             raise BatchmillError("\n".join(done.troubles[:_TROUBLES_SHOWN]))
         for trouble in done.troubles:

@@ -8,6 +8,7 @@ import typer
 
 from batchmill.jobs.cli import flags
 from batchmill.jobs.cli.evaluate import print_lines
+from batchmill.jobs.errors import Unreadable
 
 if TYPE_CHECKING:
     from batchmill.jobs.schedules.book import Schedule
@@ -68,7 +69,7 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
     from batchmill.jobs.schedules import book
 
     opened = flags.connect(store).store
-    schedules = book.every(opened)
+    schedules = book.listing(opened)
     if as_json:
         print(json.dumps([_facts(opened, it) for it in schedules], indent=2))
         return
@@ -78,6 +79,10 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
     rows = [["NAME", "CRON", "TIMEZONE", "NEXT", "LAST", "STATUS", "SOURCE"]]
     notes = []
     for it in schedules:
+        if isinstance(it, Unreadable):
+            rows.append([it.name, "-", "-", "-", "-", it.status, "-"])
+            notes.append(it.message)
+            continue
         last = [[run.id, book.status_of(opened, it, run)] for run in it.runs[:1]] or [["-", "-"]]
         rows.append([it.name, it.cron, it.timezone, _next(it), *last[0], it.source])
         notes += [f"{run.id}: {run.reason}" for run in it.runs[:1] if run.reason]
@@ -129,9 +134,11 @@ def _next(schedule: "Schedule") -> str:
     return f"{datetime.fromtimestamp(schedule.next_at, zone(schedule.timezone)):%Y-%m-%d %H:%M %Z}"
 
 
-def _facts(store: "Store", schedule: "Schedule") -> dict[str, Any]:
+def _facts(store: "Store", schedule: "Schedule | Unreadable") -> dict[str, Any]:
     from batchmill.jobs.schedules.book import status_of
 
+    if isinstance(schedule, Unreadable):
+        return {"name": schedule.name, "status": schedule.status, "reason": schedule.message}
     shown = {"name", "cron", "timezone", "kind", "source", "skip_if_running", "next_at"}
     runs = [
         run.model_dump(exclude={"outcome"}) | {"status": status_of(store, schedule, run)}

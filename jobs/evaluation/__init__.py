@@ -3,6 +3,7 @@
 Only what every tick needs is here, as the rest is slow to import.
 """
 
+from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 
 ACTIVE = "index/evaluations/active/"
@@ -10,4 +11,4 @@ VIA = "evaluation"  # in the origin of a run's job
 
 
 def unfinished(store: Store) -> list[str]:
-    return [entry.key.removeprefix(ACTIVE) for entry in store.entries(ACTIVE)]
+    return list(filter(is_name, (it.key.removeprefix(ACTIVE) for it in store.entries(ACTIVE))))

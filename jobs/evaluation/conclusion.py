@@ -1,11 +1,12 @@
 """The scoring step. Any number of processes may take it at once: one report results."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 from batchmill.jobs import logs, webhook
 from batchmill.jobs.digests import digest
+from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation import history, runs
 from batchmill.jobs.evaluation.comparison import Side, compare, judge
 from batchmill.jobs.evaluation.page import render_page
@@ -13,7 +14,9 @@ from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import (
     Comparison,
     ModelVersion,
+    PastRun,
     Report,
+    Result,
     Summary,
 )
 from batchmill.jobs.evaluation.runs import Outcomes, Run
@@ -142,8 +145,28 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
         if baseline.model and baseline.model != result.model:
             yield compare(Side(run, baseline.model), here, result.task)
         earlier = history.baselines(past, now, result, max_failed, by_score=wanted == BEST)
-        still_there = (Side(it, its.model) for then, its in earlier if (it := find(then.id)))
-        if side := next(still_there, None):
-            yield compare(side, here, result.task)
+        comparison, damage = _with_first_whole(earlier, find, here, result.task)
+        if comparison:
+            yield comparison
+        elif damage:
+            doubts.append(f"{result.model} on {result.task}: its baseline cannot be read. {damage}")
         elif is_named:
             doubts.append(f"{result.model} on {result.task}: the run {wanted} has no such result.")
+
+
+def _with_first_whole(
+    earlier: Iterable[tuple[PastRun, Result]],
+    find: Callable[[str], Run | None],
+    here: Side,
+    task: str,
+) -> tuple[Comparison | None, UnknownFormat | None]:
+    """The comparison with the first run that is still there and whole, and any damage before it."""
+    damage = None
+    for past, result in earlier:
+        try:
+            if run := find(past.id):
+                return compare(Side(run, result.model), here, task), damage
+        except UnknownFormat as error:
+            logs.warning("baseline_skipped", str(error), run=here.run.report.id)
+            damage = error
+    return None, damage

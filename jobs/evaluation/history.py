@@ -1,10 +1,14 @@
 """A suite's past scores, in one document of bounded size, and the choice of a baseline."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 from pydantic import Field
 
 from batchmill.jobs.documents import Document
+from batchmill.jobs.errors import UnknownFormat
+from batchmill.jobs.evaluation import runs as stored
 from batchmill.jobs.evaluation.comparison import counterpart, is_sound
 from batchmill.jobs.evaluation.report import PastRun, Report, Result
 from batchmill.jobs.evaluation.statistics import is_loss
@@ -18,7 +22,7 @@ class History(Document):
 
 
 def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun]:
-    history = History.read(store, _key(suite)) or History()
+    history = History.read(store, _key(suite), partial(_rebuild, store, suite)) or History()
     return [run for run in history.runs if (run.created_at, run.id) < (moment, run_id)]
 
 
@@ -38,7 +42,7 @@ def record(store: Store, report: Report) -> None:
         history.runs = [run for run in ordered if run.id in needed]
 
     store.create(_key(report.suite), History().encode())
-    History.update(store, _key(report.suite), add)
+    History.update(store, _key(report.suite), add, partial(_rebuild, store, report.suite))
 
 
 def baselines(
@@ -61,6 +65,16 @@ def series(
         model = counterpart(result.model, run.by_model, other.by_model)
         if model and (found := other.by_model[model].get(result.task)):
             yield other, found
+
+
+def _rebuild(store: Store, suite: str) -> History:
+    """From every report of the suite that can be read. The next `record` trims it."""
+    history = History()
+    for summary in stored.recent(store):
+        with suppress(UnknownFormat):
+            if summary.suite == suite and (report := stored.report(store, summary.id)):
+                history.runs.insert(0, report.as_past())
+    return history
 
 
 def _badness(result: Result) -> list[float]:

@@ -1,5 +1,6 @@
 """A run through the queue. Once its plan is stored, `tick` can take every further step."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,15 +9,15 @@ from datetime import UTC, datetime
 from batchmill.jobs import catalog, logs
 from batchmill.jobs.client import Client
 from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import Document, new_token
+from batchmill.jobs.documents import Document, is_pending, new_token
 from batchmill.jobs.errors import (
     BatchmillError,
+    Damaged,
     JobConflict,
     JobNotFound,
     QueueUnavailable,
     StoreError,
     StoreUnavailable,
-    UnknownFormat,
 )
 from batchmill.jobs.evaluation import ACTIVE, VIA, conclusion, runs
 from batchmill.jobs.evaluation.plan import Plan
@@ -24,6 +25,8 @@ from batchmill.jobs.evaluation.report import Report, Summary
 from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import check_name
 from batchmill.jobs.store import Store
+
+_PLAN_KEY = re.compile(r"evaluations/[^/]+/plan-[0-9a-f]+\.json")
 
 
 class Progress(Document):
@@ -62,7 +65,7 @@ def submit(
     conclusion.check_baseline(store, plan.suite)
 
     encoded = plan.encode()
-    key = f"{runs.folder_of(start.id)}plan-{digest(encoded.decode())}.json"
+    key = _plan_key(start.id, encoded)
     if not exists(store, start.id):
         if catalog.find(store, start.id) and not exists(store, start.id):
             raise JobConflict(f"A job is called {start.id!r} already: choose another id.")
@@ -70,7 +73,9 @@ def submit(
         until = time.time() + client.settings.patience(0)
         ours = Progress(start=start, plan=key, submitter_until=until)
         store.create(ACTIVE + start.id, ours.encode())
-    progress = Progress.read(store, ACTIVE + start.id)
+    elif store.get(key):
+        store.put(key, encoded)  # in case it is damaged
+    progress = read_progress(store, start.id)
     if (progress.plan != key) if progress else (store.get(key) is None):
         raise JobConflict(
             f"The evaluation {start.id!r} exists already, with another suite or other data: "
@@ -83,6 +88,39 @@ def submit(
 
 def exists(store: Store, run_id: str) -> bool:
     return runs.is_active(store, run_id) or runs.report(store, run_id) is not None
+
+
+def read_progress(store: Store, run_id: str) -> Progress | None:
+    """A damaged entry is rebuilt. One that belongs to no run is a stray file."""
+
+    def rebuild() -> Progress:
+        plan_keys = (it.key for it in store.entries(runs.folder_of(run_id)))
+        key = next(filter(_PLAN_KEY.fullmatch, plan_keys), None)
+        if key is None:
+            raise runs.RunNotFound(store, run_id)
+        start = next((it for it in runs.recent(store) if it.id == run_id), None)
+        if start is None and (plan := read_plan(store, run_id, key)):
+            start = new_start(plan, run_id, job=run_id)
+        if start is None:
+            raise runs.RunNotFound(store, run_id)
+        has_job = catalog.find(store, run_id) is not None
+        return Progress(start=start, plan=key, submitted=has_job, submitter_until=0)
+
+    with suppress(runs.RunNotFound):
+        progress = Progress.read(store, ACTIVE + run_id, rebuild)
+        return progress if progress and progress.start.id == run_id else None
+    return None
+
+
+def read_plan(store: Store, run_id: str, key: str) -> Plan | None:
+    """Its key holds its digest."""
+    found = store.get(key)
+    if found and _plan_key(run_id, found.data) != key:
+        raise Damaged(
+            f"{store.address}/{key} is damaged. Submit the suite again under the same id, or "
+            "delete the job to drop the run."
+        )
+    return Plan.read(store, key)
 
 
 def finish(client: Client, run_id: str) -> bool:
@@ -98,8 +136,14 @@ def finish(client: Client, run_id: str) -> bool:
 def advance(client: Client, run_id: str) -> Report | None:
     """Take whichever step is due. Returns the report, once there is one."""
     store = client.store
-    progress = Progress.read(store, ACTIVE + run_id)
-    report = runs.report(store, run_id)
+    progress = read_progress(store, run_id)
+    try:
+        report = runs.report(store, run_id)
+    except Damaged:
+        if progress is None:
+            raise
+        store.delete(runs.folder_of(run_id) + runs.REPORT)  # the run can still be scored again
+        report = None
     if progress is None:
         return report
     report = report or _report_if_over(client, progress)
@@ -119,6 +163,10 @@ def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -
         time.sleep(0.2)
 
 
+def _plan_key(run_id: str, encoded: bytes) -> str:
+    return f"{runs.folder_of(run_id)}plan-{digest(encoded.decode(errors='replace'))}.json"
+
+
 def _report_if_over(client: Client, progress: Progress) -> Report | None:
     store, start = client.store, progress.start
     manifest = final_manifest(store, start.id)
@@ -127,11 +175,16 @@ def _report_if_over(client: Client, progress: Progress) -> Report | None:
             return None
         if not progress.submitted and not _take_over(client, progress):
             return None
-    plan = Plan.read(store, progress.plan)
+    try:
+        plan = read_plan(store, start.id, progress.plan)
+    except Damaged:
+        if manifest:
+            raise
+        plan = None
     if plan is None:
         store.delete(ACTIVE + start.id)
         store.delete(runs.index_key(start))
-        raise UnknownFormat(f"{store.address}/{progress.plan} is missing; its run is dropped.")
+        raise Damaged(f"{store.address}/{progress.plan} is missing or damaged; its run is dropped.")
     try:
         if manifest:
             return conclusion.score_run(store, start, plan, manifest, client.results(start.id))
@@ -153,7 +206,9 @@ def _take_over(client: Client, progress: Progress) -> bool:
     """From a submitter that seems to have died."""
     key = ACTIVE + progress.start.id
     current, version = Progress.read_versioned(client.store, key)
-    if current is None or current.submitted or time.time() < current.submitter_until:
+    if current is None or current.submitted:
+        return False
+    if is_pending(current.submitter_until, client.settings.patience(current.attempts)):
         return False
     current.submitter_until = time.time() + client.settings.patience(current.attempts)
     current.attempts += 1

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from batchmill.jobs.documents import Document
-from batchmill.jobs.errors import BatchmillError, UnknownFormat
+from batchmill.jobs.documents import CheckedDocument
+from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat
 from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.report import Report, Summary
 from batchmill.jobs.evaluation.tasks import Measure
@@ -38,7 +39,7 @@ class Outcome(BaseModel):
     measures: dict[str, Measure]  # by metric
 
 
-class Outcomes(Document):
+class Outcomes(CheckedDocument):
     items: list[Outcome]
 
 
@@ -53,7 +54,7 @@ class Run(NamedTuple):
         key = self.folder + outcomes_name(model, task)
         if found := Outcomes.read(self.store, key):
             return found.items
-        raise UnknownFormat(f"{self.store.address}/{key} is missing.")
+        raise Damaged(f"{self.store.address}/{key} is missing.")
 
     def copied_to(self, folder: Path) -> "Run":
         target = FolderStore(str(folder))
@@ -83,7 +84,22 @@ def recent(store: Store, after: str = "") -> Iterator[Summary]:
     """Every run, newest first, beyond the one whose cursor is `after`. Lazy."""
     entries = store.entries(_CREATED, _CREATED + after if after else "")
     while some := list(islice(entries, 8)):
-        yield from filter(None, store.map(lambda it: Summary.read(store, it.key), some))
+        yield from filter(None, store.map(lambda it: _summary_at(store, it.key), some))
+
+
+def _summary_at(store: Store, key: str) -> Summary | None:
+    """A damaged one is rebuilt from its report. That of an unfinished run is, when it ends."""
+
+    def rebuild() -> Summary:
+        found = report(store, key.removeprefix(_CREATED).partition("-")[2])
+        if found is None or index_key(found.summary()) != key:
+            raise Damaged(f"{store.address}/{key} is damaged.")
+        return found.summary()
+
+    with suppress(UnknownFormat):
+        summary = Summary.read(store, key, rebuild)
+        return summary if summary and index_key(summary) == key else None
+    return None
 
 
 def report(store: Store, run_id: str) -> Report | None:

@@ -7,15 +7,16 @@ from pydantic import BaseModel, Field, JsonValue
 
 from batchmill.jobs import catalog
 from batchmill.jobs.documents import Document
-from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat, Unreadable, UsageError
 from batchmill.jobs.evaluation import runs
 from batchmill.jobs.manifest import final_manifest
 from batchmill.jobs.options import JobOptions, is_name
-from batchmill.jobs.schedules import FOLDER, names
+from batchmill.jobs.schedules import FOLDER, cron, names
 from batchmill.jobs.store import Store
 
 RUNS_KEPT = 20
 RUNNING = "running"
+_REMEDY = "Add the schedule again with --replace, or remove it."
 
 
 class ScheduleNotFound(BatchmillError):
@@ -52,6 +53,7 @@ class Schedule(Document):
     suite: dict[str, JsonValue] | None = None  # as it was read, if the source is a local file
     options: JobOptions | None = None  # of an input
     copies: dict[str, dict[str, str]] = Field(default_factory=dict)  # address: file's name: key
+    checksums: dict[str, str] = Field(default_factory=dict)  # of the copies, by key
     skip_if_running: bool = False
     next_at: float | None  # None while it is paused
     claim: Claim | None = None
@@ -67,7 +69,7 @@ class Schedule(Document):
 
     @property
     def files_folder(self) -> str:
-        return f"schedules/files/{self.name}/{self.token}/"
+        return f"{files_folder_of(self.name)}{self.token}/"
 
     def note(self, firing: Firing) -> None:
         if all(run.id != firing.id for run in self.runs):
@@ -82,9 +84,40 @@ def key_of(name: str) -> str:
     return f"{FOLDER}{name}.json"
 
 
+def files_folder_of(name: str) -> str:
+    return f"schedules/files/{name}/"
+
+
+def read(store: Store, name: str) -> tuple[Schedule | None, str | None]:
+    """The schedule and its version. A stray copy of another schedule is none."""
+    try:
+        schedule, version = Schedule.read_versioned(store, key_of(name))
+    except Damaged as damage:
+        raise Damaged(f"{damage} {_REMEDY}", damage.version) from None
+    if schedule is None or schedule.name == name:
+        return schedule, version
+    if is_name(schedule.name) and store.get(key_of(schedule.name)):
+        return None, version
+    raise Damaged(f"{store.address}/{key_of(name)} has another name in it. {_REMEDY}", version)
+
+
+def listing(store: Store) -> list[Schedule | Unreadable]:
+    def describe(name: str) -> Schedule | Unreadable | None:
+        try:
+            if schedule := read(store, name)[0]:
+                cron.zone(schedule.timezone)
+            return schedule
+        except UnknownFormat as error:
+            return Unreadable.of("schedule", name, error)
+        except UsageError as error:
+            return Unreadable("schedule", name, f"The schedule {name!r} cannot run: {error}")
+
+    return list(filter(None, store.map(describe, names(store))))
+
+
 def every(store: Store) -> list[Schedule]:
-    found = store.map(lambda name: Schedule.read(store, key_of(name)), names(store))
-    return list(filter(None, found))
+    """Those that can be read."""
+    return [it for it in listing(store) if isinstance(it, Schedule)]
 
 
 def load(store: Store, name: str) -> Schedule:
@@ -98,9 +131,14 @@ def update(store: Store, name: str, change: Callable[[Schedule], object]) -> Sch
 
 
 def status_of(store: Store, schedule: Schedule, run: Firing) -> str:
-    """One word: a verdict or a job's final status; running, skipped, failed or deleted."""
-    if run.outcome != "started":
-        return run.outcome
+    """A verdict or a job's final status; or running, skipped, failed, deleted or damaged."""
+    try:
+        return _status_of_started(store, schedule, run) if run.outcome == "started" else run.outcome
+    except UnknownFormat as error:
+        return Unreadable.of("run", run.id, error).status
+
+
+def _status_of_started(store: Store, schedule: Schedule, run: Firing) -> str:
     if schedule.kind == "suite":
         is_there = runs.is_active(store, run.id)  # read first, as it may end meanwhile
         if report := runs.report(store, run.id):

@@ -4,8 +4,16 @@ import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
 
+from batchmill.jobs.checksums import Checksum
 from batchmill.jobs.documents import check_store, new_token
-from batchmill.jobs.errors import BatchmillError, InputRefused, StoreError, UsageError
+from batchmill.jobs.errors import (
+    BatchmillError,
+    Damaged,
+    InputRefused,
+    StoreError,
+    UnknownFormat,
+    UsageError,
+)
 from batchmill.jobs.evaluation.conclusion import check_baseline
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import load_suite
@@ -53,10 +61,13 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
             store.delete_folder(schedule.files_folder)
         raise
     while True:
-        old, version = Schedule.read_versioned(store, book.key_of(schedule.name))
+        try:
+            old, version = book.read(store, schedule.name)
+        except Damaged as damage:
+            old, version = None, damage.version
         if old and old.token == schedule.token:
             return old
-        if old and not replace:
+        if version and not replace:
             store.delete_folder(schedule.files_folder)
             raise taken
         schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, time.time())
@@ -65,14 +76,21 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
         if store.swap(book.key_of(schedule.name), schedule.encode(), version):
             if old:
                 store.delete_folder(old.files_folder)
+            elif version:
+                _delete_other_copies(store, schedule)
             return schedule
 
 
 def remove(store: Store, name: str) -> None:
     """Its runs stay, and those under way go on."""
-    schedule = book.load(store, name)
+    folder = book.files_folder_of(name)
+    with suppress(UnknownFormat):
+        schedule = book.read(store, name)[0]
+        if schedule is None:
+            raise book.ScheduleNotFound(name)
+        folder = schedule.files_folder
     store.delete(book.key_of(name))
-    store.delete_folder(schedule.files_folder)
+    store.delete_folder(folder)
 
 
 def pause(store: Store, name: str) -> Schedule:
@@ -86,6 +104,13 @@ def resume(store: Store, name: str) -> Schedule:
         it.next_at = it.next_at or cron.next_due(it.cron, it.timezone, time.time())
 
     return book.update(store, name, change)
+
+
+def _delete_other_copies(store: Store, schedule: Schedule) -> None:
+    """Those of a damaged namesake, which no longer says where they are."""
+    for entry in store.entries(book.files_folder_of(schedule.name)):
+        if not entry.key.startswith(schedule.files_folder):
+            store.delete(entry.key)
 
 
 def _inherit(schedule: Schedule, old: Schedule) -> None:
@@ -128,8 +153,11 @@ def _copy_local(store: Store, schedule: Schedule, addresses: Iterable[str]) -> N
     for number, address in enumerate(it for it in addresses if not it.startswith("s3://")):
         keys = schedule.copies[address] = {}
         for file in input_files(address):
-            keys[file.name] = f"{schedule.files_folder}{number}-{len(keys)}"
-            with closing(file.open()) as stream, store.upload(keys[file.name]) as upload:
+            key = keys[file.name] = f"{schedule.files_folder}{number}-{len(keys)}"
+            checksum = Checksum()
+            with closing(file.open()) as stream, store.upload(key) as upload:
                 while block := stream.read(1 << 20):
                     upload.write(block)
+                    checksum.update(block)
                 upload.commit()
+            schedule.checksums[key] = str(checksum)

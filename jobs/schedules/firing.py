@@ -13,7 +13,7 @@ from itertools import takewhile
 from batchmill.jobs import logs, webhook
 from batchmill.jobs.client import Client
 from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import new_token
+from batchmill.jobs.documents import is_pending, new_token
 from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Claim, Firing, Schedule
@@ -21,6 +21,7 @@ from batchmill.jobs.schedules.starting import start
 from batchmill.jobs.store import Store
 
 MAX_ATTEMPTS = 8
+_CLOCK_SLACK_SECONDS = 120
 
 
 def fire(client: Client, name: str) -> int:
@@ -47,20 +48,33 @@ def _run_id(name: str, due_at: float) -> str:
 def _claim(client: Client, name: str) -> Schedule | None:
     """The schedule, if it has something due and no rival is at it."""
     store, now = client.store, time.time()
-    schedule, version = Schedule.read_versioned(store, book.key_of(name))
+    schedule, version = book.read(store, name)
     if schedule is None:
         return None
     if stale := schedule.claim:
-        if now < stale.until:
+        if is_pending(stale.until, client.settings.patience(stale.attempts + 1), now):
             return None
         firing, attempts = stale.firing, stale.attempts + 1
     elif schedule.next_at is not None and schedule.next_at <= now:
         firing, attempts = _move_on(store, schedule, schedule.next_at, now), 0
     else:
+        _correct_next_time(store, schedule, version, now)
         return None
     until = time.time() + client.settings.patience(attempts)
     schedule.claim = Claim(firing=firing, holder=new_token(), until=until, attempts=attempts)
     return schedule if store.swap(book.key_of(name), schedule.encode(), version) else None
+
+
+def _correct_next_time(store: Store, schedule: Schedule, version: str | None, now: float) -> None:
+    """A tick whose clock ran ahead may have moved the schedule past times that are yet to come."""
+    latest = cron.next_due(schedule.cron, schedule.timezone, now + _CLOCK_SLACK_SECONDS)
+    if schedule.next_at is not None and schedule.next_at > latest:
+        times = cron.due_times(schedule.cron, schedule.timezone, now)
+        fired = {run.due_at for run in schedule.runs}
+        next_at = next(it for it in times if it not in fired)
+        if next_at < schedule.next_at:
+            schedule.next_at = next_at
+            store.swap(book.key_of(schedule.name), schedule.encode(), version)
 
 
 def _move_on(store: Store, schedule: Schedule, due_at: float, now: float) -> Firing:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from batchmill.jobs import catalog
+from batchmill.jobs.checksums import verified
 from batchmill.jobs.client import Client
 from batchmill.jobs.digests import Hashed
 from batchmill.jobs.errors import JobConflict
@@ -36,8 +37,13 @@ def start(client: Client, schedule: Schedule, run_id: str) -> None:
 def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
     """What is in S3 now, or the copy of a local file that was made for the schedule."""
     if address in schedule.copies:
-        return [stored_file(store, key, name) for name, key in schedule.copies[address].items()]
+        return [_copy(store, schedule, key, name) for name, key in schedule.copies[address].items()]
     return input_files(address)
+
+
+def _copy(store: Store, schedule: Schedule, key: str, name: str) -> InputFile:
+    file, expected = stored_file(store, key, name), schedule.checksums.get(key, "")
+    return InputFile(name, lambda: verified(file.open(), expected, f"{store.address}/{key}"))
 
 
 def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
