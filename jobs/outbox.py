@@ -12,7 +12,7 @@ from pydantic import model_validator
 from batchmill.jobs import catalog
 from batchmill.jobs.checksums import checksum
 from batchmill.jobs.documents import Document
-from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
+from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat, Unreadable
 from batchmill.jobs.manifest import final_manifest
 from batchmill.jobs.store import Entry, Store
 
@@ -70,9 +70,12 @@ class Contents(NamedTuple):
         waiting = "1 event waits" if self.waiting == 1 else f"{self.waiting:,} events wait"
         return f"The webhook is failing ({latest.trouble}), and {waiting}."
 
-    def damage(self) -> list[str]:
-        advice = "Delete it, or it is dropped after three days."
-        return [f"The webhook event {it.key} is damaged. {advice}" for it in self.damaged]
+    def damage(self) -> list[Unreadable]:
+        what = "is damaged, so its event cannot be sent. Delete it, or it goes after three days."
+        return [
+            Unreadable("webhook", it.key.removeprefix(_FOLDER), f"{it.key} {what}")
+            for it in self.damaged
+        ]
 
 
 def read(store: Store) -> Contents:

@@ -67,7 +67,7 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
         if entry.modified_at < time.time() - outbox.KEPT_SECONDS:
             store.delete(entry.key)
     if damage := contents.damage():
-        raise Damaged(damage[0])
+        raise Damaged(damage[0].message)
     return sum(it.has_arrived for it in due)
 
 

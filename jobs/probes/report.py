@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmill.jobs import outbox
-from batchmill.jobs.damage import Finding, find_damage
+from batchmill.jobs.damage import find_damage
 from batchmill.jobs.documents import check_store
-from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.errors import BatchmillError, Unreadable
 from batchmill.jobs.probes.outcomes import Outcome, attempt
 from batchmill.jobs.probes.queue import try_redis
 from batchmill.jobs.probes.store import try_store
@@ -20,13 +20,13 @@ def examine(settings: Settings) -> dict[str, Any]:
     store = _service("store", settings.store, _store_outcomes)
     redis = _service("redis", settings.redis, _redis_outcomes)
     webhook: dict[str, Any] = {"name": "webhook", "ok": None, "detail": "not checked"}
-    damage: list[Finding] = []
+    damage: list[Unreadable] = []
     if settings.store and store["operations"]:
         try:
             opened = open_store(settings.store)
             events = outbox.read(opened)
             webhook |= _webhook(settings, events)
-            damage += (Finding("webhook", "outbox", message) for message in events.damage())
+            damage += events.damage()
             damage += find_damage(opened, thorough=True)
         except BatchmillError as error:
             store |= {"ok": False, "detail": f"FAILED: {error}"}

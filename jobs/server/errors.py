@@ -74,6 +74,11 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
             return ApiError(409, message, "idempotency_key_reused")
         case errors.InputRefused():
             return ApiError(400, str(cause), "invalid_file", "input_file_id")
+        case errors.UnknownFormat():
+            logs.warning("request_failed", str(cause))
+            message = str(cause).replace(f"{request.app.state.service.client.store.address}/", "")
+            code = "newer_format" if isinstance(cause, errors.NewerFormat) else "damaged_object"
+            return ApiError(500, message, code, headers={"x-should-retry": "false"})
         case errors.BatchmillError():
             # Its text names buckets, folders and hosts, which are not the caller's business.
             logs.warning("request_failed", str(cause))

@@ -20,7 +20,9 @@ from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from batchmill.jobs import outbox
 from batchmill.jobs.client import Client
+from batchmill.jobs.damage import find_damage
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.server.progress import unfinished
 
@@ -112,10 +114,22 @@ class _StoreCollector(Collector):
                 probe()
                 if name == "store":
                     yield from self._queues()
+                    yield from self._troubles()
                 up.add_metric([name], 1)
             except BatchmillError:
                 up.add_metric([name], 0)
         yield up
+
+    def _troubles(self) -> Iterator[Metric]:
+        events = outbox.read(self._client.store)
+        failing = max(time.time() - events.failing_since, 0.001) if events.failing_since else 0
+        damaged = sum(not it.is_newer for it in find_damage(self._client.store))
+        for name, meaning, value in (
+            ("webhook_events_waiting", "Events that are yet to arrive.", events.waiting),
+            ("webhook_failing_seconds", "The age of the oldest event whose call failed.", failing),
+            ("damaged_objects", "Objects that need a person.", damaged + len(events.damaged)),
+        ):
+            yield GaugeMetricFamily(f"batchmill_{name}", meaning, value)
 
     def _queues(self) -> Iterator[Metric]:
         jobs, lines = Tally[str](), Tally[str]()

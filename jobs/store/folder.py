@@ -17,6 +17,7 @@ from batchmill.jobs.paths import expand
 from batchmill.jobs.store.base import Entry, Store, Upload, Versioned
 
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
+_ABSENT = FileNotFoundError, NotADirectoryError  # as on S3, no object lies under another
 _LOCK_PATIENCE_SECONDS = 5
 
 
@@ -36,14 +37,14 @@ class FolderStore(Store):
 
     def get(self, key: str) -> Versioned | None:
         path = self._path(key)
-        with _explained(path), suppress(FileNotFoundError):
+        with _explained(path), suppress(*_ABSENT):
             data = path.read_bytes()
             return Versioned(data, _version(data))
         return None
 
     def open(self, key: str, start: int = 0) -> BinaryIO | None:
         path = self._path(key)
-        with _explained(path), suppress(FileNotFoundError):
+        with _explained(path), suppress(*_ABSENT):
             file = path.open("rb")
             file.seek(start)
             return file
@@ -69,7 +70,7 @@ class FolderStore(Store):
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
         path = self._path(folder)
         children: list[tuple[str, os.DirEntry[str]]] = []
-        with _explained(path), suppress(FileNotFoundError), os.scandir(path) as scan:
+        with _explained(path), suppress(*_ABSENT), os.scandir(path) as scan:
             children = [(folder + it.name + "/" * it.is_dir(), it) for it in scan]
         for key, child in sorted(children, key=lambda pair: pair[0]):
             if key.endswith("/"):
@@ -84,12 +85,12 @@ class FolderStore(Store):
 
     def delete(self, key: str) -> None:
         path = self._path(key)
-        with _explained(path), _locked(path):
-            path.unlink(missing_ok=True)
+        with _explained(path), suppress(*_ABSENT), _locked(path):
+            path.unlink()
 
     def delete_folder(self, folder: str) -> None:
         path = self._path(folder)
-        with _explained(path), suppress(FileNotFoundError):
+        with _explained(path), suppress(*_ABSENT):
             shutil.rmtree(path)
 
     def _path(self, key: str) -> Path:

@@ -195,3 +195,12 @@ def test_a_prefix_needs_no_final_slash_under_a_policy_for_its_contents(proxied, 
     assert client.status(client.submit(f"{store.address}/inputs")).request_counts.total == 1
     with pytest.raises(StoreError, match="AccessDenied to GetObject"):
         client.submit(f"{store.address}/private.jsonl")
+
+
+def test_nothing_lies_under_an_object(store):
+    store.put("Thumbs.db", b"stray")
+    assert store.get("Thumbs.db/report.json") is store.open("Thumbs.db/report.json") is None
+    assert list(store.entries("Thumbs.db/")) == []
+    store.delete("Thumbs.db/report.json")
+    store.delete_folder("Thumbs.db/")
+    assert store.get("Thumbs.db").data == b"stray"

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Annotated
 
 import anyio
@@ -11,6 +11,7 @@ from fastapi import APIRouter, Header, Query, Request
 from starlette.requests import ClientDisconnect
 
 from batchmill.jobs import files
+from batchmill.jobs.errors import Damaged
 from batchmill.jobs.inputs import InputError, InputFile
 from batchmill.jobs.inputs.streams import as_file, utf8_chunks
 from batchmill.jobs.server.api.files import load, no_such_file
@@ -52,10 +53,11 @@ def retrieve_batch(batch_id: str, service: Served) -> Batch:
 
 @router.post("/v1/batches/{batch_id}/cancel")
 def cancel_batch(batch_id: str, service: Served) -> Batch:
-    job = service.client.status(batch_id)
-    if job.status in ("completed", "failed", "expired"):
-        message = f"The batch has ended as '{job.status}', and cannot be cancelled."
-        raise ApiError(409, message, "batch_ended")
+    with suppress(Damaged):  # a damaged job can be cancelled all the same
+        status = service.client.status(batch_id).status
+        if status in ("completed", "failed", "expired"):
+            message = f"The batch has ended as '{status}', and cannot be cancelled."
+            raise ApiError(409, message, "batch_ended")
     return Batch.of(service.client.cancel(batch_id))
 
 
@@ -89,7 +91,7 @@ def _seconds(window: str) -> int:
 
 def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iterator[bytes]:
     """A file's text, within limits that compression does not get around."""
-    content = service.client.store.open(file.key)
+    content = files.open_content(service.client.store, file)
     if content is None:
         raise no_such_file(file.id, "input_file_id")
     size = 0

@@ -50,7 +50,7 @@ def retrieve_file(file_id: str, service: Served) -> FileObject:
 )
 def download_file(file_id: str, service: Served) -> Response:
     file = load(service.client.store, file_id)
-    content = service.client.store.open(file.key)
+    content = files.open_content(service.client.store, file)
     if content is None:
         raise no_such_file(file_id)
     return Download(blocks_of(content), file.filename, file.bytes)

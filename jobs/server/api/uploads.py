@@ -10,6 +10,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from batchmill.jobs import files
+from batchmill.jobs.checksums import Checksum
 from batchmill.jobs.errors import StoreError, first_complaint
 from batchmill.jobs.server.api.objects import Expiry
 from batchmill.jobs.server.errors import ApiError, too_large
@@ -38,13 +39,17 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> files.
     form = _Form(request.headers.get("content-type"), max_bytes)
     file_id, key = files.new_upload()
     upload = await run_sync(store.upload, key, max_bytes)
+
+    def write() -> None:
+        upload.write(form.take())
+
     try:
         async for chunk in request.stream():
             form.feed(chunk)
             if len(form.content) >= BLOCK_BYTES:
-                await run_sync(upload.write, form.take())
+                await run_sync(write)
         lifetime = form.finish()
-        await run_sync(upload.write, form.take())
+        await run_sync(write)
         return await run_sync(_publish, store, upload, (file_id, key), form, lifetime)
     finally:
         with anyio.CancelScope(shield=True):
@@ -59,7 +64,7 @@ def _publish(
         # The key is ours alone, so a commit loses only to its own first attempt, or to an abort.
         if not upload.commit() and not files.exists(store, key, form.size):
             raise StoreError(f"The upload of {key} was aborted.")
-        return files.publish(store, file_id, form.filename, form.size, lifetime)
+        return files.publish(store, file_id, form.filename, form.size, lifetime, str(form.checksum))
     except StoreError:
         with suppress(StoreError):
             store.delete(key)
@@ -71,6 +76,7 @@ class _Form:
         self.content = bytearray()  # of the file, since the last `take`
         self.filename = "upload.jsonl"
         self.size = 0
+        self.checksum = Checksum()  # of what has been taken
         self._max_bytes = max_bytes
         self._fields: dict[str, bytearray] = {}
         self._name = ""
@@ -104,6 +110,7 @@ class _Form:
     def take(self) -> bytes:
         taken = bytes(self.content)
         self.content.clear()
+        self.checksum.update(taken)
         return taken
 
     def finish(self) -> int | None:

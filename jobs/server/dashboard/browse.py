@@ -6,15 +6,14 @@ from contextlib import closing
 from itertools import dropwhile
 from typing import NamedTuple
 
-import orjson
-
 from batchmill.jobs.client import Client
 from batchmill.jobs.downloads import results_so_far
+from batchmill.jobs.errors import Damaged
 from batchmill.jobs.files import exists
 from batchmill.jobs.job import ERRORS, job_key
-from batchmill.jobs.leases import MissingPiece
 from batchmill.jobs.manifest import Manifest
-from batchmill.jobs.records import Record
+from batchmill.jobs.pieces import MissingPiece
+from batchmill.jobs.records import Record, parse_record
 from batchmill.jobs.store import Store
 
 PAGE_RECORDS = 25
@@ -41,7 +40,7 @@ def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[
             if not job.is_finished:
                 raise
             rest = texts(client, job, name, last + 1)
-            yield from dropwhile(lambda text: orjson.loads(text)["line"] <= last, rest)
+            yield from dropwhile(lambda text: parse_record(text)["line"] <= last, rest)
         return
     key = job_key(job.id, name)
     start = _offset_before(client.store, key, job.files[name].bytes, line)
@@ -55,7 +54,7 @@ def page(client: Client, job: Manifest, name: str, line: int, code: str | None =
     found: list[Record] = []
     deadline = None
     with closing(texts(client, job, name, line)) as lines:
-        for record in map(orjson.loads, lines):
+        for record in (_parse(text, job, name) for text in lines):
             if record["line"] < line:
                 continue
             is_wanted = code is None or record["error"]["code"] == code
@@ -75,7 +74,7 @@ def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[s
     deadline = None
     with closing(texts(client, job, ERRORS)) as lines:
         while any(wanted.values()) and (text := next(lines, None)):
-            record = orjson.loads(text)
+            record = _parse(text, job, ERRORS)
             if wanted.get(code := record["error"]["code"]):
                 wanted[code] -= 1
                 found[code].append(record)
@@ -101,8 +100,18 @@ def _offset_before(store: Store, key: str, size: int, line: int) -> int:
         with stream:
             start = middle + len(stream.readline())
             text = stream.readline()
-        if text and orjson.loads(text)["line"] <= line:
-            low = start
-        else:
-            high = middle
+        try:
+            is_before = parse_record(text)["line"] <= line
+        except ValueError:  # the end of the file, or damage
+            is_before = False
+        low, high = (start, high) if is_before else (low, middle)
     return low
+
+
+def _parse(text: bytes, job: Manifest, name: str) -> Record:
+    try:
+        return parse_record(text)
+    except ValueError:
+        raise Damaged(
+            f"{job_key(job.id, name)} is damaged. `results --partial` fetches what is left of it."
+        ) from None

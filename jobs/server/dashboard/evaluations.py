@@ -6,6 +6,7 @@ from itertools import islice
 from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
 
+from batchmill.jobs.errors import Unreadable
 from batchmill.jobs.evaluation import runs
 from batchmill.jobs.schedules import book
 from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
@@ -30,8 +31,13 @@ def schedules(service: Served) -> Response:
         latest = schedule.runs[:_RUNS_SHOWN]
         return schedule, [(run, book.status_of(store, schedule, run)) for run in latest]
 
-    found = store.map(with_runs, book.every(store))
-    return html("schedules.html", schedules=found, overdue_at=time.time() - _OVERDUE_SECONDS)
+    found = book.listing(store)
+    return html(
+        "schedules.html",
+        schedules=store.map(with_runs, [it for it in found if isinstance(it, book.Schedule)]),
+        unreadable=[it for it in found if isinstance(it, Unreadable)],
+        overdue_at=time.time() - _OVERDUE_SECONDS,
+    )
 
 
 @router.get("/evaluations")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from batchmill.jobs import catalog
+from batchmill.jobs.errors import Damaged, UnknownFormat
 from batchmill.jobs.job import Job
-from batchmill.jobs.leases import MissingPiece, read_shard
-from batchmill.jobs.ordering import sections
+from batchmill.jobs.pieces import read_shard, sections
 from batchmill.jobs.records import Line, Record, RecordError
 from batchmill.jobs.store import Store
 
@@ -69,7 +69,10 @@ def _prompts(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]
     """A retry holds only the requests that it ran again. The others are with its original."""
     found = _search(store, job, lines)
     for _ in range(_RETRIES_FOLLOWED):
-        original = catalog.find(store, job.origin.get("retry_of", ""))
+        try:
+            original = catalog.find(store, job.origin.get("retry_of", ""))
+        except UnknownFormat:
+            break
         if len(found) == len(lines) or not original or job.digest != f"retry of {original.token}":
             break
         job = original
@@ -107,7 +110,7 @@ def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]
 def _lines_of(store: Store, job: Job, shard: int) -> Iterable[Line]:
     try:
         return read_shard(store, job, shard)
-    except MissingPiece:  # its records can be shown all the same
+    except Damaged:  # its records can be shown all the same
         return ()
 
 

@@ -11,7 +11,10 @@ import orjson
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
+from batchmill.jobs.checksums import checksum_text, verified
 from batchmill.jobs.client import Client
+from batchmill.jobs.downloads import final_records
+from batchmill.jobs.errors import Damaged
 from batchmill.jobs.export import write_csv
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.manifest import Manifest
@@ -40,11 +43,16 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
     deleted = browse.deleted_files(client.store, job)
     wanted = tuple((code, min(count, _EXAMPLES)) for code, count in job.error_counts.items())
     stage = progress.job.token, job.is_finished, ERRORS in deleted
+    try:
+        examples, damage = _examples(client, job_id, wanted, stage), None
+    except Damaged as error:
+        examples, damage = {code: [] for code in job.error_counts}, str(error)
     return html(
         "job.html",
         progress=progress,
         job=job,
-        examples=_examples(client, job_id, wanted, stage),
+        examples=examples,
+        damage=damage,
         retryable=RETRYABLE,
         deleted=deleted,
         workers=[] if job.is_finished else client.workers(),
@@ -72,8 +80,13 @@ def download(job_id: str, name: str, service: Served) -> Response:
         return Download(_table(client, job), filename)
     if name in (OUTPUT, ERRORS, MANIFEST) and job.is_finished:
         if stream := client.store.open(job_key(job.id, name)):
-            size = None if name == MANIFEST else job.files[name].bytes
-            return Download(blocks_of(stream), filename, size)
+            if name == MANIFEST:
+                return Download(blocks_of(stream), filename)
+            facts = job.files[name]
+            stream = verified(
+                stream, checksum_text(facts.bytes, facts.sha256), job_key(job.id, name)
+            )
+            return Download(blocks_of(stream), filename, facts.bytes)
     elif name == MANIFEST:
         return Download((it for it in [job.encode()]), filename)
     elif name in (OUTPUT, ERRORS):
@@ -110,8 +123,12 @@ def _records(client: Client, job_id: str, name: str, line: int, code: str | None
 
 
 def _table(client: Client, job: Manifest) -> Blocks:
-    files = (browse.texts(client, job, name) for name in (OUTPUT, ERRORS))
-    records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
+    records: Iterable[bytes]
+    if job.is_finished:
+        records = (text for _, text in final_records(client.store, job))
+    else:
+        files = (browse.texts(client, job, name) for name in (OUTPUT, ERRORS))
+        records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
     header = _as_csv([])
     yield header
     for some in _some(records):

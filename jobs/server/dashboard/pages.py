@@ -1,13 +1,13 @@
 """The pages about the whole service."""
 
-from contextlib import suppress
 from itertools import islice
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from batchmill.jobs import catalog
-from batchmill.jobs.errors import JobNotFound
+from batchmill.jobs import catalog, outbox
+from batchmill.jobs.damage import find_damage
+from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
 from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.server.dashboard.templates import html, render
 from batchmill.jobs.server.progress import Progress, unfinished
@@ -24,19 +24,36 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
     """Unfinished jobs come first, however old they are."""
     client = service.client
 
+    unreadable = [] if after else list(find_damage(client.store))
+
     def with_speed(manifest: Manifest) -> Progress | None:
-        with suppress(JobNotFound):
+        try:
             return Progress(catalog.load(client.store, manifest.id), manifest)
+        except UnknownFormat as error:
+            unreadable.append(Unreadable.of("job", manifest.id, error))
+        except JobNotFound:
+            pass
         return None
 
     running = [] if after else unfinished(client)
     shown = {it.job.id for it in running}
-    others = (job for job in client.jobs(after or None) if job.is_finished and job.id not in shown)
-    ended = list(islice(others, PAGE_ROWS + 1))
+    ended: list[Manifest] = []
+    for job in client.listing(after or None):
+        if isinstance(job, Unreadable):
+            unreadable.append(job)
+        elif job.is_finished and job.id not in shown:
+            ended.append(job)
+            if len(ended) > PAGE_ROWS:
+                break
+    finished = list(filter(None, client.store.map(with_speed, ended[:PAGE_ROWS])))
+    events = outbox.read(client.store)
+    unreadable += events.damage()
     return html(
         "jobs.html",
         running=running,
-        ended=list(filter(None, client.store.map(with_speed, ended[:PAGE_ROWS]))),
+        ended=finished,
+        unreadable=list(dict.fromkeys(unreadable)),
+        webhook=events,
         after=after,
         next=ended[PAGE_ROWS - 1].id if len(ended) > PAGE_ROWS else None,
         workers=client.workers(),
