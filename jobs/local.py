@@ -1,16 +1,17 @@
 """`batchmill run`: one job from start to end on this machine, resumed if it is the same job."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from batchmill.jobs import catalog, previous
+from batchmill.jobs import catalog, pieces, previous
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.documents import check_store, new_token
-from batchmill.jobs.downloads import download_final
-from batchmill.jobs.errors import BatchmillError, UsageError
+from batchmill.jobs.downloads import download_final, open_result
+from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
 from batchmill.jobs.launch import LocalRunner
@@ -19,7 +20,7 @@ from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
 from batchmill.jobs.previous import LocalJob
-from batchmill.jobs.records import LOAD_FAILURES, RETRYABLE
+from batchmill.jobs.records import INPUT_LOST, LOAD_FAILURES, RETRYABLE
 from batchmill.jobs.resuming import Command
 from batchmill.jobs.retry import stage_retry
 from batchmill.jobs.settings import Settings
@@ -117,20 +118,28 @@ def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
     for found in [*previous.jobs_in(runner.out), *previous.jobs_set_aside(runner.out)]:
         with suppress(BatchmillError):  # a damaged job is set aside like any other
             job = catalog.load(found.store, found.id)
-            is_alike = command.repeats(job) or command.has_requests_of(job)
-            if is_alike and _is_whole(found.store, job):
+            if command.repeats(job) or command.has_requests_of(job):
                 candidates.append((found, job, found.manifest().provenance))
     candidates.sort(key=lambda it: (not it[2], not command.repeats(it[1]), -it[1].created_at))
     for found, job, origins in candidates:
         if command.repeats(job) or (origins and command.answers_like(job, origins, runner.ask)):
-            return found
+            with suppress(UnknownFormat):
+                pieces.restore_shards(found.store, job, command.job)
+                if _is_whole(found.store, job):
+                    return found
     return None
 
 
 def _is_whole(store: Store, job: Job) -> bool:
-    """Whether nothing that it needs has been deleted from the folder."""
-    shards = sum(1 for _ in store.entries(job.work_key("shards/")))
-    return shards == len(job.shards) and not job.read_state(store).damage
+    """Whether it can still give each line its answer, whatever has happened to the folder."""
+    manifest = final_manifest(store, job.id)
+    if manifest is None:
+        return pieces.has_whole_input(store, job) and not job.read_state(store).damage
+    for name, facts in manifest.files.items():
+        with open_result(store, job.id, name) as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != facts.sha256:  # type: ignore[arg-type]
+                return False
+    return INPUT_LOST.code not in manifest.error_counts
 
 
 def _updated(store: Store, job: Job, staged: Job) -> Job:
@@ -145,7 +154,8 @@ def _updated(store: Store, job: Job, staged: Job) -> Job:
     if manifest := final_manifest(store, job.id):
         manifest.metadata = job.options.metadata
         store.put(job.key(MANIFEST), manifest.encode())
-    store.put(job.key("job.json"), job.encode())
+    for key in (job.work_key("job.json"), job.key("job.json")):
+        store.put(key, job.encode())
     return job
 
 

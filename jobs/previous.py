@@ -14,13 +14,13 @@ from typing import NamedTuple
 import orjson
 
 from batchmill.jobs import catalog
+from batchmill.jobs.client import Client
 from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.downloads import download_final, download_partial, results_so_far
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job
 from batchmill.jobs.launch import STATE_FOLDER
-from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
+from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store, open_store
 
@@ -43,10 +43,7 @@ class LocalJob(NamedTuple):
         return self.out / STATE_FOLDER / "jobs" / self.id
 
     def manifest(self) -> Manifest:
-        store = self.store
-        return final_manifest(store, self.id) or progress_of(
-            store, Ledger(store, catalog.load(store, self.id))
-        )
+        return Client(self.store.address).status(self.id)
 
     def has_answers(self) -> bool:
         """True as well if damage makes it impossible to tell."""

@@ -52,6 +52,7 @@ def run_here(
         previous.discard_current(folder)  # the next run must load the models afresh
     with suppress(Damaged):  # another event's trouble, which has been logged
         webhook.deliver(store, client.settings)
+    webhook.finish_calls(lambda: False)
     return report
 
 

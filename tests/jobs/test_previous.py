@@ -13,7 +13,16 @@ import pytest
 from batchmill.jobs import Client, launch
 from testkit import echo
 from testkit.evaluating import command, doubler, evaluate, write_suite
-from testkit.fleet import DATE, FILES, check_answers, cli, folder_records, prompts, write_jsonl
+from testkit.fleet import (
+    DATE,
+    FILES,
+    check_answers,
+    cli,
+    codes,
+    folder_records,
+    prompts,
+    write_jsonl,
+)
 from testkit.releases import RELEASES, unpack
 from testkit.services import eventually
 
@@ -81,7 +90,7 @@ def test_only_overwrite_discards_answers_and_only_another_job_s():
     assert files_in("out") == third
     check_answers(folder_records("out"), prompts(5), job_seed=2)
     assert set_aside() == [first]
-    assert len(list(Path("out").rglob("job.json"))) == 2
+    assert len(list(Path("out").glob("**/jobs/*"))) == 2
 
 
 @pytest.mark.parametrize("lost", [".batchmill", ".batchmill/jobs/*/job.json", "manifest.json"])
@@ -92,6 +101,21 @@ def test_answers_are_kept_when_what_describes_them_is_gone(lost):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert run("--seed", 1).returncode == 0
     assert "my own notes" in [it.read_text() for it in Path("out").glob("previous/*/output.jsonl")]
+
+
+@pytest.mark.parametrize("damaged", ["output.jsonl", "manifest.json", "job.json", "*/*/shards/*"])
+def test_a_run_ends_whole_whatever_was_damaged_in_its_folder(damaged):
+    requests = prompts(5, special={2: "!fail engine_crashed"})  # so each run retries
+    write_jsonl("input.jsonl", requests)
+    run()
+    (path,) = Path("out/.batchmill/jobs").glob(f"*/{damaged}")
+    path.write_bytes(path.read_bytes()[:-40])
+    for folder in Path("out").rglob("*/"):
+        (folder / "Thumbs.db").touch()
+
+    assert run().returncode == 3
+    check_answers(folder_records("out"), requests)
+    assert codes(folder_records("out")) == {2: "engine_crashed"}
 
 
 def test_a_move_that_cannot_be_made_stops_the_run():
