@@ -35,7 +35,10 @@ class Document(BaseModel):
     @classmethod
     def decode(cls, data: bytes) -> Self:
         """Raises ValueError."""
-        return cls.model_validate_json(data)
+        document = cls.model_validate_json(data)
+        if "format" not in document.model_fields_set:
+            raise ValueError("it names no format")
+        return document
 
     @classmethod
     def read(cls, store: Store, key: str, rebuild: Callable[[], Self] | None = None) -> Self | None:

@@ -16,8 +16,7 @@ from batchmill.jobs import pieces
 from batchmill.jobs.documents import Document, new_token
 from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.job import Job
-from batchmill.jobs.pieces import MissingPiece as MissingPiece  # TEMPORARY
-from batchmill.jobs.pieces import read_shard as read_shard
+from batchmill.jobs.pieces import read_shard
 from batchmill.jobs.records import Line, Recorded, pack_records
 from batchmill.jobs.store import Store
 from batchmill.jobs.tally import Tally

@@ -9,7 +9,6 @@ from batchmill.jobs.errors import Damaged, StoreUnavailable
 from batchmill.jobs.job import MANIFEST, Ending
 from batchmill.jobs.leases import read_lease
 from batchmill.jobs.ledger import Survey
-from batchmill.jobs.pieces import sections as sections  # TEMPORARY
 from batchmill.jobs.records import INPUT_LOST, Line, Problem, Recorded, failure
 from batchmill.jobs.store import Store
 

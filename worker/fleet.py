@@ -37,7 +37,8 @@ from batchmill.worker.runner.shift import Shift
 from batchmill.worker.serving import ModelServer
 
 _BEAT_SECONDS = 1.0  # how often it looks at the inbox, or without Redis at the store
-_IDLE_SHARE = 0.05  # of its idle time, that it waits between looks at a store that charges for them
+_WAKE_SECONDS = 0.1  # how soon an idle worker notices a signal
+_IDLE_SHARE = 0.05  # the pause between looks at S3, as a share of the time that it has been idle
 _SLOWEST_TICK_PERIODS = 4
 
 
@@ -86,7 +87,7 @@ class Worker:
         idle_since = time.monotonic()
         look_at = check_at = 0.0
         while not self.shift.stopping:
-            if self._woken.wait(0.1) or time.monotonic() >= look_at:
+            if self._woken.wait(_WAKE_SECONDS) or time.monotonic() >= look_at:
                 if self._drain():
                     idle_since = time.monotonic()
                 shortest = self._period if self._client.queues else _BEAT_SECONDS

@@ -19,7 +19,7 @@ from batchmill.jobs import (
     tick,
 )
 from batchmill.jobs.duplicates import SeenIds
-from batchmill.jobs.leases import read_shard
+from batchmill.jobs.pieces import read_shard
 from batchmill.jobs.records import Line
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.tick import Tick
