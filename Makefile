@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST ?= .venv/oldest-triton
+TOY_WORK := out/gpu-check-toy
 OLDEST_TESTS ?= triton- or gpu
 # Every release that the package allows, but for the newest, which .venv has.
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
@@ -60,6 +61,9 @@ soak: .venv/.developing tools
 gpu-check:
 	$(PYTHON) tests/gpu_check/check.py $(CHECK)
 
+gpu-wheels:
+	$(PYTHON) tests/gpu_check/wheels.py $(WHEELS)
+
 # Compiles every variant of the Triton kernels for each card. It needs no GPU.
 test-variants: .venv/.developing
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 -m slow \
@@ -84,6 +88,16 @@ $(OLDEST)/.installed:
 test-oldest-triton: $(OLDEST)/.installed
 	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
 		-k '$(OLDEST_TESTS)' $(ARGS)
+
+# The check's three commands at toy size, with no package but those that `gpu-wheels` gathers.
+test-gpu-check: $(OLDEST)/.installed
+	rm -rf $(TOY_WORK)
+	$(OLDEST)/bin/python tests/gpu_check/wheels.py --work $(TOY_WORK) \
+		--python $$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+	for command in prove tune measure; do \
+		$(OLDEST)/bin/python tests/gpu_check/check.py $$command --device cpu --seconds 3600 \
+			--work $(TOY_WORK) || exit; \
+	done
 
 bench: .venv/.developing
 	$(BENCHMARK)/speed.py $(BENCH)

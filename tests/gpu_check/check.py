@@ -1,222 +1,137 @@
-"""`make gpu-check`: proves the kernels and the engine on this GPU, times them, and writes a report.
+"""`make gpu-check`: proves the kernels and the engine on this GPU, tunes them, and times them.
 
-It installs and downloads nothing. Each part is a process with a deadline, so one that fails,
-crashes or hangs costs only itself. Without a GPU, it runs at toy size on the CPU.
+It installs and downloads nothing. Without a GPU, it runs at toy size on the CPU.
 """
 
 import argparse
 import json
 import os
-import subprocess
+import shutil
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+import zipfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import plan
+from processes import execute, interrupt, only_device, run_within
+from report import Report, summarize
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-
-PROOF_SHARE = 0.55  # of the time, at most; the rest is for the benchmarks, one at a time
-GB_FOR_A_MODEL, GB_FOR_KERNEL_TESTS = 9, 1  # of the GPU's memory, by arithmetic
-CONFORMANCE = ["linear", "attention", "experts", "sampler", "rows"]
-FORMATS = {"bf16": None, "int8": "int8", "int4": "int4"}
-INVARIANCE = [
-    *(("llama", name) for name in FORMATS),
-    ("qwen", "bf16"),
-    ("mixtral", "bf16"),
-    ("mixtral", "int4"),
-]
-WORKLOADS = {"distinct", "shared-prefix"}
-PASSING = {"passed", "cut short", "skipped"}
-TARGETS = {"times_transformers": 3.0, "share_of_roofline": 0.6}  # on one H100
-SPEED = (
-    "{weights} {name}, {requests} x {shared_tokens}+{prompt_tokens} in and {output_tokens} out: "
-    "{output_tokens_per_second:,.0f} tokens/s, {share_of_roofline:.0%} of the roofline"
-)
-RATIO = "; {times_transformers:.1f} times transformers, at {compared_at_output_tokens} out"
+WORK = ROOT / "out/gpu-check"
+HOST_SECONDS = 120
 
 
 class Check:
     def __init__(self, scratch, options):
         self.scratch, self.options = scratch, options
-        self.report = {"format": 1, "passed": False, "parts": {}}
-        self.toy = options.toy
-        (scratch / "batchmill").mkdir()
-        for package in ("kernels", "worker"):
-            (scratch / "batchmill" / package).symlink_to(ROOT / package)
+        self.report = Report(options.report)
+        self.toy, self.host = options.toy, {}
+        # A copy, so that tuned tiles can be tried without touching the checkout.
+        for package in ("kernels", "worker", "jobs"):
+            shutil.copytree(ROOT / package, scratch / "batchmill" / package)
+        for wheel in options.work.glob("wheels/*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(scratch)
         self.environment = {
             "BATCHMILL_CACHE": str(scratch / "cache"),
-            "TRITON_CACHE_DIR": str(scratch / "triton"),
+            "TRITON_CACHE_DIR": str(options.work / "triton"),
+            "OMP_NUM_THREADS": "4",  # many parts run at once
             **os.environ,
+            **only_device(options.device),
             "PYTHONPATH": os.pathsep.join(map(str, [scratch, ROOT / "tests/support", HERE])),
             "HF_HUB_OFFLINE": "1",
-            "TRITON_INTERPRET": "0",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
 
     def run(self):
-        began, seconds = time.time(), self.options.seconds
-        host = self.part("host", began + seconds * PROOF_SHARE, "host")
-        self.report["toy"] = self.toy = self.toy or "gpu" not in host
-        cores, memory = len(os.sched_getaffinity(0)), host.get("gpu_memory_gb", 0)
-        run_within(self.proofs(began + seconds * PROOF_SHARE), cores, memory)
+        options, end = self.options, time.time() + self.options.seconds
+        self.use_tuned_tiles()
+        self.host = self.part(plan.Task("host", "part.host", {}), time.time() + HOST_SECONDS)
+        self.report.content["toy"] = self.toy = self.toy or "gpu" not in self.host
+        stages = plan.select(plan.commands(self.toy, options.checkpoints), options.parts)
+        cores, memory = len(os.sched_getaffinity(0)), self.host.get("gpu_memory_gb", 0)
+        for index, stage in enumerate(stages if self.host["status"] == "passed" else []):
+            share = stage.weight / sum(later.weight for later in stages[index:])
+            deadline = time.time() + share * (end - time.time())
+            jobs = [(task.gigabytes, partial(self.part, task, deadline)) for task in stage.tasks]
+            run_within(jobs, cores, memory)
+            self.use_tuned_tiles()
+        self.report.finish()
 
-        benchmarks = [(name, "speed", {"quantize": q}) for name, q in FORMATS.items()]
-        benchmarks.append(("transformers", "transformers_speed", {}))
-        for done, (name, function, arguments) in enumerate(benchmarks):
-            share = (began + seconds - time.time()) / (len(benchmarks) - done)
-            self.part(f"speed {name}", time.time() + share, function, arguments)
+    def use_tuned_tiles(self):
+        for table in self.options.work.glob("tiles/*.json"):
+            shutil.copy(table, self.scratch / "batchmill/kernels/gpu/tiles")
 
-        parts = self.report["parts"]
-        self.report |= {
-            "passed": all(part["status"] in PASSING for part in parts.values()),
-            "seconds": time.time() - began,
-            "targets_on_an_h100": TARGETS,
-            "speed": compare(parts),
-        }
-        self.save()
-
-    def proofs(self, deadline):
-        """The memory that each takes, and its work. The longest come first."""
-        for model, name in INVARIANCE[-1:] if self.toy else INVARIANCE:
-            arguments = {"model": f"{model}-layers", "quantize": FORMATS[name]}
-            title = f"invariance {model} {name}"
-            yield GB_FOR_A_MODEL, partial(self.part, title, deadline, "invariance", arguments)
-        arguments = {"model": "mixtral-layers"}
-        yield GB_FOR_A_MODEL, partial(self.part, "two ranks", deadline, "ranks", arguments)
-        for kernel in CONFORMANCE[-1:] if self.toy else CONFORMANCE:
-            for dtype in ["float16"] if self.toy else ["bfloat16", "float16", "float32"]:
-                yield GB_FOR_KERNEL_TESTS, partial(self.conformance, kernel, dtype, deadline)
-
-    def conformance(self, kernel, dtype, deadline):
-        tests = [str(ROOT / f"tests/kernels/test_{kernel}.py"), "-k", f"triton-{dtype}"]
-        command = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-        result = self.execute(command, deadline, only_device(self.options.device))
-        self.record(f"kernels {kernel} {dtype}", result)
-
-    def part(self, name, deadline, function, arguments=None):
+    def part(self, task, deadline):
+        options = self.options
+        is_interpreted = self.host and "gpu" not in self.host and not task.is_offline
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            device = self.options.device
-            part = {"folder": folder, "deadline": deadline, "device": device, "toy": self.toy}
-            order = {"function": function, "part": part, "arguments": arguments or {}}
-            result = self.execute(["-m", "parts", json.dumps(order)], deadline)
-            with suppress(FileNotFoundError, ValueError):
+            settings = {
+                "folder": folder,
+                "work": str(options.work),
+                "device": options.device.partition(":")[0],
+                "capability": self.host.get("capability", 90),
+                "toy": self.toy,
+                "scale": options.scale,
+                "backend": options.backend,
+                "requests": options.requests and str(options.requests.resolve()),
+            }
+            order = {"function": task.function, "part": settings, "arguments": task.arguments}
+            environment = self.environment | {"TRITON_INTERPRET": "1" if is_interpreted else "0"}
+            result = execute(["-m", "part", json.dumps(order)], deadline, environment)
+            with suppress(FileNotFoundError, ValueError):  # a killed part may leave half a line
                 for line in Path(folder, "findings.jsonl").read_text().splitlines():
-                    result |= json.loads(line)
-        return self.record(name, result | {"status": verdict(result)})
-
-    def execute(self, command, deadline, variables=None):
-        began = time.time()
-        with tempfile.TemporaryFile("w+", errors="replace") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-u", *command],
-                cwd=ROOT,
-                env=self.environment | (variables or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-            try:
-                code = process.wait(max(deadline - began, 0))
-                status = "failed" if code else "passed"
-            except subprocess.TimeoutExpired:
-                process.kill()
-                code, status = process.wait(), "timed out"
-            log.seek(0)
-            output = log.read()[-8000 if code else -500 :]
-        seconds = time.time() - began
-        return {"status": status, "exit_status": code, "seconds": seconds, "output": output}
-
-    def record(self, name, result):
-        self.report["parts"][name] = result
-        print(f"{name:32}{result['status']:10}{result['seconds']:5.0f} s", flush=True)
-        return result
-
-    def save(self):
-        self.options.report.parent.mkdir(parents=True, exist_ok=True)
-        self.options.report.write_text(json.dumps(self.report, indent=2))
+                    name, value, is_item = json.loads(line)
+                    result[name] = [*result.get(name, []), value] if is_item else value
+        return self.report.add(task.name, result)
 
 
-def verdict(result):
-    """A benchmark may run out of time on a scale too many, once it has timed every workload."""
-    if "warnings" in result:
-        return "failed"
-    if "skipped" in result:
-        return "skipped"
-    timed = {run["name"] for run in result.get("runs", [])}
-    if result["status"] == "timed out" and timed == WORKLOADS:
-        return "cut short"
-    return result["status"]
+def checkpoints_in(path):
+    folder = Path(path).resolve()
+    configs = [*folder.glob("config.json")] or sorted(folder.glob("*/config.json"))
+    if not configs:
+        raise argparse.ArgumentTypeError(f"{path} is no checkpoint, and holds none")
+    return [config.parent for config in configs]
 
 
-def only_device(device: str) -> dict[str, str]:
-    """The variables under which the first device that a process finds is this one."""
-    if device == "cpu":
-        return {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    index = device.partition(":")[2]
-    if not index.isdecimal():
-        return {}
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        index = "".join(visible.split(",")[int(index) :][:1])
-    return {"CUDA_VISIBLE_DEVICES": index}
-
-
-def run_within(jobs: Iterable[tuple[int, Callable[[], object]]], cores: int, memory: int) -> None:
-    """Start each (size, work) as soon as a core and that much memory are free, or all are."""
-    waiting, running = list(jobs), dict[Future[object], int]()
-    with ThreadPoolExecutor(cores) as pool:
-        while waiting or running:
-            for size, work in list(waiting):
-                if not running or (len(running) < cores and sum(running.values()) + size <= memory):
-                    running[pool.submit(work)] = size
-                    waiting.remove((size, work))
-            for ended in wait(running, return_when=FIRST_COMPLETED).done:
-                del running[ended]
-                ended.result()
-
-
-def compare(parts):
-    """Each workload at the largest scale reached, and the ratio at the largest that both did."""
-
-    def runs(name):
-        rows = parts[f"speed {name}"].get("runs", [])
-        return {(row["name"], row["prompt_tokens"], row["output_tokens"]): row for row in rows}
-
-    rival, rows = runs("transformers"), {}
-    for name in FORMATS:
-        for job, run in runs(name).items():
-            row = rows.setdefault((name, job[0]), {"weights": name})
-            row |= run
-            if job in rival:
-                row["times_transformers"] = rival[job]["seconds"] / run["seconds"]
-                row["compared_at_output_tokens"] = run["output_tokens"]
-    return list(rows.values())
-
-
-def summarize(report):
-    for row in report["speed"]:
-        print((SPEED + RATIO if "times_transformers" in row else SPEED).format(**row))
-    if report["toy"]:
-        print("This ran at toy size: it proves nothing about a GPU, and its figures mean nothing.")
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", default=["prove"], help="prove, tune or measure; or names of parts")
+    add("--work", type=lambda path: Path(path).resolve(), default=WORK, help="for what is kept")
+    add("--report", type=Path, help="by default in --work, and named after the command")
+    add("--seconds", type=float, default=460, help="the time for all the parts")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--toy", action="store_true", help="tiny models, even on a GPU")
+    add("--scale", type=float, default=1, help="of the speed parts' prompts and outputs")
+    add("--checkpoints", type=checkpoints_in, default=[], help="for `run`: one, or a folder")
+    add("--backend", default="triton", help="for `run`: triton, cpu or reference")
+    add("--requests", type=Path, help="for `run`: an input file of your own")
+    options = parser.parse_intermixed_args(arguments)
+    commands = plan.commands(options.toy, options.checkpoints)
+    name = options.parts[0] if options.parts[0] in commands else "parts"
+    options.report = options.report or options.work / f"{name}.json"
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--report", type=Path, default=ROOT / "out/gpu-check.json")
-    parser.add_argument("--seconds", type=float, default=460, help="the time for all the parts")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    parser.add_argument("--toy", action="store_true", help="tiny models, even on a GPU")
-    options = parser.parse_args()
+    options = parse()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
         check = Check(Path(scratch), options)
-        check.run()
-    summarize(check.report)
-    print(f"{'Passed' if check.report['passed'] else 'FAILED'}. The report is {options.report}.")
-    sys.exit(not check.report["passed"])
+        try:
+            check.run()
+        except plan.UnknownPart as error:
+            sys.exit(str(error))
+    summarize(content := check.report.content)
+    print(f"{'Passed' if content['passed'] else 'FAILED'}. The report is {options.report}.")
+    sys.exit(not content["passed"])
 
 
 if __name__ == "__main__":

@@ -3,12 +3,20 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from batchmill.kernels.select import choose_device
 from batchmill.worker.bench.roofline import Peaks, Roofline, measure_peaks
-from batchmill.worker.bench.workloads import Prompts, Timing, standard_workloads, time_workloads
+from batchmill.worker.bench.workloads import (
+    Prompts,
+    Timing,
+    Workload,
+    standard_workloads,
+    time_workload,
+    time_workloads,
+)
 from batchmill.worker.engine.request import Generation, RequestFailed, Sampling
 from batchmill.worker.engine.settings import Machine
 from batchmill.worker.engine.startup import start_engine
@@ -38,12 +46,20 @@ class Bench:
         """A row for each workload and scale. Raises RequestFailed if a request does."""
         limits = self._config.vocab_size, self._config.context_length, seconds
         for timing in time_workloads(standard_workloads(requests), self._generate, *limits):
-            limit = self._roofline.seconds(timing.workload)
-            shares = {"roofline_seconds": limit, "share_of_roofline": limit / timing.seconds}
-            yield describe(timing) | shares
+            yield self._row(timing)
 
-    def _generate(self, prompts: Prompts, output_tokens: int) -> None:
-        generations = [Generation(prompt, output_tokens, _GREEDY) for prompt in prompts]
+    def time(self, workload: Workload, sampling: Sampling = _GREEDY) -> dict[str, Any]:
+        """The row of one workload, at its own size."""
+        generate = partial(self._generate, sampling=sampling)
+        return self._row(time_workload(workload, generate, self._config.vocab_size))
+
+    def _row(self, timing: Timing) -> dict[str, Any]:
+        limit = self._roofline.seconds(timing.workload)
+        shares = {"roofline_seconds": limit, "share_of_roofline": limit / timing.seconds}
+        return describe(timing) | shares
+
+    def _generate(self, prompts: Prompts, output_tokens: int, sampling: Sampling = _GREEDY) -> None:
+        generations = [Generation(prompt, output_tokens, sampling) for prompt in prompts]
         for outcome in self._engine.generate(generations):
             if isinstance(outcome, RequestFailed):
                 raise outcome

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 Prompts = list[list[int]]
+Generate = Callable[[Prompts, int], None]  # answers each prompt with this many tokens
 
 _SCALES = (1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 _GROWTH = 2.5  # of the time, from one scale to the next: attention grows faster than the lengths
@@ -53,25 +54,32 @@ def standard_workloads(requests: int) -> list[Workload]:
     ]
 
 
+def time_workload(workload: Workload, generate: Generate, vocabulary: int) -> Timing:
+    prompts = workload.prompts(vocabulary)
+    began = time.perf_counter()
+    generate(prompts, workload.output_tokens)
+    return Timing(workload, time.perf_counter() - began)
+
+
+def warm_up(like: Workload) -> Workload:
+    return like.scaled(_SCALES[0])._replace(name="warm-up", requests=_WARM_UP_REQUESTS)
+
+
 def time_workloads(
     workloads: list[Workload],
-    generate: Callable[[Prompts, int], None],
+    generate: Generate,
     vocabulary: int,
     context_length: int,
     seconds: float,
 ) -> Iterator[Timing]:
     """Run them all at each scale in turn: the first whatever it takes, the others if they fit."""
     deadline = time.monotonic() + seconds
-    warm_up = workloads[0].scaled(_SCALES[0])._replace(name="warm-up", requests=_WARM_UP_REQUESTS)
-    generate(warm_up.prompts(vocabulary), warm_up.output_tokens)
+    time_workload(warm_up(workloads[0]), generate, vocabulary)
     for scale in _SCALES:
         scale_began = time.monotonic()
         for workload in (workload.scaled(scale) for workload in workloads):
             if workload.length <= context_length:
-                prompts = workload.prompts(vocabulary)
-                began = time.perf_counter()
-                generate(prompts, workload.output_tokens)
-                yield Timing(workload, time.perf_counter() - began)
+                yield time_workload(workload, generate, vocabulary)
         now = time.monotonic()
         if now + _GROWTH * (now - scale_began) > deadline:
             return

@@ -42,16 +42,16 @@ def prompt_logprobs(logits, prompt):
     return logits[:-1].log_softmax(-1).gather(1, torch.tensor(prompt[1:])[:, None])[:, 0]
 
 
-def transformers_model(folder):
+def transformers_model(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 
 
 @torch.no_grad()
-def transformers_logits(folder, prompt):
-    return transformers_model(folder)(torch.tensor([prompt])).logits[0]
+def transformers_logits(folder, prompt, dtype=torch.float32):
+    return transformers_model(folder, dtype)(torch.tensor([prompt])).logits[0]

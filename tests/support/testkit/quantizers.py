@@ -10,7 +10,6 @@ from functools import partial
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from scipy.linalg import hadamard
 
 from batchmill.kernels.lattice import quarters
 from testkit.models import edit_config
@@ -135,6 +134,12 @@ def scaled(matrix, name, dtype, block, suffix="weight_scale", extra=()):
     return tensors | {unused: torch.ones(1) for unused in extra}, codes.float() * spread
 
 
+def _hadamard(size):
+    """Sylvester's: an entry's sign is the parity of the bits that its row and column share."""
+    indices = np.arange(size)
+    return torch.from_numpy((-1.0) ** np.bitwise_count(indices[:, None] & indices)).float()
+
+
 def quip(matrix, name, use_rand=True, per_channel=False, factors=True):
     """Random lattice points of the right size: the values follow from the file, not `matrix`."""
     generator, tensors = _seeded(name), {}
@@ -151,7 +156,7 @@ def quip(matrix, name, use_rand=True, per_channel=False, factors=True):
             rotation = tensors[rotation_key] = torch.linalg.qr(square).Q.contiguous()
         elif power < size:
             power = 1 << size.bit_length()
-        whole = torch.kron(rotation, torch.from_numpy(hadamard(power)).float() / power**0.5)
+        whole = torch.kron(rotation, _hadamard(power) / power**0.5)
         return signs[:, None] * whole[:size]
 
     after = transform(matrix.shape[0], "SV", "had_right")

@@ -36,25 +36,27 @@ def run_compiler(module, *arguments, triton=None):
 
 
 def faults_of(report):
+    """The promises that a variant breaks."""
     name, given = report["name"], report["arguments"]
     operands = {"matmul_kernel": given.get("x"), "_attend_kernel": given.get("queries")}.get(name)
     instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
     expected = [instruction] if operands in ("*bf16", "*fp16") else []
+    shared_memory = SHARED_MEMORY.get(report["capability"], min(SHARED_MEMORY.values()))
     promises = {
         "tensor cores for 16 bits, and only then": report["tensor_core"] == expected,
         "loads ahead": report["pipelined"] or not expected,
-        "fits shared memory": report["shared_bytes"] <= SHARED_MEMORY[report["capability"]],
+        "fits shared memory": report["shared_bytes"] <= shared_memory,
         "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
         "keeps the tensor cores' operands intact": not report["hazards"],
         "no atomics": not report["atomics"],
         "no TF32": not report["tf32"],
         "64-bit offsets": LARGE_TENSORS.get(name, set()) <= set(report["wide_pointers"]),
     }
-    return [f"{promise}: {report}" for promise, kept in promises.items() if not kept]
+    return [promise for promise, kept in promises.items() if not kept]
 
 
 def compilation_faults(capability, extent):
     """`extent` is "sample", or a dtype whose every variant is compiled."""
     reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} > set(LARGE_TENSORS)
-    return [fault for report in reports for fault in faults_of(report)]
+    return [f"{fault}: {report}" for report in reports for fault in faults_of(report)]

@@ -69,7 +69,7 @@ def integers(*shape: int) -> Tensor:
 
 
 @cache
-def _weight(form: Format, outputs: int, inputs: int) -> Weight:
+def meta_weight(form: Format, outputs: int, inputs: int) -> Weight:
     if form.encoding is Encoding.FLOAT:
         return Weight.dense(empty(outputs, inputs, dtype=form.float_dtype))
     groups = -(-inputs // (form.group_size or inputs))
@@ -114,7 +114,7 @@ class _Checkpoint:
         return Norm(empty(size), 1e-5)
 
     def stored(self, name: str, shape: tuple[int, int]) -> Matrix:
-        return Matrix(_weight(self._format(name), *shape))
+        return Matrix(meta_weight(self._format(name), *shape))
 
     def matrix(
         self,
@@ -127,7 +127,7 @@ class _Checkpoint:
         outputs, inputs = len(rows or range(shape[0])), len(columns or range(shape[1]))
         form = self._format(name)
         sides = (_side(inputs), _side(outputs)) if form.encoding is Encoding.E8P else None
-        return Matrix(_weight(form, outputs, inputs), sides=sides)
+        return Matrix(meta_weight(form, outputs, inputs), sides=sides)
 
 
 @contextmanager

@@ -6,6 +6,9 @@ from itertools import product
 import torch
 
 from batchmill.kernels.gpu import TritonBackend
+from batchmill.kernels.gpu.tiles import MatmulTile, card_for
+from batchmill.kernels.interface import Projection
+from batchmill.kernels.weights import Encoding, Format
 from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu import DTYPES
 from testkit.offline_gpu.compiler import Variant, recording
@@ -16,8 +19,12 @@ from testkit.offline_gpu.models import (
     MIXTRAL_8X7B,
     QWEN_2_5_7B,
     checked_backend,
+    empty,
+    meta_weight,
+    model_config,
     run_steps,
 )
+from testkit.tiles import tiles_of, with_one_tile
 
 RANKS = {LLAMA_3_8B.family: (2, 4, 8), QWEN_2_5_7B.family: (2, 4), MIXTRAL_8X7B.family: (2, 4, 8)}
 MODELS = (LLAMA_3_8B, QWEN_2_5_7B, MIXTRAL_8X7B)
@@ -59,28 +66,45 @@ def sample(capability: int) -> Iterator[Variant]:
     return _covering({variant: _traits(variant) for variant in variants})
 
 
-def tensor_core_variants(capability: int) -> list[Variant]:
-    """Each format in each 16-bit type and tile, with and without a ragged end; and attention."""
+def matmul_variant(
+    capability: int, dtype: torch.dtype, form: Format, tile: MatmulTile, inputs: int = 4096
+) -> Variant:
     with recording(capability) as variants:
-        for dtype in (torch.bfloat16, torch.float16):
-            backend = TritonBackend(META, dtype)
-            for config, form in product((LLAMA_3_8B, *AWKWARD), FORMATS):
-                run_steps(backend, config, form, 1, backend.branch_rows)
-    kernels = ("matmul_kernel", "_attend_kernel")
-    return [v for v in variants if v.name in kernels and v.arguments.get("x") != "*fp32"]
+        kernel = TritonBackend(META, dtype).linear(Projection(meta_weight(form, 4096, inputs)))
+        kernel.card = with_one_tile(kernel.card, tile)
+        kernel(empty(256, inputs, dtype=dtype))
+    return list(variants)[-1]
 
 
-def tensor_core_sample(capability: int) -> Iterator[Variant]:
-    """Each format in each type, and each tile both ragged and whole, dense and packed."""
+def hopper_variants() -> list[Variant]:
+    """In each 16-bit type: each format in each tile, whole and ragged, and attention."""
+    card, found = card_for("sm_90"), []
+    for dtype in (torch.bfloat16, torch.float16):
+        for form, inputs in product(FORMATS, (4096, 1056)):
+            tiles = tiles_of(card.dense if form.encoding is Encoding.FLOAT else card.packed)
+            found += [matmul_variant(90, dtype, form, tile, inputs) for tile in tiles]
+        with recording(90) as variants:
+            for head_dim in (64, 128, 256):
+                config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
+                run_steps(TritonBackend(META, dtype), config, BFLOAT16, 1, [3])
+        found += [variant for variant in variants if variant.name == "_attend_kernel"]
+    return list(dict.fromkeys(found))
+
+
+def hopper_sample() -> Iterator[Variant]:
+    """Each format in each type, and each packed tile both whole and ragged."""
 
     def traits(variant: Variant) -> set[object]:
         given = variant.arguments
         if variant.name != "matmul_kernel":
             return {given["queries"], given["HEAD_DIM"]}
-        tile = given["OUTPUTS"], given["ROWS"], given["RAGGED"], given["ENCODING"] == "float"
-        return {(given["ENCODING"], given["BITS"], given["SPAN"], given["x"]), tile}
+        form = {(given["ENCODING"], given["BITS"], given["x"])}
+        if given["ENCODING"] == "float":
+            return {*form}
+        tile = given["OUTPUTS"], given["ROWS"]
+        return {*form, (tile, "ragged", given["RAGGED"]), (tile, "span", given["SPAN"])}
 
-    return _covering({variant: traits(variant) for variant in tensor_core_variants(capability)})
+    return _covering({variant: traits(variant) for variant in hopper_variants()})
 
 
 def _covering(left: dict[Variant, set[object]]) -> Iterator[Variant]:

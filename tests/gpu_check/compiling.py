@@ -1,0 +1,64 @@
+"""Compiles for the card on every core, into the Triton cache that the other parts read."""
+
+import json
+import multiprocessing
+import os
+from itertools import product
+
+import torch
+from matrices import FORMATS
+from tuner import SCREENED, candidates
+
+from batchmill.kernels.gpu.tiles import card_for
+from batchmill.kernels.quantize import quantize
+from testkit.offline_gpu import models
+from testkit.offline_gpu.checks import faults_of
+from testkit.offline_gpu.compiler import inspect, recording
+from testkit.offline_gpu.variants import matmul_variant
+from testkit.tiles import tile_name
+
+_variants = []  # forked processes inherit these, which cannot be pickled
+
+
+def served(part):
+    """The variants that the check's large models launch."""
+    schemes = [quantize(torch.ones(16, 256), scheme).format for scheme in ("int8", "int4")]
+    forms = [FORMATS["dense"], FORMATS["fp8"], *schemes]
+    configs = models.LLAMA_3_8B, models.QWEN_2_5_7B, models.MIXTRAL_8X7B
+    with recording(part.capability) as variants, models.checked_backend("bfloat16") as backend:
+        for config, form in list(product(configs, forms))[: 1 if part.toy else None]:
+            models.run_steps(backend, config, form, 1, backend.branch_rows)
+    part.note(variants=len(_on_all_cores(_compile, list(variants)[: 2 if part.toy else None])))
+
+
+def screen(part):
+    """Find the candidate tiles whose machine code passes the compile tests, in every format."""
+    tiles = candidates(card_for(f"sm_{part.capability}"), part.toy)
+    cases = list(product(["dense", "int8"] if part.toy else FORMATS, tiles))
+    variants = [matmul_variant(part.capability, torch.bfloat16, FORMATS[f], t) for f, t in cases]
+    faults = _on_all_cores(_faults, variants)
+    passed = {kind: dict.fromkeys(tiles) for kind in ("dense", "packed")}
+    for (form, tile), broken in zip(cases, faults, strict=True):
+        if broken:
+            part.add(dropped={"tile": tile_name(tile), "format": form, "broken promises": broken})
+            passed["dense" if form == "dense" else "packed"].pop(tile, None)
+    part.note(passed={kind: list(map(tile_name, kept)) for kind, kept in passed.items()})
+    assert all(passed.values()), "no tile is left to time"
+    (part.work / SCREENED).write_text(json.dumps({k: list(kept) for k, kept in passed.items()}))
+
+
+def _on_all_cores(work, variants):
+    _variants[:] = variants
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+        return pool.map(work, range(len(variants)), chunksize=1)
+
+
+def _compile(index):
+    _variants[index].compile()
+
+
+def _faults(index):
+    try:
+        return faults_of(inspect(_variants[index]))
+    except Exception as error:  # a candidate need not be a shape that Triton can compile
+        return [f"compiles: {error!r:.300}"]

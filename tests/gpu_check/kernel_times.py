@@ -1,0 +1,91 @@
+"""Where a step's time goes: each launch of a few typical steps, timed by itself."""
+
+import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from checkpoints import random_checkpoint
+from plan import WEIGHTS
+
+from batchmill.kernels.gpu.launch import launch
+from batchmill.kernels.interface import BLOCK_TOKENS, Batch, Draws
+from batchmill.worker.models.load import load_model
+
+LAYERS = 4  # their weights and keys outgrow the L2 cache, as a whole model's do
+# For each kind of sequence: how many there are, their new tokens, and their cached ones.
+STEPS = {
+    "decode 32": [(32, 1, 1535)],
+    "decode 256, context 384": [(256, 1, 383)],
+    "decode 256, context 1,536": [(256, 1, 1535)],
+    "decode 512 and a prompt of 128": [(512, 1, 191), (1, 128, 0)],
+    "prefill 8 x 1,024": [(8, 1024, 0)],
+}
+TOY_STEPS = {"mixed": [(2, 1, 35), (1, 5, 0)]}
+SAMPLINGS = {"temperature": (0, 1.0), "top-k": (40, 1.0), "top-p": (0, 0.9)}
+
+
+@torch.inference_mode()
+def measure(part):
+    backend = part.triton()
+    for weights in WEIGHTS[-1:] if part.toy else WEIGHTS:
+        folder, quantize = random_checkpoint(part, "llama", weights, 1 if part.toy else LAYERS)
+        model = load_model(folder, backend, quantize)
+        for name, kinds in (TOY_STEPS if part.toy else STEPS).items():
+            _time_launches(part, {"weights": weights, "step": name}, _step(model, kinds))
+    width, rows = model.config.vocab_size, 2 if part.toy else 256
+    sampler, logits = (
+        backend.sampler(width, width),
+        3 * torch.randn(rows, width, device=part.device),
+    )
+    column = partial(torch.full, (rows,), device=part.device)
+    steps = {
+        "greedy": partial(sampler.best, logits),
+        "20 log-probabilities": partial(sampler.score, logits, column(0).int(), 20),
+    }
+    for name, (top_k, top_p) in SAMPLINGS.items():
+        settings = [1.0, 0.0, top_k, top_p, torch.inf, 0.5]
+        draws = Draws(*map(column, settings))._replace(top_k=column(top_k).int())
+        steps[name] = partial(sampler.draw, logits, draws)
+    for name, step in steps.items():
+        _time_launches(part, {"step": f"{name}, {rows} rows"}, step)
+
+
+def _step(model, kinds):
+    sequences = [(new, cached) for count, new, cached in kinds for _ in range(count)]
+    blocks = -(-max(map(sum, sequences)) // BLOCK_TOKENS)
+    integers = partial(torch.tensor, dtype=torch.int32, device=model.embeddings.device)
+    first_rows = integers([0, *(new for new, _ in sequences)]).cumsum(0).int()
+    batch = Batch(
+        integers([cached + offset for new, cached in sequences for offset in range(new)]),
+        integers([index for index, (new, _) in enumerate(sequences) for _ in range(new)]),
+        first_rows,
+        integers(range(len(sequences) * blocks)).view(-1, blocks),
+    )
+    caches = [cache.normal_() for cache in model.new_caches(len(sequences) * blocks)]
+    tokens = torch.randint_like(batch.positions, model.config.vocab_size)
+    return lambda: model.logits(model.forward(tokens, batch, caches, first_rows[1:] - 1))
+
+
+def _time_launches(part, labels, step):
+    """Launches of one kernel at one size are replayed together, so each reads its own layer."""
+    alike = defaultdict(list)
+
+    def keep(kernel, grid, *arguments, **options):
+        sizes = {name: options[name] for name in ("rows", "outputs", "inputs") if name in options}
+        sizes |= {name: value for name, value in options.items() if name.isupper()}
+        again = partial(launch, kernel, grid, *arguments, **options)
+        alike[kernel.fn.__name__, grid, tuple(sizes.items())].append(again)
+        again()
+
+    with ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("batchmill.kernels.gpu.") and vars(module).get("launch") is launch:
+                patches.enter_context(patch.object(module, "launch", keep))
+        step()
+    for (kernel, grid, sizes), launches in alike.items():
+        seconds = part.seconds_of(lambda launches=launches: [again() for again in launches])
+        found = {"kernel": kernel, "grid": grid, "sizes": dict(sizes), "launches": len(launches)}
+        part.add(kernels=labels | found | {"microseconds_each": 1e6 * seconds / len(launches)})
