@@ -32,16 +32,18 @@ def test_bad_lines_and_token_counts_are_found_with_no_weights(model):
         {"custom_id": "a", "prompt": "again"},
         {"prompt": "a", "model": "/no/such/model"},
         {"prompt": "a", "guided_json": {"uniqueItems": True}},
+        {"prompt": [[5] * 100] * 8, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
     ]
     result = validate(lines, "--json", "--set", f"model={model}")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["total"], report["failed"]) == (3, 7, 5)
+    assert (result.returncode, report["total"], report["failed"]) == (3, 8, 6)
     assert [(error["line"], error["code"]) for error in report["errors"]] == [
         (3, "invalid_json"),
         (4, "context_length_exceeded"),
         (5, "duplicate_custom_id"),
         (6, "model_not_found"),
         (7, "invalid_request"),
+        (8, "invalid_request"),
     ]
     counts = {"lines": 2, "prompt_tokens": 10, "distinct_prompt_tokens": 7, "longest_prompt": 4}
     assert report["models"] == [{"model": model, **counts, "max_completion_tokens": 9}]

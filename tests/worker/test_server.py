@@ -2,7 +2,11 @@
 
 import re
 import signal
+import time
 
+import jinja2
+import llguidance
+import numpy
 import psutil
 import pytest
 import torch
@@ -10,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.models.errors import ModelError, ModelUnavailable
 from batchmill.worker.server import EngineServer
 from batchmill.worker.serving import PinnedModel
@@ -132,6 +137,39 @@ def test_the_requests_that_broke_other_engines_work(serve, tmp_path):
     assert (nothing["text"], nothing["finish_reason"]) == ("", "length")
     assert streamed == whole
     assert server.poll(0) == [] and server.room() == 512
+
+
+def test_large_answers_are_admitted_and_written_a_few_at_a_time(serve, tmp_path):
+    server = serve(tiny_model(tmp_path, max_position_embeddings=1 << 15))
+    scored = HELLO | {"logprobs": True, "top_logprobs": 20}
+
+    def admitted(body):
+        keys = []
+        while server.room():
+            keys.append(len(keys))
+            server.submit(keys[-1], request_for(body), 0, TODAY)
+        for key in keys:
+            server.cancel(key)
+        return len(keys)
+
+    assert admitted(scored | {"max_tokens": 1000}) == admitted(scored) == 512
+    assert admitted(scored | {"max_tokens": 30_000}) == 54
+
+    prompt = {"prompt": tokens(500, seed=0), "echo": True, "max_tokens": 0, "n": 20}
+    for key in range(4):
+        server.submit(key, request_for(prompt | {"logprobs": 20}), 0, TODAY)
+    server.submit(4, request_for(prompt), 0, TODAY)
+    polls = []
+    while sum(polls) < 5:
+        time.sleep(0.2)  # so that several have ended
+        polls.append(len(server.poll(60)))
+    assert max(polls) <= 2 and server.room() == 512
+
+
+def test_the_fingerprint_knows_every_library_that_decides_an_answer(tmp_path):
+    _, environment = start_engine(tiny_model(tmp_path), Machine("cpu", kv_cache_mb=1, threads=1))
+    for library in (llguidance, jinja2, numpy):
+        assert environment.versions[library.__name__] == library.__version__
 
 
 def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):

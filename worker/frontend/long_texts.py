@@ -37,6 +37,8 @@ def shortened(text: str, start: int) -> str:
 
 
 def _can_skip(text: str, start: int, end: int) -> bool:
-    """Where a text repeats itself, its tokens may depend on any of what went before."""
-    repeats = text.find(text[end : end + _CONTEXT // 2], end + 1, end + _CONTEXT) >= 0
-    return not repeats or text.startswith(text[start:end], start + _PERIOD, end + _PERIOD)
+    """A run of digits, or one that repeats itself, must keep its start."""
+    sample = text[end : end + _CONTEXT // 2]
+    if text.find(sample, end + 1, end + _CONTEXT) >= 0:
+        return text.startswith(text[start + _PERIOD : end + _CONTEXT], start)
+    return not sample.isdigit() or text[start:end].isdigit()

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import orjson
 
 from batchmill.jobs import identity, logs
-from batchmill.jobs.errors import JobNotFound, StoreError
+from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Problem, encodable
 from batchmill.jobs.tally import Provenance
 from batchmill.worker.engine.settings import Environment, FallbackRefused
@@ -35,7 +35,7 @@ class Loader:
                 return self._prepare(holding, may_switch)
             except ModelError as error:
                 self._condemn(holding, Problem(error.code, str(error), "model"))
-        except (ModelUnavailable, StoreError) as error:
+        except (ModelUnavailable, StoreError, UnknownFormat) as error:
             if self._shift.stopping or not holding.is_open:  # we gave up ourselves
                 holding.hand_back()
             else:

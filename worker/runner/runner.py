@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from batchmill.jobs import logs
-from batchmill.jobs.errors import JobNotFound, StoreError
+from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Line, Problem, request_id
 from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wants_json
 from batchmill.jobs.tally import Provenance
@@ -198,7 +198,7 @@ class Runner:
                     holding.health.is_proven = True
                 else:
                     halt(holding, diagnosis)
-            except (StoreError, JobNotFound) as error:
+            except (StoreError, JobNotFound, UnknownFormat) as error:
                 holding.hand_back(str(error))
         return not holding.is_open
 

@@ -56,6 +56,15 @@ def pair(request, tmp_path_factory):
     return folder, load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.parametrize("age", [{}, {"added_tokens_decoder": {}}], ids=["old", "new"])
+def test_of_two_files_that_name_an_end_token_the_same_wins_as_in_transformers(tmp_path, age):
+    path = tiny_model(tmp_path) / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | age))
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+    expected = AutoTokenizer.from_pretrained(tmp_path).eos_token
+    assert load_tokenizer(tmp_path).named_tokens["eos_token"] == expected
+
+
 def test_text_is_encoded_and_decoded_as_transformers_does(pair):
     _, ours, theirs = pair
     assert ours.size == len(theirs)

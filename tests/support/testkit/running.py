@@ -1,0 +1,42 @@
+"""A fleet worker's runner in a thread of the test's own process, over a folder store."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from batchmill.jobs.lifecycle import end_if_over
+from batchmill.worker.runner.runner import Runner
+from batchmill.worker.runner.shift import Shift
+from testkit.services import eventually
+
+
+@contextmanager
+def running(client, server, lease_seconds=1.5, **settings):
+    """Gives `until`, which waits for a condition, and raises whatever has killed the runner."""
+    settings = client.settings.model_copy(update={"lease_seconds": lease_seconds, **settings})
+    shift = Shift("test", client.store, settings, "default", lambda it: end_if_over(client, it))
+    runner = Runner(shift, server)
+
+    def work():
+        while not shift.stopping:
+            runner.drain()
+            time.sleep(0.02)
+
+    def until(condition):
+        eventually(lambda: worker.done() or condition())
+        assert not worker.done(), worker.result()
+
+    with ThreadPoolExecutor(1) as thread:
+        worker = thread.submit(work)
+        try:
+            yield until
+        finally:
+            shift.stopping = True
+    worker.result()
+    server.close()
+
+
+def run_to_end(client, server, job):
+    with running(client, server) as until:
+        until(lambda: client.status(job).is_finished)
+    return list(client.results(job))

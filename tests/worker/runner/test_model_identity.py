@@ -1,0 +1,101 @@
+"""One checkpoint, loaded in two ways by one job. The sound one must not vouch for the other."""
+
+import pytest
+
+from batchmill.jobs import JobOptions, catalog
+from batchmill.jobs.leases import Lease
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.models.errors import ModelError
+from testkit.echo import EchoServer
+from testkit.fleet import codes, prompts
+from testkit.running import run_to_end, running
+
+SOUND_LINES = 5
+TWINS = pytest.mark.parametrize(
+    ("sound", "faulty"),
+    [
+        ({}, {"quantize": "int4"}),
+        ({"quantize": "int8"}, {}),
+        ({}, {"dtype": "float16"}),
+        ({"dtype": "bfloat16"}, {}),
+        ({"revision": "first"}, {"revision": "second"}),
+    ],
+    ids=["int4", "as stored", "float16", "its own dtype", "revision"],
+)
+
+
+class Twins(EchoServer):
+    def __init__(self, faulty, fault):
+        super().__init__()
+        self._faulty = {"revision": "first", "quantize": None, "dtype": None} | faulty
+        self._fault = fault
+        self._is_faulty = False
+
+    def load(self, model, give_up):
+        self._is_faulty = all(getattr(model, name) == it for name, it in self._faulty.items())
+        if self._is_faulty and self._fault == "deadly":
+            raise SystemExit("The worker loaded the model that kills it.")
+        if self._is_faulty and self._fault == "broken":
+            raise ModelError("The weights are damaged.")
+        return super().load(model, give_up)
+
+    def poll(self, timeout):
+        answers, failure = super().poll(timeout), RequestFailed("non_finite_logits", "NaN.")
+        return [it._replace(outcome=failure) if self._is_faulty else it for it in answers]
+
+
+def submit(client, sound, faulty, lines, **options):
+    """Shard 0 is the sound model's, and the others are the faulty one's."""
+    requests = prompts(SOUND_LINES + lines, model="faulty")
+    for request in requests[:SOUND_LINES]:
+        request["model"] = "sound"
+    aliases = {"sound": {"model": "echo", **sound}, "faulty": {"model": "echo", **faulty}}
+    return client.submit(requests, options=JobOptions(aliases=aliases, **options))
+
+
+def claim(client, job, shard, seconds):
+    assert Lease.claim(client.store, catalog.load(client.store, job), shard, "other", seconds)
+
+
+@TWINS
+def test_one_that_fails_every_line_is_stopped_early(client, monkeypatch, sound, faulty):
+    monkeypatch.setenv("ECHO_ROOM", "8")
+    job = submit(client, sound, faulty, lines=200, shard_size=200)
+    run_to_end(client, Twins(faulty, "nan"), job)
+    manifest = client.status(job)
+    assert manifest.request_counts.completed == SOUND_LINES
+    assert manifest.error_counts == {"non_finite_logits": 16, "batch_aborted": 184}
+    (halted,) = manifest.halted_models
+    assert halted.model_dump(include={"revision", "quantize", "dtype"}, exclude_none=True) == faulty
+
+
+@TWINS
+def test_one_that_kills_workers_is_stopped(client, sound, faulty):
+    job = submit(client, sound, faulty, lines=3)
+    for _ in range(12):
+        claim(client, job, shard=1, seconds=0)
+    records = run_to_end(client, Twins(faulty, "deadly"), job)
+    assert codes(records) == dict.fromkeys([6, 7, 8], "batch_aborted")
+
+
+def test_one_that_does_not_load_fails_though_another_worker_is_at_the_job(client):
+    job = submit(client, {}, {"quantize": "int4"}, lines=10, shard_size=5)
+    claim(client, job, shard=2, seconds=600)
+    with running(client, Twins({"quantize": "int4"}, "broken")) as until:
+        until(lambda: client.status(job).halted_models or client.status(job).waiting_reason)
+    assert [it.code for it in client.status(job).halted_models] == ["model_load_failed"]
+
+
+def test_a_retry_keeps_the_revision_only_of_the_one_that_answered(client, tmp_path):
+    job = submit(client, {}, {"quantize": "int4"}, lines=3)
+    for _ in range(12):
+        claim(client, job, shard=1, seconds=0)
+    stored = catalog.load(client.store, job)
+    stored.update_state(client.store, lambda state: state.pins.update({1: "first"}))
+    run_to_end(client, Twins({"quantize": "int4"}, "deadly"), job)
+
+    (tmp_path / "revision").write_text("mended")
+    again = client.retry(job)
+    assert codes(run_to_end(client, EchoServer(), again)) == {}
+    revisions = {it.quantization: it.revision for it in client.status(again).provenance}
+    assert revisions == {None: "first", "int4": "mended"}
