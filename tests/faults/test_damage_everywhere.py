@@ -228,7 +228,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "how", "seed"), list(cases()))
-def test_damage_is_contained(store, receiver, name, how, seed):  # noqa: F811
+def test_damage_is_contained(original, store, receiver, name, how, seed):  # noqa: F811
     kind, dice = KINDS[name], random.Random(f"{name} {how} {seed}")
     key = dice.choice(keys_of(kind, store))
     harm(store / key, how, dice)
@@ -247,6 +247,8 @@ def test_damage_is_contained(store, receiver, name, how, seed):  # noqa: F811
     troubles = check_that_the_rest_goes_on(client, receiver, name)
     assert [key in it for it in troubles] == [True] * kind.troubles_tick
     check_that_nothing_is_silently_wrong(client, name, key)
+    if kind.is_reported:
+        check_that_the_remedy_works(client, name, original)
 
 
 def check_that_one_can_give_up(client, name):
@@ -288,6 +290,19 @@ def check_that_nothing_is_silently_wrong(client, name, key):
                 use()
         else:
             use()
+
+
+def check_that_the_remedy_works(client, name, original):
+    if name.startswith("schedule"):
+        source = original.parent / "input.jsonl"
+        command("schedule", "add", "first", source, "--cron", "@yearly", "--replace")
+        assert command("schedule", "run-now", "first").exit_code == 0
+        assert len(list(client.store.entries("schedules/files/first/"))) == 1
+    elif name == "plan":
+        submit(client, str(original.parent / "suite/nightly.toml"), "later")
+        Tick(client).run()
+        assert runs.report(client.store, "later").status == "completed"
+    assert not Tick(client).run().troubles
 
 
 def read_whole(stream):
