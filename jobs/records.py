@@ -197,5 +197,6 @@ def _record(
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these
             text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    # The copy sheds orjson's spare room, which is several times the text.
-    return Recorded(line.number, error is not None, bytes(memoryview(text)))
+    # A copy sheds orjson's spare room. That of a large text is never touched, and costs nothing.
+    text = text if len(text) > 1 << 20 else bytes(memoryview(text))
+    return Recorded(line.number, error is not None, text)
