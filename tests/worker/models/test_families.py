@@ -78,18 +78,23 @@ def test_old_and_new_configs_match_transformers(tmp_path, backend, family, chang
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, family):
+def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, reference, family):
     from transformers import AutoConfig
 
-    path = tiny_model(tmp_path, family) / "config.json"
+    head_dim = getattr(
+        AutoConfig.for_model(family, hidden_size=64, num_attention_heads=4), "head_dim", None
+    )
+    path = tiny_model(tmp_path, family, head_dim=head_dim) / "config.json"
     optional = ("rope_theta", "rms_norm_eps", "max_position", "sliding", "head_dim", "norm_topk")
     settings = json.loads(path.read_text())
     path.write_text(json.dumps({k: v for k, v in settings.items() if not k.startswith(optional)}))
-    terse = read_config(tmp_path)
-    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
-    full = read_config(tmp_path)
-    assert terse.rope.theta == full.rope.theta
-    assert vars(terse) | {"rope": None} == vars(full) | {"rope": None}
+    assert_matches(tmp_path, reference, transformers_logits(tmp_path, PROMPT))
+
+    # A short prompt's logits cannot show these.
+    ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
+    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.context_length == theirs.max_position_embeddings
+    assert set(ours.windows) == {getattr(theirs, "sliding_window", None) or None}
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"])

@@ -1,6 +1,7 @@
 """Files that others wrote: the real quantizers' checkpoints, and a real mixture of experts."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +20,9 @@ TEXT = (
     "def total(days):\n    return sum(240 * share for share in days)\n"
     "Die Mühle mahlte an beiden Tagen zusammen 460 Kilogramm Weizen."
 )
-CHECKPOINTS = [
+RANDOM = sorted(it.parent for it in Path(__file__).parent.glob("checkpoints/*/expected.json"))
+# These are trained, and add QuIP# and AutoAWQ, whose tools need an older transformers.
+TRAINED = [
     "mixtral",
     "mixtral-awq-4bit",
     "mixtral-gptq-4bit-projnames",
@@ -38,8 +41,16 @@ CHECKPOINTS = [
 ]
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_real_quantizers_files_give_their_expected_values(name, backend):
+@pytest.mark.parametrize("folder", RANDOM, ids=lambda folder: folder.name)
+def test_real_quantizers_files_give_their_expected_values(folder, backend):
+    expected = json.loads((folder / "expected.json").read_text())
+    (logits,) = logits_of(load_model(folder, backend), [expected["prompt"]])
+    ours = prompt_logprobs(logits, expected["prompt"])
+    torch.testing.assert_close(ours, torch.tensor(expected["logprobs"]), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_trained_and_quantized_models_give_their_expected_values(name, backend):
     folder = shared(f"checkpoints/{name}")
     cases = json.loads((folder / "expected.json").read_text())["cases"]
     texts = [case["prompt"] + case["greedy"] for case in cases]
