@@ -1,7 +1,7 @@
 import pytest
 
 from testkit.fixtures import fleet, redis, s3, s3_store  # noqa: F401
-from testkit.fleet import essence, prompts, quiet_run
+from testkit.fleet import check_answers, essence, prompts, quiet_run
 
 
 class Trial:
@@ -16,7 +16,9 @@ class Trial:
 
     def ends_as_if_undisturbed(self):
         self._fleet.open_gate("end")
-        assert essence(self._fleet.finish(self.id)) == self.quiet
+        records = self._fleet.finish(self.id)
+        check_answers(records, self.requests)
+        assert essence(records) == self.quiet
         assert self._fleet.client.status(self.id).status == "completed"
 
 

@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletion
 
 from testkit.fleet import DATE, cli, codes, essence, folder_records, write_jsonl
 from testkit.models import tiny_model
+from testkit.services import eventually
 
 BATCHMILL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
 
@@ -24,13 +25,22 @@ def test_a_fleet_that_loses_a_worker_gives_the_same_bits_as_run(fleet, tmp_path)
     options = ["--model", tmp_path / "model", "--quantize", "int8", "--date", DATE]
     steady = {"command": BATCHMILL, "BATCHMILL_LEASE_SECONDS": 3}
 
+    def lose_the_last_shard(call):
+        is_its_checkpoint = call.method == "PUT" and "/records/00000015-" in call.path
+        return "fail" if is_its_checkpoint else None
+
+    fleet.proxy.rule = lose_the_last_shard  # so the first worker cannot end the job
     first = fleet.worker(**steady)
     job = fleet.cli("submit", source, "--shard-size", 4, *options).stdout.strip()
     first.await_event("shard_done")
+    eventually(lambda: fleet.proxy.faults["fail"])
     first.kill()
-    fleet.worker("--threads", 1, **steady)
+    first.wait()
+    fleet.proxy.heal()
+    second = fleet.worker("--threads", 1, **steady)
     records = fleet.finish(job)
 
+    assert (15, 2) in [(it["shard"], it["attempt"]) for it in second.events("shard_claimed")]
     assert codes(records) == {61: "context_length_exceeded", 62: "invalid_json"}
     Completion.model_validate(records[0]["response"]["body"])
     ChatCompletion.model_validate(records[1]["response"]["body"])

@@ -49,10 +49,10 @@ def test_sigterm_ends_a_worker_whose_store_and_redis_hang(fleet, trial):
     fleet.await_progress(trial.id)
     is_over = threading.Event()
     fleet.proxy.rule = lambda call: is_over.wait() and "drop"
-    fleet.redis.client.client_pause(9000)
+    fleet.redis.client.client_pause(10_500)
     first.terminate()
 
-    assert first.wait(60) == 0
+    assert first.wait(10) == 0  # as docs/guarantees.md promises
     is_over.set()
     fleet.proxy.heal()
     fleet.worker()
