@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from batchmill.jobs.queue import queue_key
 from testkit.fleet import codes, prompts
 from testkit.services import SECRET_KEY, eventually, free_port
+from testkit.webhooks import receiver  # noqa: F401
 
 STEADY = {"BATCHMILL_LEASE_SECONDS": 30}
 
@@ -36,7 +37,7 @@ def test_small_jobs_overtake_a_huge_one_whatever_their_model(fleet):
     assert [it["model"] for it in worker.events("model_loaded")] == ["echo", "other", "echo"]
 
 
-def test_the_next_shard_is_in_the_engine_before_the_last_has_drained(fleet):
+def test_the_next_shard_is_in_the_engine_before_the_last_has_drained(receiver, fleet):  # noqa: F811
     gated = {line: f"!gate go {line}" for line in range(1, 41)}
     job = fleet.submit(prompts(40, special=gated), shard_size=10)
     port = free_port()
@@ -55,6 +56,8 @@ def test_the_next_shard_is_in_the_engine_before_the_last_has_drained(fleet):
     assert metrics()["batchmill_lines_total", "ok"] == 40
     assert metrics()["batchmill_tokens_total", "completion"] == 80
     assert metrics()["batchmill_model_loads_total",] == 1
+    eventually(lambda: metrics()["batchmill_webhook_calls_total", "ok"])
+    assert metrics()["batchmill_webhook_calls_total", "failed"] == 0
 
 
 def test_a_worker_serves_only_its_own_queue_and_exits_when_that_is_idle(fleet):

@@ -57,7 +57,7 @@ def page(client: Client, job: Manifest, name: str, line: int, code: str | None =
         for record in (_parse(text, job, name) for text in lines):
             if record["line"] < line:
                 continue
-            is_wanted = code is None or record["error"]["code"] == code
+            is_wanted = code is None or _code_of(record) == code
             is_late = deadline is not None and time.monotonic() > deadline
             if is_late or (is_wanted and len(found) == PAGE_RECORDS):
                 return Page(found, record["line"])
@@ -75,7 +75,7 @@ def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[s
     with closing(texts(client, job, ERRORS)) as lines:
         while any(wanted.values()) and (text := next(lines, None)):
             record = _parse(text, job, ERRORS)
-            if wanted.get(code := record["error"]["code"]):
+            if wanted.get(code := _code_of(record)):
                 wanted[code] -= 1
                 found[code].append(record)
             deadline = deadline or time.monotonic() + _SEARCH_SECONDS
@@ -106,6 +106,10 @@ def _offset_before(store: Store, key: str, size: int, line: int) -> int:
             is_before = False
         low, high = (start, high) if is_before else (low, middle)
     return low
+
+
+def _code_of(record: Record) -> str:
+    return record["error"]["code"] if record["error"] else ""
 
 
 def _parse(text: bytes, job: Manifest, name: str) -> Record:
