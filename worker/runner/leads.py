@@ -99,7 +99,7 @@ class Lead:
         survey = self.ledger.survey()
         self._surveyed_at = time.monotonic()
         self.is_stuck = survey.is_stuck(self.state)
-        self._has_seen_all_done = self.is_stuck or not survey.unfinished
+        self._has_seen_all_done = not survey.unfinished
         if self._shift.alone:  # each shard gets one try, whatever its lease says
             free = [it for it in survey.runnable(self.state) if it not in self._tried]
         else:
