@@ -53,6 +53,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
         running=running,
         ended=finished,
         unreadable=list(dict.fromkeys(unreadable)),
+        store=client.store.address,
         webhook=events,
         after=after,
         next=ended[PAGE_ROWS - 1].id if len(ended) > PAGE_ROWS else None,
