@@ -24,6 +24,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 WORK = ROOT / "out/gpu-check"
 HOST_SECONDS = 120
+OVERRUN = 1.5  # a stage may take this many times its share of the time that is left
 
 
 class Check:
@@ -45,6 +46,7 @@ class Check:
             **only_device(options.device),
             "PYTHONPATH": os.pathsep.join(map(str, [scratch, ROOT / "tests/support", HERE])),
             "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
 
@@ -57,7 +59,7 @@ class Check:
         cores, memory = len(os.sched_getaffinity(0)), self.host.get("gpu_memory_gb", 0)
         for index, stage in enumerate(stages if self.host["status"] == "passed" else []):
             share = stage.weight / sum(later.weight for later in stages[index:])
-            deadline = time.time() + share * (end - time.time())
+            deadline = time.time() + min(OVERRUN * share, 1) * (end - time.time())
             jobs = [(task.gigabytes, partial(self.part, task, deadline)) for task in stage.tasks]
             run_within(jobs, cores, memory)
             self.use_tuned_tiles()

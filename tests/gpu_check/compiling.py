@@ -7,6 +7,7 @@ from itertools import product
 
 import torch
 from matrices import FORMATS
+from plan import INVARIANCE
 from tuner import SCREENED, candidates
 
 from batchmill.kernels.gpu.tiles import card_for
@@ -17,17 +18,18 @@ from testkit.offline_gpu.compiler import inspect, recording
 from testkit.offline_gpu.variants import matmul_variant
 from testkit.tiles import tile_name
 
+CONFIGS = {"llama": models.LLAMA_3_8B, "qwen": models.QWEN_2_5_7B, "mixtral": models.MIXTRAL_8X7B}
+
 _variants = []  # forked processes inherit these, which cannot be pickled
 
 
 def served(part):
-    """The variants that the check's large models launch."""
-    schemes = [quantize(torch.ones(16, 256), scheme).format for scheme in ("int8", "int4")]
-    forms = [FORMATS["dense"], FORMATS["fp8"], *schemes]
-    configs = models.LLAMA_3_8B, models.QWEN_2_5_7B, models.MIXTRAL_8X7B
+    """The variants that the large models' start-up checks launch, which are all that they use."""
+    forms = {"bf16": FORMATS["dense"], "fp8": FORMATS["fp8"]}
+    forms |= {name: quantize(torch.ones(16, 256), name).format for name in ("int8", "int4")}
     with recording(part.capability) as variants, models.checked_backend("bfloat16") as backend:
-        for config, form in list(product(configs, forms))[: 1 if part.toy else None]:
-            models.run_steps(backend, config, form, 1, backend.branch_rows)
+        for model, weights in INVARIANCE[: 1 if part.toy else None]:
+            models.load(backend, CONFIGS[model], {"": forms[weights]}, ranks=1)
     part.note(variants=len(_on_all_cores(_compile, list(variants)[: 2 if part.toy else None])))
 
 

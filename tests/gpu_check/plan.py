@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 class Stage(NamedTuple):
-    weight: float  # its share of the command's time; what it leaves goes to the later stages
+    weight: float  # the seconds that it is expected to need on an H100
     tasks: list[Task]
 
 
@@ -53,7 +53,7 @@ def commands(toy, checkpoints):
     def speed(weights):
         return alone(95, f"speed {weights}", "speed.standard", weights=weights)
 
-    compiling = Stage(45, [Task("compile", "compiling.served", {}, is_offline=True)])
+    compiling = Stage(40, [Task("compile", "compiling.served", {}, is_offline=True)])
     invariance = some([
         Task(f"invariance {model} {weights}", "engines.invariance",
              {"model": model, "weights": weights}, GB_FOR_A_MODEL)
@@ -86,17 +86,16 @@ def commands(toy, checkpoints):
     return {
         "prove": [compiling, Stage(320, proofs), speed("bf16")],
         "tune": [
-            Stage(50, [Task("screen tiles", "compiling.screen", {}, is_offline=True)]),
-            alone(170, "tune tiles", "tuner.tune"),
-            compiling._replace(weight=20),
-            Stage(110, invariance + launches),
-            alone(40, "kernel times", "kernel_times.measure"),
-            alone(70, "sampling speed", "speed.sampled"),
+            Stage(60, [Task("screen tiles", "compiling.screen", {}, is_offline=True)]),
+            alone(160, "tune tiles", "tuner.tune"),
+            compiling,
+            Stage(90, invariance + launches),
+            alone(50, "kernel times", "kernel_times.measure"),
+            alone(60, "sampling speed", "speed.sampled"),
         ],
         "measure": [
-            compiling._replace(weight=15),
             *map(speed, WEIGHTS),
-            alone(65, "speed transformers", "speed.rival"),
+            alone(80, "speed transformers", "speed.rival"),
         ],
     }
 

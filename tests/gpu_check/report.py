@@ -24,7 +24,7 @@ class Report:
         with self._lock:
             self.content["parts"][name] = result
             self._save()
-            print(f"{name:32}{result['status']:10}{result['seconds']:5.0f} s", flush=True)
+            print(f"{name:31} {result['status']:10}{result['seconds']:5.0f} s", flush=True)
         return result
 
     def finish(self):

@@ -53,7 +53,9 @@ def run(part, folder=None):
     assert error <= FLOAT32_ERROR
     _check_greedy(cases, exact)
 
-    lines = _scored(cases) + _sampled(4 if is_slow else 256, 4 if is_slow else 48) + _formatted()
+    # The job must last long enough to be killed: so many lines, of up to so many tokens.
+    sampled = (4, 4) if is_slow else (96, 16) if part.device.type == "cpu" else (256, 48)
+    lines = _scored(cases) + _sampled(*sampled) + _formatted()
     whole = Job(part, folder, lines)
     answers = whole.finish()
     error = float(_errors(cases, answers).mean())
@@ -88,6 +90,7 @@ class Job:
         self.command = [sys.executable, "-P", "-m", "batchmill.jobs.cli", "run", source, *options]
         self.command += [f"--out={self.out}", f"--model={model}", f"--device={part.device}"]
         self.command += [f"--backend={part.backend}", "--no-fallback", "--kv-cache-mb=256"]
+        self.command += ["--threads=1"] * part.toy  # other parts run beside it
 
     def finish(self, allowed_errors=frozenset()):
         """The choices of each line that succeeded, by its id."""

@@ -20,6 +20,7 @@ from testkit.offline_gpu.models import (
     QWEN_2_5_7B,
     checked_backend,
     empty,
+    load,
     meta_weight,
     model_config,
     run_steps,
@@ -42,7 +43,11 @@ FORMATS = [
 
 def every_variant(capability: int, dtype: str) -> list[Variant]:
     """Those of the start-up check too."""
-    with recording(capability) as variants, checked_backend(dtype) as backend:
+    with recording(capability) as variants:
+        with checked_backend(dtype) as backend:  # slow, and its own variants suit any format
+            for config, form in product(MODELS, (BFLOAT16, ACT_ORDER)):
+                load(backend, config, {"": form}, 1)
+        backend = TritonBackend(META, getattr(torch, dtype))
         row_counts = (1, *backend.branch_rows[1:])
         for config, form in product(MODELS, FORMATS):
             run_steps(backend, config, form, 1, row_counts)
