@@ -3,9 +3,12 @@
 import pytest
 
 from batchmill.jobs import JobOptions, catalog
+from batchmill.jobs.evaluation import runs
 from batchmill.jobs.leases import Lease
+from batchmill.jobs.records import Problem
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.models.errors import ModelError
+from testkit import evaluating
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
 from testkit.running import run_to_end, running
@@ -84,6 +87,20 @@ def test_one_that_does_not_load_fails_though_another_worker_is_at_the_job(client
     with running(client, Twins({"quantize": "int4"}, "broken")) as until:
         until(lambda: client.status(job).halted_models or client.status(job).waiting_reason)
     assert [it.code for it in client.status(job).halted_models] == ["model_load_failed"]
+
+
+def test_a_report_blames_only_the_one_that_was_stopped(client, tmp_path):
+    twin = "[models.small]\nmodel = 'some/model'\nquantize = 'int4'"
+    run = evaluating.submit(client, evaluating.write_suite(tmp_path, evaluating.DOUBLING + twin))
+    evaluating.answer_job(client, run, evaluating.doubler(failing=[0]))
+    job, problem = catalog.load(client.store, run), Problem("batch_aborted", "It gave NaN.")
+    assert [(it.name, it.quantize) for it in job.models] == [
+        ("some/model", q) for q in (None, "int4")
+    ]
+    job.update_state(client.store, lambda state: state.halted.update({1: problem}))
+    evaluating.tick(client)
+    blamed = [it for it in runs.report(client.store, run).reasons if problem.message in it]
+    assert blamed == ["models.small.model: It gave NaN."]
 
 
 def test_a_retry_keeps_the_revision_only_of_the_one_that_answered(client, tmp_path):
