@@ -10,7 +10,7 @@ from pathlib import Path
 from batchmill.jobs import catalog, pieces, previous
 from batchmill.jobs.assembly import assemble
 from batchmill.jobs.documents import check_store, new_token
-from batchmill.jobs.downloads import download_final, open_result
+from batchmill.jobs.downloads import download_final
 from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
@@ -123,7 +123,7 @@ def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
     candidates.sort(key=lambda it: (not it[2], not command.repeats(it[1]), -it[1].created_at))
     for found, job, origins in candidates:
         if command.repeats(job) or (origins and command.answers_like(job, origins, runner.ask)):
-            with suppress(UnknownFormat):
+            with suppress(UnknownFormat, FileNotFoundError):
                 pieces.restore_shards(found.store, job, command.job)
                 if _is_whole(found.store, job):
                     return found
@@ -136,8 +136,8 @@ def _is_whole(store: Store, job: Job) -> bool:
     if manifest is None:
         return pieces.has_whole_input(store, job) and not job.read_state(store).damage
     for name, facts in manifest.files.items():
-        with open_result(store, job.id, name) as stream:
-            if hashlib.file_digest(stream, "sha256").hexdigest() != facts.sha256:  # type: ignore[arg-type]
+        with Path(store.address, job.key(name)).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != facts.sha256:
                 return False
     return INPUT_LOST.code not in manifest.error_counts
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import orjson
 
 from batchmill.jobs import catalog
-from batchmill.jobs.client import Client
 from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.downloads import download_final, download_partial, results_so_far
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, Job
 from batchmill.jobs.launch import STATE_FOLDER
-from batchmill.jobs.manifest import Manifest, final_manifest
+from batchmill.jobs.ledger import Ledger
+from batchmill.jobs.manifest import Manifest, final_manifest, progress_of
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store, open_store
 
@@ -43,15 +43,22 @@ class LocalJob(NamedTuple):
         return self.out / STATE_FOLDER / "jobs" / self.id
 
     def manifest(self) -> Manifest:
-        return Client(self.store.address).status(self.id)
+        store = self.store
+        return final_manifest(store, self.id) or progress_of(
+            store, Ledger(store, catalog.load(store, self.id))
+        )
 
     def has_answers(self) -> bool:
         """True as well if damage makes it impossible to tell."""
-        with suppress(BatchmillError):
+        try:
             manifest = self.manifest()
-            if manifest.request_counts.completed or manifest.is_finished:
-                return manifest.request_counts.completed > 0
-        return (self.folder / OUTPUT).exists() or any(self.folder.glob("work/*/records/[0-9]*"))
+        except BatchmillError:  # only a submission that was cut short has none of these
+            signs = ("job.json", OUTPUT, "work/*/state.json", "work/*/leases")
+            return any(any(self.folder.glob(sign)) for sign in signs)
+        # A damaged lease forgets its checkpoints, which are still there until the job ends.
+        return manifest.request_counts.completed > 0 or (
+            not manifest.is_finished and any(self.folder.glob("work/*/records/[0-9]*"))
+        )
 
 
 def jobs_in(out: Path) -> list[LocalJob]:

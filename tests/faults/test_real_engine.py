@@ -47,3 +47,11 @@ def test_a_fleet_that_loses_a_worker_gives_the_same_bits_as_run(fleet, tmp_path)
     done = cli("run", source, "--out", tmp_path / "out", *options, command=BATCHMILL)
     assert done.returncode == 3
     assert essence(folder_records(tmp_path / "out")) == essence(records)
+
+    # Only the real engine knows what `auto` and an absent --dtype came to.
+    first_run, (origin,) = folder_records(tmp_path / "out"), fleet.client.status(job).provenance
+    device = "cpu" if origin.device == "cpu" else "cuda:0"
+    spelled_out = ["--device", device, "--backend", origin.backend, "--dtype", origin.dtype]
+    done = cli("run", source, "--out", tmp_path / "out", *options, *spelled_out, command=BATCHMILL)
+    assert (done.returncode, folder_records(tmp_path / "out")) == (3, first_run)
+    assert not (tmp_path / "out/previous").exists()
