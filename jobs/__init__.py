@@ -12,9 +12,9 @@ if TYPE_CHECKING:
         JobNotFound,
         JobUnfinished,
     )
-    from batchmill.jobs.manifest import Manifest
     from batchmill.jobs.options import JobOptions, ModelChoice
     from batchmill.jobs.records import Record
+    from batchmill.jobs.state.manifest import Manifest
 
 __all__ = [
     "BatchmillError",
@@ -34,7 +34,9 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Import on first use, so that the CLI starts quickly."""
-        for module in ("errors", "records", "options", "manifest", "client") * (name in __all__):
+        for module in ("errors", "records", "options", "state.manifest", "client") * (
+            name in __all__
+        ):
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,9 +9,19 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
-from batchmill.jobs import catalog, lifecycle, presence, rejections, salvage
-from batchmill.jobs.documents import check_store
-from batchmill.jobs.downloads import (
+from batchmill.jobs.broker import dead_letters
+from batchmill.jobs.errors import (
+    Damaged,
+    JobNotFound,
+    JobUnfinished,
+    UnknownFormat,
+    Unreadable,
+    UsageError,
+)
+from batchmill.jobs.options import JobOptions, is_name
+from batchmill.jobs.records import RETRYABLE, Record, parse_record
+from batchmill.jobs.results import lifecycle, salvage
+from batchmill.jobs.results.downloads import (
     describe_remains,
     download_final,
     download_partial,
@@ -21,28 +31,20 @@ from batchmill.jobs.downloads import (
     remaining_records,
     results_so_far,
 )
-from batchmill.jobs.errors import (
-    Damaged,
-    JobNotFound,
-    JobUnfinished,
-    UnknownFormat,
-    Unreadable,
-    UsageError,
-)
-from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, JobState, job_key
-from batchmill.jobs.ledger import Ledger
-from batchmill.jobs.manifest import Manifest, final_manifest
-from batchmill.jobs.options import JobOptions, is_name
-from batchmill.jobs.pieces import MissingPiece
-from batchmill.jobs.records import RETRYABLE, Record, parse_record
-from batchmill.jobs.retry import stage_retry
+from batchmill.jobs.results.waiting import wait_for_end
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state import catalog, heartbeat
+from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, JobState, job_key
+from batchmill.jobs.state.manifest import Manifest, final_manifest
+from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.shard_files import MissingPiece
 from batchmill.jobs.store import open_store
-from batchmill.jobs.waiting import wait_for_end
+from batchmill.jobs.store.versioned import check_store
+from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
+    from batchmill.jobs.broker.queues import Queues
     from batchmill.jobs.inputs import InputFile
-    from batchmill.jobs.queue import Queues
 
 Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
 
@@ -66,7 +68,7 @@ class Client:
         """Without Redis, workers find their work by polling the store."""
         if self.settings.redis is None:
             return None
-        from batchmill.jobs.queue import Queues
+        from batchmill.jobs.broker.queues import Queues
 
         return Queues(self.settings.redis)
 
@@ -82,7 +84,7 @@ class Client:
 
         `input` is a path, "-" or s3://…; an open binary file; or the requests themselves.
         """
-        from batchmill.jobs.sources import files_of
+        from batchmill.jobs.submit.sources import files_of
 
         return self.submit_files(files_of(input), id=id, options=options, origin=origin)
 
@@ -95,7 +97,7 @@ class Client:
         origin: Mapping[str, str] | None = None,
     ) -> str:
         """As `submit`, for callers within Batchmill that open the files themselves."""
-        from batchmill.jobs.intake import stage
+        from batchmill.jobs.submit.intake import stage
 
         job_id = lifecycle.choose_id(id)
         self.check()
@@ -104,7 +106,7 @@ class Client:
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
-        return final_manifest(self.store, id) or lifecycle.progress(self, self._ledger(id))
+        return final_manifest(self.store, id) or lifecycle.progress(self, self._progress_reader(id))
 
     def jobs(self, after: str | None = None) -> Iterator[Manifest]:
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
@@ -192,7 +194,9 @@ class Client:
             return describe_remains(self.store, id)
         if job.is_stand_in:
             salvage.adopt(self.store, job)
-        return lifecycle.end_if_over(self, Ledger(self.store, job).survey()) or self.status(id)
+        return lifecycle.end_if_over(
+            self, ProgressReader(self.store, job).snapshot()
+        ) or self.status(id)
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""
@@ -209,12 +213,12 @@ class Client:
         except UnknownFormat:
             catalog.delete_unreadable(self.store, id)
 
-    def workers(self) -> list[presence.WorkerInfo]:
-        return presence.living(self.store)
+    def workers(self) -> list[heartbeat.WorkerInfo]:
+        return heartbeat.living(self.store)
 
-    def rejections(self) -> Iterator[rejections.Rejection]:
+    def rejections(self) -> Iterator[dead_letters.Rejection]:
         """The inbox messages that were set aside, newest first."""
-        return rejections.recent(self.store)
+        return dead_letters.recent(self.store)
 
     def check(self) -> None:
         """Raise unless Redis answers and the store is fit for use."""
@@ -229,8 +233,8 @@ class Client:
             check_store(self.store)
             self._is_store_checked = True
 
-    def _ledger(self, job_id: str) -> Ledger:
-        return Ledger(self.store, catalog.load(self.store, job_id))
+    def _progress_reader(self, job_id: str) -> ProgressReader:
+        return ProgressReader(self.store, catalog.load(self.store, job_id))
 
     def _final(self, job_id: str) -> Manifest:
         manifest = self.status(job_id)

@@ -10,14 +10,14 @@ from itertools import islice, takewhile
 from operator import attrgetter
 from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
 
-from batchmill.jobs import catalog
-from batchmill.jobs.checksums import checksum_text, verified
-from batchmill.jobs.documents import CheckedDocument, new_token
 from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
-from batchmill.jobs.job import ERRORS, OUTPUT, Job, job_key
-from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import JobOptions
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import ERRORS, OUTPUT, Job, job_key
+from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import checksum_text, verified
+from batchmill.jobs.store.versioned import CheckedDocument, new_token
 
 RESULTS_LIFETIME = "output_expires_after"  # in a job's origin, as seconds
 

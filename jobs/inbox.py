@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from batchmill.jobs import logs, rejections
+from batchmill.jobs import logs
+from batchmill.jobs.broker import dead_letters
+from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.client import Client
-from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.errors import (
     BatchmillError,
     InputRefused,
@@ -19,7 +20,7 @@ from batchmill.jobs.errors import (
     UsageError,
 )
 from batchmill.jobs.options import JobOptions, is_name
-from batchmill.jobs.queue import Queues
+from batchmill.jobs.store.versioned import check_store, new_token
 
 INBOX = "batchmill:inbox"
 MAX_MESSAGE_BYTES = 64 << 20
@@ -126,7 +127,7 @@ def _settle(client: Client, ticket: str, message: bytes, crashes: int) -> None:
         logs.info("inbox_accepted", "A message became a job.", job=job_id)
         return
     check_store(client.store)  # lest the refusal came from our own store
-    rejections.set_aside(client.store, token, int(received_ms) / 1000, job_id, reason, message)
+    dead_letters.set_aside(client.store, token, int(received_ms) / 1000, job_id, reason, message)
     logs.warning("inbox_rejected", "A message was set aside.", job=job_id)
 
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 
 from batchmill.jobs.errors import BatchmillError
 
-LOCAL_RUNNER = (sys.executable, "-P", "-m", "batchmill.worker.local")
-FLEET_WORKER = (sys.executable, "-P", "-m", "batchmill.worker.fleet")
+LOCAL_RUNNER = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.run")
+FLEET_WORKER = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.fleet")
 STATE_FOLDER = ".batchmill"
 _LOCK_PATIENCE_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
 

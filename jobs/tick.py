@@ -6,19 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from batchmill.jobs import (
-    catalog,
-    evaluation,
-    files,
-    inbox,
-    leftovers,
-    lifecycle,
-    logs,
-    presence,
-    rejections,
-    schedules,
-    webhook,
-)
+from batchmill.jobs import evaluation, files, inbox, logs, schedules
+from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import (
     BatchmillError,
@@ -27,10 +16,13 @@ from batchmill.jobs.errors import (
     StoreError,
     StoreUnavailable,
 )
-from batchmill.jobs.job import Job, JobState
-from batchmill.jobs.leases import unblock
-from batchmill.jobs.ledger import Ledger, Survey
-from batchmill.jobs.manifest import Manifest, final_manifest
+from batchmill.jobs.results import lifecycle
+from batchmill.jobs.state import catalog, heartbeat, leftovers
+from batchmill.jobs.state.job import Job, JobState
+from batchmill.jobs.state.lease import unblock
+from batchmill.jobs.state.manifest import Manifest, final_manifest
+from batchmill.jobs.state.progress import JobProgress, ProgressReader
+from batchmill.jobs.webhooks import webhook
 
 ABANDONED_SECONDS = 86_400  # a submission that has been silent for so long is swept away
 _DAMAGED_SHARDS_TRIED = 8  # of one job in one tick
@@ -44,7 +36,7 @@ class Tick:
         self.give_up = give_up
         self.counts: Counter[str] = Counter()
         self.troubles: list[str] = []
-        self._over: list[Survey] = []
+        self._over: list[JobProgress] = []
 
     def run(self) -> "Tick":
         steps = [
@@ -97,13 +89,13 @@ class Tick:
         busy: defaultdict[str, set[str]] = defaultdict(set)
         for listing, touched_at in catalog.active(store):
             with self.guarded():
-                if survey := self._survey(listing, touched_at):
-                    state = survey.job.read_state(store)
-                    free[listing.queue] += len(survey.free(state))
-                    busy[listing.queue] |= survey.holders()
-                    if survey.is_over(state):
-                        self._over.append(survey)
-                    self._retry_damaged_shards(survey, state)
+                if snapshot := self._survey(listing, touched_at):
+                    state = snapshot.job.read_state(store)
+                    free[listing.queue] += len(snapshot.free(state))
+                    busy[listing.queue] |= snapshot.holders()
+                    if snapshot.is_over(state):
+                        self._over.append(snapshot)
+                    self._retry_damaged_shards(snapshot, state)
         self.counts["free_shards"] = free.total()
         if queues:
             for name in lengths.keys() | free.keys():
@@ -112,9 +104,9 @@ class Tick:
                 queues.set_busy(name, busy[name])
 
     def end_jobs(self) -> None:
-        for survey in self._over:
+        for snapshot in self._over:
             with self.guarded():
-                self.counts["ended"] += conclude(self.client, survey, self.give_up)
+                self.counts["ended"] += conclude(self.client, snapshot, self.give_up)
 
     def end_evaluations(self) -> None:
         for run_id in evaluation.unfinished(self.client.store):
@@ -130,8 +122,8 @@ class Tick:
 
     def sweep(self) -> None:
         with self.guarded():
-            presence.sweep(self.client.store, self.client.settings.lease_seconds)
-        for sweep in (rejections.sweep, files.sweep, leftovers.sweep):
+            heartbeat.sweep(self.client.store, self.client.settings.lease_seconds)
+        for sweep in (dead_letters.sweep, files.sweep, leftovers.sweep):
             with self.guarded():
                 sweep(self.client.store)
 
@@ -139,14 +131,14 @@ class Tick:
         if trouble not in self.troubles:
             self.troubles.append(trouble)
 
-    def _retry_damaged_shards(self, survey: Survey, state: JobState) -> None:
+    def _retry_damaged_shards(self, snapshot: JobProgress, state: JobState) -> None:
         """Free those that have been restored. The others are troubles."""
-        shards = list(survey.blocked(state))
+        shards = list(snapshot.blocked(state))
         for shard in random.sample(shards, min(len(shards), _DAMAGED_SHARDS_TRIED)):
             with self.guarded():
-                unblock(self.client.store, survey.job, shard)
+                unblock(self.client.store, snapshot.job, shard)
 
-    def _survey(self, listing: catalog.Listing, touched_at: float) -> Survey | None:
+    def _survey(self, listing: catalog.Listing, touched_at: float) -> JobProgress | None:
         """Of a job that has not ended. Anything else in the index is tidied away."""
         store = self.client.store
         job = catalog.resolve(store, listing)
@@ -159,19 +151,19 @@ class Tick:
         elif manifest := final_manifest(store, job.id):
             _retire(self.client, job, manifest)
         else:
-            ledger = Ledger(store, job)
-            survey = ledger.survey()
+            progress_reader = ProgressReader(store, job)
+            snapshot = progress_reader.snapshot()
             with suppress(StoreUnavailable):
-                ledger.summarise()
-            return survey
+                progress_reader.summarise()
+            return snapshot
         return None
 
 
-def conclude(client: Client, survey: Survey, give_up: Callable[[], bool]) -> bool:
+def conclude(client: Client, snapshot: JobProgress, give_up: Callable[[], bool]) -> bool:
     """Assemble and retire a job, if it is over and nobody else is at it."""
-    manifest = lifecycle.end_if_over(client, survey, give_up)
+    manifest = lifecycle.end_if_over(client, snapshot, give_up)
     if manifest:
-        _retire(client, survey.job, manifest)
+        _retire(client, snapshot.job, manifest)
     return manifest is not None
 
 

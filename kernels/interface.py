@@ -67,7 +67,7 @@ class GroupedLinear(Protocol):
         """
 
 
-class Mixer(Protocol):
+class Router(Protocol):
     """Chooses experts for each token, and sums what they return."""
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class AttentionMetadata:
     """Where the T rows of a step belong, among its S sequences. All int32, on the device.
 
     A sequence's rows are adjacent, at consecutive positions. Sequences that share leading blocks
@@ -125,7 +125,7 @@ class Attention(Protocol):
         """This layer's keys and values, at least as precise as the run's dtype. Its first axis
         is the block; its type and the rest of its layout are the kernel's own."""
 
-    def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         """Norm and rotate, store the keys and values, and attend from the cache.
 
         [T, (heads + 2 * kv_heads) * head_dim] -> [T, heads * head_dim]. `qkv` may be overwritten.
@@ -156,7 +156,7 @@ class Scores(NamedTuple):
     top_logprobs: Tensor  # float32 [R, top]
 
 
-class Sampler(Protocol):
+class SamplingKernel(Protocol):
     """Works on float32 logits [R, V]. Only ids below `tokens` (see the factory) are chosen."""
 
     def best(self, logits: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class Backend(Protocol):
         """The experts share one shape and one format; each may have its own `order`. A token has
         `slots` pairs."""
 
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Mixer:
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Router:
         """Shares are a softmax over all experts; `renormalize` makes the chosen ones sum to 1.
 
         `width` is that of the residual stream, or None if the mixer only routes.
@@ -208,5 +208,5 @@ class Backend(Protocol):
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
-    def sampler(self, tokens: int, width: int) -> Sampler:
+    def sampler(self, tokens: int, width: int) -> SamplingKernel:
         """`tokens` counts the ids that the tokenizer knows. A row has `width` logits, no fewer."""

@@ -10,7 +10,7 @@ import typer
 
 from batchmill.jobs.cli import flags
 
-_EXAMINATION = (sys.executable, "-P", "-m", "batchmill.worker.examination")
+_EXAMINATION = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.doctor")
 
 
 def doctor(
@@ -24,8 +24,8 @@ def doctor(
     as_json: flags.AsJson = False,
 ) -> None:
     """Check the device, the kernels (all kinds, or those of --model) and the services."""
+    from batchmill.jobs.doctor.report import examine
     from batchmill.jobs.options import JobOptions
-    from batchmill.jobs.probes.report import examine
     from batchmill.jobs.settings import Settings
 
     JobOptions.check(quantize=quantize, dtype=dtype)

@@ -173,8 +173,8 @@ def _side(text: str, store: str | None) -> tuple["Run", str | None]:
 
 def _keep_other_report(run: "Run", out: Path) -> None:
     """A report in `out` that the store does not hold may be the only copy, so it moves aside."""
-    from batchmill.jobs import previous
     from batchmill.jobs.evaluation import runs
+    from batchmill.jobs.local import previous
     from batchmill.jobs.options import is_name
 
     names, owner = [runs.PAGE, runs.REPORT], None

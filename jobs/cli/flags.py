@@ -76,7 +76,7 @@ Threads = Annotated[int | None, _option("N", "CPU threads. Default: all that it 
 TensorParallel = Annotated[int, _option("N", "Split the model over N devices.", min=1)]
 KvCacheMb = Annotated[int | None, _option("MB", "The size of the KV cache.", min=1)]
 MaxBatchTokens = Annotated[int | None, _option("N", "The tokens of one step.", min=1)]
-Graphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
+CudaGraphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
 Overlap = Annotated[bool | None, _switch("overlap", "Launch each step before the last is read.")]
 NoFallback = Annotated[
     bool,
@@ -119,7 +119,7 @@ def machine(
     tensor_parallel: TensorParallel = 1,
     kv_cache_mb: KvCacheMb = None,
     max_batch_tokens: MaxBatchTokens = None,
-    graphs: Graphs = None,
+    graphs: CudaGraphs = None,
     overlap: Overlap = None,
     no_fallback: NoFallback = False,
 ) -> MachineOptions:

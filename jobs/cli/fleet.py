@@ -55,9 +55,10 @@ def tick(
     lease_seconds: flags.LeaseSeconds = None,
 ) -> None:
     """Drain the inbox, fire schedules, requeue unowned shards and expire jobs."""
-    from batchmill.jobs import logs, webhook
-    from batchmill.jobs.documents import check_store
+    from batchmill.jobs import logs
+    from batchmill.jobs.store.versioned import check_store
     from batchmill.jobs.tick import Tick
+    from batchmill.jobs.webhooks import webhook
 
     flags.export_settings(lease_seconds=lease_seconds)
     client = flags.connect(store, redis)

@@ -105,8 +105,8 @@ def delete(id: flags.JobId, store: flags.Store = None) -> None:
 
 
 def _write_table(folder: Path) -> None:
-    from batchmill.jobs.export import write_csv
-    from batchmill.jobs.job import ERRORS, OUTPUT
+    from batchmill.jobs.results.export import write_csv
+    from batchmill.jobs.state.job import ERRORS, OUTPUT
 
     path = folder / "results.csv"
     try:

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 import typer
 
 from batchmill.jobs.errors import BatchmillError, Unreadable
-from batchmill.jobs.manifest import HaltedModel, Manifest
+from batchmill.jobs.state.manifest import HaltedModel, Manifest
 
 if TYPE_CHECKING:
+    from batchmill.jobs.broker.dead_letters import Rejection
     from batchmill.jobs.client import Client
-    from batchmill.jobs.rejections import Rejection
 
 _LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
 
 
 def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoReturn:
-    from batchmill.jobs.waiting import PROGRESS_SECONDS, wait_for_end
+    from batchmill.jobs.results.waiting import PROGRESS_SECONDS, wait_for_end
 
     period = PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_SECONDS / 2
     try:

@@ -43,9 +43,9 @@ def run(
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
             from batchmill.jobs.cli import report
-            from batchmill.jobs.job import ERRORS
-            from batchmill.jobs.local import check_apart, run_job
-            from batchmill.jobs.sources import input_files
+            from batchmill.jobs.local.run import check_apart, run_job
+            from batchmill.jobs.state.job import ERRORS
+            from batchmill.jobs.submit.sources import input_files
 
             check_apart(input, out)
             options = flags.job_options(

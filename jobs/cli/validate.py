@@ -8,7 +8,7 @@ import typer
 from batchmill.jobs.cli import flags
 
 if TYPE_CHECKING:
-    from batchmill.jobs.validation import Finding, ModelTotals, Report
+    from batchmill.jobs.submit.validation import Finding, ModelTotals, Report
 
 _MAX_PRINTED = 50
 
@@ -23,9 +23,9 @@ def validate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Find the lines that would fail, and count tokens. Needs no weights."""
-    from batchmill.jobs import validation
     from batchmill.jobs.inputs import read_lines
-    from batchmill.jobs.sources import input_files
+    from batchmill.jobs.submit import validation
+    from batchmill.jobs.submit.sources import input_files
 
     reading = flags.input_options(model, set, template, id_column)
     today = flags.job_options(reading, None, date=date).date or datetime.date.today()

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
-from batchmill.jobs import logs, webhook
-from batchmill.jobs.digests import digest
+from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation import history, runs
 from batchmill.jobs.evaluation.comparison import Side, compare, judge
@@ -23,10 +22,12 @@ from batchmill.jobs.evaluation.runs import Outcomes, Run
 from batchmill.jobs.evaluation.scoring import score_all
 from batchmill.jobs.evaluation.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
 from batchmill.jobs.evaluation.tasks import Mistake
-from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.records import Record
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.digests import digest
+from batchmill.jobs.webhooks import webhook
 
 
 def check_baseline(store: Store, suite: Suite) -> None:

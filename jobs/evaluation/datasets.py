@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from batchmill.jobs.digests import Hashed, digest
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.evaluation.tasks import Mistake
 from batchmill.jobs.inputs import InputError, InputFile
@@ -18,6 +17,7 @@ from batchmill.jobs.inputs.streams import Readable, peek, utf8_chunks
 from batchmill.jobs.inputs.tables import table_items
 from batchmill.jobs.inputs.templates import RowTemplate, columns_named
 from batchmill.jobs.requests.errors import shown
+from batchmill.jobs.store.digests import Hashed, digest
 
 Opener = Callable[[str], Sequence[InputFile]]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchmill.jobs.evaluation.report import ModelVersion, Report
-from batchmill.jobs.tally import Provenance
+from batchmill.jobs.state.counts import Provenance
 
 
 def differences(

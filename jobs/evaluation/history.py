@@ -6,13 +6,13 @@ from functools import partial
 
 from pydantic import Field
 
-from batchmill.jobs.documents import Document
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation import runs as stored
 from batchmill.jobs.evaluation.comparison import counterpart, is_sound
 from batchmill.jobs.evaluation.report import PastRun, Report, Result
 from batchmill.jobs.evaluation.statistics import is_loss
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import Document
 
 LATEST = 30  # older runs stay only while they could be chosen as a baseline
 

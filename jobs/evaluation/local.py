@@ -9,20 +9,21 @@ from typing import Any
 
 import orjson
 
-from batchmill.jobs import previous, webhook
 from batchmill.jobs.client import Client
-from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import check_store
 from batchmill.jobs.errors import Damaged, JobConflict
 from batchmill.jobs.evaluation import conclusion, queued
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import Report
-from batchmill.jobs.job import ERRORS, OUTPUT
 from batchmill.jobs.launch import LocalRunner
-from batchmill.jobs.local import run_job
-from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.local import previous
+from batchmill.jobs.local.run import run_job
 from batchmill.jobs.paths import cache_folder
-from batchmill.jobs.sources import inline_file
+from batchmill.jobs.state.job import ERRORS, OUTPUT
+from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.versioned import check_store
+from batchmill.jobs.submit.sources import inline_file
+from batchmill.jobs.webhooks import webhook
 
 
 def run_here(

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import Document
 from batchmill.jobs.evaluation.datasets import (
     DataSet,
     Opener,
@@ -28,7 +26,9 @@ from batchmill.jobs.evaluation.tasks import (
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.requests import BadLine
 from batchmill.jobs.requests.lines import LineChecker
-from batchmill.jobs.sources import input_files
+from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.versioned import Document
+from batchmill.jobs.submit.sources import input_files
 
 _ABOUT_THE_DATA = {"data", "limit", "examples", "shots", "threshold"}
 _ABOUT_THE_PROMPT = {"prompt", "instructions", "example_answer", "chat", "choices"}

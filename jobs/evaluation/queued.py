@@ -6,10 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from batchmill.jobs import catalog, logs
+from batchmill.jobs import logs
 from batchmill.jobs.client import Client
-from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import Document, is_pending, new_token
 from batchmill.jobs.errors import (
     BatchmillError,
     Damaged,
@@ -22,9 +20,12 @@ from batchmill.jobs.errors import (
 from batchmill.jobs.evaluation import ACTIVE, VIA, conclusion, runs
 from batchmill.jobs.evaluation.plan import Plan
 from batchmill.jobs.evaluation.report import Report, Summary
-from batchmill.jobs.manifest import Manifest, final_manifest
 from batchmill.jobs.options import check_name
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.versioned import Document, is_pending, new_token
 
 _PLAN_KEY = re.compile(r"evaluations/[^/]+/plan-[0-9a-f]+\.json")
 

@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from batchmill.jobs.catalog import newest_first
-from batchmill.jobs.documents import Document
 from batchmill.jobs.evaluation.plan import TaskVersion
-from batchmill.jobs.tally import Provenance
+from batchmill.jobs.state.catalog import newest_first
+from batchmill.jobs.state.counts import Provenance
+from batchmill.jobs.store.versioned import Document
 
 Verdict = Literal["pass", "inconclusive", "regressed"]
 VERDICTS: tuple[Verdict, ...] = ("pass", "inconclusive", "regressed")  # the worst comes last

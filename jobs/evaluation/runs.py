@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from batchmill.jobs.documents import CheckedDocument
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat
 from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.report import Report, Summary
@@ -17,6 +16,7 @@ from batchmill.jobs.evaluation.tasks import Measure
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import FolderStore
+from batchmill.jobs.store.versioned import CheckedDocument
 
 REPORT, PAGE = "report.json", "report.html"
 _CREATED = "index/evaluations/created/"

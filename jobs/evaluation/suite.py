@@ -28,7 +28,7 @@ from batchmill.jobs.options import (
     is_name,
 )
 from batchmill.jobs.requests.errors import shown, suggestion
-from batchmill.jobs.sources import input_files
+from batchmill.jobs.submit.sources import input_files
 
 AnyTask = ExactMatch | Number | Regex | JsonSchema | MultipleChoice | Perplexity
 SCORERS: dict[str, type[Task]] = {

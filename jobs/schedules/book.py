@@ -5,14 +5,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue
 
-from batchmill.jobs import catalog
-from batchmill.jobs.documents import Document
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat, Unreadable, UsageError
 from batchmill.jobs.evaluation import runs
-from batchmill.jobs.manifest import final_manifest
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.schedules import FOLDER, cron, names
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import Document
 
 RUNS_KEPT = 20
 RUNNING = "running"

@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
 
-from batchmill.jobs.checksums import Checksum
-from batchmill.jobs.documents import check_store, new_token
 from batchmill.jobs.errors import (
     BatchmillError,
     Damaged,
@@ -24,8 +22,10 @@ from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Schedule
 from batchmill.jobs.schedules.starting import files_at
-from batchmill.jobs.sources import input_files
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import Checksum
+from batchmill.jobs.store.versioned import check_store, new_token
+from batchmill.jobs.submit.sources import input_files
 
 
 def draft(name: str, line: str, timezone: str, source: str, skip_if_running: bool) -> Schedule:

@@ -10,15 +10,16 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import takewhile
 
-from batchmill.jobs import logs, webhook
+from batchmill.jobs import logs
 from batchmill.jobs.client import Client
-from batchmill.jobs.digests import digest
-from batchmill.jobs.documents import is_pending, new_token
 from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Claim, Firing, Schedule
 from batchmill.jobs.schedules.starting import start
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.versioned import is_pending, new_token
+from batchmill.jobs.webhooks import webhook
 
 MAX_ATTEMPTS = 8
 _CLOCK_SLACK_SECONDS = 120

@@ -6,18 +6,18 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
-from batchmill.jobs import catalog
-from batchmill.jobs.checksums import verified
 from batchmill.jobs.client import Client
-from batchmill.jobs.digests import Hashed
 from batchmill.jobs.errors import JobConflict
 from batchmill.jobs.evaluation import queued
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
 from batchmill.jobs.schedules.book import Schedule
-from batchmill.jobs.sources import input_files, stored_file
+from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import verified
+from batchmill.jobs.store.digests import Hashed
+from batchmill.jobs.submit.sources import input_files, stored_file
 
 
 def start(client: Client, schedule: Schedule, run_id: str) -> None:

@@ -1,7 +1,7 @@
 """Health for probes, and metrics for Prometheus."""
 
 import time
-from collections import Counter as Tally
+from collections import Counter as Counts
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -20,11 +20,11 @@ from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from batchmill.jobs import outbox
 from batchmill.jobs.client import Client
-from batchmill.jobs.damage import find_damage
+from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.server.progress import unfinished
+from batchmill.jobs.webhooks import outbox
 
 _PROBE_SECONDS = 5
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
@@ -132,11 +132,11 @@ class _StoreCollector(Collector):
             yield GaugeMetricFamily(f"batchmill_{name}", meaning, value)
 
     def _queues(self) -> Iterator[Metric]:
-        jobs, lines = Tally[str](), Tally[str]()
+        jobs, lines = Counts[str](), Counts[str]()
         for progress in unfinished(self._client):
             jobs[progress.manifest.queue] += 1
             lines[progress.manifest.queue] += progress.lines_left
-        workers = Tally(worker.queue for worker in self._client.workers())
+        workers = Counts(worker.queue for worker in self._client.workers())
         for name, meaning, counts in (
             ("active_jobs", "Jobs that have not ended.", jobs),
             ("lines_left", "Their lines that have no record yet.", lines),

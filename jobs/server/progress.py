@@ -4,11 +4,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from batchmill.jobs import catalog
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobNotFound, UnknownFormat
-from batchmill.jobs.job import Job
-from batchmill.jobs.manifest import Manifest
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.manifest import Manifest
 
 _UNRUN = ("batch_cancelled", "batch_expired", "batch_aborted")
 

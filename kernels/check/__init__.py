@@ -20,11 +20,11 @@ from batchmill.kernels.interface import (
     Backend,
     GroupedLinear,
     Linear,
-    Mixer,
     Norm,
     Projection,
+    Router,
     RowKernel,
-    Sampler,
+    SamplingKernel,
 )
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.shortage import is_out_of_memory
@@ -97,7 +97,7 @@ class CheckedBackend:
         trial = partial(products.grouped_linear, like, count, gated, slots)
         return self._vet(kernel, self._tolerance(like), trial).grouped_linear(experts, gated, slots)
 
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Mixer:
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Router:
         kernel = f"mixer {slots} of {experts}{' renormalized' * renormalize}"
         kernel += f" width {width}" * _is_set(width)
         options = experts, slots, renormalize, width
@@ -117,7 +117,7 @@ class CheckedBackend:
         trial = partial(attention.attention, spec)
         return self._vet(kernel, self._tolerance(), trial).attention(spec)
 
-    def sampler(self, tokens: int, width: int) -> Sampler:
+    def sampler(self, tokens: int, width: int) -> SamplingKernel:
         kernel, trial = f"sampler {tokens} of {width}", partial(rows.sampler, tokens, width)
         return self._vet(kernel, _FLOAT32_TOLERANCE, trial).sampler(tokens, width)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
 from batchmill.kernels.check.trial import Trial
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionSpec, Backend, Batch
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, AttentionSpec, Backend
 
 _PREFIX = 4 * BLOCK_TOKENS
 _TABLE_WIDTH = 5
@@ -111,7 +111,7 @@ def _run(
         yield Run(sources, [kernel(qkv[sources], _batch(step, qkv.device), cache)])
 
 
-def _batch(step: _Step, device: torch.device) -> Batch:
+def _batch(step: _Step, device: torch.device) -> AttentionMetadata:
     chunks, padding = step
     counts = [chunk.end - chunk.start for chunk in chunks]
     tables = [chunk.blocks for chunk in chunks] + [[]] * padding
@@ -121,4 +121,6 @@ def _batch(step: _Step, device: torch.device) -> Batch:
         list(accumulate(counts + [0] * padding, initial=0)),
         [blocks + [0] * (_TABLE_WIDTH - len(blocks)) for blocks in tables],
     )
-    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+    return AttentionMetadata(
+        *(torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
+    )

@@ -13,7 +13,7 @@ from batchmill.kernels import host
 from batchmill.kernels.cpu.attention import CpuAttention
 from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
 from batchmill.kernels.cpu.quantizer import CpuQuantizer
-from batchmill.kernels.cpu.rows import CpuGate, CpuMixer, CpuNorm
+from batchmill.kernels.cpu.rows import CpuGate, CpuNorm, CpuRouter
 from batchmill.kernels.cpu.sampler import CpuSampler
 from batchmill.kernels.interface import AttentionSpec, Norm, Projection, UnusableDevice
 from batchmill.kernels.weights import Weight
@@ -72,8 +72,8 @@ class CpuBackend:
     ) -> CpuGroupedLinear:
         return CpuGroupedLinear(self._native, experts, gated, self.dtype)
 
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> CpuMixer:
-        return CpuMixer(self._native, slots, renormalize)
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> CpuRouter:
+        return CpuRouter(self._native, slots, renormalize)
 
     def rms_norm(self, norm: Norm) -> CpuNorm:
         return CpuNorm(self._native, norm)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
 from batchmill.kernels.host import HUGE_PAGE
-from batchmill.kernels.interface import AttentionSpec, Batch
+from batchmill.kernels.interface import AttentionMetadata, AttentionSpec
 
 
 class CpuAttention:
@@ -34,7 +34,7 @@ class CpuAttention:
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.int32, count=words).view(blocks, -1)
 
-    def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         rows = qkv.numpy()
         output, results = new(torch.float32, len(rows), self._width)
         places = batch.positions.numpy(), batch.sequence_of_row.numpy(), batch.block_tables.numpy()

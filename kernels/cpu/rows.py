@@ -30,7 +30,7 @@ class CpuGate:
         return y
 
 
-class CpuMixer:
+class CpuRouter:
     def __init__(self, native: ModuleType, slots: int, renormalize: bool) -> None:
         self._native = native
         self._slots = slots

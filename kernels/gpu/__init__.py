@@ -13,7 +13,7 @@ import triton.language as tl
 
 from batchmill.kernels.gpu import tiles
 from batchmill.kernels.gpu.attention import TritonAttention
-from batchmill.kernels.gpu.experts import TritonMixer
+from batchmill.kernels.gpu.experts import TritonRouter
 from batchmill.kernels.gpu.launch import INTERPRETED
 from batchmill.kernels.gpu.linear import TritonGroupedLinear, TritonLinear
 from batchmill.kernels.gpu.rows import gated_activation, norm_on, prepare_rows
@@ -48,8 +48,8 @@ class TritonBackend:
     ) -> TritonGroupedLinear:
         return TritonGroupedLinear(experts, None, gated, self._card, self.device, self.dtype)
 
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> TritonMixer:
-        return TritonMixer(slots, renormalize, self._card)
+    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> TritonRouter:
+        return TritonRouter(slots, renormalize, self._card)
 
     def rms_norm(self, norm: Norm) -> RowKernel:
         norm = norm_on(self.device, norm)

@@ -19,7 +19,7 @@ from batchmill.kernels.gpu.rotary import BLOCK_TOKENS, key_offsets, rotate_kerne
 from batchmill.kernels.gpu.rows import aligned, norm_on
 from batchmill.kernels.gpu.sharing import UNLIMITED, find_groups_kernel
 from batchmill.kernels.gpu.tiles import Card
-from batchmill.kernels.interface import AttentionSpec, Batch
+from batchmill.kernels.interface import AttentionMetadata, AttentionSpec
 
 LOWEST_SCORE = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet has no NaN
 
@@ -47,9 +47,11 @@ class TritonAttention:
         shape = (blocks, self._spec.kv_heads, 2, interface.BLOCK_TOKENS, self._spec.head_dim)
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
-    def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         spec, rows, sequences = self._spec, len(qkv), len(batch.block_tables)
-        batch = Batch(**{name: column.contiguous() for name, column in vars(batch).items()})
+        batch = AttentionMetadata(
+            **{name: column.contiguous() for name, column in vars(batch).items()}
+        )
         tables = batch.block_tables
         places = (batch.positions, batch.sequence_of_row, tables, rows, tables.shape[1])
         output = cache.new_empty(rows, spec.heads * spec.head_dim)

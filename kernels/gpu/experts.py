@@ -21,7 +21,7 @@ def sort_pairs(expert_of_pair: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return sorted_pairs, first_pairs
 
 
-class TritonMixer:
+class TritonRouter:
     def __init__(self, slots: int, renormalize: bool, card: Card) -> None:
         self._slots = slots
         self._renormalize = renormalize

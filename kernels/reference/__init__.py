@@ -11,7 +11,7 @@ import torch
 from batchmill.kernels.interface import AttentionSpec, Norm, Projection, RowKernel
 from batchmill.kernels.reference.attention import ReferenceAttention
 from batchmill.kernels.reference.linear import ReferenceGroupedLinear, ReferenceLinear
-from batchmill.kernels.reference.mixer import ReferenceMixer
+from batchmill.kernels.reference.router import ReferenceRouter
 from batchmill.kernels.reference.rows import by_tiles, gated_activation, rms_norm
 from batchmill.kernels.reference.sampler import ReferenceSampler
 from batchmill.kernels.weights import Weight
@@ -41,8 +41,8 @@ class ReferenceBackend:
 
     def mixer(
         self, experts: int, slots: int, renormalize: bool, width: int | None
-    ) -> ReferenceMixer:
-        return ReferenceMixer(slots, renormalize)
+    ) -> ReferenceRouter:
+        return ReferenceRouter(slots, renormalize)
 
     def rms_norm(self, norm: Norm) -> RowKernel:
         return lambda x: by_tiles(lambda tile: rms_norm(tile, norm), x)

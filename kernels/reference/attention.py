@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionSpec, Batch, Norm
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, AttentionSpec, Norm
 from batchmill.kernels.reference.rows import by_tiles, rms_norm
 
 
@@ -17,7 +17,7 @@ class ReferenceAttention:
         shape = (blocks, BLOCK_TOKENS, 2, self._spec.kv_heads, self._spec.head_dim)
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
-    def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         spec = self._spec
         positions = batch.positions[batch.positions >= 0].long()
         heads = qkv.float().view(len(qkv), -1, spec.head_dim)[: len(positions)]

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchmill.jobs import Client, JobNotFound, catalog
-from batchmill.jobs.damage import find_damage
+from batchmill.jobs import Client, JobNotFound
+from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import StoreError
+from batchmill.jobs.state import catalog
 from batchmill.jobs.tick import Tick
-from batchmill.worker import fleet
+from batchmill.worker.entrypoints import fleet
 from testkit.damaging import work
 from testkit.fleet import prompts
 from testkit.webhooks import hooked, receiver  # noqa: F401

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 import pytest
 
-from batchmill.jobs import BatchmillError, Client, JobOptions, catalog, files, leftovers, rejections
-from batchmill.jobs.checksums import checksum
-from batchmill.jobs.damage import find_damage
+from batchmill.jobs import BatchmillError, Client, JobOptions, files
+from batchmill.jobs.broker import dead_letters
+from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.evaluation import runs
-from batchmill.jobs.outbox import Letter
-from batchmill.jobs.presence import WorkerInfo
+from batchmill.jobs.state import catalog, leftovers
+from batchmill.jobs.state.heartbeat import WorkerInfo
+from batchmill.jobs.store.checksums import checksum
 from batchmill.jobs.tick import Tick
+from batchmill.jobs.webhooks.outbox import OutboxEvent
 from testkit.damaging import HARMS, harm, work
 from testkit.evaluating import DOUBLING, command, doubling_rows, submit, write_suite
 from testkit.fleet import DATE, check_answers, codes, folder_records, prompts, write_jsonl
@@ -111,7 +113,7 @@ def _add_finished_job(client):
     client.submit(SMALL, id="done", options=JobOptions(date=DATE))
     work(client)
     event_id = f"evt_{catalog.load(client.store, 'done').token}"
-    letter = Letter.of(event_id, "batch.completed", {"id": "done"})
+    letter = OutboxEvent.of(event_id, "batch.completed", {"id": "done"})
     client.store.put(letter.key, letter.encode())
 
 
@@ -120,7 +122,7 @@ def _add_small_things(store):
     store.put(key, b"an upload, which has to stay whole\n" * 3)
     data = store.get(key).data
     files.publish(store, file_id, "upload.jsonl", len(data), 3600, checksum(data))
-    rejections.set_aside(store, "0123456789ab", time.time(), None, "It is no JSON.", b"{")
+    dead_letters.set_aside(store, "0123456789ab", time.time(), None, "It is no JSON.", b"{")
     store.put(leftovers.Leftover("work", "0123456789ab", "gone").key, b"")
     idle = {"model": None, "device": None, "jobs": [], "shards": 0, "lines": 0}
     times = {"started_at": 1, "seen_at": 1, "until": 2}

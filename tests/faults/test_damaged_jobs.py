@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from batchmill.jobs import BatchmillError, Client, JobOptions, catalog, staging
-from batchmill.jobs.damage import find_damage
+from batchmill.jobs import BatchmillError, Client, JobOptions
+from batchmill.jobs.doctor.damage import find_damage
+from batchmill.jobs.state import catalog
+from batchmill.jobs.submit import sharding
 from batchmill.jobs.tick import Tick
 from testkit.damaging import cut, harm, work
 from testkit.evaluating import command
@@ -187,7 +189,7 @@ def test_a_worker_runs_a_shard_again_that_it_has_seen_finished(client, monkeypat
             patch.undo()
             first("work/*/leases/*").unlink()
 
-        patch.setattr("batchmill.worker.fleet.conclude", lose_the_lease)
+        patch.setattr("batchmill.worker.entrypoints.fleet.conclude", lose_the_lease)
         work(Client())
     check_answers(fetched(client, job), prompts(4))
 
@@ -251,7 +253,7 @@ def test_a_finished_job_with_everything_damaged_gives_what_is_left(client):
 
 
 def test_lost_lines_keep_their_numbers_and_ids_across_blank_lines(client, monkeypatch):
-    monkeypatch.setattr(staging, "SECTION_LINES", 8)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 8)
     requests = [it for request in prompts(20) for it in (request, "")]
     job = client.submit(requests, options=JobOptions(shard_size=3))
     for shard in Path("store").glob("jobs/*/work/*/shards/*[25]"):
@@ -268,7 +270,7 @@ def test_lost_lines_keep_their_numbers_and_ids_across_blank_lines(client, monkey
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 200))]
 )
 def test_a_job_with_much_damage_can_be_cancelled_with_no_wrong_answer(client, monkeypatch, seed):
-    monkeypatch.setattr(staging, "SECTION_LINES", 8)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 8)
     dice, requests = random.Random(seed), [*prompts(9), "{", *prompts(20)[9:]]
     job = client.submit(requests, options=JobOptions(shard_size=3))
     for shard in dice.sample(range(8), 6):

@@ -2,7 +2,9 @@
 
 import pytest
 
-from batchmill.jobs import Client, JobOptions, assembly, catalog
+from batchmill.jobs import Client, JobOptions
+from batchmill.jobs.results import assembly
+from batchmill.jobs.state import catalog
 from testkit.fleet import cli, codes, folder_records, prompts, write_jsonl
 from testkit.handwork import answer, answer_all, claim
 from testkit.services import eventually

@@ -6,7 +6,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchmill.jobs.queue import queue_key
+from batchmill.jobs.broker.queues import queue_key
 from testkit.fleet import codes, prompts
 from testkit.services import SECRET_KEY, eventually, free_port
 from testkit.webhooks import receiver  # noqa: F401

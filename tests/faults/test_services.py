@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from batchmill.jobs.queue import busy_key, queue_key
+from batchmill.jobs.broker.queues import busy_key, queue_key
 from testkit.fleet import codes, essence, prompts
 from testkit.services import eventually
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from batchmill.jobs import Client, JobOptions, catalog
+from batchmill.jobs import Client, JobOptions
 from batchmill.jobs.evaluation import runs
-from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.schedules import book
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.tick import Tick
 from testkit.crashes import Crash
 from testkit.damaging import work

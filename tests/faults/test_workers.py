@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 
-from batchmill.jobs.queue import busy_key, queue_key
+from batchmill.jobs.broker.queues import busy_key, queue_key
 from testkit.fleet import codes, essence, prompts, quiet_run
 from testkit.services import eventually
 

@@ -9,9 +9,9 @@ from dataclasses import asdict
 import torch
 from checkpoints import random_checkpoint, small_checkpoint
 
-from batchmill.worker.engine.graphs import record
-from batchmill.worker.engine.group import Group, open_store
-from batchmill.worker.engine.messages import Load
+from batchmill.worker.engine.distributed.group import Group, open_store
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.model_runner.cuda_graphs import record
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.supervision.supervisor import Supervisor
 from testkit.generations import bits, greedy, tokens, varied_generations

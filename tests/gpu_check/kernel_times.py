@@ -11,7 +11,7 @@ from checkpoints import random_checkpoint
 from plan import WEIGHTS
 
 from batchmill.kernels.gpu.launch import launch
-from batchmill.kernels.interface import BLOCK_TOKENS, Batch, Draws
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Draws
 from batchmill.worker.models.load import load_model
 
 LAYERS = 4  # their weights and keys outgrow the L2 cache, as a whole model's do
@@ -58,7 +58,7 @@ def _step(model, kinds):
     blocks = -(-max(map(sum, sequences)) // BLOCK_TOKENS)
     integers = partial(torch.tensor, dtype=torch.int32, device=model.embeddings.device)
     first_rows = integers([0, *(new for new, _ in sequences)]).cumsum(0).int()
-    batch = Batch(
+    batch = AttentionMetadata(
         integers([cached + offset for new, cached in sequences for offset in range(new)]),
         integers([index for index, (new, _) in enumerate(sequences) for _ in range(new)]),
         first_rows,

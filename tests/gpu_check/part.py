@@ -18,8 +18,8 @@ import torch
 
 from batchmill import kernels
 from batchmill.kernels.select import choose_device, make_backend
-from batchmill.worker.engine.graphs import record
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.model_runner.cuda_graphs import record
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.transfer import fence
 
 TIMED_SECONDS, MOST_REPLAYS = 0.005, 20
@@ -62,7 +62,7 @@ class Part:
         """On a CPU, the interpreter would be too slow for a whole engine's steps."""
         is_built = any(Path(kernels.__file__).parent.glob("cpu/_portable.*"))
         backend = "auto" if self.device.type == "cuda" or is_built else "reference"
-        return Machine(str(self.device), backend, threads=1 if self.toy else None, **options)
+        return MachineOptions(str(self.device), backend, threads=1 if self.toy else None, **options)
 
     def seconds_of(self, step):
         """The device's time alone: the step is replayed as a graph."""

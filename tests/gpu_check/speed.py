@@ -5,13 +5,13 @@ from checkpoints import config_of, random_checkpoint
 
 from batchmill.worker.bench.measure import Bench, describe
 from batchmill.worker.bench.workloads import Workload, standard_workloads, time_workload, warm_up
-from batchmill.worker.engine.request import Sampling
+from batchmill.worker.engine.request import SamplingParams
 
 SMALL_SCALE = 1 / 8  # transformers may have time for no more
 SAMPLINGS = {
-    "greedy": Sampling(temperature=0),
-    "top-p": Sampling(top_p=0.9),
-    "penalties": Sampling(repetition_penalty=1.1, frequency_penalty=0.2),
+    "greedy": SamplingParams(temperature=0),
+    "top-p": SamplingParams(top_p=0.9),
+    "penalties": SamplingParams(repetition_penalty=1.1, frequency_penalty=0.2),
 }
 
 

@@ -14,7 +14,7 @@ import torch
 from checkpoints import small_checkpoint
 
 from batchmill.jobs import BatchmillError, Client
-from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.forward import prompt_logprobs, random_tokens, transformers_model
 from testkit.quantizers import FORMATS, quantize_model
 

@@ -14,9 +14,9 @@ import typer
 import yaml
 from botocore import xform_name
 
+from batchmill.jobs.broker.queues import busy_key, queue_key
 from batchmill.jobs.cli.commands import app
 from batchmill.jobs.inbox import INBOX
-from batchmill.jobs.queue import busy_key, queue_key
 from batchmill.jobs.settings import Settings
 from testkit.fleet import cli, prompts, write_jsonl
 from testkit.needs import ROOT

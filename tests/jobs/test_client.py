@@ -14,14 +14,14 @@ from batchmill.jobs import (
     JobOptions,
     JobUnfinished,
     ModelChoice,
-    catalog,
-    staging,
     tick,
 )
-from batchmill.jobs.duplicates import SeenIds
-from batchmill.jobs.pieces import read_shard
 from batchmill.jobs.records import Line
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.shard_files import read_shard
+from batchmill.jobs.submit import sharding
+from batchmill.jobs.submit.duplicates import SeenIds
 from batchmill.jobs.tick import Tick
 from testkit.fleet import codes, folder_records, prompts, write_jsonl
 from testkit.handwork import answer, answer_all, claim
@@ -68,7 +68,7 @@ def test_an_interrupted_submit_leaves_no_half_job(client, monkeypatch):
         assert list(client.jobs()) == []
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(staging, "SECTION_LINES", 1000)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 1000)
     with pytest.raises(KeyboardInterrupt):
         client.submit(breaks_off(), id="big")
     assert keys(client) == []
@@ -101,8 +101,8 @@ def test_shards_hold_one_model_and_neighbouring_prefixes(client):
 
 
 def test_records_return_to_input_order_across_sections(client, monkeypatch, tmp_path):
-    monkeypatch.setattr(staging, "SECTION_LINES", 50)
-    monkeypatch.setattr("batchmill.jobs.ordering._MEMORY_BYTES", 1000)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 50)
+    monkeypatch.setattr("batchmill.jobs.results.merge._MEMORY_BYTES", 1000)
     requests = prompts(220)
     requests[60], requests[99], requests[170] = "{", "", requests[3]
     job = answer_all(client, client.submit(requests, options=JobOptions(shard_size=7)))
@@ -122,7 +122,7 @@ def test_a_job_of_nothing_but_bad_lines_ends_without_a_worker(client):
 
 
 def test_cancel_and_retry_across_sections(client, monkeypatch):
-    monkeypatch.setattr(staging, "SECTION_LINES", 20)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 20)
     job = client.submit([*prompts(70), "{"], options=JobOptions(shard_size=8))
     lease = claim(client, job, shard=4)
     answer(lease, lease.unrecorded_lines()[:5], "kept")

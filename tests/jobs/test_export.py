@@ -4,8 +4,8 @@ import io
 import pytest
 
 from batchmill.jobs import records
-from batchmill.jobs.export import write_csv
 from batchmill.jobs.records import Line, Problem
+from batchmill.jobs.results.export import write_csv
 
 
 def answered(number, *choices, custom_id="a", source=None):

@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchmill.jobs import Client, catalog
+from batchmill.jobs import Client
 from batchmill.jobs.inbox import INBOX, backlog
+from batchmill.jobs.state import catalog
 from batchmill.jobs.tick import Tick
 from testkit.fleet import codes, prompts, write_jsonl
 from testkit.services import eventually

@@ -2,7 +2,7 @@ import pytest
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.errors import StoreUnavailable
-from batchmill.jobs.leases import LeaseLost
+from batchmill.jobs.state.lease import LeaseLost
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from batchmill.jobs import BatchmillError, Client
+from batchmill.jobs.doctor.report import examine
 from batchmill.jobs.inbox import INBOX
-from batchmill.jobs.probes.report import examine
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.tick import Tick
 from testkit.fleet import prompts

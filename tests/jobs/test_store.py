@@ -8,9 +8,9 @@ from itertools import cycle, pairwise
 import pytest
 
 from batchmill.jobs import Client
-from batchmill.jobs.documents import Document, check_store
 from batchmill.jobs.errors import StoreError, StoreUnavailable, UnknownFormat
 from batchmill.jobs.store import open_store
+from batchmill.jobs.store.versioned import Document, check_store
 from testkit.fleet import prompts
 from testkit.proxy import Refusal, s3_proxy
 

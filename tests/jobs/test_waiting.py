@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchmill.jobs import Client, waiting
+from batchmill.jobs import Client
+from batchmill.jobs.results import waiting
 from batchmill.jobs.store import open_store
 from testkit.fleet import prompts
 from testkit.handwork import answer_all

@@ -4,8 +4,8 @@ import json
 import os
 
 from batchmill.jobs.cli import report
-from batchmill.jobs.manifest import Manifest
-from batchmill.jobs.tally import Tally
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.manifest import Manifest
 from testkit import echo
 from testkit.fleet import Process, cli, prompts
 from testkit.handwork import ORIGIN, answer_all, claim
@@ -46,10 +46,10 @@ def test_a_warning_leaves_with_its_holder(client):
 
 def test_workers_with_one_fingerprint_pool_a_bounded_number_of_warnings():
     def tally_of(warnings):
-        total = Tally()
+        total = Counts()
         for listed in warnings:
             entry = ORIGIN.model_copy(update={"warnings": listed, "lines": 1})
-            total.add(Tally(provenance={entry.system_fingerprint: entry}))
+            total.add(Counts(provenance={entry.system_fingerprint: entry}))
         (entry,) = total.provenance.values()
         return entry.lines, entry.warnings
 

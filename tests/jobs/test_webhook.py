@@ -6,8 +6,9 @@ import time
 import openai
 import pytest
 
-from batchmill.jobs import BatchmillError, Client, webhook
+from batchmill.jobs import BatchmillError, Client
 from batchmill.jobs.tick import Tick
+from batchmill.jobs.webhooks import webhook
 from testkit.fleet import prompts
 from testkit.handwork import answer_all
 from testkit.services import eventually
@@ -77,7 +78,7 @@ def test_events_that_fail_do_not_delay_a_newer_one(receiver, tmp_path):
 
 
 def test_a_new_event_passes_a_long_backlog_of_calls_that_hang(receiver, tmp_path, monkeypatch):
-    monkeypatch.setattr("batchmill.jobs.outbox._READ_AT_EACH_END", 10)
+    monkeypatch.setattr("batchmill.jobs.webhooks.outbox._READ_AT_EACH_END", 10)
     monkeypatch.setenv("BATCHMILL_LEASE_SECONDS", "0.001")
     client = Client(tmp_path)
     receiver.answer = lambda event: 500

@@ -9,7 +9,7 @@ import pytest
 
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.settings import MachineOptions
 from testkit import sabotage
 from testkit.models import tiny_model
 from testkit.quantizers import FORMATS, quantize_model
@@ -19,7 +19,8 @@ CLI = [sys.executable, "-P", "-m", "batchmill.jobs.cli"]
 # `run`, with a runner whose engine has an 8-bit kernel that is wrong for small batches.
 ENGINE = sabotage.engine_command("masked_zero_points")
 RUNNER = f"""
-from batchmill.worker import local, server
+from batchmill.worker.entrypoints import run
+from batchmill.worker.serving import engine_server
 local.main(lambda machine: server.EngineServer(machine, {ENGINE}))
 """
 SABOTAGED_CLI = f"""
@@ -50,9 +51,11 @@ def test_a_replaced_kernel_is_on_stderr_and_in_the_manifest(tmp_path):
 
 def test_flags_and_variables_reach_the_machine(monkeypatch):
     monkeypatch.setattr(os, "environ", {"BATCHMILL_GRAPHS": "1", "BATCHMILL_HANG_SECONDS": "2.5"})
-    assert Machine(**flags.machine()) == Machine(graphs=True, hang_seconds=2.5)
+    assert MachineOptions(**flags.machine()) == MachineOptions(graphs=True, hang_seconds=2.5)
     switches = {"graphs": False, "overlap": False}
-    assert Machine(**flags.machine(**switches)) == Machine(**switches, hang_seconds=2.5)
+    assert MachineOptions(**flags.machine(**switches)) == MachineOptions(
+        **switches, hang_seconds=2.5
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ from contextlib import closing
 
 import pytest
 
-from batchmill.jobs import Client, JobOptions, catalog
-from batchmill.jobs.leases import ShardState
+from batchmill.jobs import Client, JobOptions
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.lease import ShardState
 from batchmill.worker import sources
-from batchmill.worker.engine.settings import FallbackRefused, Machine
+from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
 from batchmill.worker.harness.arguments import ModelArguments
-from batchmill.worker.server import EngineServer
-from batchmill.worker.serving import PinnedModel
+from batchmill.worker.serving.engine_server import EngineServer
+from batchmill.worker.serving.interface import PinnedModel
 from testkit.fleet import Process, cli, codes, folder_records, write_jsonl
 from testkit.models import tiny_model
 from testkit.services import eventually
@@ -126,6 +127,6 @@ def test_a_machine_that_would_refuse_fetches_nothing(environment, monkeypatch):
     for name in ("PYTHONPATH", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, environment[name])
     monkeypatch.setattr(sources, "fetch", lambda *_, **__: pytest.fail("It fetched the model."))
-    server = EngineServer(Machine(no_fallback=True))
+    server = EngineServer(MachineOptions(no_fallback=True))
     with closing(server), pytest.raises(FallbackRefused, match="forbids the CPU"):
         server.load(PinnedModel("org/model", "0" * 40), give_up=lambda: False)

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
-from batchmill.worker.server import EngineServer
-from batchmill.worker.serving import PinnedModel
-from batchmill.worker.supervision.child import ENGINE_COMMAND
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.serving.engine_server import EngineServer
+from batchmill.worker.serving.interface import PinnedModel
 from testkit.asking import HELLO, TODAY, as_openai, ask, request_for
 from testkit.generations import tokens
 from testkit.models import TOKENS, tiny_model
@@ -39,7 +39,7 @@ def serve():
     servers = []
 
     def serve(folder, command=ENGINE_COMMAND, **machine):
-        servers.append(server := EngineServer(Machine("cpu", threads=1, **machine), command))
+        servers.append(server := EngineServer(MachineOptions("cpu", threads=1, **machine), command))
         model = PinnedModel(str(folder), server.pin(str(folder)))
         server.environment = server.load(model, give_up=lambda: False)
         return server
@@ -167,7 +167,9 @@ def test_large_answers_are_admitted_and_written_a_few_at_a_time(serve, tmp_path)
 
 
 def test_the_fingerprint_knows_every_library_that_decides_an_answer(tmp_path):
-    _, environment = start_engine(tiny_model(tmp_path), Machine("cpu", kv_cache_mb=1, threads=1))
+    _, environment = start_engine(
+        tiny_model(tmp_path), MachineOptions("cpu", kv_cache_mb=1, threads=1)
+    )
     for library in (llguidance, jinja2, numpy):
         assert environment.versions[library.__name__] == library.__version__
 

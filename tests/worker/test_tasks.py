@@ -11,8 +11,8 @@ import pytest
 from celery import Celery
 from celery.worker import state
 
-from batchmill.jobs.queue import Queues
-from batchmill.worker.tasks import Consumer, broker_settings
+from batchmill.jobs.broker.queues import Queues
+from batchmill.worker.entrypoints.celery_app import Consumer, broker_settings
 from testkit.services import eventually, free_port, program, redis_server
 
 PASSWORD = "a;b@c/d?%41"

@@ -11,10 +11,10 @@ from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker import sources
 from batchmill.worker.bench.measure import Bench
-from batchmill.worker.devices import refuse_early
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.engine.settings import Machine
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.serving.devices import refuse_early
 
 _HEADING = "workload       requests  shared  prompt  output  seconds  output tokens/s  of roofline"
 _ROW = (
@@ -25,7 +25,7 @@ _ROW = (
 
 def report(order: dict[str, Any]) -> None:
     name, revision = order["model"], sources.pin(order["model"])
-    machine = Machine(**order["machine"])
+    machine = MachineOptions(**order["machine"])
     refuse_early(machine)
     bench = Bench(sources.fetch(name, revision), machine, order["quantize"], order["dtype"])
     rows = bench.run(order["requests"], order["seconds"])

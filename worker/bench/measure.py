@@ -17,17 +17,21 @@ from batchmill.worker.bench.workloads import (
     time_workload,
     time_workloads,
 )
-from batchmill.worker.engine.request import Generation, RequestFailed, Sampling
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.request import EngineRequest, RequestFailed, SamplingParams
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.models.config import read_config
 
-_GREEDY = Sampling(temperature=0)
+_GREEDY = SamplingParams(temperature=0)
 
 
 class Bench:
     def __init__(
-        self, folder: Path, machine: Machine, quantize: str | None = None, dtype: str | None = None
+        self,
+        folder: Path,
+        machine: MachineOptions,
+        quantize: str | None = None,
+        dtype: str | None = None,
     ) -> None:
         self._config = read_config(folder)
         device = choose_device(machine.device)
@@ -48,7 +52,7 @@ class Bench:
         for timing in time_workloads(standard_workloads(requests), self._generate, *limits):
             yield self._row(timing)
 
-    def time(self, workload: Workload, sampling: Sampling = _GREEDY) -> dict[str, Any]:
+    def time(self, workload: Workload, sampling: SamplingParams = _GREEDY) -> dict[str, Any]:
         """The row of one workload, at its own size."""
         generate = partial(self._generate, sampling=sampling)
         return self._row(time_workload(workload, generate, self._config.vocab_size))
@@ -58,9 +62,11 @@ class Bench:
         shares = {"roofline_seconds": limit, "share_of_roofline": limit / timing.seconds}
         return describe(timing) | shares
 
-    def _generate(self, prompts: Prompts, output_tokens: int, sampling: Sampling = _GREEDY) -> None:
-        generations = [Generation(prompt, output_tokens, sampling) for prompt in prompts]
-        for outcome in self._engine.generate(generations):
+    def _generate(
+        self, prompts: Prompts, output_tokens: int, sampling: SamplingParams = _GREEDY
+    ) -> None:
+        engine_requests = [EngineRequest(prompt, output_tokens, sampling) for prompt in prompts]
+        for outcome in self._engine.generate(engine_requests):
             if isinstance(outcome, RequestFailed):
                 raise outcome
 

@@ -14,8 +14,8 @@ import torch
 
 from batchmill.worker.bench.workloads import Workload
 from batchmill.worker.engine.transfer import fence
+from batchmill.worker.loader.weight_files import local_weight_files
 from batchmill.worker.models.config import ModelConfig
-from batchmill.worker.models.weight_files import local_weight_files
 
 _TRIALS = 5
 

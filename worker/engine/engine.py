@@ -7,21 +7,21 @@ from typing import TypeVar
 
 from batchmill.kernels.interface import BLOCK_TOKENS, NO_TOKEN
 from batchmill.kernels.shortage import is_out_of_memory
-from batchmill.worker.engine.choice import Choice
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
-from batchmill.worker.engine.grammar import Grammars
 from batchmill.worker.engine.request import (
     Completion,
+    EngineRequest,
     FinishReason,
-    Generation,
     Outcome,
     RequestFailed,
 )
-from batchmill.worker.engine.scheduler import Chunk, Scheduler
+from batchmill.worker.engine.sampling.grammar import Grammars
+from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.sampling.stop_strings import StopStrings
+from batchmill.worker.engine.scheduling.scheduler import Chunk, Scheduler
 from batchmill.worker.engine.sequence import Sequence
-from batchmill.worker.engine.stops import StopStrings
 from batchmill.worker.models.config import ModelConfig
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
@@ -51,22 +51,22 @@ class Engine:
         self._tokenizer = tokenizer
         self._grammars = Grammars(tokenizer, config.vocab_size, config.eos_token_ids)
         self._sequences: dict[int, Sequence] = {}
-        self._choices: dict[Sequence, Choice] = {}
+        self._choices: dict[Sequence, SamplingState] = {}
         self._outcomes: list[tuple[int, Outcome]] = []
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def add(self, key: int, generation: Generation) -> None:
-        sequence = self._sequences[key] = Sequence(key, generation, list(generation.prompt))
+    def add(self, key: int, request: EngineRequest) -> None:
+        sequence = self._sequences[key] = Sequence(key, request, list(request.prompt))
         try:
-            self._check_tokens(generation)
+            self._check_tokens(request)
             self._check_fit(sequence)
-            self._choices[sequence] = Choice(
-                generation,
-                StopStrings(self._tokenizer, generation) if generation.stop_strings else None,
-                self._grammars.start(generation.grammar) if generation.grammar else None,
+            self._choices[sequence] = SamplingState(
+                request,
+                StopStrings(self._tokenizer, request) if request.stop_strings else None,
+                self._grammars.start(request.grammar) if request.grammar else None,
             )
         except RequestFailed as failure:
             self._end(sequence, failure)
@@ -82,14 +82,14 @@ class Engine:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def generate(self, generations: list[Generation]) -> list[Outcome]:
+    def generate(self, requests: list[EngineRequest]) -> list[Outcome]:
         """Run generations to their end on an idle engine."""
-        for key, generation in enumerate(generations):
-            self.add(key, generation)
+        for key, request in enumerate(requests):
+            self.add(key, request)
         while self.busy:
             self.run(self.plan())
         outcomes = dict(self.take_outcomes())
-        return [outcomes[key] for key in range(len(generations))]
+        return [outcomes[key] for key in range(len(requests))]
 
     def plan(self) -> list[Chunk]:
         return self.scheduler.schedule()
@@ -177,14 +177,14 @@ class Engine:
         self._end(chunks[0].sequence, RequestFailed("out_of_memory", message))
         self.scheduler.step_limit = math.inf  # the cause may have left with it
 
-    def _check_tokens(self, generation: Generation) -> None:
+    def _check_tokens(self, request: EngineRequest) -> None:
         """The frontend explains these mistakes; this keeps them from the kernels regardless."""
-        config, prompt = self._config, generation.prompt
-        ids = [*prompt, *generation.sampling.logit_bias, *generation.stop_token_ids]
+        config, prompt = self._config, request.prompt
+        ids = [*prompt, *request.sampling.logit_bias, *request.stop_token_ids]
         if not prompt or min(ids) < 0 or max(ids) >= config.vocab_size:
             message = f"A prompt needs a token, and token ids lie in 0 to {config.vocab_size - 1}."
             raise RequestFailed("invalid_request", message)
-        if len(prompt) + max(generation.max_tokens - 1, 0) > config.context_length:
+        if len(prompt) + max(request.max_tokens - 1, 0) > config.context_length:
             message = f"The model's context holds {config.context_length} tokens."
             raise RequestFailed("context_length_exceeded", message)
 
@@ -197,12 +197,12 @@ class Engine:
             )
 
     def _complete(self, sequence: Sequence, reason: FinishReason) -> None:
-        generation = sequence.generation
+        request = sequence.request
         completion = Completion(
             sequence.tokens[sequence.prompt_length :],
             reason,
             sequence.cached_tokens or 0,
-            self._choices[sequence].scores if generation.logprobs is not None else None,
+            self._choices[sequence].scores if request.logprobs is not None else None,
             sequence.prompt_scores if sequence.scores_prompt else None,
         )
         self._end(sequence, completion)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.interface import Scores
-from batchmill.worker.engine.choice import Choice
-from batchmill.worker.engine.head import Head, Pick, Picks, needs_draw, read_scores
-from batchmill.worker.engine.layout import Layout
-from batchmill.worker.engine.scheduler import Chunk
-from batchmill.worker.engine.scores import TokenScores
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
+from batchmill.worker.engine.sampling.sampler import Pick, Picks, Sampler, needs_draw, read_scores
+from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.scheduling.scheduler import Chunk
 from batchmill.worker.engine.sequence import Sequence
 from batchmill.worker.engine.transfer import fence, to_device
 
@@ -50,7 +50,7 @@ class LaunchedStep(NamedTuple):
         picks = chain.from_iterable(slab.read() for slab in self.picks)
         prompt_scores = {}
         if self.scores is not None:
-            spans = [(end - start, s.generation.prompt_logprobs) for s, start, end in self.scoring]
+            spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
             scored = (chunk.sequence for chunk in self.scoring)
             prompt_scores = dict(zip(scored, read_scores(self.scores, spans), strict=True))
         return StepResult(dict(zip(self.picking, picks, strict=True)), prompt_scores)
@@ -58,7 +58,7 @@ class LaunchedStep(NamedTuple):
 
 class Executor:
     def __init__(
-        self, forward: Callable[[Tensor, Layout], Tensor], head: Head, device: torch.device
+        self, forward: Callable[[Tensor, ForwardBatch], Tensor], head: Sampler, device: torch.device
     ) -> None:
         self._forward = forward
         self._head = head
@@ -77,7 +77,7 @@ class Executor:
             tokens += sequence.tokens[start:end] or [0]
             if sequence.promised:
                 promised_row[sequence] = row
-            if end >= len(sequence.tokens) and sequence.generation.max_tokens:
+            if end >= len(sequence.tokens) and sequence.request.max_tokens:
                 row_to_pick[sequence] = row + end - start - 1
             if sequence.scores_prompt and start < (stop := min(end, sequence.prompt_length - 1)):
                 scoring.append(Chunk(sequence, start, stop))
@@ -86,12 +86,12 @@ class Executor:
         inputs = to_device(tokens, np.int32, self._device)
         if unread and promised_row:
             self._feed_back(unread, promised_row, inputs)
-        layout = Layout.of(chunks, first_rows, [*row_to_pick.values(), *rows_to_score])
+        layout = ForwardBatch.of(chunks, first_rows, [*row_to_pick.values(), *rows_to_score])
         return Forwarded(self._forward(inputs, layout), list(row_to_pick), scoring)
 
     @torch.inference_mode()
     def choose(
-        self, forwarded: Forwarded, chunks: list[Chunk], choices: Mapping[Sequence, Choice]
+        self, forwarded: Forwarded, chunks: list[Chunk], choices: Mapping[Sequence, SamplingState]
     ) -> LaunchedStep:
         """`chunks` and `choices` leave out the sequences that have ended since `forward`."""
         hidden, candidates, scoring = forwarded
@@ -116,5 +116,5 @@ class Executor:
 
     def _score(self, hidden: Tensor, scoring: list[Chunk]) -> Scores:
         targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
-        top = max(chunk.sequence.generation.prompt_logprobs or 0 for chunk in scoring)
+        top = max(chunk.sequence.request.prompt_logprobs or 0 for chunk in scoring)
         return self._head.score(hidden, targets, top)

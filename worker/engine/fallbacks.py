@@ -7,13 +7,13 @@ import torch
 
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.select import Fallback, backend_fallback, device_fallback
-from batchmill.worker.engine.settings import FallbackRefused, Machine
+from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def machine_fallbacks(machine: Machine, device: torch.device) -> list[Fallback]:
+def machine_fallbacks(machine: MachineOptions, device: torch.device) -> list[Fallback]:
     """The fallbacks that any model would meet on this device."""
     found = [
         device_fallback(machine.device, machine.backend),

@@ -16,14 +16,14 @@ import torch
 from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.select import make_backend
 from batchmill.kernels.shortage import is_out_of_memory
+from batchmill.worker.engine.distributed.followers import mirror
+from batchmill.worker.engine.distributed.group import reach_store
 from batchmill.worker.engine.engine import Engine
-from batchmill.worker.engine.followers import mirror
-from batchmill.worker.engine.group import reach_store
-from batchmill.worker.engine.link import ForwardLogs, Link
-from batchmill.worker.engine.messages import Add, Cancel, Follow, Load, Loaded, Progress
-from batchmill.worker.engine.share import BackendFactory, Share, group_for
+from batchmill.worker.engine.ipc.link import ForwardLogs, Link
+from batchmill.worker.engine.ipc.messages import Add, Cancel, Follow, Load, Loaded, Progress
+from batchmill.worker.engine.rank_startup import BackendFactory, Share, group_for
 from batchmill.worker.engine.startup import start_engine
-from batchmill.worker.models.errors import ModelError, ModelUnavailable, UnusableMachine
+from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 
 _HEARTBEAT_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
@@ -93,9 +93,9 @@ def serve(engine: Engine, link: Link) -> None:
 
 def _obey(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
     match message:
-        case Add(key, generation):
+        case Add(key, request):
             unstarted.add(key)
-            engine.add(key, generation)
+            engine.add(key, request)
         case Cancel(key):
             unstarted.discard(key)
             engine.cancel(key)

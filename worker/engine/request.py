@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchmill.worker.engine.scores import TokenScores
+from batchmill.worker.engine.logprobs import TokenScores
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Mirostat:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How to choose each token. The steps apply in the order of the fields."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -32,12 +32,12 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
+class EngineRequest:
     """One choice of one prompt. A request with several choices or prompts makes several."""
 
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     min_tokens: int = 0  # until then stop tokens are banned and stop strings are not heeded
     stop_token_ids: frozenset[int] = frozenset()  # the end-of-sequence ids too, if they count
     stop_strings: tuple[str, ...] = ()

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from batchmill.worker.engine.prefixes import Node
-from batchmill.worker.engine.request import Generation
-from batchmill.worker.engine.scores import TokenScores
+from batchmill.worker.engine.kv_cache.prefix_cache import Node
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.request import EngineRequest
 
 
 @dataclass(eq=False, slots=True)
@@ -16,7 +16,7 @@ class Sequence:
     """
 
     key: int
-    generation: Generation
+    request: EngineRequest
     tokens: list[int]  # the prompt, then the output
     computed: int = 0
     in_flight: int = 0  # further tokens, in a step that is launched but not yet read
@@ -31,12 +31,12 @@ class Sequence:
 
     @property
     def prompt_length(self) -> int:
-        return len(self.generation.prompt)
+        return len(self.request.prompt)
 
     @property
     def output_length(self) -> int:
-        return len(self.tokens) - len(self.generation.prompt)
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def scores_prompt(self) -> bool:
-        return self.generation.prompt_logprobs is not None
+        return self.request.prompt_logprobs is not None

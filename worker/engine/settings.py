@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from batchmill.worker.models.errors import UnusableMachine
+from batchmill.worker.errors import UnusableMachine
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class MachineOptions:
     """The machine options. None lets the engine choose."""
 
     device: str = "auto"

@@ -6,21 +6,21 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from batchmill.kernels.interface import BLOCK_TOKENS, Backend, Sampler
+from batchmill.kernels.interface import BLOCK_TOKENS, Backend, SamplingKernel
 from batchmill.kernels.select import device_name, make_backend
+from batchmill.worker.engine.distributed.followers import Followers
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
-from batchmill.worker.engine.followers import Followers
-from batchmill.worker.engine.head import Head
-from batchmill.worker.engine.memory import MB
-from batchmill.worker.engine.messages import Load, Loaded
-from batchmill.worker.engine.scheduler import Scheduler
-from batchmill.worker.engine.settings import Environment, Machine
-from batchmill.worker.engine.share import BackendFactory, Share, group_for
+from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
+from batchmill.worker.engine.ipc.messages import Load, Loaded
+from batchmill.worker.engine.model_runner.cache_size import MB
+from batchmill.worker.engine.rank_startup import BackendFactory, Share, group_for
+from batchmill.worker.engine.sampling.sampler import Sampler
+from batchmill.worker.engine.scheduling.scheduler import Scheduler
+from batchmill.worker.engine.settings import Environment, MachineOptions
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.rank import check_split
-from batchmill.worker.models.tokenizer import load_tokenizer
-from batchmill.worker.supervision.child import ENGINE_COMMAND
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 # NumPy makes the rotary table, Jinja the prompts of chats, and llguidance the masks of formats.
 _DECIDE_ANSWERS = ("batchmill", "torch", "tokenizers", "numpy", "jinja2", "llguidance")
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def start_engine(
     folder: Path,
-    machine: Machine,
+    machine: MachineOptions,
     quantize: str | None = None,
     dtype: str | None = None,
     backend_factory: BackendFactory = make_backend,
@@ -44,7 +44,7 @@ def start_engine(
     group = group_for(machine, 0)
     device = group.device
 
-    def make_sampler(backend: Backend) -> Sampler:
+    def make_sampler(backend: Backend) -> SamplingKernel:
         return backend.sampler(min(tokenizer.size, config.vocab_size), config.vocab_size)
 
     followers = Followers(group, load, follower_command) if group.rank.count > 1 else None
@@ -59,7 +59,7 @@ def start_engine(
 
     executor = Executor(
         partial(followers.forward, forward) if followers else forward,
-        Head(model.logits, sampler, config.vocab_size, device),
+        Sampler(model.logits, sampler, config.vocab_size, device),
         device,
     )
     scheduler = Scheduler(forward.blocks, share.token_budget, share.max_sequences)

@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 from batchmill.jobs.requests import ChatRequest, CompletionRequest
-from batchmill.worker.engine.request import Completion, Generation
-from batchmill.worker.engine.scores import TokenScores
-from batchmill.worker.engine.stops import find_stop
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.request import Completion, EngineRequest
+from batchmill.worker.engine.sampling.stop_strings import find_stop
 from batchmill.worker.frontend.logprobs import LogprobWriter, text_offsets
 from batchmill.worker.frontend.prepared import Prepared, Prompt
 from batchmill.worker.frontend.tools import as_tool_calls
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 
 class _Output(NamedTuple):
@@ -26,11 +26,11 @@ class BodyWriter:
     def write(self, prepared: Prepared, completions: list[Completion]) -> dict[str, Any]:
         request = prepared.request
         choices = []
-        for index, pair in enumerate(zip(prepared.generations, completions, strict=True)):
-            generation, completion = pair
-            output = self._output(prepared, generation, completion)
+        for index, pair in enumerate(zip(prepared.engine_requests, completions, strict=True)):
+            engine_request, completion = pair
+            output = self._output(prepared, engine_request, completion)
             if isinstance(request, ChatRequest):
-                choice = self._chat_choice(prepared, generation, completion, output)
+                choice = self._chat_choice(prepared, engine_request, completion, output)
             else:
                 prompt = prepared.prompts[index // request.n]
                 choice = self._text_choice(request, prompt, completion, output)
@@ -49,7 +49,7 @@ class BodyWriter:
         return body
 
     def _output(
-        self, prepared: Prepared, generation: Generation, completion: Completion
+        self, prepared: Prepared, engine_request: EngineRequest, completion: Completion
     ) -> _Output:
         request, tokenizer, tokens = prepared.request, self._tokenizer, completion.tokens
         tags = prepared.tool_use.tags.values() if prepared.tool_use else ()
@@ -58,13 +58,13 @@ class BodyWriter:
         finish_reason: str = completion.finish_reason
         cut = 0  # bytes to leave off the end
 
-        if tokens and tokens[-1] in generation.stop_token_ids:
+        if tokens and tokens[-1] in engine_request.stop_token_ids:
             if not request.include_stop_str_in_output:
                 pieces[-1] = b""
-        elif generation.stop_strings and len(tokens) > generation.min_tokens:
+        elif engine_request.stop_strings and len(tokens) > engine_request.min_tokens:
             # The engine stops at the first match, so any match ends in the last token.
             seen = b"".join(map(tokenizer.visible_bytes.__getitem__, tokens))
-            stops = [stop.encode() for stop in generation.stop_strings]
+            stops = [stop.encode() for stop in engine_request.stop_strings]
             if match := find_stop(seen, len(tokenizer.visible_bytes[tokens[-1]]), stops):
                 cut = len(seen) - match[request.include_stop_str_in_output]
                 finish_reason = "stop"
@@ -72,23 +72,27 @@ class BodyWriter:
         return _Output(text[: len(text) - cut].decode(errors="replace"), pieces, finish_reason)
 
     def _chat_choice(
-        self, prepared: Prepared, generation: Generation, completion: Completion, output: _Output
+        self,
+        prepared: Prepared,
+        engine_request: EngineRequest,
+        completion: Completion,
+        output: _Output,
     ) -> dict[str, Any]:
         text, _, finish_reason = output
         request = prepared.request
         continues = isinstance(request, ChatRequest) and request.continue_final_message
-        if self._tokenizer.pads_start and not continues and generation.grammar is None:
+        if self._tokenizer.pads_start and not continues and engine_request.grammar is None:
             text = text.removeprefix(" ")
 
         message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
         if prepared.tool_use:
             message["content"], calls = prepared.tool_use.split(text)
             if calls:
-                salt = f"{generation.sampling.seed}/{hash(tuple(generation.prompt))}"
+                salt = f"{engine_request.sampling.seed}/{hash(tuple(engine_request.prompt))}"
                 message["tool_calls"] = as_tool_calls(calls, salt)
                 finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         logprobs = None
-        if generation.logprobs is not None:
+        if engine_request.logprobs is not None:
             scores = completion.scores or TokenScores()
             logprobs = self._logprobs.for_chat(completion.tokens, scores)
         return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}

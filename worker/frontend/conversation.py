@@ -14,14 +14,14 @@ import orjson
 from batchmill.jobs.requests import ChatRequest
 from batchmill.jobs.requests.messages import Message, ToolCall
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models.chat_template import (
+from batchmill.worker.errors import ModelError
+from batchmill.worker.tokenizing.chat_template import (
     ChatTemplate,
     TemplateRefused,
     choose_chat_template,
     read_chat_templates,
 )
-from batchmill.worker.models.errors import ModelError
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
 _REPLY_MARK = "BATCHMILL_TOOL_REPLY"

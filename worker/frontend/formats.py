@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from batchmill.jobs.requests.formats import AnswerFormat
-from batchmill.worker.engine.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
 from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.engine.sampling.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
 from batchmill.worker.frontend.tools import CLOSE, OPEN, ToolUse
 
 # One optional space after a comma or colon and no other: given more, a model may never stop.

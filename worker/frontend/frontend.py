@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from batchmill.jobs.requests import ChatRequest, Request
 from batchmill.worker.engine.request import (
     Completion,
-    Generation,
+    EngineRequest,
     Mirostat,
     RequestFailed,
-    Sampling,
+    SamplingParams,
 )
 from batchmill.worker.frontend.bodies import BodyWriter
 from batchmill.worker.frontend.conversation import Conversations
@@ -21,7 +21,7 @@ from batchmill.worker.frontend.prepared import Prepared, Prompt
 from batchmill.worker.frontend.prompts import Prompts, check_token_ids
 from batchmill.worker.frontend.sizes import check_answer_size
 from batchmill.worker.frontend.tools import ToolUse
-from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from batchmill.worker.models.config import ModelConfig
@@ -55,8 +55,8 @@ class Frontend:
         sampling = self._sampling(request, seed)
         stop_token_ids = self._stop_token_ids(request)
         grammar = grammar_for(request.answer_format, tool_use)
-        generations = [
-            Generation(
+        engine_requests = [
+            EngineRequest(
                 prompt=prompt.tokens,
                 max_tokens=self._prompts.room(request, len(prompt.tokens)),
                 # With a seed of its own, a prompt gets the same answers in a list as alone.
@@ -72,8 +72,8 @@ class Frontend:
             for index, prompt in enumerate(prompts)
             for choice in range(request.n)
         ]
-        check_answer_size(request, generations)
-        return Prepared(request, prompts, generations, tool_use)
+        check_answer_size(request, engine_requests)
+        return Prepared(request, prompts, engine_requests, tool_use)
 
     def render(self, prepared: Prepared, completions: list[Completion]) -> dict[str, Any]:
         """The OpenAI body, less `id`, `created`, `model` and `system_fingerprint`."""
@@ -88,14 +88,14 @@ class Frontend:
         param = answer.param if answer and (tools is None or tools.mode == "auto") else "tools"
         return RequestFailed(failure.code, failure.message, param)
 
-    def _sampling(self, request: Request, seed: int) -> Sampling:
+    def _sampling(self, request: Request, seed: int) -> SamplingParams:
         bias = request.logit_bias or {}
         check_token_ids(bias, self._logits, "logit_bias")
         if any(token >= self._tokenizer.size and boost > 0 for token, boost in bias.items()):
             reason = f"'logit_bias' favours padding: ids from {self._tokenizer.size} have no text."
             raise RequestFailed("invalid_request", reason, "logit_bias")
         mirostat = Mirostat(request.mirostat_tau, request.mirostat_eta)
-        return Sampling(
+        return SamplingParams(
             logit_bias=bias,
             repetition_penalty=request.repetition_penalty,
             frequency_penalty=request.frequency_penalty,
@@ -117,7 +117,7 @@ class Frontend:
         return frozenset(asked) if request.ignore_eos else self._end_ids.union(asked)
 
 
-def _reseeded(sampling: Sampling, prompt: int, choice: int) -> Sampling:
+def _reseeded(sampling: SamplingParams, prompt: int, choice: int) -> SamplingParams:
     """A choice's own seed. Hashed, lest seed 1's second choice be seed 2's first."""
     if prompt == choice == 0:
         return sampling

@@ -11,8 +11,8 @@ from itertools import accumulate
 
 import orjson
 
-from batchmill.worker.engine.scores import TokenScores
-from batchmill.worker.models.tokenizer import PerToken, Tokenizer
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.tokenizing.tokenizer import PerToken, Tokenizer
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _TOKENS_AT_ONCE = 512

@@ -2,7 +2,7 @@
 
 import re
 
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _PIECE = 1 << 14  # characters
 _TOKENS_OF_A_CUT = 16  # more than a cut through a word or a special token adds

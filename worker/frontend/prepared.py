@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from batchmill.jobs.requests import Request
-from batchmill.worker.engine.request import Generation
+from batchmill.worker.engine.request import EngineRequest
 from batchmill.worker.frontend.tools import ToolUse
 
 _USUAL_CHAT_TOKENS = 1024
@@ -19,12 +19,12 @@ class Prompt:
 class Prepared:
     request: Request
     prompts: list[Prompt]
-    generations: list[Generation]  # `request.n` for each prompt in turn
+    engine_requests: list[EngineRequest]  # `request.n` for each prompt in turn
     tool_use: ToolUse | None = None
 
-    def expected_logprobs(self, generation: Generation) -> int:
+    def expected_logprobs(self, engine_request: EngineRequest) -> int:
         """How many a choice is likely to have. A chat without a limit seldom fills the context."""
-        request, tokens = self.request, generation.max_tokens
+        request, tokens = self.request, engine_request.max_tokens
         if request.token_limit is None and not request.ignore_eos:
             tokens = min(tokens, max(request.min_tokens, _USUAL_CHAT_TOKENS))
-        return generation.count_logprobs(tokens)
+        return engine_request.count_logprobs(tokens)

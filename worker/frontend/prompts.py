@@ -7,7 +7,7 @@ from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.frontend.long_texts import shortened, start_of_last
 from batchmill.worker.frontend.prepared import Prompt
 from batchmill.worker.frontend.sizes import longest_choice
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat may run to the end of the context
 _PLAUSIBLE_TOKEN_LENGTH = 32

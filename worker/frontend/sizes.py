@@ -2,7 +2,7 @@
 
 from batchmill.jobs.requests import ChatRequest, Request
 from batchmill.jobs.requests.schema import MAX_LOGPROBS, too_many_logprobs
-from batchmill.worker.engine.request import Generation, RequestFailed
+from batchmill.worker.engine.request import EngineRequest, RequestFailed
 
 MAX_ANSWER_TOKENS = 1 << 24
 
@@ -13,14 +13,14 @@ def longest_choice(request: ChatRequest) -> int:
     return (MAX_LOGPROBS // width if width else MAX_ANSWER_TOKENS) // request.n
 
 
-def check_answer_size(request: Request, generations: list[Generation]) -> None:
-    logprobs = sum(each.count_logprobs(each.max_tokens) for each in generations)
+def check_answer_size(request: Request, engine_requests: list[EngineRequest]) -> None:
+    logprobs = sum(each.count_logprobs(each.max_tokens) for each in engine_requests)
     if logprobs > MAX_LOGPROBS:
         param, reason = too_many_logprobs(request, logprobs)
         raise RequestFailed("invalid_request", f"'{param}' {reason}", param)
-    tokens = sum(each.max_tokens for each in generations)
+    tokens = sum(each.max_tokens for each in engine_requests)
     if not isinstance(request, ChatRequest) and (request.echo or request.return_token_ids):
-        tokens += sum(len(each.prompt) for each in generations)
+        tokens += sum(len(each.prompt) for each in engine_requests)
     if tokens > MAX_ANSWER_TOKENS:
         raise RequestFailed(
             "invalid_request",

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from batchmill.jobs.requests import ChatRequest
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models.chat_template import ChatTemplate
-from batchmill.worker.models.tokenizer import Tokenizer
+from batchmill.worker.tokenizing.chat_template import ChatTemplate
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

@@ -8,8 +8,8 @@ from lm_eval.api.registry import model_registry
 
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.errors import ModelError, ModelUnavailable
 from batchmill.worker.harness.model import BatchmillLM
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
 
 if "batchmill" not in model_registry:  # later releases find the entry point
     model_registry.register("batchmill")(BatchmillLM)

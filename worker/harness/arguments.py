@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError, first_complaint
 from batchmill.jobs.options import Dtype, ModelName, Quantization
-from batchmill.worker.engine.request import Sampling
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.request import SamplingParams
+from batchmill.worker.engine.settings import MachineOptions
 
 
 class _Arguments(BaseModel):
@@ -51,9 +51,9 @@ class ModelArguments(_Arguments):
     max_batch_size: Any = None
     trust_remote_code: Any = None
 
-    def machine(self) -> Machine:
-        given = self.model_dump(include=set(Machine.__dataclass_fields__))
-        return Machine(**flags.machine(**given))
+    def machine(self) -> MachineOptions:
+        given = self.model_dump(include=set(MachineOptions.__dataclass_fields__))
+        return MachineOptions(**flags.machine(**given))
 
 
 class GenerationArguments(_Arguments):
@@ -68,8 +68,8 @@ class GenerationArguments(_Arguments):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
     num_beams: Literal[1] = 1
 
-    def sampling(self, seed: int) -> Sampling:
-        return Sampling(
+    def sampling(self, seed: int) -> SamplingParams:
+        return SamplingParams(
             repetition_penalty=self.repetition_penalty,
             temperature=self.temperature if self.do_sample else 0,
             min_p=self.min_p,

@@ -15,13 +15,13 @@ from tqdm import tqdm
 
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.requests import ChatRequest
-from batchmill.worker.engine.request import Completion, Generation, RequestFailed, Sampling
+from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed, SamplingParams
 from batchmill.worker.frontend.conversation import Conversations
 from batchmill.worker.harness.arguments import MODEL_DEFAULTS, GenerationArguments, ModelArguments
 from batchmill.worker.harness.session import Session
-from batchmill.worker.models.chat_template import load_chat_template
 from batchmill.worker.models.config import read_config
-from batchmill.worker.models.tokenizer import load_tokenizer, read_settings
+from batchmill.worker.tokenizing.chat_template import load_chat_template
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer, read_settings
 
 _MAX_GENERATED = 256
 _CERTAIN = 1e9  # a bias that no other logit can outbid
@@ -128,15 +128,15 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         repeats: Counter[str] = Counter()
-        generations = []
+        engine_requests = []
         for context, settings in (request.args for request in requests):
             repeats[context] += 1
-            generations.append(self._generation(context, settings, repeats[context]))
+            engine_requests.append(self._engine_request(context, settings, repeats[context]))
         texts = [""] * len(requests)
-        for index, completion in self._complete(generations, "generate_until", disable_tqdm):
+        for index, completion in self._complete(engine_requests, "generate_until", disable_tqdm):
             texts[index] = postprocess_generated_text(
                 self._tokenizer.decode(completion.tokens),
-                list(generations[index].stop_strings),
+                list(engine_requests[index].stop_strings),
                 self._arguments.think_end_token,
             )
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
@@ -149,9 +149,9 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
             raise UsageError(f"A continuation is longer than max_length, {self.max_length}.")
         # Scored and unscored prompts share no cache, so all of them are scored or none is.
         width = 1 if any(len(continuation) > 1 for _, _, continuation in requests) else None
-        generations = [self._scoring(context + rest, width) for _, context, rest in requests]
+        engine_requests = [self._scoring(context + rest, width) for _, context, rest in requests]
         answers = [(0.0, True)] * len(requests)
-        for index, completion in self._complete(generations, "loglikelihood", disable_tqdm):
+        for index, completion in self._complete(engine_requests, "loglikelihood", disable_tqdm):
             texts, _, continuation = requests[index]
             scores = [*(completion.prompt_scores or ()), *(completion.scores or ())]
             pairs = list(zip(reversed(continuation), reversed(scores), strict=False))
@@ -163,13 +163,13 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
                 self.cache_hook.add_partial("loglikelihood", texts, answers[index])
         return answers
 
-    def _scoring(self, tokens: list[int], width: int | None) -> Generation:
+    def _scoring(self, tokens: list[int], width: int | None) -> EngineRequest:
         """The last token is forced as output, as it needs no place in the context."""
         *prompt, last = tokens[-(self.max_length + 1) :]
-        forced = Sampling(logit_bias={last: _CERTAIN}, temperature=0)
-        return Generation(prompt, 1, forced, logprobs=1, prompt_logprobs=width)
+        forced = SamplingParams(logit_bias={last: _CERTAIN}, temperature=0)
+        return EngineRequest(prompt, 1, forced, logprobs=1, prompt_logprobs=width)
 
-    def _generation(self, context: str, settings: dict[str, Any], repeat: int) -> Generation:
+    def _engine_request(self, context: str, settings: dict[str, Any], repeat: int) -> EngineRequest:
         given = self._defaults | dict(normalize_gen_kwargs(settings, _MAX_GENERATED))
         wanted = GenerationArguments.check("generation_kwargs", given)
         room = self.max_length - wanted.max_gen_toks
@@ -177,7 +177,7 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
             raise UsageError(f"max_gen_toks must be below max_length, {self.max_length}.")
         salt = f"{self._arguments.seed}/{repeat}/{context}".encode(errors="replace")
         named = map(self._tokenizer.added_id, wanted.until)
-        return Generation(
+        return EngineRequest(
             prompt=self.tok_encode(context)[-room:] or [self.prefix_token_id],
             max_tokens=wanted.max_gen_toks,
             sampling=wanted.sampling(int.from_bytes(hashlib.sha256(salt).digest()[:8])),
@@ -187,10 +187,10 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         )
 
     def _complete(
-        self, generations: list[Generation], kind: str, is_quiet: bool
+        self, engine_requests: list[EngineRequest], kind: str, is_quiet: bool
     ) -> Iterator[tuple[int, Completion]]:
-        ended = self._session.complete(generations)
-        yield from tqdm(ended, f"Running {kind} requests", len(generations), disable=is_quiet)
+        ended = self._session.complete(engine_requests)
+        yield from tqdm(ended, f"Running {kind} requests", len(engine_requests), disable=is_quiet)
 
     def _named_id(self, name: str, otherwise: int) -> int:
         text = self._tokenizer.named_tokens.get(name)

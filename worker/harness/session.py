@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from batchmill.worker import sources
-from batchmill.worker.devices import refuse_early
-from batchmill.worker.engine.messages import Load
-from batchmill.worker.engine.request import Completion, Generation, RequestFailed
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
 from batchmill.worker.harness.arguments import ModelArguments
+from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.supervision.supervisor import Supervisor
 
 _BACKLOG = 2048  # generations in the engine at once
@@ -28,16 +28,20 @@ class Session:
         self.environment = self._supervisor.load(load, give_up=lambda: False)
         self._first_key = 0
 
-    def complete(self, generations: Sequence[Generation]) -> Iterator[tuple[int, Completion]]:
+    def complete(
+        self, engine_requests: Sequence[EngineRequest]
+    ) -> Iterator[tuple[int, Completion]]:
         """Each with its index, as it ends. A failure raises: the harness has no place for one."""
-        first, self._first_key = self._first_key, self._first_key + len(generations)
-        waiting = sorted(range(len(generations)), key=lambda n: generations[n].prompt, reverse=True)
+        first, self._first_key = self._first_key, self._first_key + len(engine_requests)
+        waiting = sorted(
+            range(len(engine_requests)), key=lambda n: engine_requests[n].prompt, reverse=True
+        )
         running: set[int] = set()
         try:
             while waiting or running:
                 while waiting and len(running) < _BACKLOG:
                     running.add(index := waiting.pop())
-                    self._supervisor.add(first + index, generations[index])
+                    self._supervisor.add(first + index, engine_requests[index])
                 for key, outcome in self._supervisor.poll(timeout=1):
                     running.remove(key - first)
                     if isinstance(outcome, RequestFailed):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchmill.worker.models.errors import ModelError
+from batchmill.worker.errors import ModelError
+from batchmill.worker.fields import Fields
 from batchmill.worker.models.families import FAMILIES, Family
-from batchmill.worker.models.fields import Fields
 
 ADAPTER_FILE = "adapter_config.json"
 # Where quantizers describe their work when config.json does not, and the method each implies.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchmill.worker.models.fields import Fields
+from batchmill.worker.fields import Fields
 
 
 def _never(config: Fields, layer: int) -> bool:

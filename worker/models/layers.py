@@ -8,11 +8,11 @@ from torch import Tensor
 from batchmill.kernels.interface import AttentionSpec, Backend, Norm, Projection
 from batchmill.kernels.reference.linear import dequantize
 from batchmill.kernels.weights import Weight
-from batchmill.worker.models.checkpoint import Checkpoint
+from batchmill.worker.errors import ModelError
+from batchmill.worker.layers.linear import make_gated_experts, make_grouped, make_linear
+from batchmill.worker.loader.checkpoint import Checkpoint
+from batchmill.worker.loader.matrix import Matrix
 from batchmill.worker.models.config import Experts, ModelConfig
-from batchmill.worker.models.errors import ModelError
-from batchmill.worker.models.linears import make_gated_experts, make_grouped, make_linear
-from batchmill.worker.models.matrix import Matrix
 from batchmill.worker.models.model import (
     Branch,
     Layer,

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from batchmill.kernels.interface import Backend, Linear
 from batchmill.kernels.weights import Weight
-from batchmill.worker.models.checkpoint import Checkpoint
+from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.layers.linear import make_linear
+from batchmill.worker.layers.rope import rotary_table
+from batchmill.worker.loader.checkpoint import Checkpoint
+from batchmill.worker.loader.matrix import Matrix
+from batchmill.worker.loader.memory import check_fits, release_freed
 from batchmill.worker.models.config import ModelConfig, read_config
-from batchmill.worker.models.errors import ModelUnavailable
 from batchmill.worker.models.layers import LayerBuilder
-from batchmill.worker.models.linears import make_linear
-from batchmill.worker.models.matrix import Matrix
-from batchmill.worker.models.memory import check_fits, release_freed
 from batchmill.worker.models.model import Model
 from batchmill.worker.models.rank import ALONE, Rank, check_split
-from batchmill.worker.models.rotary import rotary_table
 
 EMBEDDINGS = "model.embed_tokens"
 HEAD = "lm_head"

@@ -10,7 +10,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Attention, Batch, GroupedLinear, Linear, Mixer, RowKernel
+from batchmill.kernels.interface import (
+    Attention,
+    AttentionMetadata,
+    GroupedLinear,
+    Linear,
+    Router,
+    RowKernel,
+)
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.rank import Rank
 
@@ -35,7 +42,7 @@ class SharedExpert:
 
     mlp: Mlp
     gate: Linear  # gives (g, 0), whose softmax starts with sigmoid(g)
-    softmax: Mixer
+    softmax: Router
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
         ranking, shares = self.softmax.route(self.gate(x))
@@ -47,7 +54,7 @@ class SharedExpert:
 class MixtureOfExperts:
     norm: RowKernel
     router: Linear
-    mixer: Mixer
+    mixer: Router
     gate_up: GroupedLinear
     down: GroupedLinear
     shared: SharedExpert | None
@@ -102,7 +109,9 @@ class Model:
     def new_caches(self, blocks: int) -> list[Tensor]:
         return [layer.attention.new_cache(blocks) for layer in self.layers]
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: list[Tensor], rows: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, batch: AttentionMetadata, caches: list[Tensor], rows: Tensor
+    ) -> Tensor:
         """Cache the keys and values of `tokens`, int32 [T], and return the residual stream of
         `rows`, int32 [R], as float32 [R, width]. R may be 0."""
         scale = self.config.branch_scale

@@ -11,8 +11,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.models.config import ModelConfig
-from batchmill.worker.models.errors import ModelUnavailable
 
 
 @dataclass(frozen=True)

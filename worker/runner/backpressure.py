@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from batchmill.worker.runner.holding import Holding
+from batchmill.worker.runner.leased_shard import LeasedShard
 
 CHECKPOINT_BYTES = 8 << 20  # a shard with so much is checkpointed ahead of its time
 MOST_UNSTORED_BYTES = 32 << 20
@@ -11,18 +11,18 @@ MOST_UNSTORED_BYTES = 32 << 20
 
 class Backpressure:
     def __init__(self) -> None:
-        self._checkpoints: dict[Holding, threading.Event] = {}  # asked for, and not yet stored
+        self._checkpoints: dict[LeasedShard, threading.Event] = {}  # asked for, and not yet stored
 
-    def must_wait(self, holdings: Iterable[Holding]) -> bool:
+    def must_wait(self, leased_shards: Iterable[LeasedShard]) -> bool:
         """Whether to take no answers for now. It asks for the checkpoints that end the wait."""
-        sizes = {it: it.unstored_bytes for it in holdings if not it.is_settled}
+        sizes = {it: it.unstored_bytes for it in leased_shards if not it.is_settled}
         is_full = sum(sizes.values()) > MOST_UNSTORED_BYTES
         self._checkpoints = {
-            holding: stored
-            for holding, stored in self._checkpoints.items()
-            if holding in sizes and not stored.is_set()
+            leased: stored
+            for leased, stored in self._checkpoints.items()
+            if leased in sizes and not stored.is_set()
         }
-        for holding, size in sizes.items():
-            if size > (0 if is_full else CHECKPOINT_BYTES) and holding not in self._checkpoints:
-                self._checkpoints[holding] = holding.save()
+        for leased, size in sizes.items():
+            if size > (0 if is_full else CHECKPOINT_BYTES) and leased not in self._checkpoints:
+                self._checkpoints[leased] = leased.save()
         return is_full

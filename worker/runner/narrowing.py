@@ -6,9 +6,9 @@ lease names those lines before they start. Whoever inherits the lease knows what
 
 from collections import deque
 
-from batchmill.jobs.leases import ShardState
 from batchmill.jobs.records import Line, Problem
-from batchmill.worker.runner.holding import Holding
+from batchmill.jobs.state.lease import ShardState
+from batchmill.worker.runner.leased_shard import LeasedShard
 
 MAX_ATTEMPTS = 3
 MAX_ATTEMPTS_TO_LOAD = 12
@@ -38,14 +38,14 @@ def dies_in_loading(history: ShardState) -> bool:
 class Narrowing:
     """Deals a holding's lines out in groups."""
 
-    def __init__(self, holding: Holding) -> None:
-        self.holding = holding
-        suspects = [line for line in holding.unfed if line.number in holding.history.suspects]
+    def __init__(self, leased: LeasedShard) -> None:
+        self.leased = leased
+        suspects = [line for line in leased.unfed if line.number in leased.history.suspects]
         self._singles = deque(suspects)
-        self._strikes = holding.history.strikes + 1 if len(holding.history.suspects) == 1 else 0
+        self._strikes = leased.history.strikes + 1 if len(leased.history.suspects) == 1 else 0
         if suspects and self._strikes >= STRIKES:
-            holding.unfed.remove(suspects[0])
-            holding.fail(self._singles.pop(), KILLER)
+            leased.unfed.remove(suspects[0])
+            leased.fail(self._singles.pop(), KILLER)
         if not self._singles:
             self._strikes = 0
 
@@ -54,5 +54,5 @@ class Narrowing:
         strikes, self._strikes = self._strikes, 0
         if self._singles:
             return [self._singles.popleft()], strikes
-        unfed = self.holding.unfed
+        unfed = self.leased.unfed
         return [unfed[index] for index in range(min(GROUP_LINES, len(unfed)))], 0

@@ -14,17 +14,17 @@ from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Line, Problem, request_id
 from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wants_json
-from batchmill.jobs.tally import Provenance
+from batchmill.jobs.state.counts import Provenance
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.runner.backpressure import Backpressure
+from batchmill.worker.runner.claimer import ShardClaimer
+from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.health import SAMPLE_LINES
-from batchmill.worker.runner.holding import Holding
+from batchmill.worker.runner.leased_shard import LeasedShard
 from batchmill.worker.runner.loading import Loader, halt, has_results, put_off
 from batchmill.worker.runner.narrowing import Narrowing, needs_narrowing
-from batchmill.worker.runner.scout import Scout
-from batchmill.worker.runner.shift import Shift
-from batchmill.worker.serving import ModelServer
+from batchmill.worker.serving.interface import ModelServer
 
 _HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
 _EXIT_SECONDS = 8.5
@@ -36,27 +36,27 @@ _KEEP_MODEL_LOADS = 5  # a model stays for this many times as long as it took to
 
 
 class _Flight(NamedTuple):
-    holding: Holding
+    leased: LeasedShard
     line: Line
     origin: Provenance
     wants_json: bool
 
 
 class Runner:
-    def __init__(self, shift: Shift, server: ModelServer) -> None:
-        self._shift = shift
+    def __init__(self, context: WorkerContext, server: ModelServer) -> None:
+        self._context = context
         self._server = server
         self._changed = threading.Event()
-        self.scout = Scout(shift, self._changed)
-        self.loader = Loader(shift, server)
+        self.claimer = ShardClaimer(context, self._changed)
+        self.loader = Loader(context, server)
         self._keys = count()
         self._flights: dict[int, _Flight] = {}
-        self._ready: dict[Holding, Provenance] = {}  # the holdings whose model is loaded
+        self._ready: dict[LeasedShard, Provenance] = {}  # the holdings whose model is loaded
         self._narrowing: Narrowing | None = None
         self._backpressure = Backpressure()
         self._was_hungry = False
-        if shift.alone:  # nobody else could use the shards, so read them while the model loads
-            self.scout.appetite = _FIRST_APPETITE
+        if context.alone:  # nobody else could use the shards, so read them while the model loads
+            self.claimer.appetite = _FIRST_APPETITE
 
     @property
     def in_flight(self) -> int:
@@ -64,28 +64,28 @@ class Runner:
 
     def drain(self) -> bool:
         """Work until no shard can be had, or the shift stops. Returns whether there was any."""
-        scout = self.scout
-        scout.start()
-        while not self._shift.stopping and (scout.is_searching or scout.holdings):
+        claimer = self.claimer
+        claimer.start()
+        while not self._context.stopping and (claimer.is_searching or claimer.leased_shards):
             self._changed.clear()
             self._forget_closed()
             self._prepare_models()
             self._feed()
-            if self._backpressure.must_wait(scout.holdings):
+            if self._backpressure.must_wait(claimer.leased_shards):
                 self._changed.wait(_POLL_SECONDS)
             elif self._flights:
                 self._collect()
-            elif not any(holding.is_open for holding in scout.holdings):
+            elif not any(leased.is_open for leased in claimer.leased_shards):
                 self._changed.wait(_POLL_SECONDS)
-        if self._shift.stopping:
+        if self._context.stopping:
             self.hand_back_all()
-        return scout.has_worked
+        return claimer.has_worked
 
     def stop_on(self, *signals: signal.Signals) -> None:
         """Have these stop the runner, and end the process in time whatever hangs."""
 
         def watch() -> None:
-            while not self._shift.stopping:
+            while not self._context.stopping:
                 time.sleep(0.2)
             deadline = time.monotonic() + _EXIT_SECONDS
             self.hand_back_all()  # the main thread may be stuck in a call
@@ -93,94 +93,96 @@ class Runner:
             os._exit(0)
 
         for number in signals:
-            signal.signal(number, lambda *_: setattr(self._shift, "stopping", True))
+            signal.signal(number, lambda *_: setattr(self._context, "stopping", True))
         threading.Thread(target=watch, daemon=True).start()
 
     def hand_back_all(self) -> None:
-        self.scout.nudge()
+        self.claimer.nudge()
         deadline = time.monotonic() + _HAND_BACK_SECONDS
-        while (self.scout.is_searching or self.scout.holdings) and time.monotonic() < deadline:
+        while (
+            self.claimer.is_searching or self.claimer.leased_shards
+        ) and time.monotonic() < deadline:
             self._changed.clear()
-            for holding in self.scout.holdings:
-                holding.hand_back()
+            for leased in self.claimer.leased_shards:
+                leased.hand_back()
             self._changed.wait(_POLL_SECONDS)
 
     def _forget_closed(self) -> None:
-        closed = {holding for holding in self._ready if not holding.is_open}
-        if any(holding.unanswered for holding in closed):
+        closed = {leased for leased in self._ready if not leased.is_open}
+        if any(leased.unanswered for leased in closed):
             self._recall(closed)
-        for holding in closed:
-            del self._ready[holding]
+        for leased in closed:
+            del self._ready[leased]
 
-    def _recall(self, holdings: Iterable[Holding]) -> None:
+    def _recall(self, leased_shards: Iterable[LeasedShard]) -> None:
         """Take their requests out of the engine, to be fed again if they are still wanted."""
-        wanted = set(holdings)
+        wanted = set(leased_shards)
         for key, flight in reversed(list(self._flights.items())):
-            if flight.holding in wanted:
+            if flight.leased in wanted:
                 self._server.cancel(key)
                 del self._flights[key]
-                flight.holding.unfed.appendleft(flight.line)
+                flight.leased.unfed.appendleft(flight.line)
 
     def _prepare_models(self) -> None:
         """In the order of claiming. Another model waits until this one's shards have ended."""
-        for holding in self.scout.holdings:
-            if holding in self._ready or not holding.is_open:
+        for leased in self.claimer.leased_shards:
+            if leased in self._ready or not leased.is_open:
                 continue
             loaded = self.loader.loaded
-            origin = self.loader.prepare(holding, may_switch=not self._ready)
+            origin = self.loader.prepare(leased, may_switch=not self._ready)
             if self.loader.loaded is not loaded:
                 stay = _KEEP_MODEL_LOADS * self.loader.load_seconds
-                self.scout.keep_model_until = time.monotonic() + stay
+                self.claimer.keep_model_until = time.monotonic() + stay
             if origin:
-                self._ready[holding] = origin
-            elif holding.is_open:
+                self._ready[leased] = origin
+            elif leased.is_open:
                 return
 
     def _feed(self) -> None:
         if not self._ready:
             return
         capacity = self._server.room() + len(self._flights)
-        self.scout.appetite = capacity if self._shift.alone else round(capacity * _FLEET_APPETITE)
+        self.claimer.appetite = (
+            capacity if self._context.alone else round(capacity * _FLEET_APPETITE)
+        )
         # The shortest first, so that a shard that is nearly fed ends soon.
-        for holding in sorted(self._ready, key=lambda holding: len(holding.unfed)):
-            if not holding.unfed or not holding.is_open:
+        for leased in sorted(self._ready, key=lambda leased: len(leased.unfed)):
+            if not leased.unfed or not leased.is_open:
                 continue
-            if needs_narrowing(holding.history):
+            if needs_narrowing(leased.history):
                 if len(self._ready) == 1 and not self._flights:
-                    self._feed_group(holding)
-            elif holding.health.is_on_trial:
-                self._feed_sample(holding)
+                    self._feed_group(leased)
+            elif leased.health.is_on_trial:
+                self._feed_sample(leased)
             else:
-                job = holding.job.token
-                while (
-                    holding.unfed and self._server.room(job) and not self._is_interrupted(holding)
-                ):
-                    self._submit(holding, holding.unfed.popleft())
+                job = leased.job.token
+                while leased.unfed and self._server.room(job) and not self._is_interrupted(leased):
+                    self._submit(leased, leased.unfed.popleft())
         self._mind_appetite()
 
-    def _is_interrupted(self, holding: Holding) -> bool:
-        return self._shift.stopping or not holding.is_open or holding.health.is_on_trial
+    def _is_interrupted(self, leased: LeasedShard) -> bool:
+        return self._context.stopping or not leased.is_open or leased.health.is_on_trial
 
-    def _feed_group(self, holding: Holding) -> None:
-        if holding.health.is_on_trial and self._condemn(holding):
+    def _feed_group(self, leased: LeasedShard) -> None:
+        if leased.health.is_on_trial and self._condemn(leased):
             return
-        if self._narrowing is None or self._narrowing.holding is not holding:
-            self._narrowing = Narrowing(holding)
+        if self._narrowing is None or self._narrowing.leased is not leased:
+            self._narrowing = Narrowing(leased)
         lines, strikes = self._narrowing.next_group()
         suspects = [line.number for line in lines]
-        saved = holding.save(narrowing=True, suspects=suspects, strikes=strikes)
+        saved = leased.save(narrowing=True, suspects=suspects, strikes=strikes)
         while not saved.wait(_POLL_SECONDS):
-            if self._shift.stopping or not holding.is_open:
+            if self._context.stopping or not leased.is_open:
                 return
         for line in lines:
-            holding.unfed.remove(line)
-            self._submit(holding, line)
+            leased.unfed.remove(line)
+            self._submit(leased, line)
 
-    def _feed_sample(self, holding: Holding) -> None:
-        peers = [it for it in self._ready if it.health is holding.health and it.is_open]
-        if any(flight.holding in peers for flight in self._flights.values()):
+    def _feed_sample(self, leased: LeasedShard) -> None:
+        peers = [it for it in self._ready if it.health is leased.health and it.is_open]
+        if any(flight.leased in peers for flight in self._flights.values()):
             return
-        if self._condemn(holding):
+        if self._condemn(leased):
             return
         waiting = [(peer, line) for peer in peers for line in peer.unfed]
         step = max(len(waiting) // SAMPLE_LINES, 1)
@@ -188,32 +190,32 @@ class Runner:
             peer.unfed.remove(line)
             self._submit(peer, line)
 
-    def _condemn(self, holding: Holding) -> bool:
+    def _condemn(self, leased: LeasedShard) -> bool:
         """Halt a model that has failed its trial, unless it has results from elsewhere."""
-        if not holding.lead.is_running(holding.model_index):
-            holding.hand_back()
-        elif diagnosis := holding.health.diagnosis():
+        if not leased.handle.is_running(leased.model_index):
+            leased.hand_back()
+        elif diagnosis := leased.health.diagnosis():
             try:
-                if has_results(holding):
-                    holding.health.is_proven = True
+                if has_results(leased):
+                    leased.health.is_proven = True
                 else:
-                    halt(holding, diagnosis)
+                    halt(leased, diagnosis)
             except (StoreError, JobNotFound, UnknownFormat) as error:
-                holding.hand_back(str(error))
-        return not holding.is_open
+                leased.hand_back(str(error))
+        return not leased.is_open
 
-    def _submit(self, holding: Holding, line: Line) -> None:
+    def _submit(self, leased: LeasedShard, line: Line) -> None:
         try:
             request = parse_request(line.url, line.body)
         except InvalidRequest as error:
-            holding.fail(line, Problem(error.code, error.message, error.param))
+            leased.fail(line, Problem(error.code, error.message, error.param))
             return
-        key, job = next(self._keys), holding.job
-        self._flights[key] = _Flight(holding, line, self._ready[holding], wants_json(request))
+        key, job = next(self._keys), leased.job
+        self._flights[key] = _Flight(leased, line, self._ready[leased], wants_json(request))
         try:
             self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
         except Exception as error:  # a bug that one request provokes must cost only that request
-            logs.fault("request_fault", "A request could not be started.", **holding.ids)
+            logs.fault("request_fault", "A request could not be started.", **leased.ids)
             self._server.cancel(key)
             message = f"The worker could not start this request ({type(error).__name__})."
             self._fail(self._flights.pop(key), Problem("engine_crashed", message))
@@ -224,8 +226,8 @@ class Runner:
         except ModelUnavailable as error:
             self._flights.clear()
             self.loader.loaded = None
-            for holding in self._ready:
-                put_off(holding, str(error))
+            for leased in self._ready:
+                put_off(leased, str(error))
             return
         for key, outcome in answers:
             if flight := self._flights.pop(key, None):
@@ -235,33 +237,33 @@ class Runner:
                     self._succeed(flight, outcome)
 
     def _succeed(self, flight: _Flight, answer: dict[str, Any]) -> None:
-        holding, line, origin, is_json = flight
+        leased, line, origin, is_json = flight
         kind = "chatcmpl" if line.url == CHAT_URL else "cmpl"
         body = {
-            "id": f"{kind}-{request_id(holding.job.token, line).removeprefix('req_')}",
+            "id": f"{kind}-{request_id(leased.job.token, line).removeprefix('req_')}",
             "created": int(time.time()),
             "model": origin.model,
             "system_fingerprint": origin.system_fingerprint,
             **answer,
         }
-        holding.health.is_proven = True
+        leased.health.is_proven = True
         try:
-            holding.succeed(line, body, origin, is_json)
+            leased.succeed(line, body, origin, is_json)
         except orjson.JSONEncodeError:
-            logs.fault("request_fault", "An answer could not be recorded.", **holding.ids)
-            holding.fail(line, Problem("engine_crashed", "The answer cannot be written as JSON."))
+            logs.fault("request_fault", "An answer could not be recorded.", **leased.ids)
+            leased.fail(line, Problem("engine_crashed", "The answer cannot be written as JSON."))
 
     def _fail(self, flight: _Flight, problem: Problem) -> None:
-        health = flight.holding.health
+        health = flight.leased.health
         was_on_trial = health.is_on_trial
         health.note_failure(problem)
-        flight.holding.fail(flight.line, problem)
+        flight.leased.fail(flight.line, problem)
         if health.is_on_trial and not was_on_trial:
-            self._recall(holding for holding in self._ready if holding.health is health)
+            self._recall(leased for leased in self._ready if leased.health is health)
 
     def _mind_appetite(self) -> None:
         """Wake the scout as the backlog falls below the appetite, but not again while it stays."""
-        is_hungry = self.scout.is_hungry()
+        is_hungry = self.claimer.is_hungry()
         if is_hungry and not self._was_hungry:
-            self.scout.nudge()
+            self.claimer.nudge()
         self._was_hungry = is_hungry

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from batchmill.worker.models.errors import ModelNotFound
+from batchmill.worker.errors import ModelNotFound
 from batchmill.worker.sources.folder import FolderSource
 from batchmill.worker.sources.source import Source, in_background, machine_faults, wait_for
 

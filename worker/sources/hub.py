@@ -12,9 +12,9 @@ from typing import Any
 
 from huggingface_hub import constants
 
+from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.loader.weight_files import find_weight_files, local_weight_files
 from batchmill.worker.models.config import ADAPTER_FILE, read_config
-from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
-from batchmill.worker.models.weight_files import find_weight_files, local_weight_files
 from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_whole
 
 COMMIT = re.compile(r"[0-9a-f]{40}")

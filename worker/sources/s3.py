@@ -15,9 +15,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from s3transfer.exceptions import S3DownloadFailedError
 
+from batchmill.worker.errors import ModelNotFound, ModelUnavailable
+from batchmill.worker.loader.weight_files import find_weight_files
 from batchmill.worker.models.config import read_config
-from batchmill.worker.models.errors import ModelNotFound, ModelUnavailable
-from batchmill.worker.models.weight_files import find_weight_files
 from batchmill.worker.sources.source import (
     SMALL_FILES,
     TEMPLATE_FOLDER,

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES
-from batchmill.worker.models.errors import ModelError, ModelUnavailable, UnusableMachine
 
 T = TypeVar("T")
 

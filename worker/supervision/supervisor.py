@@ -4,11 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from batchmill.worker.engine.messages import Add, Cancel, Load, Progress
-from batchmill.worker.engine.request import Generation, Outcome, RequestFailed
+from batchmill.worker.engine.ipc.child import ENGINE_COMMAND, EngineProcess, Exited
+from batchmill.worker.engine.ipc.messages import Add, Cancel, Load, Progress
+from batchmill.worker.engine.request import EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
-from batchmill.worker.supervision.child import ENGINE_COMMAND, EngineProcess, Exited
+from batchmill.worker.errors import ModelError, ModelUnavailable
 from batchmill.worker.supervision.suspects import Suspects
 
 _LONGEST_WAIT = 0.25  # silence is counted in such pieces, so a paused worker sees no hang
@@ -30,7 +30,7 @@ class Supervisor:
         self._confirm_files: Callable[[], None] = lambda: None
         self._loading = True
         self._silence = self._longest_silence = 0.0
-        self._unanswered: dict[int, Generation] = {}
+        self._unanswered: dict[int, EngineRequest] = {}
         self._sent: set[int] = set()
         self._started: set[int] = set()
         self._withdrew = False  # a generation that this process had been sent was cancelled
@@ -53,8 +53,8 @@ class Supervisor:
         self._confirm_files = confirm_files
         return self._environment
 
-    def add(self, key: int, generation: Generation) -> None:
-        self._unanswered[key] = generation
+    def add(self, key: int, request: EngineRequest) -> None:
+        self._unanswered[key] = request
         if self._suspects.on_trial is None:
             self._send(key)
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchmill.jobs import files
-from batchmill.jobs.manifest import Manifest, RequestCounts, Status
 from batchmill.jobs.requests.schema import CHAT_URL
+from batchmill.jobs.state.manifest import Manifest, RequestCounts, Status
 
 WINDOW = r"^((2[4-9]|[3-9][0-9]|[1-9][0-9]{2})h|[1-9][0-9]{0,2}d)$"  # a day at least
 

@@ -3,17 +3,19 @@
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from batchmill.jobs import catalog, files, lifecycle
+from batchmill.jobs import files
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import InputError, InputFile, InputOptions, read_lines
-from batchmill.jobs.intake import stage
-from batchmill.jobs.job import Job, JobModel, JobState
-from batchmill.jobs.ledger import Ledger
 from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests import GoodLine
+from batchmill.jobs.results import lifecycle
 from batchmill.jobs.server.api.aliases import Alias, is_hub_id
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import Job, JobModel, JobState
+from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.submit.intake import stage
 
 MAX_LINES = 20_000_000
 _PLACES = ("/", "s3://")
@@ -57,7 +59,7 @@ class Submitter(Client):
             files.expire_results(self.store, job_id, int(lifetime))
         job = lifecycle.start(self, job)
         if halted:
-            lifecycle.end_if_over(self, Ledger(self.store, job).survey())
+            lifecycle.end_if_over(self, ProgressReader(self.store, job).snapshot())
         return job_id
 
     def _first_queue(self, file: InputFile) -> str:

@@ -10,12 +10,12 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from batchmill.jobs import files
-from batchmill.jobs.checksums import Checksum
 from batchmill.jobs.errors import StoreError, first_complaint
 from batchmill.jobs.server.api.objects import Expiry
 from batchmill.jobs.server.errors import ApiError, too_large
 from batchmill.jobs.server.streaming import BLOCK_BYTES
 from batchmill.jobs.store import Store, Upload
+from batchmill.jobs.store.checksums import Checksum
 
 _ANCHOR, _SECONDS = "expires_after[anchor]", "expires_after[seconds]"
 _FIELDS = ("file", "purpose", _ANCHOR, _SECONDS)

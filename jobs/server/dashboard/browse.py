@@ -7,13 +7,13 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.downloads import results_so_far
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.files import exists
-from batchmill.jobs.job import ERRORS, job_key
-from batchmill.jobs.manifest import Manifest
-from batchmill.jobs.pieces import MissingPiece
 from batchmill.jobs.records import Record, parse_record
+from batchmill.jobs.results.downloads import results_so_far
+from batchmill.jobs.state.job import ERRORS, job_key
+from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.state.shard_files import MissingPiece
 from batchmill.jobs.store import Store
 
 PAGE_RECORDS = 25

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from batchmill.jobs import catalog
 from batchmill.jobs.errors import Damaged, UnknownFormat
-from batchmill.jobs.job import Job
-from batchmill.jobs.pieces import read_shard, sections
 from batchmill.jobs.records import Line, Record, RecordError
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.shard_files import read_shard, sections
 from batchmill.jobs.store import Store
 
 _SHOWN_CHARACTERS = 4000

@@ -11,14 +11,11 @@ import orjson
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
-from batchmill.jobs.checksums import checksum_text, verified
 from batchmill.jobs.client import Client
-from batchmill.jobs.downloads import final_records
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.export import write_csv
-from batchmill.jobs.job import ERRORS, MANIFEST, OUTPUT, job_key
-from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.records import RETRYABLE
+from batchmill.jobs.results.downloads import final_records
+from batchmill.jobs.results.export import write_csv
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.exchanges import Exchange, exchanges
 from batchmill.jobs.server.dashboard.templates import html
@@ -26,6 +23,9 @@ from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.progress import Progress
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Blocks, Download, blocks_of
+from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
+from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.store.checksums import checksum_text, verified
 
 TABLE = "results.csv"
 _EXAMPLES = 3

@@ -5,13 +5,14 @@ from itertools import islice
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from batchmill.jobs import catalog, outbox
-from batchmill.jobs.damage import find_damage
+from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
-from batchmill.jobs.manifest import Manifest
 from batchmill.jobs.server.dashboard.templates import html, render
 from batchmill.jobs.server.progress import Progress, unfinished
 from batchmill.jobs.server.service import Served
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.webhooks import outbox
 
 PAGE_ROWS = 25
 _REJECTIONS = 5

@@ -8,10 +8,11 @@ import orjson
 import pytest
 from openai.types import Batch
 
-from batchmill.jobs import JobOptions, catalog
+from batchmill.jobs import JobOptions
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.server.api.aliases import parse_aliases
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state import catalog
 from batchmill.jobs.tick import Tick
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim

@@ -10,10 +10,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from batchmill.jobs import JobOptions, rejections
-from batchmill.jobs.presence import WorkerInfo
+from batchmill.jobs import JobOptions
+from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.schedules import book, editing
 from batchmill.jobs.server.dashboard import templates
+from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.tick import Tick
 from testkit.browser import Tab, chromium
 from testkit.evaluating import answer_job, doubler, write_suite
@@ -70,7 +71,7 @@ def site(tmp_path_factory):
             completion_tokens=5,
         )
         client.store.put(worker.key, worker.encode())
-        rejections.set_aside(client.store, "token", now, MARKUP, MARKUP, b"")
+        dead_letters.set_aside(client.store, "token", now, MARKUP, MARKUP, b"")
         yield server
 
 

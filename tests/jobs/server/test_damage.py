@@ -10,10 +10,12 @@ import httpx
 import openai
 import pytest
 
-from batchmill.jobs import JobOptions, rejections, webhook
-from batchmill.jobs.presence import WorkerInfo
+from batchmill.jobs import JobOptions
+from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.schedules import book, editing
+from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.tick import Tick
+from batchmill.jobs.webhooks import webhook
 from testkit.evaluating import answer_job, doubler, write_suite
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
@@ -47,7 +49,7 @@ def fill(server, folder):
         name="w", queue="default", model=None, device=None, jobs=[], **times, **counts
     )
     store.put(note.key, note.encode())
-    rejections.set_aside(store, "0" * 12, time.time(), None, "It is no JSON.", b"")
+    dead_letters.set_aside(store, "0" * 12, time.time(), None, "It is no JSON.", b"")
     file = server.upload(chat_lines(1), expires_after={"anchor": "created_at", "seconds": 3600}).id
     pages = ["", "/results", "/failures", "/files/output.jsonl"]
     return [

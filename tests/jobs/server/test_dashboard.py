@@ -6,13 +6,15 @@ import time
 
 import pytest
 
-from batchmill.jobs import JobOptions, catalog, staging
+from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation import runs
 from batchmill.jobs.evaluation.report import Summary
-from batchmill.jobs.presence import WorkerInfo
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.templates import duration
 from batchmill.jobs.server.progress import Progress
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.heartbeat import WorkerInfo
+from batchmill.jobs.submit import sharding
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
 
@@ -30,7 +32,7 @@ def shown(server, path):
 
 
 def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkeypatch):
-    monkeypatch.setattr(staging, "SECTION_LINES", 40)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 40)
     monkeypatch.setattr(browse, "_NEAR_BYTES", 500)
     lines = [
         "" if 50 < line <= 140 else "{no" if line % 10 == 0 else request
@@ -82,7 +84,7 @@ def test_a_search_that_runs_out_of_time_goes_on_from_where_it_stopped(server, mo
 
 
 def test_reading_a_running_job_survives_its_end(server, monkeypatch):
-    monkeypatch.setattr(staging, "SECTION_LINES", 4)
+    monkeypatch.setattr(sharding, "SECTION_LINES", 4)
     client = server.client
     job = client.submit(prompts(8))
     for shard in (0, 1):

@@ -4,9 +4,9 @@ from urllib.parse import quote
 import openai
 import pytest
 
-from batchmill.jobs import catalog
 from batchmill.jobs.server.api import submission
 from batchmill.jobs.server.guard import is_loopback
+from batchmill.jobs.state import catalog
 from testkit.fleet import prompts
 from testkit.handwork import answer_all
 from testkit.serving import CHAT, chat_lines, in_thread

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchmill.kernels.interface import AttentionSpec, Batch, Projection, UnusableDevice
+from batchmill.kernels.interface import AttentionMetadata, AttentionSpec, Projection, UnusableDevice
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Encoding, Weight
 from testkit.emulation import emulated_backend
@@ -83,7 +83,7 @@ def test_more_tokens_than_logits_are_refused(native):
 )
 def test_attention_refuses_places_that_are_not_there(native, position, sequence, table, complaint):
     attention = native.attention(AttentionSpec(2, 1, 8, 1.0, torch.ones(50, 8)))
-    batch = Batch(int32([position]), int32([sequence]), int32([0, 1]), int32([table]))
+    batch = AttentionMetadata(int32([position]), int32([sequence]), int32([0, 1]), int32([table]))
     with pytest.raises(ValueError, match=complaint):
         attention(torch.zeros(1, 32), batch, attention.new_cache(2))
 
@@ -93,7 +93,9 @@ def test_any_number_of_threads_gives_the_same_bits(dtype, generator):
     weight = quantize(torch.randn(160, 1100, generator=generator), "int8")
     x = torch.randn(400, 1100, generator=generator)
     spec = AttentionSpec(3, 1, 32, 0.01, torch.randn(400, 32, generator=generator))
-    batch = Batch(int32(range(400)), int32([0] * 400), int32([0, 400]), int32([list(range(13))]))
+    batch = AttentionMetadata(
+        int32(range(400)), int32([0] * 400), int32([0, 400]), int32([list(range(13))])
+    )
 
     def run(threads):
         backend = cpu.CpuBackend(dtype, threads)

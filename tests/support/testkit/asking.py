@@ -8,11 +8,11 @@ from openai.types import Completion as TextCompletion
 from openai.types.chat import ChatCompletion
 
 from batchmill.jobs.requests import CHAT_URL, COMPLETIONS_URL, parse_request
+from batchmill.worker.engine.logprobs import TokenScores
 from batchmill.worker.engine.request import Completion, RequestFailed
-from batchmill.worker.engine.scores import TokenScores
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.models.config import read_config
-from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 TODAY = date(2031, 2, 3)
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -57,12 +57,12 @@ class Puppet:
     def prepare(self, body, seed=0):
         return self.frontend.prepare(request_for(body), seed, TODAY)
 
-    def generation(self, body):
-        (generation,) = self.prepare(body).generations
-        return generation
+    def engine_request(self, body):
+        (engine_request,) = self.prepare(body).engine_requests
+        return engine_request
 
     def prompt(self, body):
-        return self.tokenizer.decode(self.generation(body).prompt, skip_special_tokens=False)
+        return self.tokenizer.decode(self.engine_request(body).prompt, skip_special_tokens=False)
 
     def choice(self, body, output, finish_reason="stop", **scores):
         tokens = self.tokenizer.encode(output, False) if isinstance(output, str) else output

@@ -10,7 +10,7 @@ from functools import partial
 
 from botocore.exceptions import ClientError
 
-from batchmill.jobs.queue import queue_key
+from batchmill.jobs.broker.queues import queue_key
 from testkit.fleet import prompts
 from testkit.services import eventually
 

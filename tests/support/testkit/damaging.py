@@ -3,7 +3,7 @@
 import threading
 import time
 
-from batchmill.worker.fleet import Worker
+from batchmill.worker.entrypoints.fleet import Worker
 from testkit.echo import EchoServer
 
 _PATIENCE_SECONDS = 60
@@ -47,7 +47,7 @@ def work(client, until=None):
     def watch():
         while not has_left.wait(0.05):
             if time.monotonic() > deadline or (until and until()):
-                worker.shift.stopping = True
+                worker.context.stopping = True
 
     threading.Thread(target=watch, daemon=True).start()
     try:

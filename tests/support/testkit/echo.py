@@ -39,7 +39,7 @@ def _behaves(model, behaviour):
 
 class EchoServer:
     def __init__(self, machine=None):
-        from batchmill.worker.backlog import Backlog
+        from batchmill.worker.serving.backlog import Backlog
 
         self._backend = "reference" if machine and machine.backend == "reference" else "echo"
         self._hub = Path(os.environ.get("ECHO_HUB", "/nonexistent"))
@@ -50,7 +50,7 @@ class EchoServer:
         self._next_at = 0.0
 
     def pin(self, name):
-        from batchmill.worker.models.errors import ModelNotFound
+        from batchmill.worker.errors import ModelNotFound
 
         self._reach_hub()
         if name.startswith("missing"):
@@ -60,7 +60,7 @@ class EchoServer:
 
     def load(self, model, give_up):
         from batchmill.worker.engine.settings import Environment
-        from batchmill.worker.models.errors import ModelError
+        from batchmill.worker.errors import ModelError
 
         assert not self._waiting or model == self._model, "the model changed under requests"
         self._reach_hub()
@@ -90,7 +90,7 @@ class EchoServer:
         self._waiting.pop(key, None)
 
     def poll(self, timeout):
-        from batchmill.worker.serving import Answer
+        from batchmill.worker.serving.interface import Answer
 
         time.sleep(min(max(self._next_at - time.monotonic(), 0), timeout))
         answers, now = [], time.monotonic()
@@ -110,7 +110,7 @@ class EchoServer:
             self.cancel(key)
 
     def _reach_hub(self):
-        from batchmill.worker.models.errors import ModelUnavailable
+        from batchmill.worker.errors import ModelUnavailable
 
         if (self._hub / "down").exists():
             raise ModelUnavailable("The model hub cannot be reached.")
@@ -143,9 +143,9 @@ class EchoServer:
 def main():
     role = sys.argv[1]
     if role == "--as-runner":
-        from batchmill.worker import local as process
+        from batchmill.worker.entrypoints import run as process
     elif role == "--as-worker":
-        from batchmill.worker import fleet as process
+        from batchmill.worker.entrypoints import fleet as process
     else:
         from batchmill.jobs import cli, launch
 

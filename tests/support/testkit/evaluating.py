@@ -7,13 +7,14 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from batchmill.jobs import catalog, records
+from batchmill.jobs import records
 from batchmill.jobs.cli.commands import app
 from batchmill.jobs.evaluation import queued, runs
 from batchmill.jobs.evaluation.plan import make_plan
 from batchmill.jobs.evaluation.suite import load_suite
-from batchmill.jobs.leases import Lease
-from batchmill.jobs.tally import Tally
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.tick import Tick
 from testkit.handwork import ORIGIN
 
@@ -61,7 +62,7 @@ def answer_job(client, job_id, reply, **provenance):
     """Record `reply(body)`, a text, a choice or a Problem, for each request of a job."""
     job, origin = catalog.load(client.store, job_id), ORIGIN.model_copy(update=provenance)
     for shard in range(len(job.shards)):
-        lease, tally, recorded = Lease.claim(client.store, job, shard, "test", 60), Tally(), []
+        lease, tally, recorded = Lease.claim(client.store, job, shard, "test", 60), Counts(), []
         for line in lease.unrecorded_lines():
             text = reply(json.loads(line.body))
             if isinstance(text, records.Problem):

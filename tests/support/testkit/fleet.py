@@ -6,8 +6,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from batchmill.jobs import Client, JobOptions, catalog
-from batchmill.jobs.leases import Lease
+from batchmill.jobs import Client, JobOptions
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.lease import Lease
 from testkit import echo
 from testkit.services import eventually
 

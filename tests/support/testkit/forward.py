@@ -2,7 +2,7 @@
 
 import torch
 
-from batchmill.kernels.interface import BLOCK_TOKENS, Batch
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata
 
 
 def random_tokens(count, seed=0, below=256):
@@ -24,7 +24,7 @@ def logits_of(model, prompts, chunk=None):
         pieces = {i: p[start : start + (chunk or longest)] for i, p in enumerate(prompts)}
         pieces = {i: piece for i, piece in pieces.items() if piece}
         lengths = [len(piece) for piece in pieces.values()]
-        batch = Batch(
+        batch = AttentionMetadata(
             positions=ints(start + offset for length in lengths for offset in range(length)),
             sequence_of_row=ints(s for s, length in enumerate(lengths) for _ in range(length)),
             first_rows=ints(sum(lengths[:s]) for s in range(len(lengths) + 1)),

@@ -1,15 +1,15 @@
 """Work for an engine, and its outcomes in a form that compares bit for bit."""
 
-from batchmill.worker.engine.request import Completion, Generation, Mirostat, Sampling
+from batchmill.worker.engine.request import Completion, EngineRequest, Mirostat, SamplingParams
 from testkit.forward import random_tokens
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 SAMPLINGS = [
     GREEDY,
-    Sampling(seed=1),
-    Sampling(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, seed=2),
-    Sampling(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={7: 3.0}, seed=3),
-    Sampling(mirostat=Mirostat(tau=4.0, eta=0.2), seed=4),
+    SamplingParams(seed=1),
+    SamplingParams(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, seed=2),
+    SamplingParams(repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={7: 3.0}, seed=3),
+    SamplingParams(mirostat=Mirostat(tau=4.0, eta=0.2), seed=4),
 ]
 
 
@@ -19,7 +19,7 @@ def tokens(count, seed):
 
 
 def greedy(prompt, max_tokens=8, **options):
-    return Generation(prompt, max_tokens, GREEDY, logprobs=2, **options)
+    return EngineRequest(prompt, max_tokens, GREEDY, logprobs=2, **options)
 
 
 def varied_generations(output_tokens=40):
@@ -28,7 +28,7 @@ def varied_generations(output_tokens=40):
     stem = tokens(150, seed=0)
     shapes = [(150, 9), (150, 0), (141, 30), (128, 5), (64, 0), (45, 20), (45, 3), (0, 33), (1, 0)]
     return [
-        Generation(
+        EngineRequest(
             stem[:shared] + tokens(own, seed=1 + index),
             max_tokens=0 if index == 5 else output_tokens - index % 3,
             sampling=SAMPLINGS[index % len(SAMPLINGS)],

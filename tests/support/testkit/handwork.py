@@ -1,8 +1,9 @@
 """A worker's part, played step by step in the test's own process."""
 
-from batchmill.jobs import catalog, records
-from batchmill.jobs.leases import Lease
-from batchmill.jobs.tally import Provenance, Tally
+from batchmill.jobs import records
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.counts import Counts, Provenance
+from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.tick import Tick
 
 ORIGIN = Provenance(
@@ -31,7 +32,7 @@ def answer(lease, lines, text="yes"):
         "choices": [{"text": text, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 1},
     }
-    tally = Tally()
+    tally = Counts()
     for _ in lines:
         tally.count_result(body, ORIGIN, wants_json=False)
     lease.stage([records.result(lease.job.token, line, body) for line in lines], tally)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionSpec, Batch, Norm
+from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, AttentionSpec, Norm
 from batchmill.kernels.weights import Encoding, Format
 
 CPU = torch.device("cpu")
@@ -128,7 +128,9 @@ class Layer:
             torch.tensor([0, *counts] + [0] * padding).cumsum(0).tolist(),
             tables + [[0] * width] * padding,
         )
-        batch = Batch(*(torch.tensor(c, dtype=torch.int32, device=self.device) for c in columns))
+        batch = AttentionMetadata(
+            *(torch.tensor(c, dtype=torch.int32, device=self.device) for c in columns)
+        )
         rows = [s.qkv[s.done : s.done + count] for s, count in chunks]
         qkv = torch.cat([*rows, torch.full((padding, rows[0].shape[1]), torch.nan)])
         for sequence, count in chunks:

@@ -4,9 +4,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from batchmill.jobs.lifecycle import end_if_over
+from batchmill.jobs.results.lifecycle import end_if_over
+from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.runner import Runner
-from batchmill.worker.runner.shift import Shift
 from testkit.services import eventually
 
 
@@ -14,11 +14,13 @@ from testkit.services import eventually
 def running(client, server, lease_seconds=1.5, **settings):
     """Gives `until`, which waits for a condition, and raises whatever has killed the runner."""
     settings = client.settings.model_copy(update={"lease_seconds": lease_seconds, **settings})
-    shift = Shift("test", client.store, settings, "default", lambda it: end_if_over(client, it))
-    runner = Runner(shift, server)
+    context = WorkerContext(
+        "test", client.store, settings, "default", lambda it: end_if_over(client, it)
+    )
+    runner = Runner(context, server)
 
     def work():
-        while not shift.stopping:
+        while not context.stopping:
             runner.drain()
             time.sleep(0.02)
 
@@ -31,7 +33,7 @@ def running(client, server, lease_seconds=1.5, **settings):
         try:
             yield until
         finally:
-            shift.stopping = True
+            context.stopping = True
     worker.result()
     server.close()
 

@@ -7,7 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from batchmill.jobs import Client, webhook
+from batchmill.jobs import Client
+from batchmill.jobs.webhooks import webhook
 
 SECRET = "whsec_" + base64.b64encode(b"a key for the tests").decode()
 

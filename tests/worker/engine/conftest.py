@@ -1,7 +1,7 @@
 import pytest
 
 from batchmill.kernels.select import make_backend
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
 from testkit.models import tiny_model
 
@@ -16,7 +16,7 @@ def start(llama):
     """Starts an engine on the CPU, and insists that it runs the kernels that were asked for."""
 
     def start(folder=llama, quantize=None, dtype=None, factory=make_backend, **machine):
-        machine = Machine(**{"device": "cpu", "kv_cache_mb": 4, "threads": 1} | machine)
+        machine = MachineOptions(**{"device": "cpu", "kv_cache_mb": 4, "threads": 1} | machine)
         engine, environment = start_engine(folder, machine, quantize, dtype, factory)
         assert environment.fallbacks == []
         assert machine.backend in ("auto", environment.backend)

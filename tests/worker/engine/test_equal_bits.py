@@ -28,7 +28,7 @@ def model_in(folder, name, **changes):
 
 def limit_pool(monkeypatch, blocks):
     """A megabyte, the least that the option allows, holds too many of a tiny model's tokens."""
-    monkeypatch.setattr("batchmill.worker.engine.share.cache_blocks", lambda *_: blocks)
+    monkeypatch.setattr("batchmill.worker.engine.rank_startup.cache_blocks", lambda *_: blocks)
 
 
 def unchecked(backend):
@@ -106,7 +106,7 @@ def test_the_reference_repeats_its_bits(start, tmp_path, monkeypatch, model):
 def test_triton_repeats_its_bits_in_padded_and_overlapped_steps(start, tmp_path, monkeypatch):
     folder = tiny_model(tmp_path, "mixtral", num_hidden_layers=1)
     start = partial(start, folder, backend="triton", dtype="float16")
-    monkeypatch.setattr("batchmill.worker.engine.share.CheckedBackend", unchecked)
+    monkeypatch.setattr("batchmill.worker.engine.rank_startup.CheckedBackend", unchecked)
     stem = tokens(67, seed=0)  # a tile of keys, which the two read together
     generations = [greedy([*stem, 5], 3), greedy([*stem, 6, 7], 2)]
     expected = alone(start(), generations)

@@ -31,7 +31,7 @@ class Jobs:
         for _ in range(times):
             chunks = self.engine.plan()
             for sequence, start, end in chunks:
-                self.computed[sequence.generation.job] += end - start
+                self.computed[sequence.request.job] += end - start
             self.engine.run(chunks)
             self.outcomes.update(self.engine.take_outcomes())
 
@@ -43,7 +43,7 @@ class Jobs:
         pytest.fail(f"{len(set(keys) - self.outcomes.keys())} are unanswered after {within} steps")
 
     def running(self):
-        return Counter(sequence.generation.job for sequence in self.engine.scheduler.running)
+        return Counter(sequence.request.job for sequence in self.engine.scheduler.running)
 
 
 def lines(number, prompt, output, first_seed=0):

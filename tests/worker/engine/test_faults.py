@@ -10,11 +10,11 @@ from llguidance import LLMatcher
 
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.select import make_backend
-from batchmill.worker.engine.grammar import Constraint
-from batchmill.worker.engine.request import Generation, Mirostat, RequestFailed, Sampling
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.request import EngineRequest, Mirostat, RequestFailed, SamplingParams
+from batchmill.worker.engine.sampling.grammar import Constraint
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
-from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.errors import ModelUnavailable
 from testkit import sabotage
 from testkit.generations import assert_nothing_held, bits, greedy, tokens, varied_generations
 from testkit.models import TOKENS, tiny_model
@@ -34,7 +34,9 @@ def logprobs(outcomes):
 def test_a_wrong_kernel_is_replaced_loudly(start, llama, tmp_path, caplog, fault, dtype):
     folder, _ = quantize_model(llama, tmp_path, *FORMATS["gptq-8"])
     factory = sabotage.overriding(linear=fault)
-    engine, environment = start_engine(folder, Machine("cpu", threads=1), None, dtype, factory)
+    engine, environment = start_engine(
+        folder, MachineOptions("cpu", threads=1), None, dtype, factory
+    )
 
     quantized = [kernel for kernel in environment.fallbacks if "int8" in kernel]
     assert len(quantized) == 4  # QKV, output, gate and up, down
@@ -79,8 +81,8 @@ def test_a_row_that_is_not_finite_fails_alone(start, tmp_path, family, options, 
     innocent = [*varied_generations(output_tokens=12), greedy(LONG[: FATAL_POSITION - 9])]
     doomed = [
         greedy(LONG),
-        Generation(LONG, 0, prompt_logprobs=0),
-        Generation(LONG[: FATAL_POSITION - 3], 9, Sampling(seed=5)),  # in mid-answer
+        EngineRequest(LONG, 0, prompt_logprobs=0),
+        EngineRequest(LONG[: FATAL_POSITION - 3], 9, SamplingParams(seed=5)),  # in mid-answer
     ]
     expected = bits(start(folder, **options).generate(innocent))
     options = options | {"overlap": overlap, "max_batch_tokens": 64, "kv_cache_mb": 1}
@@ -148,10 +150,10 @@ def test_cancelling_is_harmless_at_any_moment_and_twice(start, overlap):
 def test_mirostat_on_quip_never_samples_beyond_the_tokenizer(start, tmp_path):
     source = tiny_model(tmp_path / "source", vocab_size=4 * TOKENS)
     engine = start(quantize_model(source, tmp_path, *FORMATS["quip"])[0])
-    mirostat = Sampling(mirostat=Mirostat(tau=6.5, eta=0.2))
+    mirostat = SamplingParams(mirostat=Mirostat(tau=6.5, eta=0.2))
     samplings = [replace(mirostat, seed=seed) for seed in range(8)]
-    samplings += [Sampling(temperature=t, logit_bias={TOKENS + 1: 100}) for t in (0, 50)]
-    outcomes = engine.generate([Generation([5], 50, s, logprobs=20) for s in samplings])
+    samplings += [SamplingParams(temperature=t, logit_bias={TOKENS + 1: 100}) for t in (0, 50)]
+    outcomes = engine.generate([EngineRequest([5], 50, s, logprobs=20) for s in samplings])
     sampled = [token for outcome in outcomes for token in outcome.tokens]
     listed = [id for outcome in outcomes for score in outcome.scores for id in score.top_ids]
     assert len(sampled) == 500 and len(set(sampled)) > 50
@@ -216,7 +218,7 @@ def test_a_grammar_that_breaks_in_mid_step_fails_alone(start, monkeypatch, overl
         (greedy([]), "invalid_request"),
         (greedy([-1]), "invalid_request"),
         (greedy([288]), "invalid_request"),
-        (Generation([5], 1, Sampling(logit_bias={288: 1})), "invalid_request"),
+        (EngineRequest([5], 1, SamplingParams(logit_bias={288: 1})), "invalid_request"),
         (greedy([5], min_tokens=2, stop_token_ids=frozenset(range(TOKENS))), "invalid_request"),
         (greedy([5] * 500, 14), "context_length_exceeded"),
     ],
@@ -230,4 +232,6 @@ def test_what_would_upset_a_kernel_is_refused(start, generation, code):
 
 def test_an_impossible_split_is_refused_before_a_rank_starts(llama):
     with pytest.raises(ModelUnavailable, match="one of: 1, 2, 4"):
-        start_engine(llama, Machine("cpu", tensor_parallel=3), follower_command=["/nonexistent"])
+        start_engine(
+            llama, MachineOptions("cpu", tensor_parallel=3), follower_command=["/nonexistent"]
+        )

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from batchmill.kernels.interface import UnusableDevice
-from batchmill.worker.engine import graphs, head, memory
-from batchmill.worker.engine.settings import Machine
-from batchmill.worker.engine.share import group_for, keep_compiled_kernels
+from batchmill.worker.engine.model_runner import cache_size, cuda_graphs
+from batchmill.worker.engine.rank_startup import group_for, keep_compiled_kernels
+from batchmill.worker.engine.sampling import sampler
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.models.load import load_model
 from testkit.generations import bits, greedy, varied_generations
 from testkit.sabotage import before_attention
@@ -55,7 +56,7 @@ def test_a_step_is_launched_without_waiting_for_the_device(start, with_graphs):
     "read", [torch.Tensor.tolist, lambda logits: bool(logits.any()), lambda x: x[0, x[0] > 0]]
 )
 def test_a_wait_inside_a_step_would_be_noticed(start, monkeypatch, read):
-    monkeypatch.setattr(head, "edit_logits", lambda logits, choices: read(logits))
+    monkeypatch.setattr(sampler, "edit_logits", lambda logits, choices: read(logits))
     forbid_waiting(engine := start(), torch.device("cpu"))
     with pytest.raises(RuntimeError, match="synchronizing"):
         engine.generate(varied_generations(output_tokens=6))
@@ -67,7 +68,7 @@ def test_a_failed_capture_falls_back_with_a_warning(start, monkeypatch, caplog):
 
     generations = varied_generations(output_tokens=6)
     expected = bits(start().generate(generations))
-    monkeypatch.setattr(graphs, "record", refuse)
+    monkeypatch.setattr(cuda_graphs, "record", refuse)
     assert bits(start(graphs=True).generate(generations)) == expected
     assert "graphs are off" in caplog.text and "stream is capturing)" in caplog.text
 
@@ -76,35 +77,37 @@ def test_a_capture_is_ended_even_if_its_step_fails(cuda):
     graph = create_autospec(torch.cuda.CUDAGraph, instance=True)
     cuda(synchronize=None, empty_cache=None, graph_pool_handle=(0, 1), stream=nullcontext())
     cuda(Stream=None, CUDAGraph=graph)
-    assert graphs.record([lambda: None], GPU) == [graph.replay]
+    assert cuda_graphs.record([lambda: None], GPU) == [graph.replay]
     with pytest.raises(ZeroDivisionError):
-        graphs.record([lambda: 1 / 0], GPU)
+        cuda_graphs.record([lambda: 1 / 0], GPU)
     assert [call[0] for call in graph.method_calls] == ["capture_begin", "capture_end"] * 2
 
 
 def test_the_pool_leaves_room_for_the_measured_peak(cuda, monkeypatch):
     cuda(empty_cache=None, reset_peak_memory_stats=None, synchronize=None)
     cuda(memory_allocated=16 * GB, max_memory_allocated=18 * GB, mem_get_info=(7 * GB, 24 * GB))
-    monkeypatch.setattr(memory, "rehearse", create_autospec(memory.rehearse))
+    monkeypatch.setattr(cache_size, "rehearse", create_autospec(cache_size.rehearse))
     model = SimpleNamespace(embeddings=SimpleNamespace(device=GPU, is_cpu=False), block_bytes=GB)
-    room = memory.room_for_cache(model, Machine(), 8192)
-    memory.rehearse.assert_called_once_with(model, 8192)
-    assert memory.cache_blocks(model, Machine(), room) == 4
+    room = cache_size.room_for_cache(model, MachineOptions(), 8192)
+    cache_size.rehearse.assert_called_once_with(model, 8192)
+    assert cache_size.cache_blocks(model, MachineOptions(), room) == 4
 
 
 def test_the_rehearsal_is_a_step_of_full_size(llama):
     sizes = []
     factory = before_attention(lambda qkv, batch: sizes.append(len(qkv)))
     model = load_model(llama, factory("auto", torch.device("cpu"), torch.float32, 1))
-    memory.rehearse(model, 700)
+    cache_size.rehearse(model, 700)
     assert sizes == [700, 700]
 
 
 def test_ranks_take_consecutive_gpus_or_are_refused(cuda):
     cuda(device_count=4)
-    assert group_for(Machine("cuda:2", tensor_parallel=2), 1).device == torch.device("cuda", 3)
+    assert group_for(MachineOptions("cuda:2", tensor_parallel=2), 1).device == torch.device(
+        "cuda", 3
+    )
     with pytest.raises(UnusableDevice, match="needs 4 GPUs from cuda:1 on; 4 found"):
-        group_for(Machine("cuda:1", tensor_parallel=4), 0)
+        group_for(MachineOptions("cuda:1", tensor_parallel=4), 0)
 
 
 def test_compiled_kernels_are_kept_in_the_cache_folder(monkeypatch, tmp_path, caplog):

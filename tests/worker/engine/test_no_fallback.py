@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from batchmill.worker.engine import share
-from batchmill.worker.engine.settings import FallbackRefused, Machine
+from batchmill.worker.engine import rank_startup
+from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
 from batchmill.worker.engine.startup import start_engine
-from batchmill.worker.server import EngineServer
-from batchmill.worker.serving import PinnedModel
+from batchmill.worker.serving.engine_server import EngineServer
+from batchmill.worker.serving.interface import PinnedModel
 from testkit import sabotage
 from testkit.models import tiny_model
 
-STRICT = Machine("cpu", threads=1, kv_cache_mb=4, no_fallback=True)
+STRICT = MachineOptions("cpu", threads=1, kv_cache_mb=4, no_fallback=True)
 
 # An engine whose attention does not compile on the further ranks.
 WRONG_FOLLOWER = f"""
@@ -32,8 +32,8 @@ def uncompilable(backend, *arguments):
 
 @pytest.mark.parametrize("kind", ["linear", "attention", "mixer", "grouped_linear", "sampler"])
 def test_the_first_wrong_kernel_is_refused_before_the_model_has_loaded(tmp_path, monkeypatch, kind):
-    loaded, load = [], share.load_model
-    monkeypatch.setattr(share, "load_model", lambda *given: loaded.append(load(*given)))
+    loaded, load = [], rank_startup.load_model
+    monkeypatch.setattr(rank_startup, "load_model", lambda *given: loaded.append(load(*given)))
     factory = sabotage.overriding(**{kind: uncompilable})
     reason = rf"kernel '{kind} [^']*' \(RuntimeError: no such instruction\) .* --no-fallback"
     with pytest.raises(FallbackRefused, match=reason):
@@ -45,8 +45,10 @@ def test_a_replaced_back_end_is_refused_or_reported_unless_it_was_asked_for(llam
     monkeypatch.setitem(sys.modules, "batchmill.kernels.cpu", None)
     with pytest.raises(FallbackRefused, match="C kernels are not built, and --no-fallback"):
         start_engine(llama, STRICT)
-    _, replaced = start_engine(llama, Machine("cpu", kv_cache_mb=4))
-    _, chosen = start_engine(llama, Machine("cpu", "reference", kv_cache_mb=4, no_fallback=True))
+    _, replaced = start_engine(llama, MachineOptions("cpu", kv_cache_mb=4))
+    _, chosen = start_engine(
+        llama, MachineOptions("cpu", "reference", kv_cache_mb=4, no_fallback=True)
+    )
     (warning,) = replaced.warnings
     assert warning.startswith("The C kernels are not built")
     assert (chosen, chosen.warnings) == (replaced, [])
@@ -59,7 +61,7 @@ def test_sound_kernels_are_served(llama):
 
 @pytest.mark.parametrize("no_fallback", [False, True])
 def test_a_wrong_kernel_on_a_further_rank_counts(llama, no_fallback):
-    machine = Machine("cpu", tensor_parallel=2, kv_cache_mb=4, no_fallback=no_fallback)
+    machine = MachineOptions("cpu", tensor_parallel=2, kv_cache_mb=4, no_fallback=no_fallback)
     server = EngineServer(machine, [sys.executable, "-P", "-c", WRONG_FOLLOWER])
     model = PinnedModel(str(llama), server.pin(str(llama)))
     try:

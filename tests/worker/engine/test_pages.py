@@ -1,12 +1,12 @@
 import torch
 
 from batchmill.kernels.host import HUGE_PAGE
-from batchmill.worker.engine.pages import PageToucher
+from batchmill.worker.engine.model_runner.prefault import Prefaulter
 
 
 def test_each_page_is_written_once_and_never_in_a_block_already_in_use():
     caches = [torch.ones(40, size, dtype=torch.uint8) for size in (300_001, HUGE_PAGE // 4)]
-    pages = PageToucher(caches, threads=2)
+    pages = Prefaulter(caches, threads=2)
     written = [[] for _ in caches]
     for blocks, most in (1, 1), (4, 4), (5, 5), (3, 5), (7, 7), (30, 30):
         pages.reach(blocks)

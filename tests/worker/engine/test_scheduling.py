@@ -12,11 +12,11 @@ from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.kernels.reference.sampler import ReferenceSampler
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
-from batchmill.worker.engine.head import Head
-from batchmill.worker.engine.request import Completion, Generation
-from batchmill.worker.engine.scheduler import Scheduler
+from batchmill.worker.engine.request import Completion, EngineRequest
+from batchmill.worker.engine.sampling.sampler import Sampler
+from batchmill.worker.engine.scheduling.scheduler import Scheduler
 from batchmill.worker.models.config import read_config
-from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.generations import GREEDY, assert_nothing_held, tokens
 
 CPU = torch.device("cpu")
@@ -83,7 +83,7 @@ def toy(llama):
     def toy(blocks, budget, max_sequences, overlap):
         scheduler = Scheduler(blocks, budget, max_sequences)
         model = ToyModel(scheduler)
-        head = Head(model.logits, ReferenceSampler(WIDTH), WIDTH, CPU)
+        head = Sampler(model.logits, ReferenceSampler(WIDTH), WIDTH, CPU)
         executor = Executor(model.forward, head, CPU)
         return Engine(scheduler, executor, config, tokenizer, overlap), model
 
@@ -96,7 +96,7 @@ def random_generation(dice):
     max_tokens = dice.choice([0, 1, 2, 30, 100])
     if max_tokens and dice.random() < 0.1:
         prompt.insert(dice.randrange(len(prompt)), POISON)
-    return Generation(
+    return EngineRequest(
         prompt,
         max_tokens,
         GREEDY,
@@ -197,14 +197,14 @@ def test_each_distinct_prefix_token_is_computed_about_once(toy, scored, overlap)
     ]
     random.Random(0).shuffle(prompts)
     engine, model = toy(blocks=200, budget=256, max_sequences=64, overlap=overlap)
-    engine.generate([Generation(p, 1, GREEDY, prompt_logprobs=scored) for p in prompts])
+    engine.generate([EngineRequest(p, 1, GREEDY, prompt_logprobs=scored) for p in prompts])
     distinct = len({tuple(p[: end + 1]) for p in prompts for end in range(len(p))})
     assert distinct <= model.computed_tokens <= distinct + len(prompts)
 
 
 def test_an_overlapped_step_starts_before_the_last_one_is_read(toy):
     engine, model = toy(blocks=4, budget=16, max_sequences=4, overlap=True)
-    engine.add(0, Generation([5, 6, 7], 10, GREEDY))
+    engine.add(0, EngineRequest([5, 6, 7], 10, GREEDY))
     engine.run(engine.plan())
     for step in range(9):
         ((sequence, start, end),) = chunks = engine.plan()

@@ -11,9 +11,9 @@ from scipy.stats import chisquare
 from transformers import AutoTokenizer
 from transformers.generation import logits_process
 
-from batchmill.worker.engine.settings import Machine
-from batchmill.worker.server import EngineServer
-from batchmill.worker.serving import PinnedModel
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.serving.engine_server import EngineServer
+from batchmill.worker.serving.interface import PinnedModel
 from testkit import asking
 from testkit.asking import HELLO
 from testkit.forward import transformers_model
@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ask(folder):
-    server = EngineServer(Machine(device="cpu", threads=1, kv_cache_mb=16))
+    server = EngineServer(MachineOptions(device="cpu", threads=1, kv_cache_mb=16))
     try:
         model = PinnedModel(str(folder), server.pin(str(folder)), dtype="float32")
         server.load(model, give_up=lambda: False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.models.model import Model
 from testkit.asking import Puppet
@@ -15,8 +15,8 @@ PROMPT = [3 + index % 250 for index in range(500)]
 def run(tmp_path):
     def run(body, **config):
         folder = tiny_model(tmp_path, **config)
-        engine, _ = start_engine(folder, Machine(device="cpu", kv_cache_mb=16))
-        return engine.generate(Puppet(folder).prepare(body).generations)
+        engine, _ = start_engine(folder, MachineOptions(device="cpu", kv_cache_mb=16))
+        return engine.generate(Puppet(folder).prepare(body).engine_requests)
 
     return run
 

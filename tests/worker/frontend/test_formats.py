@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from batchmill.worker.engine.grammar import Grammars
 from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.engine.sampling.grammar import Grammars
 from testkit.asking import HELLO
 from testkit.models import TOKENS
 
@@ -35,7 +35,7 @@ def schema_format(schema):
 
 def allows(model, body, text):
     """Whether the model may write just `text`, and then stop."""
-    constraint = Grammars(model.tokenizer, LOGITS, [END]).start(model.generation(body).grammar)
+    constraint = Grammars(model.tokenizer, LOGITS, [END]).start(model.engine_request(body).grammar)
     for token in model.tokenizer.encode(text, False):
         if constraint.finished or not constraint.allowed()[token]:
             return False
@@ -85,7 +85,7 @@ def test_a_format_allows_its_own_answers_only(plain, fields, good, bad):
     ],
 )
 def test_a_format_may_spell_one_of_the_models_tags(hermes, fields, text):
-    grammar = hermes.generation(HELLO | fields).grammar
+    grammar = hermes.engine_request(HELLO | fields).grammar
     constraint, rest = Grammars(hermes.tokenizer, LOGITS, [END]).start(grammar), text.encode()
     while rest:
         allowed = constraint.allowed().nonzero().flatten().tolist()
@@ -145,7 +145,7 @@ def test_a_long_chain_of_references_that_ends_well_is_enforced(plain):
 
 def test_a_mask_covers_all_logits_and_every_end_id(plain):
     grammars = Grammars(plain.tokenizer, LOGITS, [0, END])
-    grammar = plain.generation(HELLO | {"guided_regex": "a.*"}).grammar
+    grammar = plain.engine_request(HELLO | {"guided_regex": "a.*"}).grammar
     first, second = grammars.start(grammar), grammars.start(grammar)
     first.advance(plain.tokenizer.encode("a")[0])
     assert first.allowed().shape == (LOGITS,)

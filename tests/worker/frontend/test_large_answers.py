@@ -9,8 +9,8 @@ import orjson
 import pytest
 
 from batchmill.jobs.requests import InvalidRequest
+from batchmill.worker.engine.logprobs import TokenScore, TokenScores
 from batchmill.worker.engine.request import Completion, RequestFailed
-from batchmill.worker.engine.scores import TokenScore, TokenScores
 from testkit.asking import HELLO, Puppet, request_for
 from testkit.models import TOKENS, tiny_model
 
@@ -59,7 +59,7 @@ def test_an_answer_may_reach_a_limit_and_not_pass_it(roomy, body, more, param):
     [(SCORED_CHAT, 95_238), (SCORED_CHAT | {"n": 128}, 744), (HELLO | {"n": 128}, 131_072)],
 )
 def test_a_chat_without_a_limit_stops_where_its_answer_would_be_too_large(roomy, body, max_tokens):
-    assert {each.max_tokens for each in roomy.prepare(body).generations} == {max_tokens}
+    assert {each.max_tokens for each in roomy.prepare(body).engine_requests} == {max_tokens}
 
 
 def random_answer(length, width):

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models import tokenizer as tokenizers
+from batchmill.worker.tokenizing import tokenizer as tokenizers
 from testkit.asking import Puppet
 from testkit.models import SPECIAL_TOKENS, edit_config, tiny_model
 from testkit.vocabularies import with_sentencepiece
@@ -82,7 +82,9 @@ def test_truncation_gives_the_last_tokens_of_the_whole_text(model, seen, name):
     text = (SHORTENED | TOKENIZED_WHOLE)[name]
     whole = model.tokenizer.encode(text)
     seen.clear()
-    assert model.generation({"prompt": text, "truncate_prompt_tokens": 100}).prompt == whole[-100:]
+    assert (
+        model.engine_request({"prompt": text, "truncate_prompt_tokens": 100}).prompt == whole[-100:]
+    )
     if name in SHORTENED:
         assert max(seen) < SIZE / 2
 
@@ -90,7 +92,7 @@ def test_truncation_gives_the_last_tokens_of_the_whole_text(model, seen, name):
 def test_truncation_to_fit_keeps_a_whole_context(model, seen):
     text = SHORTENED["prose"]
     body = {"prompt": text, "truncate_prompt_tokens": -1, "max_tokens": 6}
-    prompt = model.generation(body).prompt
+    prompt = model.engine_request(body).prompt
     assert sum(seen) < SIZE / 2
     assert prompt == model.tokenizer.encode(text)[-(CONTEXT - 6) :]
 
@@ -108,4 +110,4 @@ def test_a_hopeless_prompt_is_refused_after_a_little_of_it(model, seen, chat, fi
 
 def test_a_huge_prompt_of_long_tokens_still_fits(model):
     text = "-" * 128 * (CONTEXT - 20)
-    assert model.generation({"prompt": text}).prompt == model.tokenizer.encode(text)
+    assert model.engine_request({"prompt": text}).prompt == model.tokenizer.encode(text)

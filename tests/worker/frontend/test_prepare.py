@@ -1,6 +1,6 @@
 import pytest
 
-from batchmill.worker.engine.request import RequestFailed, Sampling
+from batchmill.worker.engine.request import RequestFailed, SamplingParams
 from testkit.asking import HELLO, Puppet
 from testkit.models import TOKENS, tiny_model
 
@@ -19,14 +19,14 @@ def failure(model, body):
 
 
 def test_defaults_are_openais(plain):
-    text, chat = plain.generation({"prompt": "a"}), plain.generation(HELLO)
-    assert text.sampling == chat.sampling == Sampling(temperature=1, top_p=1, top_k=0, seed=0)
+    text, chat = plain.engine_request({"prompt": "a"}), plain.engine_request(HELLO)
+    assert text.sampling == chat.sampling == SamplingParams(temperature=1, top_p=1, top_k=0, seed=0)
     assert (text.max_tokens, chat.max_tokens) == (16, CONTEXT - len(chat.prompt))
 
 
 def test_seeds_differ_between_choices_and_follow_the_request_first(plain):
     def seeds(body, job_seed):
-        return [each.sampling.seed for each in plain.prepare(body, job_seed).generations]
+        return [each.sampling.seed for each in plain.prepare(body, job_seed).engine_requests]
 
     body = {"prompt": ["a", "a"], "n": 3}
     assert len({*seeds(body, 1), *seeds(body, 2)}) == 12
@@ -35,9 +35,9 @@ def test_seeds_differ_between_choices_and_follow_the_request_first(plain):
 
 def test_every_end_of_sequence_id_stops(tmp_path):
     model = Puppet(tiny_model(tmp_path, eos_token_id=[0, 9, -1, LOGITS]))
-    assert model.generation(HELLO | {"stop_token_ids": [5]}).stop_token_ids == {0, 2, 5, 9}
+    assert model.engine_request(HELLO | {"stop_token_ids": [5]}).stop_token_ids == {0, 2, 5, 9}
     ignoring = HELLO | {"stop_token_ids": [5], "ignore_eos": True}
-    assert model.generation(ignoring).stop_token_ids == {5}
+    assert model.engine_request(ignoring).stop_token_ids == {5}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_every_end_of_sequence_id_stops(tmp_path):
     ],
 )
 def test_a_request_may_fill_the_context_exactly(plain, length, fields, max_tokens):
-    assert plain.generation({"prompt": [5] * length, **fields}).max_tokens == max_tokens
+    assert plain.engine_request({"prompt": [5] * length, **fields}).max_tokens == max_tokens
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_truncation_keeps_the_end(plain):
     assert plain.prompt({"prompt": "x" * 10**6 + "abc", "truncate_prompt_tokens": 3}) == "abc"
     assert plain.prompt({"prompt": "ab", "truncate_prompt_tokens": 3}) == "ab"
     body = {"prompt": list(range(3, 200)) * 5, "truncate_prompt_tokens": -1, "max_tokens": 12}
-    assert plain.generation(body).prompt == body["prompt"][-(CONTEXT - 12) :]
+    assert plain.engine_request(body).prompt == body["prompt"][-(CONTEXT - 12) :]
 
 
 @pytest.mark.parametrize(
@@ -93,12 +93,12 @@ def test_a_token_id_out_of_range_fails_anywhere(plain, fields):
 
 def test_an_empty_prompt_needs_a_start_token(plain, sentencepiece):
     assert failure(plain, {"prompt": ""}) == ("invalid_request", "prompt")
-    assert sentencepiece.generation({"prompt": ""}).prompt == [1]
+    assert sentencepiece.engine_request({"prompt": ""}).prompt == [1]
 
 
 def test_a_chat_has_one_bos(sentencepiece):
     assert sentencepiece.prompt(HELLO) == "<s>[user] Hello</s>"
-    assert sentencepiece.generation(HELLO | {"add_special_tokens": True}).prompt.count(1) == 1
+    assert sentencepiece.engine_request(HELLO | {"add_special_tokens": True}).prompt.count(1) == 1
 
 
 def test_a_developer_is_the_system(plain):
@@ -150,7 +150,7 @@ def test_a_tools_reply_is_never_dropped_in_silence(tmp_path):
     ],
 )
 def test_a_template_that_would_never_end_fails_its_line(tmp_path, monkeypatch, endless):
-    monkeypatch.setattr("batchmill.worker.models.chat_template.MAX_STEPS", 200_000)
+    monkeypatch.setattr("batchmill.worker.tokenizing.chat_template.MAX_STEPS", 200_000)
     model = with_template(tmp_path, f"{{% if stall %}}{endless}{{% endif %}}{{{{ 1 + 1 }}}}")
     with pytest.raises(RequestFailed, match="more than 200,000 steps"):
         model.prepare(HELLO | {"chat_template_kwargs": {"stall": True}})

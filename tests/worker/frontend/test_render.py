@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchmill.worker.engine.logprobs import TokenScore
 from batchmill.worker.engine.request import Completion
-from batchmill.worker.engine.scores import TokenScore
-from batchmill.worker.engine.stops import StopStrings
+from batchmill.worker.engine.sampling.stop_strings import StopStrings
 from testkit.asking import HELLO
 
 TEXT = {"prompt": "a", "max_tokens": 99}
@@ -14,7 +14,7 @@ TEXT = {"prompt": "a", "max_tokens": 99}
 
 def until_stopped(model, body, text):
     """The choice that the engine's stop check and the frontend make of `text` between them."""
-    stops, tokens = StopStrings(model.tokenizer, model.generation(body)), []
+    stops, tokens = StopStrings(model.tokenizer, model.engine_request(body)), []
     for token in model.tokenizer.encode(text, False):
         tokens.append(token)
         if stops.hit(token):
@@ -63,7 +63,7 @@ def test_special_tokens_are_shown_on_request(plain):
     assert plain.choice(TEXT, "a<|im_start|>b<|im_end|>")["text"] == "ab"
     showing = TEXT | {"skip_special_tokens": False}
     assert plain.choice(showing, "a<|im_start|>b<|im_end|>")["text"] == "a<|im_start|>b"
-    assert 1 in plain.generation(showing | {"stop": "<|im_start|>"}).stop_token_ids
+    assert 1 in plain.engine_request(showing | {"stop": "<|im_start|>"}).stop_token_ids
 
 
 def test_a_character_cut_short_is_replaced(plain):
@@ -102,7 +102,7 @@ def test_an_echo_scores_all_but_its_first_token(plain):
 def test_offsets_point_into_the_text_despite_a_bos(sentencepiece):
     body = {"prompt": "the a", "echo": True, "logprobs": 0}
     prompt, output = (
-        sentencepiece.generation(body).prompt,
+        sentencepiece.engine_request(body).prompt,
         sentencepiece.tokenizer.encode("the")[1:],
     )
     choice = sentencepiece.choice(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchmill.kernels.interface import Batch
+from batchmill.kernels.interface import AttentionMetadata
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.load import load_model
 from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model
@@ -162,7 +162,7 @@ def test_only_the_wanted_rows_are_returned(tmp_path, backend, family):
         def ints(values):
             return torch.tensor(values, dtype=torch.int32)
 
-        batch = Batch(ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]]))
+        batch = AttentionMetadata(ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]]))
         return model.logits(model.forward(ints(PROMPT)[positions], batch, caches, ints(rows)))
 
     assert step([0, 1, 2, 3], []).shape == (0, model.config.vocab_size)

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from batchmill.worker.models import memory
-from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.loader import memory
 from batchmill.worker.models.load import load_model
 from testkit.models import tiny_model
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from batchmill.worker.models.load import load_model
-from batchmill.worker.models.tokenizer import load_tokenizer
 from batchmill.worker.sources import fetch, pin
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.forward import logits_of, prompt_logprobs, transformers_logits
 from testkit.needs import shared
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from batchmill.worker.models.containers import Safetensors
+from batchmill.worker.loader.containers import Safetensors
 from batchmill.worker.models.load import load_model
 from batchmill.worker.models.rank import ImpossibleSplit, Rank
 from testkit.forward import logits_of, random_tokens

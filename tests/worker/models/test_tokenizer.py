@@ -6,9 +6,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchmill.worker import sources
-from batchmill.worker.models.chat_template import ChatTemplate, TemplateRefused, load_chat_template
-from batchmill.worker.models.errors import ModelError
-from batchmill.worker.models.tokenizer import load_tokenizer
+from batchmill.worker.errors import ModelError
+from batchmill.worker.tokenizing.chat_template import (
+    ChatTemplate,
+    TemplateRefused,
+    load_chat_template,
+)
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.models import TOKENS, tiny_model
 from testkit.needs import SMALL_MODEL
 from testkit.vocabularies import with_hermes_template, with_sentencepiece

@@ -2,12 +2,13 @@
 
 import pytest
 
-from batchmill.jobs import JobOptions, catalog
+from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation import runs
-from batchmill.jobs.leases import Lease
 from batchmill.jobs.records import Problem
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.lease import Lease
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.models.errors import ModelError
+from batchmill.worker.errors import ModelError
 from testkit import evaluating
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts

@@ -3,9 +3,9 @@
 import threading
 
 from batchmill.jobs import JobOptions
-from batchmill.worker.engine.settings import Machine
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.runner.backpressure import MOST_UNSTORED_BYTES
-from batchmill.worker.server import EngineServer
+from batchmill.worker.serving.engine_server import EngineServer
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
 from testkit.models import tiny_model
@@ -31,7 +31,7 @@ def test_a_small_job_overtakes_long_answers_in_the_real_engine(client, tmp_path)
     model = str(tiny_model(tmp_path / "model", max_position_embeddings=1 << 15))
     endless = {"model": model, "prompt": "a", "n": 128, "max_tokens": 30_000, "ignore_eos": True}
     large = client.submit([endless] * 20)
-    server = EngineServer(Machine("cpu", threads=1))
+    server = EngineServer(MachineOptions("cpu", threads=1))
     with running(client, server, lease_seconds=3) as until:
         until(lambda: server.room() == 0)
         small = client.submit(

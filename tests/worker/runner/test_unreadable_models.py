@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from batchmill.worker import sources
-from batchmill.worker.engine.messages import Load
-from batchmill.worker.engine.settings import Machine
-from batchmill.worker.models.errors import ModelUnavailable
-from batchmill.worker.server import EngineServer
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.supervision.supervisor import Supervisor
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
@@ -59,7 +59,7 @@ def make_unreadable(path):
 def test_an_unreadable_file_hands_the_shard_back(client, model, name):
     make_unreadable(model / name)
     job = client.submit([{"model": "a/b", "messages": [{"role": "user", "content": "Hi"}]}])
-    with running(client, EngineServer(Machine("cpu"), NO_ENGINE)) as until:
+    with running(client, EngineServer(MachineOptions("cpu"), NO_ENGINE)) as until:
         until(lambda: client.status(job).waiting_reason or client.status(job).is_finished)
     manifest = client.status(job)
     assert name in manifest.waiting_reason and manifest.request_counts.failed == 0
@@ -70,7 +70,7 @@ def test_a_file_that_the_engine_cannot_read_is_not_the_models_fault(model):
     make_unreadable(model / "tokenizer.json")
     supervisor = Supervisor(hang_seconds=60)
     with pytest.raises(ModelUnavailable, match=r"tokenizer\.json"):
-        supervisor.load(Load(model, Machine("cpu")), give_up=lambda: False)
+        supervisor.load(Load(model, MachineOptions("cpu")), give_up=lambda: False)
     supervisor.close()
 
 
@@ -89,7 +89,7 @@ PANICKING = {"type": "Precompiled", "precompiled_charsmap": None}
 def test_a_senseless_file_fails_the_models_lines(client, model, name, damage):
     (model / name).write_text(damage((model / name).read_text()))
     job = client.submit(prompts(1, model="a/b"))
-    (record,) = run_to_end(client, EngineServer(Machine("cpu"), NO_ENGINE), job)
+    (record,) = run_to_end(client, EngineServer(MachineOptions("cpu"), NO_ENGINE), job)
     assert record["error"]["code"] == "model_load_failed"
     assert "tokenizer" in record["error"]["message"]
 

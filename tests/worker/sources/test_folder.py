@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from batchmill.worker.models.errors import ModelError, ModelNotFound
+from batchmill.worker.errors import ModelError, ModelNotFound
 from batchmill.worker.sources import fetch, folder, pin
 from testkit.models import tiny_model
 

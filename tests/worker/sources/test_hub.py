@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, file_download
 
-from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.sources import fetch, pin
 from testkit.hub import mock_hub
 from testkit.models import edit_config, tiny_model

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchmill.worker.models.errors import ModelUnavailable
+from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.sources.source import check_room
 
 MB = 1 << 20

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchmill.worker.models.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.sources import fetch, pin
 from testkit.models import tiny_model
 from testkit.proxy import Refusal, s3_proxy

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from batchmill.worker.engine.messages import Load
-from batchmill.worker.engine.request import Generation
-from batchmill.worker.engine.settings import Machine
-from batchmill.worker.models.errors import ModelError, ModelUnavailable
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.request import EngineRequest
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.errors import ModelError, ModelUnavailable
 from batchmill.worker.supervision.supervisor import Supervisor
 
 TOY_ENGINE = [sys.executable, "-P", str(Path(__file__).with_name("toy_engine.py"))]
@@ -21,9 +21,9 @@ def supervise(tmp_path):
 
     def supervise(words, hang_seconds=60):
         supervisors.append(supervisor := Supervisor(hang_seconds, TOY_ENGINE))
-        supervisor.load(Load(tmp_path, Machine()), give_up=lambda: False)
+        supervisor.load(Load(tmp_path, MachineOptions()), give_up=lambda: False)
         for key, word in enumerate(words):
-            supervisor.add(key, Generation([word], 1))
+            supervisor.add(key, EngineRequest([word], 1))
         return supervisor
 
     yield supervise
@@ -74,7 +74,7 @@ def test_a_culprit_cancelled_on_trial_convicts_nobody_else(supervise, tmp_path):
 def test_an_engine_that_cannot_come_back_blames_no_request(supervise, tmp_path, mishap, complaint):
     supervisor = supervise([])
     (tmp_path / mishap).touch()
-    supervisor.add(0, Generation(["crash"], 1))
+    supervisor.add(0, EngineRequest(["crash"], 1))
     with pytest.raises(ModelUnavailable, match=complaint):
         failures_among(supervisor, 1)
 

@@ -4,8 +4,8 @@ import os
 import sys
 import time
 
-from batchmill.worker.engine.link import Link
-from batchmill.worker.engine.messages import Add, Progress
+from batchmill.worker.engine.ipc.link import Link
+from batchmill.worker.engine.ipc.messages import Add, Progress
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.engine.settings import Environment
 
@@ -30,10 +30,10 @@ while True:
         message = link.inbox.get()
         if not isinstance(message, Add):
             waiting.pop(message.key, None)
-        elif message.generation.prompt == ["crash on arrival"]:
+        elif message.request.prompt == ["crash on arrival"]:
             os._exit(9)
         else:
-            waiting[message.key] = message.generation.prompt[0]
+            waiting[message.key] = message.request.prompt[0]
     batch = {key: waiting.pop(key) for key in list(waiting)[:BATCH]}
     link.send(Progress([], list(batch)))
     if "crash" in batch.values() or {"flint", "steel"} <= set(batch.values()):

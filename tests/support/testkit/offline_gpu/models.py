@@ -14,12 +14,12 @@ from torch import Tensor
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend
-from batchmill.kernels.interface import Backend, Batch, Draws, Norm, Sampler
+from batchmill.kernels.interface import AttentionMetadata, Backend, Draws, Norm, SamplingKernel
 from batchmill.kernels.weights import Encoding, Format, Weight
+from batchmill.worker.layers.linear import make_linear
+from batchmill.worker.loader.matrix import Matrix, Side
 from batchmill.worker.models.config import ModelConfig, read_config
 from batchmill.worker.models.layers import LayerBuilder
-from batchmill.worker.models.linears import make_linear
-from batchmill.worker.models.matrix import Matrix, Side
 from batchmill.worker.models.model import Model
 from batchmill.worker.models.rank import Rank
 
@@ -145,7 +145,7 @@ def checked_backend(dtype: str) -> Iterator[CheckedBackend]:
 
 def load(
     backend: Backend, config: ModelConfig, forms: Formats, ranks: int
-) -> tuple[Model, Sampler]:
+) -> tuple[Model, SamplingKernel]:
     """The layers of the first of `ranks`, the head, and the sampler."""
     checkpoint = _Checkpoint(forms, config.layers)
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
@@ -165,7 +165,7 @@ def run_steps(
     caches = model.new_caches(CACHE_BLOCKS)
     for rows in row_counts:
         column, setting = integers(rows), empty(rows)
-        batch = Batch(column, column, integers(rows + 1), integers(rows, rows))
+        batch = AttentionMetadata(column, column, integers(rows + 1), integers(rows, rows))
         logits = model.logits(model.forward(column, batch, caches, column))
         sampler.best(logits)
         sampler.score(logits, column, rows % 21)

@@ -12,12 +12,13 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from batchmill.kernels.interface import Sampler
-from batchmill.worker.engine import graphs, head
-from batchmill.worker.engine.choice import Choice
-from batchmill.worker.engine.forward import ForwardPass
-from batchmill.worker.engine.layout import Layout
-from batchmill.worker.engine.request import Generation, Sampling
+from batchmill.kernels.interface import SamplingKernel
+from batchmill.worker.engine.model_runner import cuda_graphs
+from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
+from batchmill.worker.engine.model_runner.runner import ModelRunner
+from batchmill.worker.engine.request import EngineRequest, SamplingParams
+from batchmill.worker.engine.sampling import sampler
+from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.model import Model
 from testkit.kernels import E8P, dense, fp8, integer
@@ -80,47 +81,47 @@ def checked_and_launched(
 ) -> tuple[set[Variant], set[Variant]]:
     with recording(capability) as variants:
         with checked_backend(dtype) as backend:
-            model, sampler = load(backend, *case)
+            model, kernel = load(backend, *case)
         checked = set(variants)
         variants.clear()
-        _serve(model, sampler)
+        _serve(model, kernel)
     return checked, set(variants)
 
 
-def _serve(model: Model, sampler: Sampler) -> None:
+def _serve(model: Model, kernel: SamplingKernel) -> None:
     """Steps through the engine's own forward pass, graphs and head, which all pass slices."""
     with _without_cuda():
-        forward = ForwardPass(model, CACHE_BLOCKS)
-        chooser = head.Head(model.logits, sampler, model.config.vocab_size, META)
+        forward = ModelRunner(model, CACHE_BLOCKS)
+        chooser = sampler.Sampler(model.logits, kernel, model.config.vocab_size, META)
         for rows in ROW_COUNTS:
             hidden = forward(forward.blank_tokens(rows), _layout(rows))
             chooser.score(
                 hidden[: chooser.slab_rows], [0] * min(rows, chooser.slab_rows), rows % 21
             )
-        forward.graphs = graphs.Graphs(model, forward.caches, GRAPH_ROWS)
+        forward.graphs = cuda_graphs.CudaGraphs(model, forward.caches, GRAPH_ROWS)
         assert forward.graphs.capture()
         hidden = forward(forward.blank_tokens(5), _layout(5))
-        greedy = Choice(Generation([0], 1, Sampling(temperature=0), logprobs=1))
+        greedy = SamplingState(EngineRequest([0], 1, SamplingParams(temperature=0), logprobs=1))
         for plain in range(4):
-            choices = [greedy] * plain + [Choice(Generation([0], 1))]
+            choices = [greedy] * plain + [SamplingState(EngineRequest([0], 1))]
             chooser.pick(hidden[: len(choices)], choices)
             chooser.score(hidden[plain:], [0] * (len(hidden) - plain), 0)
 
 
-def _layout(rows: int) -> Layout:
+def _layout(rows: int) -> ForwardBatch:
     """Every row is wanted. Meta tensors keep only the shapes."""
     sequences = min(rows, 48)
     column, tables = np.zeros(rows, np.int32), np.zeros((sequences, 1 + rows % 32), np.int32)
-    return Layout(column, column, np.zeros(sequences + 1, np.int32), tables, [0] * rows, [])
+    return ForwardBatch(column, column, np.zeros(sequences + 1, np.int32), tables, [0] * rows, [])
 
 
 def _without_cuda() -> ExitStack:
     stack = ExitStack()
     for replacement in (
         patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
-        patch.object(graphs, "record", lambda steps, device: steps),
-        patch.object(head, "to_host", lambda tensor: tensor),
-        patch.dict(head._SLAB_LOGITS, meta=head._SLAB_LOGITS["cuda"]),
+        patch.object(cuda_graphs, "record", lambda steps, device: steps),
+        patch.object(sampler, "to_host", lambda tensor: tensor),
+        patch.dict(sampler._SLAB_LOGITS, meta=sampler._SLAB_LOGITS["cuda"]),
     ):
         stack.enter_context(replacement)
     return stack

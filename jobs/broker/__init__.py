@@ -1,0 +1,1 @@
+"""Redis: the queues that wake workers, and the inbox's rejected messages."""

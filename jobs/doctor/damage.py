@@ -1,0 +1,147 @@
+"""Finds what cannot be read in a store, for `doctor` and the dashboard.
+
+Reading rebuilds whatever can be rebuilt, so only what needs a person is reported.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+
+from batchmill.jobs import evaluation, files
+from batchmill.jobs.broker import dead_letters
+from batchmill.jobs.errors import Damaged, InputRefused, JobNotFound, UnknownFormat, Unreadable
+from batchmill.jobs.evaluation import queued, runs
+from batchmill.jobs.schedules import book
+from batchmill.jobs.schedules.starting import files_at
+from batchmill.jobs.state import catalog, leftovers, shard_files
+from batchmill.jobs.state.job import MANIFEST, Job
+from batchmill.jobs.state.lease import read_lease
+from batchmill.jobs.state.manifest import final_manifest
+from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.store import Store
+
+NEWEST = 200  # how many finished things of each kind a thorough search looks at
+
+_Check = tuple[str, str, Callable[[], object]]  # a kind, a name, and a call that reads the thing
+
+
+def find_damage(store: Store, *, thorough: bool = False) -> Iterator[Unreadable]:
+    """`thorough` also reads unfinished jobs' pieces, and checks the newest finished things."""
+    schedules = book.listing(store)
+    yield from (it for it in schedules if isinstance(it, Unreadable))
+    for leftover in leftovers.pending(store):
+        message = f"{store.address}/{leftover.folder} could not be deleted. Each tick tries again."
+        yield Unreadable("clean-up", leftover.job_id, message)
+    checks = list(_quick_checks(store))
+    if thorough:
+        checks += _thorough_checks(store)
+        checks += [
+            ("schedule", it.name, partial(_check_copies, store, it))
+            for it in schedules
+            if isinstance(it, book.Schedule)
+        ]
+    yield from dict.fromkeys(filter(None, map(_finding_of, checks)))
+
+
+def _finding_of(check: _Check) -> Unreadable | None:
+    kind, name, read = check
+    try:
+        with suppress(JobNotFound):
+            read()
+    except UnknownFormat as error:
+        return Unreadable.of(kind, name, error)
+    return None
+
+
+def _quick_checks(store: Store) -> Iterator[_Check]:
+    for listing, _ in catalog.active(store):
+        yield "job", listing.id, partial(_check_progress, store, listing)
+    for run_id in evaluation.unfinished(store):
+        yield "evaluation", run_id, partial(queued.read_progress, store, run_id)
+
+
+def _thorough_checks(store: Store) -> Iterator[_Check]:
+    job_ids = [it.id for it, _ in catalog.active(store)]
+    job_ids += [job_id for job_id, _ in islice(catalog.created(store), NEWEST)]
+    for job_id in dict.fromkeys(job_ids):
+        yield "job", job_id, partial(_check_job, store, job_id)
+    for run_id in evaluation.unfinished(store):
+        yield "evaluation", run_id, partial(_check_plan, store, run_id)
+    for summary in islice(runs.recent(store), NEWEST):
+        yield "evaluation", summary.id, partial(_check_report, store, summary.id)
+    for file in islice(files.listing(store, "batch", None, oldest=False), NEWEST):
+        yield "upload", file.id, partial(_check_length, store, file.key, file.bytes)
+    for key in islice(dead_letters.keys(store), NEWEST):
+        yield "rejection", key, partial(dead_letters.Rejection.read, store, key)
+
+
+def _check_progress(store: Store, listing: catalog.Listing) -> None:
+    """Raises the damage that a worker or an assembler has met."""
+    job = catalog.resolve(store, listing)
+    if job and not final_manifest(store, job.id):
+        state = job.read_state(store)
+        if state.damage:
+            raise Damaged(state.damage)
+        for shard in ProgressReader(store, job).snapshot().blocked(state):
+            shard_files.read_shard(store, job, shard)
+
+
+def _check_job(store: Store, job_id: str) -> None:
+    job = catalog.load(store, job_id)
+    if manifest := final_manifest(store, job_id):
+        for name, facts in manifest.files.items():
+            _check_length(store, job.key(name), facts.bytes, may_be_deleted=True)
+    else:
+        job.read_state(store)
+        if catalog.is_unlisted(store, job):
+            catalog.mark_active(store, catalog.Listing.of(job))
+        try:
+            _check_pieces(store, job)
+        except Damaged:
+            job.read_state(store)
+            if store.get(job.key(MANIFEST)) is None:  # else it has ended, and dropped its pieces
+                raise
+
+
+def _check_pieces(store: Store, job: Job) -> None:
+    def check_checkpoints(shard: int) -> None:
+        lease = read_lease(store, job, shard)[0]
+        for name in lease.checkpoints if lease else ():
+            try:
+                shard_files.read_checkpoint(store, job, shard, name)
+            except Damaged as damage:
+                raise Damaged(f"{damage} Its lines will run again, or need a `retry`.") from None
+
+    shard_files.check_input(store, job)
+    store.map(check_checkpoints, range(len(job.shards)))
+
+
+def _check_plan(store: Store, run_id: str) -> None:
+    if progress := queued.read_progress(store, run_id):
+        queued.read_plan(store, run_id, progress.plan)
+
+
+def _check_report(store: Store, run_id: str) -> None:
+    if run := runs.find(store, run_id):
+        for result in run.report.results:
+            run.outcomes(result.model, result.task)
+
+
+def _check_copies(store: Store, schedule: book.Schedule) -> None:
+    for address in schedule.copies:
+        for file in files_at(store, schedule, address):
+            try:
+                with closing(file.open()) as stream:
+                    while stream.read(1 << 20):
+                        pass
+            except (InputRefused, Damaged) as error:
+                raise Damaged(f"{error} Add the schedule again with --replace.") from None
+
+
+def _check_length(store: Store, key: str, size: int, may_be_deleted: bool = False) -> None:
+    """A file's content is verified whenever it is used, and may be too large to read here."""
+    found = files.stored_size(store, key)
+    if found != size and not (found is None and may_be_deleted):
+        has = "has been deleted" if found is None else f"is damaged: it should have {size:,} bytes"
+        raise Damaged(f"{store.address}/{key} {has}.")

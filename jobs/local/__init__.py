@@ -1,0 +1,1 @@
+"""`batchmill run`: one job on this machine, with no services."""

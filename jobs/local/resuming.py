@@ -1,0 +1,125 @@
+"""Whether a job that `run` finds in its folder is the one that the command describes.
+
+It is if it has the same requests, and the engine would give the same answers. So how an option is
+spelled does not matter, and nor do the options that change no answer.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from batchmill.jobs.inputs import InputFile
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.state.counts import Provenance
+from batchmill.jobs.state.job import Job, JobModel
+from batchmill.jobs.store import Store
+from batchmill.jobs.submit.intake import stage, tapped
+
+INPUT_DIGEST = "input_digest"  # in a job's origin
+_WITHOUT_EFFECT = {"shard_size", "queue", "expires_in", "metadata"}
+_COMPARED_BY_MEANING = {"model", "dtype", "date"}
+_MACHINE_OPTIONS = ("device", "backend", "tensor_parallel")
+_ENVIRONMENT = ("revision", "dtype", "quantization", "device", "backend", "tensor_parallel")
+_DEVICES = ("auto", "cpu", "cuda", *(f"cuda:{n}" for n in range(16)))
+_BACKENDS = ("auto", "triton", "cpu", "reference")
+
+
+class Command:
+    """What one `run` asks for. `job` is its input, staged in the store but not committed."""
+
+    def __init__(
+        self,
+        store: Store,
+        job_id: str,
+        files: Sequence[InputFile],
+        options: JobOptions,
+        machine: Mapping[str, Any],
+    ) -> None:
+        self._input = hashlib.sha256()
+        self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
+        self.job = stage(
+            store, job_id, [tapped(it, self._input.update) for it in files], options, {}
+        )
+        self._model_files = [_files_of(model.location) for model in self.job.models]
+        self.job.origin[INPUT_DIGEST] = self._input.hexdigest()
+        self.job.digest = self._digest(self.job.digest, self._machine)
+
+    def repeats(self, earlier: Job) -> bool:
+        """Whether the very same command made that job, and no model's file was touched since."""
+        return earlier.digest == self.job.digest and _choices(earlier) == _choices(self.job)
+
+    def has_requests_of(self, earlier: Job) -> bool:
+        ours = self.job
+        is_undated = ours.options.date is None and earlier.options.date is None
+        # Without --model, a line that names no model fails, and one that names it changes nothing.
+        names_alike = (ours.options.model is None) == (earlier.options.model is None)
+        return (
+            _choices(earlier) == _choices(ours)
+            and (is_undated or earlier.date == ours.date)
+            and (names_alike or earlier.settled.error_counts == ours.settled.error_counts)
+            and self._has_input_of(earlier)
+        )
+
+    def answers_like(
+        self, earlier: Job, origins: Sequence[Provenance], ask: Callable[[Mapping[str, Any]], Any]
+    ) -> bool:
+        """Whether the models load as they did then. Only the engine knows what `auto` means."""
+        pairs = list(zip(earlier.models, self.job.models, strict=True))
+        if len(origins) < len(pairs) and any(then.dtype != now.dtype for then, now in pairs):
+            return False  # a model that has not answered yet would keep its earlier dtype
+        return all(
+            any(_loads_as(origin, now, ask) for then, now in pairs if then.name == origin.model)
+            for origin in origins
+        )
+
+    def _has_input_of(self, earlier: Job) -> bool:
+        if INPUT_DIGEST in earlier.origin:
+            return earlier.origin[INPUT_DIGEST] == self.job.origin[INPUT_DIGEST]
+        return earlier.digest in self._digests_of_first_release(earlier)
+
+    def _digests_of_first_release(self, earlier: Job) -> Iterator[str]:
+        """It kept one digest of the input and the flags together, so each spelling is tried."""
+        models = [
+            {"name": it.name, "location": it.location, "quantize": it.quantize, "dtype": it.dtype}
+            for it in earlier.models
+        ]
+        models = [{name: it for name, it in model.items() if it is not None} for model in models]
+        for omitted in ({"aliases"}, {"aliases", "date"}):  # a retry has a date that was not given
+            options = earlier.options.model_dump(
+                mode="json", exclude=omitted, exclude_defaults=True
+            )
+            submission = self._input.copy()
+            submission.update(json.dumps([options, models], sort_keys=True).encode())
+            for device, backend in product(_DEVICES, _BACKENDS):
+                yield self._digest(submission.hexdigest(), [device, backend, self._machine[-1]])
+
+    def _digest(self, submission: str, machine: Sequence[object]) -> str:
+        facts = [submission, machine, self._model_files]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _choices(job: Job) -> list[object]:
+    """The options that decide answers. The order within a value, such as a schema, counts."""
+    options = job.options.model_dump(mode="json", exclude=_WITHOUT_EFFECT | _COMPARED_BY_MEANING)
+    options["set"] = sorted(options["set"].items())
+    return [json.dumps(options), [model.location for model in job.models]]
+
+
+def _loads_as(origin: Provenance, model: JobModel, ask: Callable[[Mapping[str, Any]], Any]) -> bool:
+    # A job keeps the commit that it has pinned, but a folder has only its present contents.
+    revision = None if _files_of(model.location) else origin.revision
+    question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}
+    found = ask(question | {"revision": revision})
+    return found is not None and all(found[it] == getattr(origin, it) for it in _ENVIRONMENT)
+
+
+def _files_of(model: str) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file, if the model is a folder."""
+    with suppress(OSError, ValueError), os.scandir(model) as entries:
+        files = [it for it in entries if it.is_file() and not it.name.endswith(".jsonl")]
+        return sorted((it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in files)
+    return []

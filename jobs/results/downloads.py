@@ -1,0 +1,120 @@
+"""A job's three files, into a folder. Each appears whole, and the manifest last."""
+
+import hashlib
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.records import Record, Recorded, parse_record
+from batchmill.jobs.results.merge import OrderedRecords
+from batchmill.jobs.results.salvage import load_or_stand_in
+from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
+from batchmill.jobs.state.manifest import Digest, Manifest, current_manifest, final_manifest
+from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.shard_files import MissingPiece
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.folder import Draft, FolderStore
+
+
+def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
+    if stream := store.open(job_key(job_id, name), start):
+        return stream
+    raise MissingPiece(f"{store.address}/{job_key(job_id, name)} has been deleted.")
+
+
+def final_records(
+    store: Store, manifest: Manifest, parse: Callable[[bytes], Record] = parse_record
+) -> Iterator[tuple[Record, bytes]]:
+    """A finished job's records and their texts, in input order.
+
+    Raises Damaged at a line that is no record, or else at the end of a file that has changed.
+    """
+
+    def read(name: str) -> Iterator[tuple[Record, bytes]]:
+        digest = hashlib.sha256()
+        with open_result(store, manifest.id, name) as stream:
+            for text in stream:
+                digest.update(text)
+                try:
+                    yield parse(text), text
+                except ValueError:
+                    raise _mismatch(store, manifest, name) from None
+        if digest.hexdigest() != manifest.files[name].sha256:
+            raise _mismatch(store, manifest, name)
+
+    return heapq.merge(read(OUTPUT), read(ERRORS), key=lambda pair: pair[0]["line"])
+
+
+def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:
+    """Whatever still reads as a record in a finished job's files."""
+
+    def read(name: str) -> Iterator[Recorded]:
+        with suppress(MissingPiece), open_result(store, job_id, name) as stream:
+            for text in stream:
+                with suppress(ValueError):
+                    yield Recorded(parse_record(text)["line"], name == ERRORS, text.strip() + b"\n")
+
+    return heapq.merge(read(OUTPUT), read(ERRORS))
+
+
+def results_so_far(store: Store, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
+    """Of an unfinished job. The records raise MissingPiece if it ends while they are read."""
+    job = load_or_stand_in(store, job_id)
+    snapshot, state = ProgressReader(store, job).snapshot(), job.read_state(store)
+    return current_manifest(snapshot, state), iter(OrderedRecords(store, snapshot, state.ending))
+
+
+def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
+    FolderStore(str(folder)).delete(MANIFEST)
+    for name in (OUTPUT, ERRORS, MANIFEST):
+        digest = hashlib.sha256()
+        with open_result(store, manifest.id, name) as stream, Draft(folder / name) as draft:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+                draft.write(block)
+            if name != MANIFEST and digest.hexdigest() != manifest.files[name].sha256:
+                raise _mismatch(store, manifest, name)
+            draft.overwrite()
+
+
+def download_partial(records: Iterable[Recorded], manifest: Manifest, folder: Path) -> Manifest:
+    destination = FolderStore(str(folder))
+    destination.delete(MANIFEST)
+    names, digests = (OUTPUT, ERRORS), (Digest(), Digest())
+    with ExitStack() as stack:
+        drafts = [stack.enter_context(Draft(folder / name)) for name in names]
+        for _, failed, text in records:
+            drafts[failed].write(text)
+            digests[failed].add(text)
+        for draft in drafts:
+            draft.overwrite()
+    manifest.files = {name: digest.facts() for name, digest in zip(names, digests, strict=True)}
+    counts = manifest.request_counts
+    counts.completed, counts.failed = (manifest.files[name].lines for name in names)
+    destination.put(MANIFEST, manifest.encode())
+    return manifest
+
+
+def describe_remains(store: Store, job_id: str) -> Manifest:
+    """A finished job's manifest, or else what its state says."""
+    with suppress(Damaged):
+        if manifest := final_manifest(store, job_id):
+            return manifest
+    return results_so_far(store, job_id)[0]
+
+
+def download_remains(store: Store, job_id: str, damage: Damaged, folder: Path) -> Manifest:
+    """Fetch what is left of a finished job whose files are not whole."""
+    manifest = describe_remains(store, job_id)
+    manifest.warnings.insert(0, f"{damage} Records may be missing or altered.")
+    return download_partial(remaining_records(store, job_id), manifest, folder)
+
+
+def _mismatch(store: Store, manifest: Manifest, name: str) -> Damaged:
+    return Damaged(
+        f"{store.address}/{job_key(manifest.id, name)} is damaged: it does not match its "
+        "manifest's SHA-256. `results --partial` fetches what is left of it."
+    )

@@ -1,0 +1,75 @@
+"""A stand-in for a job whose job.json is lost. It runs nothing, but can give up its answers."""
+
+import datetime
+import re
+import time
+from contextlib import suppress
+
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.job import Job, JobModel, Section, Shard, work_folder
+from batchmill.jobs.store import Store
+
+_UNKNOWN_MODEL = JobModel(name="unknown", location="", revision=None, quantize=None, dtype=None)
+
+
+def load_or_stand_in(store: Store, job_id: str) -> Job:
+    try:
+        return catalog.load(store, job_id)
+    except Damaged:
+        tokens = catalog.tokens_of(store, job_id)
+        listings = [it for it in catalog.listings_of(store, job_id) if it.token in tokens]
+        if not listings:
+            raise
+    # A submission that was killed before it took effect has no leases.
+    return _stand_in(store, max(listings, key=lambda it: _has_leases(store, it)))
+
+
+def adopt(store: Store, stand_in: Job) -> None:
+    """Store it in place of the damaged job.json, so that `tick` and `status` can read the job."""
+    with suppress(Damaged):
+        Job.read(store, stand_in.key("job.json"), lambda: stand_in)
+
+
+def _has_leases(store: Store, listing: catalog.Listing) -> bool:
+    return any(store.entries(f"{work_folder(listing.id, listing.token)}leases/"))
+
+
+def _stand_in(store: Store, listing: catalog.Listing) -> Job:
+    folder = work_folder(listing.id, listing.token)
+    shards = _row_counts(store, f"{folder}shards/", r"([0-9]{8})")
+    settled = _row_counts(store, f"{folder}records/", r"intake-([0-9]{6})")
+    return Job(
+        id=listing.id,
+        token=listing.token,
+        digest="",
+        created_at=listing.created_at,
+        expires_at=time.time(),  # so no worker of any release takes a shard
+        date=datetime.date.fromtimestamp(listing.created_at),
+        options=JobOptions(queue=listing.queue),
+        origin={},
+        endpoints=[],
+        models=[_UNKNOWN_MODEL],
+        sections=[*(Section(0, lines) for lines in settled), Section(len(shards), 0)],
+        shards=[Shard(0, lines) for lines in shards],
+        total=sum(shards) + sum(settled),
+        settled=Counts(),
+        is_stand_in=True,
+    )
+
+
+def _row_counts(store: Store, folder: str, name: str) -> list[int]:
+    """The rows in each piece of one kind, by the number in its name."""
+
+    def rows_in(key: str) -> int:
+        found = store.get(key)
+        return found.data.count(b"\n") if found else 0
+
+    pattern = re.compile(re.escape(folder) + name)
+    keys = {
+        int(key[1]): key[0] for it in store.entries(folder) if (key := pattern.fullmatch(it.key))
+    }
+    counts = dict(zip(keys, store.map(rows_in, keys.values()), strict=True))
+    return [counts.get(number, 0) for number in range(max(keys, default=-1) + 1)]

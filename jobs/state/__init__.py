@@ -1,0 +1,1 @@
+"""What the store holds about a job: its definition, its state, its leases and its manifest."""

@@ -1,0 +1,98 @@
+"""Counts of records, which add up from a checkpoint to a whole job."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+_MAX_WARNINGS = 8  # each worker of a large fleet may word one fault in its own way
+
+
+class Provenance(BaseModel):
+    """A model in an environment. Answers are the same bits within one of these."""
+
+    system_fingerprint: str
+    model: str
+    revision: str
+    dtype: str
+    quantization: str | None
+    device: str
+    isa: str | None
+    backend: str
+    fallbacks: list[str]
+    tensor_parallel: int
+    versions: dict[str, str]
+    lines: int = 0
+    warnings: list[str] = Field(default_factory=list)  # why it was slow; not in the fingerprint
+
+    def explain_fallbacks(self) -> list[str]:
+        """An earlier release records only the kernels' names, and drops `warnings`."""
+        if self.warnings or not self.fallbacks:
+            return self.warnings
+        return [f"It ran on the slow reference kernels for {', '.join(self.fallbacks)}."]
+
+
+class Counts(BaseModel):
+    completed: int = 0
+    error_counts: dict[str, int] = Field(default_factory=dict)
+    finish_reasons: dict[str, int] = Field(default_factory=dict)
+    truncated_json: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    load_seconds: float = 0
+    provenance: dict[str, Provenance] = Field(default_factory=dict)  # by fingerprint
+
+    @property
+    def failed(self) -> int:
+        return sum(self.error_counts.values())
+
+    @property
+    def lines(self) -> int:
+        return self.completed + self.failed
+
+    def count_failure(self, code: str, lines: int = 1) -> None:
+        if lines:
+            _bump(self.error_counts, code, lines)
+
+    def count_result(self, body: dict[str, Any], origin: Provenance, wants_json: bool) -> None:
+        usage = body["usage"]
+        self.completed += 1
+        self.prompt_tokens += usage["prompt_tokens"]
+        self.completion_tokens += usage["completion_tokens"]
+        self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        for choice in body["choices"]:
+            _bump(self.finish_reasons, choice["finish_reason"], 1)
+            if wants_json and choice["finish_reason"] == "length":
+                self.truncated_json += 1
+        self._credit(origin, 1)
+
+    def add(self, other: "Counts") -> None:
+        self.completed += other.completed
+        self.truncated_json += other.truncated_json
+        self.prompt_tokens += other.prompt_tokens
+        self.completion_tokens += other.completion_tokens
+        self.cached_tokens += other.cached_tokens
+        self.load_seconds += other.load_seconds
+        for code, lines in other.error_counts.items():
+            _bump(self.error_counts, code, lines)
+        for reason, choices in other.finish_reasons.items():
+            _bump(self.finish_reasons, reason, choices)
+        for origin in other.provenance.values():
+            self._credit(origin, origin.lines)
+
+    def _credit(self, origin: Provenance, lines: int) -> None:
+        if origin.system_fingerprint not in self.provenance:
+            self.provenance[origin.system_fingerprint] = origin.model_copy(update={"lines": 0})
+        entry = self.provenance[origin.system_fingerprint]
+        entry.lines += lines
+        if origin.warnings != entry.warnings:  # an unexpected CPU has any other CPU's fingerprint
+            entry.warnings = distinct_warnings(entry.warnings + origin.warnings)
+
+
+def distinct_warnings(warnings: Iterable[str]) -> list[str]:
+    return sorted(set(warnings))[:_MAX_WARNINGS]
+
+
+def _bump(counts: dict[str, int], name: str, amount: int) -> None:
+    counts[name] = counts.get(name, 0) + amount

@@ -1,0 +1,72 @@
+"""Who is working: each worker keeps a note in the store while it lives."""
+
+import re
+import time
+from contextlib import suppress
+
+from pydantic import Field
+
+from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
+from batchmill.jobs.store import Entry, Store
+from batchmill.jobs.store.versioned import Document
+
+_FOLDER = "workers/"
+_KEY = re.compile(rf"{_FOLDER}[^/]+/[A-Za-z0-9-]*-[0-9]+-[0-9a-f]{{4}}")  # host, process, token
+
+
+class WorkerInfo(Document):
+    name: str
+    queue: str
+    started_at: float
+    seen_at: float
+    until: float  # without a newer note by then, it is taken for dead
+    model: str | None
+    device: str | None
+    jobs: list[str]
+    shards: int
+    lines: int  # recorded since it started
+    completion_tokens: int
+    may_load: tuple[str, ...] = ("*",)  # its BATCHMILL_MODELS
+    warnings: list[str] = Field(default_factory=list)  # why it is slow, or refuses to be
+
+    @property
+    def key(self) -> str:
+        return f"{_FOLDER}{self.queue}/{self.name}"
+
+
+def headcount(store: Store, queue: str) -> int:
+    """Quick, and too high until `sweep` has seen to the dead."""
+    return sum(1 for entry in store.entries(f"{_FOLDER}{queue}/") if _KEY.fullmatch(entry.key))
+
+
+def living(store: Store, queue: str | None = None) -> list[WorkerInfo]:
+    """A worker whose note cannot be read is left out until it writes the next."""
+
+    def read(entry: Entry) -> WorkerInfo | None:
+        with suppress(UnknownFormat):
+            note = WorkerInfo.read(store, entry.key)
+            return note if note and note.key == entry.key and _is_fresh(note, entry) else None
+        return None
+
+    entries = store.entries(f"{_FOLDER}{queue}/" if queue else _FOLDER)
+    return list(filter(None, store.map(read, entries)))
+
+
+def sweep(store: Store, lease_seconds: float) -> None:
+    """Delete the notes of dead workers, and damaged ones."""
+    for entry in store.entries(_FOLDER):
+        if _KEY.fullmatch(entry.key) and abs(time.time() - entry.modified_at) > lease_seconds:
+            with suppress(NewerFormat):
+                with suppress(Damaged):
+                    note = WorkerInfo.read(store, entry.key)
+                    if note is None or _is_fresh(note, entry):
+                        continue
+                store.delete(entry.key)
+
+
+def _is_fresh(note: WorkerInfo, entry: Entry) -> bool:
+    """A note that is dated too far ahead is judged by the store's clock."""
+    lifetime = note.until - note.seen_at
+    if note.seen_at <= time.time() + lifetime:
+        return time.time() < note.until
+    return abs(time.time() - entry.modified_at) < lifetime

@@ -1,0 +1,170 @@
+"""A job in the store: what is fixed at submission, what changes, and where each part lies."""
+
+import datetime
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from batchmill.jobs.errors import JobNotFound
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.records import Problem
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import CheckedDocument, Document
+
+OUTPUT, ERRORS, MANIFEST = "output.jsonl", "errors.jsonl", "manifest.json"
+FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
+
+
+def job_key(job_id: str, name: str) -> str:
+    return f"jobs/{job_id}/{name}"
+
+
+def work_folder(job_id: str, token: str) -> str:
+    return job_key(job_id, f"work/{token}/")
+
+
+class JobModel(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # as records show it
+    location: str  # as workers load it
+    revision: str | None
+    quantize: str | None
+    dtype: str | None
+
+
+class Shard(NamedTuple):
+    """Requests for one model: the unit that a worker leases."""
+
+    model: int  # an index into `Job.models`
+    lines: int
+
+
+class Section(NamedTuple):
+    """A stretch of the input that is sorted, and put back in order, on its own."""
+
+    shard_count: int
+    settled_lines: int  # those that had their record at intake
+
+
+class Ending(BaseModel):
+    """How a job ends. Fixed once, so that whoever assembles the files writes the same bytes."""
+
+    status: FinalStatus
+    decided_at: float
+    tally: Counts
+    unfinished: dict[int, list[str]]  # the checkpoints of each shard that has unrun lines
+    unrun: dict[int, Problem]  # what those lines get, by model
+
+
+class JobState(Document):
+    """The little about a job that changes. Without it, the job has been deleted."""
+
+    started_at: float | None = None
+    cancelled_at: float | None = None
+    pins: dict[int, str] = Field(default_factory=dict)  # the revision of each model
+    halted: dict[int, Problem] = Field(
+        default_factory=dict
+    )  # models that will run no more lines, and why
+    ending: Ending | None = None
+    damage: str | None = None  # why the files cannot be assembled
+    assembler: str | None = None
+    assembler_until: float = 0
+    is_rebuilt: bool = False  # it replaces a damaged one, and may lack a cancellation
+    is_announced: bool = False  # set only if the job could not be retired after its webhook
+
+
+class Job(CheckedDocument):
+    """Never changes. Creating it is the moment at which a submission takes effect."""
+
+    id: str
+    token: str  # tells this submission from any other under the same id
+    digest: str  # of the input, the options and the models
+    created_at: float
+    expires_at: float | None
+    date: datetime.date
+    options: JobOptions
+    origin: dict[str, str]  # notes by whatever submitted it: the API, a schedule, a retry
+    endpoints: list[str]
+    models: list[JobModel]
+    sections: list[Section]
+    shards: list[Shard]
+    total: int
+    settled: Counts
+    checksums: dict[str, str] = Field(default_factory=dict)  # by key within the work folder
+    # The models that were halted before it began. A rebuilt state must not let them run.
+    barred: dict[int, Problem] = Field(default_factory=dict)
+    is_stand_in: bool = False  # made from the pieces of a job whose own job.json was lost
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        lines = sum(it.lines for it in self.shards) + sum(it.settled_lines for it in self.sections)
+        counts = lines, sum(it.shard_count for it in self.sections)
+        has_models = all(0 <= it.model < len(self.models) for it in self.shards)
+        if counts != (self.total, len(self.shards)) or not has_models:
+            raise ValueError("its tables do not agree")
+        return self
+
+    def key(self, name: str) -> str:
+        return job_key(self.id, name)
+
+    def work_key(self, name: str) -> str:
+        return work_folder(self.id, self.token) + name
+
+    def shard_key(self, shard: int) -> str:
+        return self.work_key(f"shards/{shard:08d}")
+
+    def lease_key(self, shard: int) -> str:
+        return self.work_key(f"leases/{shard:08d}")
+
+    def checkpoint_key(self, shard: int, name: str) -> str:
+        return self.work_key(f"records/{shard:08d}-{name}")
+
+    def settled_key(self, section: int) -> str:
+        return self.work_key(f"records/intake-{section:06d}")
+
+    def line_list_key(self, section: int) -> str:
+        return self.work_key(f"lines/{section:06d}")
+
+    def checksum_of(self, key: str) -> str | None:
+        """None if an earlier release stored the job."""
+        return self.checksums.get(key.removeprefix(self.work_key("")))
+
+    @property
+    def state_key(self) -> str:
+        return self.work_key("state.json")
+
+    def read_state(self, store: Store) -> JobState:
+        return self._found(JobState.read(store, self.state_key, partial(self._rebuild, store)))
+
+    def update_state(self, store: Store, change: Callable[[JobState], object]) -> JobState:
+        rebuild = partial(self._rebuild, store)
+        return self._found(JobState.update(store, self.state_key, change, rebuild))
+
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and time.time() >= self.expires_at
+
+    def why_not_run(self, state: JobState, model: int) -> Problem | None:
+        """What a model's unrun lines get, if they are never to run."""
+        if model in state.halted:
+            return state.halted[model]
+        advice = "before this line ran. Use `batchmill retry` to run it."
+        if state.cancelled_at is not None:
+            return Problem("batch_cancelled", f"The job was cancelled {advice}")
+        if self.has_expired():
+            return Problem("batch_expired", f"The job expired {advice}")
+        return None
+
+    def _rebuild(self, store: Store) -> JobState:
+        from batchmill.jobs.state.rebuild import rebuild_state  # which needs all that builds on Job
+
+        return rebuild_state(store, self)
+
+    def _found(self, state: JobState | None) -> JobState:
+        if state is None:
+            raise JobNotFound(self.id)
+        return state

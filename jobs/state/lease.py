@@ -1,0 +1,250 @@
+"""A shard's lease: the one document that says who may work on it and which records count.
+
+Records are first written under a name of their own, and count only once the lease lists them.
+Each write of the lease is conditional on the last, so a holder that was replaced is fenced out,
+whatever its clock says.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import Field
+
+from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
+from batchmill.jobs.records import Line, Recorded, pack_records
+from batchmill.jobs.state import shard_files
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.shard_files import read_shard
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import Document, new_token
+
+_LONGEST_DEFAULT_SECONDS = 330  # of a lease or a pause, for a release that stored no length
+
+CheckpointName = Annotated[str, Field(pattern=shard_files.CHECKPOINT_NAME.pattern)]
+
+
+def lease_length(seconds: float, latency: float) -> float:
+    """Longer on a slow store, where workers would otherwise oust each other for ever."""
+    return seconds + min(6 * latency, 10 * seconds)
+
+
+class LeaseLost(Exception):
+    """Another worker has the shard now, or the job has been deleted."""
+
+
+class Sighting(NamedTuple):
+    """When a reader first saw a lease that is dated too far ahead."""
+
+    until: float
+    seen_at: float
+
+
+class ShardState(Document):
+    holder: str | None = None
+    token: str = ""  # of the latest claim
+    writes: int = 0
+    until: float = 0  # when the lease runs out, or a hand-back's pause ends
+    done: bool = False
+    checkpoints: list[CheckpointName] = Field(default_factory=list)
+    tally: Counts = Field(default_factory=Counts)
+    attempts: int = 0  # claims since the last checkpoint, but for those that were handed back
+    hand_backs: int = 0  # likewise since the last checkpoint
+    waiting_reason: str | None = None
+    # Why the holder is slow, under its name: an earlier release keeps this field when it claims.
+    warnings: dict[str, list[str]] = Field(default_factory=dict)
+    narrowing: bool = False
+    suspects: list[int] = Field(default_factory=list)  # while narrowing: the lines running
+    strikes: int = 0  # the deaths of workers that ran just these
+    # The seconds that `until` was meant to lie ahead. It is under the token for the same reason.
+    lengths: dict[str, float] = Field(default_factory=dict)
+    sighting: Sighting | None = None
+    # Checkpoints that ceased to count after damage. They serve if the job ends before a new run.
+    salvaged: list[CheckpointName] = Field(default_factory=list)
+    damage: str | None = None  # the `waiting_reason`, if it is that the shard cannot be read
+
+    def is_held(self) -> bool:
+        return self.holder is not None and not self._has_run_out()
+
+    def is_free(self) -> bool:
+        return not self.done and not self.is_blocked() and self._has_run_out()
+
+    def is_blocked(self) -> bool:
+        return self.damage is not None and (self.holder, self.waiting_reason) == (None, self.damage)
+
+    def last_for(self, seconds: float) -> None:
+        self.until, self.lengths, self.sighting = time.time() + seconds, {self.token: seconds}, None
+
+    def note_wrong_date(self) -> bool:
+        """Start timing a lease that is dated too far ahead. Returns whether that is a change.
+
+        It then runs out after its length, unless a holder that is still alive renews it.
+        """
+        if self.done or not self._is_far_ahead(self.until) or self._seen_at() is not None:
+            return False
+        self.sighting = Sighting(self.until, time.time())
+        return True
+
+    @property
+    def _length(self) -> float:
+        return self.lengths.get(self.token, _LONGEST_DEFAULT_SECONDS)
+
+    def _is_far_ahead(self, moment: float) -> bool:
+        return moment > time.time() + 2 * self._length
+
+    def _seen_at(self) -> float | None:
+        seen = self.sighting
+        is_valid = seen and seen.until == self.until and not self._is_far_ahead(seen.seen_at)
+        return seen.seen_at if seen and is_valid else None
+
+    def _has_run_out(self) -> bool:
+        if (seen_at := self._seen_at()) is not None and self._is_far_ahead(self.until):
+            return time.time() >= seen_at + self._length
+        return time.time() >= self.until
+
+
+def read_lease(store: Store, job: Job, shard: int) -> tuple[ShardState | None, str | None]:
+    """The lease and its version. A damaged one is replaced, so that the shard runs again."""
+
+    def rebuild() -> ShardState:
+        return ShardState(
+            token=new_token(), salvaged=shard_files.stored_checkpoints(store, job, shard)
+        )
+
+    key = job.lease_key(shard)
+    state, version = ShardState.read_versioned(store, key, rebuild)
+    if state and state.note_wrong_date():
+        with suppress(StoreError):
+            version = store.swap(key, state.encode(), version) or version
+    return state, version
+
+
+def unblock(store: Store, job: Job, shard: int) -> None:
+    """Let workers claim a shard that could not be read. Raises Damaged if it still cannot."""
+
+    def change(state: ShardState) -> None:
+        if state.is_blocked():
+            state.damage, state.waiting_reason, state.until = None, None, 0
+
+    read_shard(store, job, shard)
+    ShardState.update(store, job.lease_key(shard), change)
+
+
+class Lease:
+    """One claim of one shard, for use by one thread. Changes to `state` go out with `write`."""
+
+    def __init__(
+        self, store: Store, job: Job, shard: int, state: ShardState, seconds: float
+    ) -> None:
+        self.job = job
+        self.shard = shard
+        self.state = state
+        self.written_at = 0.0
+        self._store = store
+        self._seconds = seconds
+        self._version: str | None = None
+        self._key = job.lease_key(shard)
+        self._latency = 0.0  # of the latest call
+
+    @classmethod
+    def claim(
+        cls,
+        store: Store,
+        job: Job,
+        shard: int,
+        holder: str,
+        seconds: float,
+        *,
+        untouched: bool = False,
+        force: bool = False,
+        latency: float = 0,
+    ) -> Self | None:
+        """Take the shard if it is free. `untouched` saves a read; `force` ignores the clock."""
+        state, version = (None, None) if untouched else read_lease(store, job, shard)
+        state = state or ShardState()
+        if state.done or not (force or state.is_free()):
+            return None
+        state.holder, state.token, state.warnings, state.damage = holder, new_token(), {}, None
+        state.last_for(lease_length(seconds, latency))
+        state.attempts += 1
+        lease = cls(store, job, shard, state, seconds)
+        lease._version = lease._swap(version)
+        return lease if lease._version else None
+
+    def unrecorded_lines(self) -> list[Line]:
+        """Raises Damaged unless the shard is whole, and the checkpoints are as the lease says."""
+        store, job, state = self._store, self.job, self.state
+        recorded: set[int] = set()
+        for some in shard_files.few_at_a_time((self.shard, name) for name in state.checkpoints):
+            for records in store.map(lambda it: shard_files.read_checkpoint(store, job, *it), some):
+                recorded.update(record.number for record in records)
+        lines = read_shard(store, job, self.shard)
+        left = [line for line in lines if line.number not in recorded]
+        if not left or not len(lines) - len(left) == len(recorded) == state.tally.lines:
+            raise Damaged(f"{store.address}/{self._key} does not agree with its checkpoints.")
+        return left
+
+    def start_over(self) -> list[Line]:
+        """All the shard's lines. Its checkpoints cease to count with the next write."""
+        lines = read_shard(self._store, self.job, self.shard)
+        self.state.salvaged += self.state.checkpoints
+        self.state.checkpoints, self.state.tally = [], Counts()
+        return lines
+
+    def stage(self, records: Sequence[Recorded], tally: Counts) -> None:
+        """Store records, which will count from the next write."""
+        data = pack_records(records)
+        name = shard_files.checkpoint_name(data)
+        self._store.put(self.job.checkpoint_key(self.shard, name), data)
+        state = self.state
+        state.checkpoints.append(name)
+        state.tally.add(tally)
+        state.attempts = state.hand_backs = 0
+        state.waiting_reason = None
+        state.done = state.tally.lines == self.job.shards[self.shard].lines
+        if state.done:
+            state.holder = None
+
+    def release(self, reason: str | None, pause: float) -> None:
+        """Give the shard up with the next write. That does not count as an attempt."""
+        state = self.state
+        if state.holder is not None:
+            state.holder, state.waiting_reason, state.suspects = None, reason, []
+            state.last_for(pause)
+            if not pause:
+                state.until = 0  # which is past by any clock
+            state.attempts = max(state.attempts - 1, 0)
+            state.hand_backs += reason is not None
+
+    def write(self) -> None:
+        """Publish the state and renew the lease. After a StoreError, just call it again."""
+        self.state.writes += 1
+        if self.state.holder is not None:
+            self.state.last_for(lease_length(self._seconds, self._latency))
+        while not (version := self._swap(self._version)):
+            try:
+                current, self._version = ShardState.read_versioned(self._store, self._key)
+            except Damaged as damage:  # this holder's own copy is whole
+                self._version = damage.version
+                continue
+            except NewerFormat:
+                raise LeaseLost from None
+            # If the token is still ours, an earlier write landed though it seemed to fail.
+            if current is None or current.token != self.state.token:
+                self._remove_strays(current)
+                raise LeaseLost
+        self._version = version
+
+    def _swap(self, version: str | None) -> str | None:
+        self.written_at = time.monotonic()
+        version = self._store.swap(self._key, self.state.encode(), version)
+        self._latency = time.monotonic() - self.written_at
+        return version
+
+    def _remove_strays(self, current: ShardState | None) -> None:
+        listed = [*current.checkpoints, *current.salvaged] if current else []
+        for name in set(self.state.checkpoints).difference(listed):
+            with suppress(StoreError):
+                self._store.delete(self.job.checkpoint_key(self.shard, name))

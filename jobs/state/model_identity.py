@@ -1,0 +1,48 @@
+"""Tells a job's models apart. Two of them may share a name, and differ in how they are loaded."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from batchmill.jobs.options import Quantization
+from batchmill.jobs.state.counts import Counts, Provenance
+from batchmill.jobs.state.job import Job, JobModel, JobState
+
+
+def label(models: Sequence[JobModel], index: int) -> str:
+    """A model's name in messages, with its settings if another model of the job has that name."""
+    model = models[index]
+    if sum(other.name == model.name for other in models) == 1:
+        return model.name
+    settings = ", ".join(filter(None, [model.revision, model.quantize, model.dtype]))
+    return f"{model.name} ({settings or 'as stored'})"
+
+
+def may_have_results(job: Job, state: JobState, tally: Counts, index: int) -> bool:
+    """Whether any result has the model's name, revision and settings."""
+    return any(_fits(job, state, index, origin) for origin in tally.provenance.values())
+
+
+def has_results(job: Job, state: JobState, tally: Counts, index: int) -> bool:
+    """Whether the model has certainly answered a line.
+
+    A model that leaves its dtype to the worker gets no credit for results in a dtype that another
+    model of the job asks for: its own default may be the very one that fails.
+    """
+    rivals = [] if job.models[index].dtype else [i for i, it in enumerate(job.models) if it.dtype]
+    return any(
+        _fits(job, state, index, origin)
+        and not any(_fits(job, state, rival, origin) for rival in rivals)
+        for origin in tally.provenance.values()
+    )
+
+
+def _fits(job: Job, state: JobState, index: int, origin: Provenance) -> bool:
+    model = job.models[index]
+    # Any other quantization is the checkpoint's own, which its revision stands for.
+    quantize = origin.quantization if origin.quantization in get_args(Quantization) else None
+    return (
+        origin.model == model.name
+        and origin.revision == (model.revision or state.pins.get(index))
+        and quantize == model.quantize
+        and model.dtype in (None, origin.dtype)
+    )

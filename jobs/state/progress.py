@@ -1,0 +1,162 @@
+"""How far a job has come, from its leases. A finished shard is read only once."""
+
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+from batchmill.jobs.state import model_identity
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.job import Job, JobState
+from batchmill.jobs.state.lease import ShardState, read_lease
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import CheckedDocument
+
+_SUMMARY_WORTH_SHARDS = 16
+_LEASE_NAME = re.compile(r"[0-9]{8}")
+
+
+class Summary(CheckedDocument):
+    """The sum of some finished shards. Any version is true, so the last writer may win."""
+
+    done: list[tuple[int, int]]  # half-open ranges
+    tally: Counts
+
+
+@dataclass(frozen=True)
+class JobProgress:
+    job: Job
+    tally: Counts  # of every record so far
+    unfinished: dict[int, ShardState | None]  # None: never claimed
+    finished: Mapping[int, list[str]]  # the checkpoints of those finished shards that were read
+
+    def holders(self) -> set[str]:
+        return {it.holder for it in self.unfinished.values() if it and it.holder and it.is_held()}
+
+    def runnable(self, state: JobState) -> list[int]:
+        """The unfinished shards that are still meant to run."""
+        models = range(len(self.job.models))
+        alive = {model for model in models if not self.job.why_not_run(state, model)}
+        shards = () if state.ending else self.unfinished
+        return [shard for shard in shards if self.job.shards[shard].model in alive]
+
+    def free(self, state: JobState) -> list[int]:
+        """The shards that a worker could claim now."""
+        leases = self.unfinished
+        return [it for it in self.runnable(state) if not (lease := leases[it]) or lease.is_free()]
+
+    def blocked(self, state: JobState) -> dict[int, str]:
+        """The shards that are meant to run and cannot be read, each with its damage."""
+        leases = ((shard, self.unfinished[shard]) for shard in self.runnable(state))
+        return {shard: it.damage for shard, it in leases if it and it.damage and it.is_blocked()}
+
+    def is_stuck(self, state: JobState) -> bool:
+        """Whether only damaged shards are left, so that no worker can help."""
+        return 0 < len(self.blocked(state)) == len(self.runnable(state))
+
+    def is_over(self, state: JobState) -> bool:
+        """Whether no more records are to be expected."""
+        return state.ending is not None or not (self.runnable(state) or self.holders())
+
+    def checkpoints(self) -> dict[int, list[str]]:
+        """Those of the unfinished shards."""
+        return {shard: it.checkpoints if it else [] for shard, it in self.unfinished.items()}
+
+    def waiting_reason(self) -> str | None:
+        reasons = (it.waiting_reason for it in self.unfinished.values() if it)
+        return next(filter(None, reasons), None)
+
+    def warnings(self) -> list[str]:
+        """Why the workers that hold shards now are slow, each after its model's name."""
+        return [
+            f"{model_identity.label(self.job.models, self.job.shards[shard].model)}: {warning}"
+            for shard, lease in self.unfinished.items()
+            if lease and lease.holder and lease.is_held()
+            for warning in lease.warnings.get(lease.holder, ())
+        ]
+
+
+class ProgressReader:
+    def __init__(self, store: Store, job: Job) -> None:
+        self.job = job
+        self._store = store
+        self._summary_key = job.work_key("summary.json")
+        self._lock = threading.Lock()
+        self._done: set[int] = set()
+        self._done_tally = Counts()
+        self._checkpoints: dict[int, list[str]] = {}
+        self._summarised = 0
+        self._first_untouched = 0
+
+    def untouched(self) -> list[int]:
+        """The shards that nobody has ever claimed, for the price of one listing."""
+        start = self._first_untouched
+        while start in self._done:
+            start += 1
+        claimed = self._claimed(start)
+        shards = [it for it in range(start, len(self.job.shards)) if it not in claimed]
+        self._first_untouched = shards[0] if shards else len(self.job.shards)
+        return shards
+
+    def snapshot(self) -> JobProgress:
+        with self._lock:
+            if len(self.job.shards) - len(self._done) > _SUMMARY_WORTH_SHARDS:
+                self._adopt_summary()
+            unknown = [it for it in range(len(self.job.shards)) if it not in self._done]
+            claimed = sorted(self._claimed(unknown[0]) - self._done) if unknown else []
+            unfinished: dict[int, ShardState | None] = dict.fromkeys(unknown)
+            tally = self.job.settled.model_copy(deep=True)
+            for shard, state in zip(claimed, self._store.map(self._read, claimed), strict=True):
+                if state and state.done:
+                    del unfinished[shard]
+                    self._count_done(shard, state)
+                elif state:
+                    unfinished[shard] = state
+                    tally.add(state.tally)
+            tally.add(self._done_tally)
+            return JobProgress(self.job, tally, unfinished, dict(self._checkpoints))
+
+    def note_done(self, shard: int, state: ShardState) -> None:
+        """Spare later surveys a finished shard whose lease the caller has just written."""
+        with self._lock:
+            self._count_done(shard, state)
+
+    def summarise(self) -> None:
+        """Spare later surveys the shards that this one found finished."""
+        with self._lock:
+            if len(self._done) - self._summarised < _SUMMARY_WORTH_SHARDS:
+                return
+            runs = groupby(enumerate(sorted(self._done)), key=lambda pair: pair[1] - pair[0])
+            spans = [[shard for _, shard in run] for _, run in runs]
+            summary = Summary(done=[(it[0], it[-1] + 1) for it in spans], tally=self._done_tally)
+            self._store.put(self._summary_key, summary.encode())
+            self._summarised = len(self._done)
+
+    def _count_done(self, shard: int, state: ShardState) -> None:
+        if shard not in self._done:
+            self._done.add(shard)
+            self._done_tally.add(state.tally)
+        self._checkpoints[shard] = state.checkpoints
+
+    def _adopt_summary(self) -> None:
+        empty = partial(Summary, done=[], tally=Counts())
+        if summary := Summary.read(self._store, self._summary_key, rebuild=empty):
+            shards = range(len(self.job.shards))
+            done = {shard for start, end in summary.done for shard in shards[start:end]}
+            self._summarised = len(done)
+            if len(done) > len(self._done):
+                self._done, self._done_tally = done, summary.tally
+
+    def _claimed(self, start: int) -> set[int]:
+        if start >= len(self.job.shards):
+            return set()
+        after = self.job.lease_key(start - 1) if start else ""
+        folder = self.job.work_key("leases/")
+        names = (entry.key.removeprefix(folder) for entry in self._store.entries(folder, after))
+        shards = map(int, filter(_LEASE_NAME.fullmatch, names))
+        return {shard for shard in shards if shard < len(self.job.shards)}
+
+    def _read(self, shard: int) -> ShardState | None:
+        return read_lease(self._store, self.job, shard)[0]

@@ -1,0 +1,66 @@
+"""Stages a finished job again: its records stay, but for the failures that are to run anew."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import islice
+
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.records import INPUT_LOST, Line, Recorded, parse_head
+from batchmill.jobs.results.downloads import final_records
+from batchmill.jobs.state import model_identity
+from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.manifest import final_manifest
+from batchmill.jobs.state.shard_files import read_shard, sections
+from batchmill.jobs.store import Store
+from batchmill.jobs.submit.sharding import Staging
+
+
+def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> Job:
+    if old.is_stand_in:
+        raise Damaged(f"The options of the job {old.id!r} were lost: submit its input again.")
+    state, manifest = old.read_state(store), final_manifest(store, old.id)
+    assert state.ending and manifest, "the job has not ended"
+    tally = state.ending.tally
+    options = old.options.model_copy(update={"date": old.date, "expires_in": None})
+    with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
+        staging.job.endpoints = list(old.endpoints)
+        kept_errors = {code: n for code, n in tally.error_counts.items() if code not in codes}
+        staging.job.settled = tally.model_copy(
+            update={"error_counts": kept_errors, "load_seconds": 0}, deep=True
+        )
+        # A model that gave results must not move; one that gave none may have been mended.
+        staging.job.models = [
+            model.model_copy(update={"revision": state.pins.get(index, model.revision)})
+            if model_identity.may_have_results(old, state, tally, index)
+            else model
+            for index, model in enumerate(old.models)
+        ]
+        records = final_records(store, manifest, parse_head)
+        for section, shards in sections(old):
+            requests = None
+            count = old.sections[section].settled_lines + sum(old.shards[it].lines for it in shards)
+            for head, text in islice(records, count):
+                line, error = Line.of(head), head["error"]
+                if not error or error["code"] not in codes:
+                    staging.add_record(line, Recorded(line.number, error is not None, text))
+                    continue
+                if requests is None:
+                    requests = _requests_in(store, old, shards)
+                if request := requests.get(line.number):
+                    staging.add_request(*request)
+                else:
+                    staging.add_failure(line, INPUT_LOST)
+        job = staging.finish(f"retry of {old.token}")
+        if next(records, None) or job.total != old.total:  # a file is verified at its end
+            raise Damaged(f"The result files of the job {old.id!r} have been altered.")
+        return job
+
+
+def _requests_in(store: Store, job: Job, shards: range) -> dict[int, tuple[Line, int, bytes]]:
+    """The line, model and sort key of each request that can still be read, by line number."""
+    requests = {}
+    for shard in shards:
+        with suppress(Damaged):
+            for place, line in enumerate(read_shard(store, job, shard)):
+                requests[line.number] = line, job.shards[shard].model, b"%08d %08d" % (shard, place)
+    return requests

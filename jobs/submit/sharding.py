@@ -1,0 +1,139 @@
+"""Writes a job's shards into the store, a section at a time. Nobody sees them before the commit."""
+
+import datetime
+import math
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Self
+
+import orjson
+
+from batchmill.jobs.errors import StoreError
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.records import Line, Problem, Recorded, failure, pack_lines, pack_records
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.state.job import Job, JobModel, Section, Shard
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import checksum
+from batchmill.jobs.store.versioned import new_token
+
+SECTION_LINES = 50_000
+SECTION_BYTES = 32 << 20
+SHARD_BYTES = 8 << 20
+
+
+def default_shard_size(lines: int) -> int:
+    """Small enough that a modest job spreads over several workers."""
+    return min(max(math.ceil(lines / 16), 32), 1000)
+
+
+class Staging:
+    """Takes lines in input order. An exception within its block removes what it wrote."""
+
+    def __init__(
+        self, store: Store, job_id: str, options: JobOptions, origin: dict[str, str]
+    ) -> None:
+        self._store = store
+        self.job = Job(
+            id=job_id,
+            token=new_token(),
+            digest="",
+            created_at=round(time.time(), 3),
+            expires_at=None,
+            date=options.date or datetime.date.today(),
+            options=options,
+            origin=origin,
+            endpoints=[],
+            models=[],
+            sections=[],
+            shards=[],
+            total=0,
+            settled=Counts(),
+        )
+        self._requests: defaultdict[int, list[tuple[bytes, Line]]] = defaultdict(list)
+        self._settled: list[Recorded] = []
+        self._line_list: list[tuple[object, ...]] = []  # as `pieces.read_line_list` reads it
+        self._lines = self._bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and self.job.sections:
+            with suppress(StoreError):  # then `tick` sweeps it
+                catalog.discard(self._store, catalog.Listing.of(self.job))
+
+    def model_index(self, model: JobModel) -> int:
+        if model not in self.job.models:
+            self.job.models.append(model)
+        return self.job.models.index(model)
+
+    def add_request(self, line: Line, model: int, sort_key: bytes) -> None:
+        if line.url not in self.job.endpoints:
+            self.job.endpoints.append(line.url)
+        self._requests[model].append((sort_key, line))
+        self._count(len(line.body) + len(line.custom_id or ""))
+
+    def add_failure(self, line: Line, problem: Problem) -> None:
+        self.job.settled.count_failure(problem.code)
+        self.add_record(line, failure(self.job.token, line, problem))
+
+    def add_record(self, line: Line, record: Recorded) -> None:
+        """The caller counts it in `job.settled`."""
+        self._settled.append(record)
+        self._line_list.append((*line[:3], None))
+        self._count(len(record.text))
+
+    def finish(self, digest: str) -> Job:
+        self._flush()
+        self.job.digest = digest
+        if self.job.options.expires_in is not None:
+            self.job.expires_at = time.time() + self.job.options.expires_in
+        return self.job
+
+    def _count(self, size: int) -> None:
+        self._lines += 1
+        self._bytes += size
+        if self._lines >= SECTION_LINES or self._bytes >= SECTION_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._lines:
+            return
+        job = self.job
+        job.total += self._lines
+        size = job.options.shard_size or default_shard_size(job.total)
+        objects = []
+        for model, requests in sorted(self._requests.items()):
+            requests.sort(key=lambda pair: pair[0])
+            for lines in _cut([line for _, line in requests], size):
+                objects.append((job.shard_key(len(job.shards)), pack_lines(lines)))
+                self._line_list += [(*line[:3], len(job.shards)) for line in lines]
+                job.shards.append(Shard(model, len(lines)))
+        section = len(job.sections)
+        job.sections.append(Section(len(objects), len(self._settled)))
+        if self._settled:
+            objects.append((job.settled_key(section), pack_records(self._settled)))
+        objects.append((job.line_list_key(section), orjson.dumps(self._line_list)))
+        for key, data in objects:
+            job.checksums[key.removeprefix(job.work_key(""))] = checksum(data)
+        catalog.mark_active(self._store, catalog.Listing.of(job))  # also a sign of life
+        self._store.map(lambda pair: self._store.put(*pair), objects)
+        self._requests.clear()
+        self._settled.clear()
+        self._line_list.clear()
+        self._lines = self._bytes = 0
+
+
+def _cut(lines: list[Line], size: int) -> list[list[Line]]:
+    shards: list[list[Line]] = [[]]
+    weight = 0
+    for line in lines:
+        if len(shards[-1]) == size or weight >= SHARD_BYTES:
+            shards.append([])
+            weight = 0
+        shards[-1].append(line)
+        weight += len(line.body)
+    return shards

@@ -1,0 +1,1 @@
+"""Signed notices to the operator, delivered at least once."""

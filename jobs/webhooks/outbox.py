@@ -1,0 +1,114 @@
+"""Webhook events that are yet to arrive, kept in the store."""
+
+import json
+import re
+import time
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+from pydantic import model_validator
+
+from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat, Unreadable
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.manifest import final_manifest
+from batchmill.jobs.store import Entry, Store
+from batchmill.jobs.store.checksums import checksum
+from batchmill.jobs.store.versioned import Document
+
+KEPT_SECONDS = 3 * 86_400
+_FOLDER = "outbox/"
+_KEY = re.compile(rf"{_FOLDER}evt_([0-9a-f]+)\.json")
+_READ_AT_EACH_END = 200
+_JOBS_SEARCHED = 1000
+
+
+class OutboxEvent(Document):
+    id: str
+    body: str
+    body_checksum: str | None = None
+    created_at: float
+    attempts: int = 0
+    next_at: float = 0
+    sender: str = ""
+    trouble: str | None = None  # why the latest call failed
+
+    @classmethod
+    def of(cls, event_id: str, kind: str, data: dict[str, Any]) -> Self:
+        now = time.time()
+        event = {"id": event_id, "object": "event", "type": kind, "created_at": int(now)}
+        body = json.dumps(event | {"data": data})
+        return cls(id=event_id, body=body, body_checksum=checksum(body.encode()), created_at=now)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        is_changed = self.body_checksum not in (None, checksum(self.body.encode()))
+        if is_changed or not self.body.startswith(f'{{"id": "{self.id}"'):
+            raise ValueError("the body is not as it was written")
+        return self
+
+    @property
+    def key(self) -> str:
+        return f"{_FOLDER}{self.id}.json"
+
+
+class Contents(NamedTuple):
+    waiting: int
+    letters: list[tuple[OutboxEvent, str]]  # with their versions; only some of a long backlog
+    damaged: list[Entry]
+
+    @property
+    def failing_since(self) -> float | None:
+        return min((it.created_at for it, _ in self.letters if it.trouble), default=None)
+
+    def failure(self) -> str | None:
+        """A sentence, if the latest call for some event has failed."""
+        failed = [letter for letter, _ in self.letters if letter.trouble]
+        if not failed:
+            return None
+        latest = max(failed, key=lambda letter: letter.created_at)
+        waiting = "1 event waits" if self.waiting == 1 else f"{self.waiting:,} events wait"
+        return f"The webhook is failing ({latest.trouble}), and {waiting}."
+
+    def damage(self) -> list[Unreadable]:
+        what = "is damaged, so its event cannot be sent. Delete it, or it goes after three days."
+        return [
+            Unreadable("webhook", it.key.removeprefix(_FOLDER), f"{it.key} {what}")
+            for it in self.damaged
+        ]
+
+
+def read(store: Store) -> Contents:
+    """A long backlog must not slow a tick. Its ends hold the new events and the overdue ones."""
+    ours = (entry for entry in store.entries(_FOLDER) if _KEY.fullmatch(entry.key))
+    entries = sorted(ours, key=lambda entry: entry.modified_at)
+    contents = Contents(len(entries), [], [])
+    del entries[_READ_AT_EACH_END:-_READ_AT_EACH_END]
+
+    def read_one(entry: Entry) -> None:
+        try:
+            letter, version = OutboxEvent.read_versioned(
+                store, entry.key, rebuild=lambda: _rebuild(store, entry.key)
+            )
+        except Damaged:
+            contents.damaged.append(entry)
+        except NewerFormat:
+            pass
+        else:
+            if letter and version and letter.key == entry.key:
+                contents.letters.append((letter, version))
+
+    store.map(read_one, entries)
+    return contents
+
+
+def _rebuild(store: Store, key: str) -> OutboxEvent:
+    """The event of a job's end is named after the job's token, and follows from its manifest."""
+    event_id = key.removeprefix(_FOLDER).removesuffix(".json")
+    for job_id, token in islice(catalog.created(store), _JOBS_SEARCHED):
+        with suppress(UnknownFormat):
+            if event_id == f"evt_{token}" and (manifest := final_manifest(store, job_id)):
+                fields = {"id", "status", "request_counts", "metadata"}
+                facts = manifest.model_dump(mode="json", include=fields)
+                return OutboxEvent.of(event_id, f"batch.{manifest.status}", facts)
+    raise Damaged(f"{store.address}/{key} is damaged.")

@@ -1,0 +1,172 @@
+"""Tells the operator's address that something has ended: signed, and at least once.
+
+Headers and signature follow Standard Webhooks. Each event is sent from its own thread, so that
+one which fails or hangs holds up no other.
+"""
+
+import base64
+import hmac
+import http.client
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from batchmill.jobs import logs
+from batchmill.jobs.errors import Damaged, StoreError
+from batchmill.jobs.settings import Settings
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import is_pending, new_token
+from batchmill.jobs.webhooks import outbox
+from batchmill.jobs.webhooks.outbox import OutboxEvent
+
+_LONGEST_PAUSE_SECONDS = 3600
+_QUICK_PAUSES_SECONDS = (0.5, 1.5)
+_TIMEOUT_SECONDS = 10
+_WAIT_FOR_NEW_SECONDS = 5
+_WAIT_FOR_RETRIES_SECONDS = 1
+_AT_ONCE = 8
+
+calls: Counter[str] = Counter(ok=0, failed=0)  # by this process, for its metrics
+
+
+def announce(
+    store: Store, settings: Settings, event_id: str, kind: str, data: dict[str, Any]
+) -> None:
+    """Queue an event for `deliver`, if there is a webhook. `event_id` is evt_ and hex digits."""
+    if settings.webhook_url:
+        letter = OutboxEvent.of(event_id, kind, data)
+        store.create(letter.key, letter.encode())
+
+
+def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lambda: False) -> int:
+    """Send the events that are due, new ones first. Returns how many have arrived so far.
+
+    Slow calls and quick retries go on in the background. Raises Damaged only after the rest.
+    """
+    if not settings.webhook_url:
+        return 0
+    contents = outbox.read(store)
+    due = [
+        _Delivery(store, settings, letter, version)
+        for letter, version in sorted(contents.letters, key=lambda it: it[0].next_at)
+        if not is_pending(letter.next_at, _LONGEST_PAUSE_SECONDS)
+    ]
+    new = sorted((it for it in due if it.is_new), key=lambda it: -it.letter.created_at)
+    for start in range(0, len(new), _AT_ONCE):
+        if give_up() or not _start(store, new[start : start + _AT_ONCE], _WAIT_FOR_NEW_SECONDS):
+            break
+    retries = [it for it in due if not it.is_new]
+    deadline = time.monotonic() + _WAIT_FOR_RETRIES_SECONDS
+    while retries and not give_up() and time.monotonic() < deadline:
+        _start(store, retries[:_AT_ONCE], _WAIT_FOR_RETRIES_SECONDS)
+        del retries[:_AT_ONCE]
+    for entry in contents.damaged:
+        if entry.modified_at < time.time() - outbox.KEPT_SECONDS:
+            store.delete(entry.key)
+    if damage := contents.damage():
+        raise Damaged(damage[0].message)
+    return sum(it.has_arrived for it in due)
+
+
+def finish_calls(give_up: Callable[[], bool]) -> None:
+    """For a process that is about to leave without waiting for its threads."""
+    for thread in threading.enumerate():
+        while isinstance(thread, _Delivery) and thread.is_alive() and not give_up():
+            thread.join(0.1)
+
+
+def _start(store: Store, deliveries: list["_Delivery"], seconds: float) -> bool:
+    """Whether the first call of each has ended, well or badly, within `seconds`."""
+    ours = [it for it in store.map(_Delivery.claim, deliveries) if it]
+    for delivery in ours:
+        delivery.start()
+    deadline = time.monotonic() + seconds
+    return all(it.has_tried.wait(max(deadline - time.monotonic(), 0)) for it in ours)
+
+
+class _Delivery(threading.Thread):
+    def __init__(self, store: Store, settings: Settings, letter: OutboxEvent, version: str) -> None:
+        super().__init__(name="webhook", daemon=False)
+        self.letter = letter
+        self.is_new = letter.attempts == 0
+        self.has_tried = threading.Event()
+        self.has_arrived = False
+        self._store = store
+        self._settings = settings
+        self._version = version
+
+    def claim(self) -> "_Delivery | None":
+        """Put off the next attempt first, so that rivals leave the event alone."""
+        letter = self.letter
+        pause = self._settings.lease_seconds * 2 ** min(letter.attempts, 20)
+        letter.next_at = time.time() + min(pause, _LONGEST_PAUSE_SECONDS)
+        letter.attempts += 1
+        letter.sender = new_token()
+        return self if self._save() else None
+
+    def run(self) -> None:
+        try:
+            for pause in (0, *_QUICK_PAUSES_SECONDS) if self.is_new else (0,):
+                time.sleep(pause)
+                if self._attempt():
+                    break
+                self.has_tried.set()
+        except StoreError as error:
+            logs.warning("webhook_unrecorded", str(error), webhook=self.letter.id)
+        finally:
+            self.has_tried.set()
+
+    def _attempt(self) -> bool:
+        """Whether there is nothing more to do for now."""
+        letter, settings = self.letter, self._settings
+        started_at = time.monotonic()
+        trouble = _send(str(settings.webhook_url), settings.webhook_key(), letter)
+        calls["failed" if trouble else "ok"] += 1
+        if trouble and time.time() < letter.created_at + outbox.KEPT_SECONDS:
+            is_slow = time.monotonic() - started_at > _WAIT_FOR_NEW_SECONDS
+            logs.warning("webhook_delayed", f"The webhook failed: {trouble}.", webhook=letter.id)
+            is_news, letter.trouble = trouble != letter.trouble, trouble
+            return (is_news and not self._save()) or is_slow
+        self._store.delete(letter.key)
+        if trouble:
+            logs.warning("webhook_dropped", f"The webhook failed: {trouble}.", webhook=letter.id)
+        else:
+            logs.info("webhook_sent", "The webhook was called.", webhook=letter.id)
+            self.has_arrived = True
+        return True
+
+    def _save(self) -> bool:
+        version = self._store.swap(self.letter.key, self.letter.encode(), self._version)
+        self._version = version or self._version
+        return version is not None
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def _send(url: str, key: bytes, letter: OutboxEvent) -> str | None:
+    """What went wrong, in words that do not give the address away."""
+    now = int(time.time())
+    signature = hmac.digest(key, f"{letter.id}.{now}.{letter.body}".encode(), "sha256")
+    headers = {
+        "content-type": "application/json",
+        "user-agent": "batchmill",
+        "webhook-id": letter.id,
+        "webhook-timestamp": str(now),
+        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+    }
+    try:
+        request = urllib.request.Request(url, letter.body.encode(), headers)
+        urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+        return f"status {error.code}"
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return type(getattr(error, "reason", error)).__name__
+    return None

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the processes that each hold a part of the model."""

@@ -1,0 +1,89 @@
+"""The other ranks of a tensor-parallel engine, as the first one sees them.
+
+The first rank schedules and samples. A follower is a process that mirrors each forward pass on
+its own share of the model. When any rank ends they all do, and the supervisor starts them anew.
+"""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from threading import Thread
+
+from torch import Tensor
+
+from batchmill.kernels.shortage import is_out_of_memory
+from batchmill.worker.engine.distributed.group import Group, open_store
+from batchmill.worker.engine.distributed.lockstep import StepAbandoned
+from batchmill.worker.engine.ipc.child import EngineProcess, Exited
+from batchmill.worker.engine.ipc.messages import Follow, Load, Loaded
+from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
+from batchmill.worker.engine.model_runner.runner import ModelRunner
+from batchmill.worker.engine.settings import FallbackRefused
+
+log = logging.getLogger(__name__)
+
+
+class Followers:
+    def __init__(self, group: Group, load: Load, command: Sequence[str]) -> None:
+        """Start them loading."""
+        self._group = group
+        self._store = open_store()
+        self._processes = {index: EngineProcess(command) for index in range(1, group.rank.count)}
+        for index, process in self._processes.items():
+            process.send(Follow(load, index, self._store.port))
+
+    def join(self) -> list[Loaded]:
+        """Wait until all have loaded, and return what each has replaced."""
+        reports = []
+        for index, process in self._processes.items():
+            match process.receive(timeout=None):
+                case Loaded() as loaded:
+                    reports.append(loaded)
+                case Exited() as exited:
+                    raise exited.while_loading()
+                case FallbackRefused() as refusal:
+                    raise FallbackRefused(f"Rank {index}: {refusal}")
+                case Exception() as error:
+                    raise error
+            Thread(target=_end_with, args=[index, process], daemon=True).start()
+        self._group.join(self._store)
+        return reports
+
+    def forward(self, own: ModelRunner, tokens: Tensor, layout: ForwardBatch) -> Tensor:
+        for process in self._processes.values():
+            process.send(layout)
+        with _fatal_shortage():
+            return own(tokens, layout)
+
+
+def mirror(own: ModelRunner, layout: ForwardBatch) -> None:
+    """A follower's side of `Followers.forward`."""
+    with suppress(StepAbandoned), _fatal_shortage():
+        own(own.blank_tokens(len(layout.positions)), layout)
+
+
+def _end_with(index: int, process: EngineProcess) -> None:
+    """Otherwise this rank could wait for ever on one that is gone."""
+    last_word = process.receive(timeout=None)
+    log.warning("Rank %d has ended (%s), so all the ranks end.", index, last_word)
+    if isinstance(last_word, Exited) and not last_word.killed:
+        os._exit(1)
+    _end_as_out_of_memory()
+
+
+@contextmanager
+def _fatal_shortage() -> Iterator[None]:
+    """If a shortage has left the others waiting for this rank, a smaller step cannot help."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) and not isinstance(error, StepAbandoned):
+            log.warning("A rank ran out of memory. Lower --max-batch-tokens or --kv-cache-mb.")
+            _end_as_out_of_memory()
+        raise
+
+
+def _end_as_out_of_memory() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""The socket between an engine's process and the process that started it."""

@@ -1,0 +1,92 @@
+"""The prompts whose keys and values are cached, as a tree with one block a node.
+
+A new prompt shares the full blocks that it matches, and copies the block in which it parts ways,
+so each distinct token is computed once. Prompt scores are kept with their tokens.
+"""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.worker.engine.kv_cache.block_pool import BlockPool
+from batchmill.worker.engine.logprobs import TokenScores
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: "Node | None" = None
+    tokens: Tokens = ()  # fewer than a block at a prompt's end
+    block: int = -1  # a root has none
+    scores: TokenScores | None = None  # in a scored tree; a prompt's first token has none
+    children: "dict[Tokens, Node]" = field(default_factory=dict)
+    sorted_children: list[Tokens] = field(default_factory=list)
+    forgotten: bool = False
+
+
+class Match(NamedTuple):
+    """The first `length` tokens of a prompt are in `path`; its last node may match in part."""
+
+    root: Node
+    path: list[Node]
+    length: int
+
+
+class PrefixCache:
+    def __init__(self, blocks: int) -> None:
+        self.pool = BlockPool(blocks, on_evict=lambda block: self.forget(self._nodes[block]))
+        self._roots: dict[int | None, Node] = {}  # a tree for each width of scores
+        self._nodes: dict[int, Node] = {}
+
+    def match(self, prompt: list[int], score_width: int | None) -> Match:
+        root = node = self._roots.setdefault(score_width, Node())
+        path: list[Node] = []
+        for start in range(0, len(prompt), BLOCK_TOKENS):
+            tokens = tuple(prompt[start : start + BLOCK_TOKENS])
+            if tokens not in node.children:
+                shared, nearest = _nearest_child(node, tokens)
+                return Match(root, [*path, nearest] if shared else path, start + shared)
+            node = node.children[tokens]
+            path.append(node)
+        return Match(root, path, len(prompt))
+
+    def add(self, parent: Node, tokens: Tokens, block: int, scores: TokenScores | None) -> Node:
+        """The node for these tokens: a new one on `block`, or the one that came first."""
+        if tokens not in parent.children:
+            parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, scores)
+            insort(parent.sorted_children, tokens)
+            self.pool.keep(block)
+        return parent.children[tokens]
+
+    def clear(self) -> None:
+        for node in list(self._nodes.values()):
+            self.forget(node)
+
+    def forget(self, node: Node) -> None:
+        """Drop a node and all that follows from it. Their holders keep the blocks."""
+        if node.forgotten or node.parent is None:
+            return
+        del node.parent.children[node.tokens]
+        del node.parent.sorted_children[bisect_left(node.parent.sorted_children, node.tokens)]
+        doomed = [node]
+        while doomed:
+            node = doomed.pop()
+            node.forgotten = True
+            del self._nodes[node.block]
+            self.pool.forget(node.block)
+            doomed.extend(node.children.values())
+            node.children.clear()
+
+
+def _nearest_child(node: Node, tokens: Tokens) -> tuple[int, Node]:
+    """The child that starts most like `tokens`. In sorted order it is one of their neighbours."""
+    place = bisect_left(node.sorted_children, tokens)
+    most, nearest = 0, node
+    for other in node.sorted_children[max(place - 1, 0) : place + 1]:
+        limit = min(len(tokens), len(other))
+        shared = next((i for i in range(limit) if tokens[i] != other[i]), limit)
+        if shared > most:
+            most, nearest = shared, node.children[other]
+    return most, nearest

@@ -1,0 +1,143 @@
+"""One rank's start: load its share of the model, then size its KV cache and record its graphs."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from batchmill.kernels import host
+from batchmill.kernels.check import CheckedBackend
+from batchmill.kernels.interface import Backend, UnusableDevice
+from batchmill.kernels.select import choose_device, device_fallback
+from batchmill.worker.engine.distributed.group import Group
+from batchmill.worker.engine.distributed.lockstep import Lockstep
+from batchmill.worker.engine.fallbacks import (
+    StrictBackend,
+    kernel_fallbacks,
+    machine_fallbacks,
+    refuse,
+)
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.model_runner.cache_size import cache_blocks, room_for_cache
+from batchmill.worker.engine.model_runner.cuda_graphs import CudaGraphs
+from batchmill.worker.engine.model_runner.prefault import Prefaulter
+from batchmill.worker.engine.model_runner.runner import ModelRunner
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.models.config import ModelConfig, read_config
+from batchmill.worker.models.load import load_model
+
+BackendFactory = Callable[[str, torch.device, torch.dtype, int | None], Backend]
+
+_TOKEN_BUDGET = {"cpu": 768, "cuda": 8192}
+_MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
+
+log = logging.getLogger(__name__)
+
+
+class Share:
+    """All of the model, unless it is split."""
+
+    def __init__(
+        self,
+        load: Load,
+        group: Group,
+        backend_factory: BackendFactory,
+        before_loading: Callable[[Backend], object] | None = None,
+    ) -> None:
+        folder, machine, quantize, dtype = load
+        device = group.device
+        self._machine = machine
+        self._group = group
+        self.token_budget = machine.max_batch_tokens or _TOKEN_BUDGET[device.type]
+        self.max_sequences = min(self.token_budget, _MAX_SEQUENCES[device.type])
+        self.dtype = dtype or _default_dtype(read_config(folder), quantize, machine, device)
+        self._machine_fallbacks = machine_fallbacks(machine, device)
+        if machine.no_fallback:
+            refuse(self._machine_fallbacks)
+        elif unexpected_cpu := device_fallback(machine.device, machine.backend):
+            log.warning("%s", unexpected_cpu.warning)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            keep_compiled_kernels()
+        checked = StrictBackend if machine.no_fallback else CheckedBackend
+        self.backend = checked(
+            backend_factory(machine.backend, device, getattr(torch, self.dtype), _threads(machine))
+        )
+        if before_loading:
+            before_loading(self.backend)
+        self.model = load_model(folder, self.backend, quantize, group.rank)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why this rank is slower than the options ask for."""
+        return [it.warning for it in self._machine_fallbacks + kernel_fallbacks(self.backend)]
+
+    @torch.inference_mode()
+    def make_forward_pass(self) -> ModelRunner:
+        """All the ranks call this together, and come to the same pool and the same graphs."""
+        model, machine, group = self.model, self._machine, self._group
+        room = group.least(room_for_cache(model, machine, self.token_budget))
+        blocks = cache_blocks(model, machine, room)
+        is_split = group.rank.count > 1
+        forward = Lockstep(model, blocks, group) if is_split else ModelRunner(model, blocks)
+        if group.device.type == "cpu":
+            forward.pages = Prefaulter(forward.caches, _threads(machine) or host.usable_cores())
+        if group.least(int(self._wants_graphs())):
+            graphs = CudaGraphs(model, forward.caches, self.max_sequences)
+            if group.least(int(graphs.capture())):
+                forward.graphs = graphs
+        return forward
+
+    def _wants_graphs(self) -> bool:
+        if self._group.device.type == "cpu" or self._machine.graphs is False:
+            return bool(self._machine.graphs)
+        replaced = [kernel for kernel in self.backend.fallbacks if not kernel.startswith("sampler")]
+        if self.backend.name == "reference" or replaced:
+            log.warning("CUDA graphs are off: the reference kernels cannot be captured.")
+            return False
+        return True
+
+
+def group_for(machine: MachineOptions, index: int) -> Group:
+    """Ranks take consecutive GPUs, from the one that --device names."""
+    device, count = choose_device(machine.device), machine.tensor_parallel
+    if device.type == "cuda":
+        if device.index + count > (found := torch.cuda.device_count()):
+            raise UnusableDevice(
+                f"--tensor-parallel {count} needs {count} GPUs from {device} on; {found} found."
+            )
+        device = torch.device("cuda", device.index + index)
+    return Group(index, count, device)
+
+
+def keep_compiled_kernels() -> None:
+    """Put Triton's cache beside the models', where it can outlive a container."""
+    from batchmill.worker.sources.source import cache_folder
+
+    if os.environ.get("TRITON_CACHE_DIR"):
+        return
+    folder = cache_folder() / "triton"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        os.environ["TRITON_CACHE_DIR"] = str(folder)
+    else:  # with nowhere to write, Triton compiles nothing
+        log.warning("Cannot write to %s, so each start compiles the kernels anew.", folder)
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="batchmill-triton-")
+
+
+def _threads(machine: MachineOptions) -> int | None:
+    if machine.tensor_parallel == 1:
+        return machine.threads
+    return max(1, (machine.threads or host.usable_cores()) // machine.tensor_parallel)
+
+
+def _default_dtype(
+    config: ModelConfig, quantize: str | None, machine: MachineOptions, device: torch.device
+) -> str:
+    dtype = "bfloat16" if quantize and config.dtype == "float32" else config.dtype
+    interpreted = machine.backend == "triton" and device.type == "cpu"
+    return "float32" if interpreted and dtype == "bfloat16" else dtype  # it has no bfloat16

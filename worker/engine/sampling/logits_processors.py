@@ -1,0 +1,60 @@
+"""Bias, penalties and bans. Elementwise and exactly rounded, so torch's own operators will do."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.transfer import to_device
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def edit_logits(logits: Tensor, choices: list[SamplingState]) -> None:
+    """Edit in place; there is a row for each choice."""
+    _add_bias(logits, choices)
+    _penalize(logits, choices)
+    _ban(logits, choices)
+
+
+def _add_bias(logits: Tensor, choices: list[SamplingState]) -> None:
+    biases = {
+        row * logits.shape[1] + token: bias
+        for row, choice in enumerate(choices)
+        for token, bias in choice.request.sampling.logit_bias.items()
+    }
+    if biases:
+        places = to_device(list(biases), np.int64, logits.device)
+        logits.view(-1)[places] += to_device(list(biases.values()), np.float32, logits.device)
+
+
+def _penalize(logits: Tensor, choices: list[SamplingState]) -> None:
+    places, divisors, deductions = [], [], []
+    for row, choice in enumerate(choices):
+        if choice.seen:
+            sampling, counts = choice.request.sampling, np.array(choice.seen.counts)
+            places.append(np.array(choice.seen.ids) + row * logits.shape[1])
+            divisors.append(np.full(len(counts), sampling.repetition_penalty))
+            deductions.append(
+                sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+            )
+    if not places:
+        return
+    where = to_device(np.concatenate(places), np.int64, logits.device)
+    bounded = np.concatenate(divisors).clip(1 / _LARGEST, _LARGEST)
+    divisor = to_device(bounded, np.float32, logits.device)
+    seen = logits.view(-1)[where]
+    seen = torch.where(seen > 0, seen / divisor, seen * divisor)
+    seen -= to_device(np.concatenate(deductions), np.float32, logits.device)
+    logits.view(-1)[where] = seen.clamp(-_LARGEST, _LARGEST)
+
+
+def _ban(logits: Tensor, choices: list[SamplingState]) -> None:
+    banned: list[int] = []
+    for row, choice in enumerate(choices):
+        if (allowed := choice.allowed()) is None:
+            banned += [row * logits.shape[1] + token for token in choice.banned]
+        else:
+            logits[row].masked_fill_(to_device(~allowed.numpy(), bool, logits.device), -torch.inf)
+    if banned:
+        logits.view(-1).index_fill_(0, to_device(banned, np.int64, logits.device), -torch.inf)

@@ -1,0 +1,109 @@
+"""One generation's output so far: what steers its next token, and when it is finished."""
+
+import math
+from array import array
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.request import EngineRequest, FinishReason, RequestFailed
+from batchmill.worker.engine.sampling.grammar import Constraint
+from batchmill.worker.engine.sampling.stop_strings import StopStrings
+
+_GREEDY_BELOW = 1e-5
+_WORD = 2**64 - 1
+
+
+class SeenTokens:
+    """The distinct tokens of a prompt and its output, and how often the output has each."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._places = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
+        self.ids = array("q", self._places)
+        self.counts = array("f", [0.0] * len(self.ids))
+
+    def add(self, token: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self.ids)
+            self.ids.append(token)
+            self.counts.append(0.0)
+        self.counts[self._places[token]] += 1
+
+
+@dataclass(eq=False, slots=True)
+class SamplingState:
+    request: EngineRequest
+    stops: StopStrings | None = None
+    constraint: Constraint | None = None
+    length: int = 0
+    scores: TokenScores = field(default_factory=TokenScores)
+    seen: SeenTokens | None = None  # only under a penalty
+    max_surprise: float = math.inf  # Mirostat's μ
+    failure: RequestFailed | None = None  # of its grammar, in the middle of a step
+
+    def __post_init__(self) -> None:
+        sampling = self.request.sampling
+        if sampling.repetition_penalty != 1:
+            self.seen = SeenTokens(self.request.prompt)
+        elif sampling.frequency_penalty or sampling.presence_penalty:
+            self.seen = SeenTokens([])
+        if sampling.mirostat:
+            self.max_surprise = 2 * sampling.mirostat.tau
+
+    @property
+    def greedy(self) -> bool:
+        return self.request.sampling.temperature < _GREEDY_BELOW
+
+    @property
+    def banned(self) -> frozenset[int]:
+        too_short = self.length < self.request.min_tokens
+        return self.request.stop_token_ids if too_short else frozenset()
+
+    @property
+    def edits_logits(self) -> bool:
+        bias = self.request.sampling.logit_bias
+        return bool(self.seen or self.constraint or bias or self.banned)
+
+    def allowed(self) -> Tensor | None:
+        """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
+        try:
+            mask = self.constraint.allowed() if self.constraint else None
+        except RequestFailed as failure:
+            self.failure = failure  # the step goes on for the others
+            return None
+        if mask is None or not self.banned:
+            return mask
+        narrowed = mask.clone()
+        narrowed[list(self.banned)] = False
+        return narrowed if narrowed.any() else mask
+
+    def uniform(self) -> float:
+        """The next token's random number in [0, 1): a hash of the seed and the token's place."""
+        seed = _scramble(self.request.sampling.seed & _WORD)
+        return (_scramble((seed + self.length) & _WORD) >> 40) / 2**24  # exact in float32
+
+    def accept(self, token: int, surprise: float) -> FinishReason | None:
+        """Take the next token. A stop on the last allowed token counts as a stop."""
+        self.length += 1
+        if token in self.request.stop_token_ids:
+            return "stop"
+        if self.seen:
+            self.seen.add(token)
+        if mirostat := self.request.sampling.mirostat:
+            self.max_surprise -= mirostat.eta * (surprise - mirostat.tau)
+        if self.constraint:
+            self.constraint.advance(token)
+            if self.constraint.finished:
+                return "stop"
+        if self.stops and self.stops.hit(token):
+            return "stop"
+        return "length" if self.length >= self.request.max_tokens else None
+
+
+def _scramble(word: int) -> int:
+    """SplitMix64's output function."""
+    word = (word + 0x9E3779B97F4A7C15) & _WORD
+    word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
+    return word ^ (word >> 31)

@@ -1,0 +1,1 @@
+"""Decides which sequences each step computes."""

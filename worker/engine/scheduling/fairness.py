@@ -1,0 +1,87 @@
+"""How jobs share the running sequences and the KV cache, and whose sequence is pre-empted.
+
+Each job is owed an equal share of both, and may use what the others leave. A job below its share
+pre-empts the newest sequence of one above it. A job that runs nothing may pre-empt any job, but
+another job's last sequence only after that has had a time slice, so every job makes progress.
+"""
+
+from collections.abc import Callable
+
+from batchmill.worker.engine.scheduling.job_queue import JobQueue
+from batchmill.worker.engine.sequence import Sequence
+
+_SHORTEST_SLICE_STEPS = 32
+_RECOMPUTED_TOKENS_A_STEP = 8  # of a slice: a sequence that is dear to compute again gets longer
+
+
+class FairShares:
+    """The jobs' shares while one step is planned."""
+
+    def __init__(self, jobs: list[JobQueue], max_sequences: int, blocks: int) -> None:
+        self._jobs = jobs
+        self._sequences_each = max_sequences / len(jobs)
+        self._blocks_each = blocks / len(jobs)
+        self._held: dict[JobQueue, set[int]] = {}  # a shared prefix counts once
+
+    def is_below_share(self, job: JobQueue) -> bool:
+        return len(job.running) < self._sequences_each and self._blocks(job) < self._blocks_each
+
+    def note_start(self, job: JobQueue, sequence: Sequence) -> None:
+        if job in self._held:
+            self._held[job].update(sequence.blocks)
+
+    def note_preemption(self, job: JobQueue) -> None:
+        self._held.pop(job, None)
+
+    def victim_for_place(self, claimant: JobQueue) -> Sequence | None:
+        """Whom to pre-empt so that `claimant` may start a sequence in a full batch."""
+        return self._victim(claimant, 1, lambda job: len(job.running), self._sequences_each)
+
+    def victim_for_blocks(self, claimant: JobQueue, blocks: int) -> Sequence | None:
+        """Whom to pre-empt so that `claimant` may start a sequence that needs so many blocks."""
+        return self._victim(claimant, blocks, self._blocks, self._blocks_each)
+
+    def victim_for_growth(self) -> Sequence | None:
+        """Whom to pre-empt so that a running sequence gets a block. None: the newest of all."""
+        if len(self._jobs) == 1:
+            return None
+        return _newest_of_largest(self._jobs, self._blocks, self._blocks_each)
+
+    def _victim(
+        self, claimant: JobQueue, wanted: int, usage: Callable[[JobQueue], int], share: float
+    ) -> Sequence | None:
+        if usage(claimant) + wanted > share and claimant.running:
+            return None
+        others = [job for job in self._jobs if job is not claimant]
+        if claimant.running:
+            others = [job for job in others if len(job.running) > 1 and usage(job) > share]
+        return _newest_of_largest(others, usage, share)
+
+    def _blocks(self, job: JobQueue) -> int:
+        if job not in self._held:
+            self._held[job] = set[int]().union(*(sequence.blocks for sequence in job.running))
+        return len(self._held[job])
+
+
+def slice_steps(tokens: int) -> int:
+    """The time slice of a sequence that starts with so many tokens."""
+    return max(_SHORTEST_SLICE_STEPS, tokens // _RECOMPUTED_TOKENS_A_STEP)
+
+
+def _newest_of_largest(
+    jobs: list[JobQueue], usage: Callable[[JobQueue], int], share: float
+) -> Sequence | None:
+    """A job that is above its share with several sequences loses one before any loses its last."""
+    largest = max(
+        filter(_can_spare_one, jobs),
+        key=lambda job: (len(job.running) > 1 and usage(job) > share, usage(job)),
+        default=None,
+    )
+    return largest.newest if largest else None
+
+
+def _can_spare_one(job: JobQueue) -> bool:
+    if len(job.running) != 1:
+        return bool(job.running)
+    last = job.newest
+    return len(last.tokens) - last.started_with >= slice_steps(last.started_with)

@@ -1,0 +1,44 @@
+"""One job's sequences in the scheduler: those that run, and the order in which the others start."""
+
+import heapq
+from itertools import count
+
+from batchmill.worker.engine.sequence import Sequence
+
+# Arrivals are sorted by prefix. Within a window of them the long ones start first, so that the
+# batch stays full to the end, while sharers of a prefix still run close together.
+_ARRIVAL_WINDOW = 256
+
+Entry = tuple[int, int, int, Sequence]
+
+
+class JobQueue:
+    def __init__(self) -> None:
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.waiting: set[Sequence] = set()
+        self.starved_steps = 0  # in a row, in which it ran nothing and found no room to start
+        self._heap: list[Entry] = []  # may hold sequences that have been removed
+        self._arrivals = count()
+
+    @property
+    def newest(self) -> Sequence:
+        return next(reversed(self.running))
+
+    def push(self, sequence: Sequence) -> None:
+        """A sequence that has run before goes ahead of all that have not."""
+        arrival = next(self._arrivals)
+        window = -1 if sequence.cached_tokens is not None else arrival // _ARRIVAL_WINDOW
+        heapq.heappush(self._heap, (window, -sequence.request.max_tokens, arrival, sequence))
+        self.waiting.add(sequence)
+
+    def pop(self) -> Entry | None:
+        """The next to start. If it does not start, its entry must be put back."""
+        while self._heap:
+            entry = heapq.heappop(self._heap)
+            if entry[-1] in self.waiting:
+                return entry
+        return None
+
+    def put_back(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            heapq.heappush(self._heap, entry)

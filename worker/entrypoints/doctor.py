@@ -1,0 +1,76 @@
+"""The worker's half of `batchmill doctor`: an order as its argument, findings as JSON on stdout."""
+
+import json
+import logging
+import math
+import sys
+from typing import Any
+
+import torch
+
+from batchmill.kernels import host
+from batchmill.kernels.check import CheckedBackend
+from batchmill.kernels.check.survey import make_every_kernel
+from batchmill.kernels.interface import UnusableDevice
+from batchmill.kernels.select import choose_device, device_name, make_backend
+from batchmill.worker import sources
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.rank_startup import Share, group_for
+from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
+
+
+def check_every_kernel(machine: MachineOptions, dtype: str | None) -> CheckedBackend:
+    dtype = dtype or ("float16" if machine.backend == "triton" else "bfloat16")
+    device = choose_device(machine.device)
+    backend = CheckedBackend(make_backend(machine.backend, device, getattr(torch, dtype)))
+    make_every_kernel(backend)
+    return backend
+
+
+def check_model(
+    name: str, machine: MachineOptions, quantize: str | None, dtype: str | None
+) -> CheckedBackend:
+    folder = sources.fetch(name, sources.pin(name))
+    share = Share(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
+    width = share.model.config.vocab_size
+    share.backend.sampler(min(load_tokenizer(folder).size, width), width)
+    return share.backend
+
+
+def describe(backend: CheckedBackend) -> dict[str, Any]:
+    return {
+        "device": device_name(backend.device),
+        "backend": backend.name,
+        "isa": backend.isa,
+        "dtype": str(backend.dtype).removeprefix("torch."),
+        "cores": host.usable_cores(),
+        "free_memory_mb": host.free_memory() >> 20,
+        "check_seconds": round(backend.seconds, 3),
+        "fallbacks": backend.fallbacks,
+        "kernels": [
+            verdict._asdict()
+            | {"error": verdict.error if math.isfinite(verdict.error) else None}
+            | {"ok": verdict.passed}
+            for verdict in backend.verdicts.values()
+        ],
+    }
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    order = json.loads(sys.argv[1])
+    machine, model, dtype = MachineOptions(**order["machine"]), order["model"], order["dtype"]
+    try:
+        if model:
+            findings = describe(check_model(model, machine, order["quantize"], dtype))
+        else:
+            findings = describe(check_every_kernel(machine, dtype))
+    except (ModelError, ModelUnavailable, UnusableDevice) as error:
+        findings = {"problem": str(error)}
+    print(json.dumps(findings))
+
+
+if __name__ == "__main__":
+    main()

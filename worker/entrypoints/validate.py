@@ -1,0 +1,92 @@
+"""The worker's half of `batchmill validate`: lines on stdin, a report on stdout, no weights."""
+
+import os
+import signal
+import sqlite3
+import sys
+from array import array
+from collections.abc import Iterable
+from contextlib import closing
+from datetime import date
+from functools import lru_cache
+
+from batchmill.jobs.paths import expand
+from batchmill.jobs.requests import BadLine, GoodLine, parse_request
+from batchmill.jobs.submit.validation import ModelTotals, Report, unpack
+from batchmill.worker import sources
+from batchmill.worker.engine.request import RequestFailed
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.frontend import Frontend, Prepared
+from batchmill.worker.models.config import read_config
+
+_ID_BYTES = array("I").itemsize
+
+
+@lru_cache(maxsize=16)
+def _frontend(name: str) -> Frontend | ModelError:
+    try:
+        folder = expand(name)
+        if not os.path.isfile(folder / "config.json"):  # noqa: PTH113
+            folder = sources.fetch(name, sources.pin(name), weights=False)
+        return Frontend(folder, read_config(folder))
+    except ModelError as error:
+        return error
+
+
+def _prepare(line: GoodLine, today: date) -> Prepared:
+    frontend = _frontend(line.model)
+    if isinstance(frontend, ModelError):
+        raise RequestFailed(frontend.code, str(frontend), "model")
+    return frontend.prepare(parse_request(line.url, line.body), 0, today)
+
+
+def survey(lines: Iterable[GoodLine], today: date) -> Report:
+    report = Report()
+    totals: dict[str, ModelTotals] = {}
+    # A nameless database is a temporary file, and sorts more prompts than memory would hold.
+    with closing(sqlite3.connect("")) as prompts:
+        prompts.execute("CREATE TABLE prompts (model TEXT, tokens BLOB)")
+        for line in lines:
+            try:
+                prepared = _prepare(line, today)
+            except RequestFailed as failure:
+                report.add(BadLine(*line[:3], failure.code, failure.message, failure.param))
+                continue
+            model = totals.get(line.model) or ModelTotals(model=line.model)
+            totals[line.model] = model
+            model.lines += 1
+            model.max_completion_tokens += sum(each.max_tokens for each in prepared.engine_requests)
+            for prompt in prepared.prompts:
+                model.prompt_tokens += len(prompt.tokens)
+                model.longest_prompt = max(model.longest_prompt, len(prompt.tokens))
+                packed = array("I", prompt.tokens).tobytes()
+                prompts.execute("INSERT INTO prompts VALUES (?, ?)", (line.model, packed))
+
+        # In sorted order, what a prompt shares with any before it, it shares with the last.
+        previous = ("", b"")
+        for name, packed in prompts.execute("SELECT * FROM prompts ORDER BY model, tokens"):
+            shared = _common_bytes(previous[1], packed) if name == previous[0] else 0
+            totals[name].distinct_prompt_tokens += len(packed) // _ID_BYTES - shared // _ID_BYTES
+            previous = name, packed
+    report.models = list(totals.values())
+    return report
+
+
+def _common_bytes(first: bytes, second: bytes) -> int:
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return size - (difference.bit_length() + 7) // 8
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        report = survey(map(unpack, sys.stdin.buffer), date.fromisoformat(sys.argv[1]))
+    except (ModelUnavailable, sqlite3.OperationalError) as error:
+        sys.stdout.buffer.write(f"The check could not finish: {error}".encode(errors="replace"))
+        sys.exit(1)
+    sys.stdout.buffer.write(report.model_dump_json().encode())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""A checkpoint's norms and linear layers by name, whatever their format."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.interface import Norm
+from batchmill.kernels.quantize import quantize
+from batchmill.kernels.weights import Weight
+from batchmill.worker.errors import ModelError
+from batchmill.worker.loader.formats import format_for
+from batchmill.worker.loader.formats.module import Module, span
+from batchmill.worker.loader.matrix import Matrix
+from batchmill.worker.loader.tensors import FLOATS, Tensors
+from batchmill.worker.loader.weight_files import local_weight_files
+from batchmill.worker.models.config import ModelConfig
+
+_WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
+_SCHEME_BITS = {"int8": 8, "int4": 4}
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_NOT_NEEDED = re.compile(
+    r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
+)
+
+
+class Checkpoint:
+    def __init__(
+        self, folder: Path, config: ModelConfig, device: torch.device, scheme: str | None
+    ) -> None:
+        """`scheme` is that of --quantize."""
+        self._config = config
+        self._format = format_for(config.quantization)
+        if self._format and scheme:
+            raise ModelError(
+                f"This checkpoint is quantized already ({self._format.name}), and rounding it "
+                f"again to {scheme} would only lose accuracy. Leave out --quantize."
+            )
+        self._scheme = scheme
+        self.quantization = self._format.name if self._format else scheme
+        self.tensors = Tensors(local_weight_files(folder, config), device)
+        if adapters := sorted(name for name in self.tensors.unread if ".lora_" in name):
+            raise ModelError(
+                f"The checkpoint holds a LoRA adapter ({adapters[0]}), and adapters are not "
+                "supported. Merge it into the base model, and use the merged model."
+            )
+
+    def has(self, module: str) -> bool:
+        return any(f"{module}.{suffix}" in self.tensors for suffix in _WEIGHT_SUFFIXES)
+
+    def first_of(self, *modules: str) -> str:
+        """Which of a module's names is in use."""
+        return next(filter(self.has, modules), modules[0])
+
+    def norm(self, module: str, size: int) -> Norm:
+        return Norm(self.tensors.vector(f"{module}.weight", size), self._config.norm_eps)
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | Tensor | None = None,
+        columns: range | None = None,
+        after: Norm | None = None,
+    ) -> Matrix:
+        """Part of a decoder layer's matrix, quantized if --quantize says so."""
+        return self.quantized(self.stored(name, shape, rows, columns), self._scheme, after)
+
+    def stored(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | Tensor | None = None,
+        columns: range | None = None,
+    ) -> Matrix:
+        """Part of a matrix, with the checkpoint's values. The bias goes with the first column."""
+        if isinstance(rows, Tensor):
+            first = int(rows.min())
+            run = self.stored(name, shape, range(first, int(rows.max()) + 1), columns)
+            bias = None if run.bias is None else run.bias[rows - first]
+            return Matrix(run.weight.take_rows(rows - first), bias)
+        rows, columns = rows or range(shape[0]), columns or range(shape[1])
+        module = Module(self.tensors, name, *shape, rows, columns)
+        matrix = self._format.read(module) if self._format else None
+        if matrix is None:
+            if not module.has("weight") and self.has(name):
+                raise ModelError(
+                    f"{name} is quantized in a way that config.json's quantization_config does "
+                    "not describe."
+                )
+            matrix = Matrix(Weight.dense(module.read_weight(FLOATS, columns)))
+        if module.has("bias"):
+            bias = self.tensors.vector(f"{name}.bias", module.outputs)
+            if columns.start == 0 and bias.any():  # AutoGPTQ gives every layer one, of zeros
+                return replace(matrix, bias=bias[span(rows)].clone())
+        return matrix
+
+    @staticmethod
+    def quantized(matrix: Matrix, scheme: str | None, after: Norm | None = None) -> Matrix:
+        """The norm that a matrix comes `after` tells which of its inputs matter most."""
+        if scheme is None:
+            return matrix
+        return replace(
+            matrix, weight=quantize(matrix.weight.codes, scheme, after.weight if after else None)
+        )
+
+    def layer_bytes(self) -> int:
+        """The least that the decoder layers will take in memory."""
+        entries = map(self.tensors.entry, self._unread_in_layers())
+        bits = _SCHEME_BITS.get(self._scheme or "")
+        return sum(math.prod(e.shape) * (bits or 8 * e.dtype.itemsize) for e in entries) // 8
+
+    def check_all_used(self) -> None:
+        """A tensor that a layer holds and nothing read means an architecture we do not compute."""
+        if unread := self._unread_in_layers():
+            raise ModelError(
+                f"Tensor {min(unread)} is no part of a {self._config.family} model as config.json "
+                "describes it, and answers that ignored it could be wrong."
+            )
+
+    def _unread_in_layers(self) -> list[str]:
+        return [
+            name
+            for name in self.tensors.unread
+            if (layer := _LAYER.match(name))
+            and int(layer[1]) < self._config.layers
+            and not _NOT_NEEDED.search(name)
+        ]

@@ -1,0 +1,28 @@
+"""The quantized formats. Each converts a module's tensors into a `Weight`, without loss."""
+
+from collections.abc import Callable
+
+from batchmill.worker.fields import Fields
+from batchmill.worker.loader.formats.awq import Awq
+from batchmill.worker.loader.formats.gptq import Gptq
+from batchmill.worker.loader.formats.module import Format, unsupported
+from batchmill.worker.loader.formats.quip import Quip
+from batchmill.worker.loader.formats.scaled import compressed_tensors, fp8
+
+FORMATS: dict[str, Callable[[Fields], Format]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": compressed_tensors,
+    "fp8": fp8,
+    "quip": Quip,
+}
+
+
+def format_for(settings: Fields) -> Format | None:
+    """None for a float checkpoint."""
+    if not settings:
+        return None
+    method = settings.text(settings.first_of("quant_method", "method"))
+    if method.lower() not in FORMATS:
+        raise unsupported(f"The quantization method '{method}'")
+    return FORMATS[method.lower()](settings)

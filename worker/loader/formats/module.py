@@ -1,0 +1,169 @@
+"""What a format is asked to read, and the steps that all formats share."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.weights import Encoding, Weight
+from batchmill.worker.errors import ModelError
+from batchmill.worker.loader.matrix import Matrix, take_codes, take_groups
+from batchmill.worker.loader.tensors import FLOATS, Tensors
+
+WORDS = (torch.int32, torch.uint32)
+INDICES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Module:
+    """A linear layer with N `outputs` and K `inputs`, of which `rows` and `columns` are wanted."""
+
+    tensors: Tensors
+    name: str
+    outputs: int
+    inputs: int
+    rows: range
+    columns: range
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.tensors
+
+    def grid(self, suffix: str) -> tuple[int, int]:
+        return self.tensors.entry(f"{self.name}.{suffix}").grid
+
+    def read(
+        self,
+        suffix: str,
+        grid: tuple[int, int] | None = None,
+        dtypes: tuple[torch.dtype, ...] | None = FLOATS,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Tensor:
+        return self.tensors.read(f"{self.name}.{suffix}", grid, dtypes, rows, columns)
+
+    def read_weight(self, dtypes: tuple[torch.dtype, ...], columns: range) -> Tensor:
+        """The wanted rows of an unpacked [N, K] `weight`."""
+        return self.read("weight", (self.outputs, self.inputs), dtypes, self.rows, columns)
+
+    def misshapen(self, suffix: str, expected: str) -> ModelError:
+        return self.tensors.misshapen(f"{self.name}.{suffix}", expected)
+
+
+class Format(Protocol):
+    """Made from a checkpoint's quantization settings, which it may refuse."""
+
+    name: str  # for provenance
+
+    def read(self, module: Module) -> Matrix | None:
+        """The wanted part, without its bias; None if this module was left in floating point."""
+
+
+class Rule(NamedTuple):
+    """A group size that the settings give to some modules. The first that matches wins."""
+
+    size: int
+    pattern: str = ""  # a regular expression for the start of a module's name
+
+
+def unsupported(what: str) -> ModelError:
+    return ModelError(f"{what} is not supported. docs/models.md lists the formats that are.")
+
+
+def span(run: range) -> slice:
+    return slice(run.start, run.stop)
+
+
+def word_count(values: int, bits: int) -> int:
+    return -(-values * bits // 32)
+
+
+def packed_bits(module: Module, suffix: str, words: int, allowed: Iterable[int]) -> int:
+    """How wide the codes are, if `words` hold the K of one output. Layers may differ in this."""
+    for bits in allowed:
+        if word_count(module.inputs, bits) == words:
+            return bits
+    widths = ", ".join(map(str, sorted(set(allowed))))
+    raise module.misshapen(suffix, f"{module.inputs} inputs packed at {widths} bits")
+
+
+def block_size(module: Module, suffix: str, size: int, blocks: int, rules: Iterable[Rule]) -> int:
+    """How many of `size` values share a scale, given the number of scales.
+
+    The tensors come before the rules, whose patterns may use other names than the file does.
+    """
+    fitting = [rule for rule in rules if rule.size > 0 and -(-size // rule.size) == blocks]
+    if blocks in (1, size) or (blocks and not fitting and size % blocks == 0):
+        return size // blocks
+    if len({rule.size for rule in fitting}) == 1:
+        return fitting[0].size
+    for rule in fitting:
+        with suppress(re.error):
+            if re.match(rule.pattern, module.name):
+                return rule.size
+    raise module.misshapen(suffix, f"groups of the stated size among {size} values")
+
+
+class Groups:
+    """How a layer's inputs fall into groups, and so which of its codes must be read."""
+
+    def __init__(self, module: Module, size: int, order: Tensor | None = None) -> None:
+        self._module = module
+        self._size = size
+        self._order = order
+        self.count = -(-module.inputs // size)
+        wanted = module.columns if order is None else range(module.inputs)
+        # 32 codes fill a whole number of words at any width.
+        self.columns = range(
+            wanted.start // 32 * 32, min(-(-wanted.stop // 32) * 32, module.inputs)
+        )
+
+    @staticmethod
+    def from_index(module: Module, suffix: str) -> "Groups | None":
+        """From a tensor that gives each input's group, if there is one."""
+        if not module.has(suffix):
+            return None
+        index = module.read(suffix, (1, module.inputs), INDICES)[0].long()
+        if (index == -1).any():  # never filled in
+            return None
+        in_order, order = index.sort(stable=True)
+        size = max(1, int((index == 0).sum()))
+        if not torch.equal(in_order, torch.arange(module.inputs, device=index.device) // size):
+            raise unsupported(f"Tensor {module.name}.{suffix}, with its groups of unequal size,")
+        return Groups(module, size, None if torch.equal(index, in_order) else order)
+
+    def words(self, bits: int) -> range:
+        return range(self.columns.start * bits // 32, word_count(self.columns.stop, bits))
+
+    def matrix(
+        self, encoding: Encoding, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | int = 0
+    ) -> Matrix:
+        """All hold the wanted rows: `codes` as packed bytes of `self.columns`, in the order of
+        the inputs; `scales` and `zeros` with a column for each of the layer's groups."""
+        wanted = self._module.columns
+        order = None if self._order is None else self._order[span(wanted)]
+        if order is not None:
+            codes = take_codes(codes, bits, order)
+        elif wanted != self.columns or len(wanted) % 32:
+            run = torch.arange(wanted.start, wanted.stop, device=codes.device)
+            codes = take_codes(codes, bits, run - self.columns.start)
+        scales, size = take_groups(scales, self._size, wanted)
+        if isinstance(zeros, Tensor):
+            least, most = map(int, zeros.aminmax())
+            symmetric = least == most == 1 << (bits - 1)
+            zeros = least if symmetric else take_groups(zeros, self._size, wanted)[0].contiguous()
+        whole = len(wanted) == self._module.inputs
+        weight = Weight(
+            encoding,
+            bits,
+            len(wanted),
+            codes.contiguous(),
+            scales.contiguous(),
+            zeros,
+            group_size=size if size < len(wanted) else None,
+            order=order.int() if whole and order is not None else None,
+        )
+        return Matrix(weight, scattered_inputs=None if whole else order)

@@ -1,0 +1,58 @@
+"""Which files hold a model's weights, found by name alone. No torch."""
+
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from batchmill.worker.errors import ModelError
+from batchmill.worker.fields import Fields
+from batchmill.worker.models.config import ModelConfig
+
+
+def find_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) -> list[Path]:
+    """`get` gives the model's file of that name, fetching it if need be, or None."""
+    for name in _candidates(config.quantization):
+        if path := get(_inside_model(name)):
+            return [path]
+        if index := get(f"{name}.index.json"):
+            return [_shard(index, shard, get) for shard in _shard_names(index)]
+    raise ModelError(
+        "The model has no weights that can be read: it needs model.safetensors, "
+        "pytorch_model.bin or an index of their shards. GGUF and ONNX files are not supported."
+    )
+
+
+def local_weight_files(folder: Path, config: ModelConfig) -> list[Path]:
+    return find_weight_files(
+        config, lambda name: path if (path := folder / name).is_file() else None
+    )
+
+
+def _candidates(quantization: Fields) -> list[str]:
+    stems = []
+    if "model_file_base_name" in quantization:
+        stems.append(quantization.text("model_file_base_name"))
+    if "bits" in quantization:  # AutoGPTQ's default
+        group_size = quantization.integer("group_size", -1, least=-1)
+        stems.append(f"gptq_model-{quantization.integer('bits')}bit-{group_size}g")
+    return [
+        *(f"{stem}.safetensors" for stem in ["model", *stems]),
+        *(f"{stem}.bin" for stem in ["pytorch_model", *stems]),
+    ]
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = Fields.read(index).section("weight_map")
+    return sorted({_inside_model(shards.text(tensor)) for tensor in shards.values})
+
+
+def _shard(index: Path, name: str, get: Callable[[str], Path | None]) -> Path:
+    if path := get(name):
+        return path
+    raise ModelError(f"{index.name} lists {name}, which the model lacks. Copy the model again.")
+
+
+def _inside_model(name: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise ModelError(f"The model names a weight file outside its folder: {name!r}.")
+    return name

@@ -1,0 +1,1 @@
+"""A loaded model as the shard runner sees it: requests in, response bodies out."""

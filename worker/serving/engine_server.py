@@ -1,0 +1,182 @@
+"""The real `ModelServer`: a frontend for text, and a supervised engine for tokens."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from batchmill.jobs import logs
+from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
+from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
+from batchmill.worker.engine.settings import Environment, MachineOptions
+from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.serving.backlog import Backlog
+from batchmill.worker.serving.devices import refuse_early
+from batchmill.worker.serving.interface import Answer, PinnedModel
+from batchmill.worker.supervision.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from batchmill.jobs.requests import Request
+    from batchmill.worker.frontend import Frontend, Prepared
+
+# Generations queued in the engine: two full batches, so that one is always ready to follow.
+_BACKLOG = {"cpu": 512, "gpu": 2048}
+# The backlog is weighed in log-probabilities. A generation counts as this many at least.
+_GENERATION_WEIGHT = 1 << 16
+_LOGPROBS_A_POLL = 200_000  # their JSON takes eight times the memory that they wait in
+_CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A request in the engine. `parts` are the keys of its generations."""
+
+    prepared: "Prepared"
+    parts: list[int]
+    completions: dict[int, Completion] = field(default_factory=dict)
+    logprobs: int = 0  # in those completions
+
+
+class EngineServer:
+    def __init__(self, machine: MachineOptions, command: Sequence[str] = ENGINE_COMMAND) -> None:
+        self._machine = machine
+        self._command = command
+        self._supervisor = Supervisor(machine.hang_seconds, command)
+        self._unused = True
+        self._loaded: tuple[PinnedModel, Environment] | None = None
+        self._frontend: Frontend | None = None
+        self._part_keys = count()
+        self._pending: dict[int, _Pending] = {}
+        self._request_of_part: dict[int, int] = {}
+        self._backlog = Backlog(_BACKLOG["cpu"] * _GENERATION_WEIGHT)
+        self._unwritten: dict[int, _Pending] = {}  # requests whose generations have all ended
+        self._answers: dict[int, Answer] = {}
+
+    def pin(self, name: str) -> str:
+        from batchmill.worker import sources
+
+        return sources.pin(name)
+
+    def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
+        if self._loaded and self._loaded[0] == model:
+            return self._loaded[1]
+        # Imported here, so that the engine's process is under way first.
+        from batchmill.worker import sources
+        from batchmill.worker.frontend import Frontend
+        from batchmill.worker.models.config import read_config
+
+        refuse_early(self._machine)
+        folder = sources.fetch(model.name, model.revision, give_up=give_up)
+        frontend = Frontend(folder, read_config(folder))
+        if not self._unused:
+            self.close()
+            self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
+        self._unused = False
+        try:
+            load = Load(folder, self._machine, model.quantize, model.dtype)
+            environment = self._supervisor.load(load, give_up, partial(_confirm_files, model))
+        except BaseException:
+            self.close()
+            raise
+        self._frontend, self._loaded = frontend, (model, environment)
+        kind = "cpu" if environment.device == "cpu" else "gpu"
+        self._backlog = Backlog(_BACKLOG[kind] * _GENERATION_WEIGHT)
+        return environment
+
+    def room(self, job: str | None = None) -> int:
+        return -(-self._backlog.room(job) // _GENERATION_WEIGHT)
+
+    def submit(self, key: int, request: "Request", seed: int, today: date, job: str = "") -> None:
+        assert self._frontend is not None, "no model is loaded"
+        try:
+            prepared = self._frontend.prepare(request, seed, today, job)
+        except RequestFailed as failure:
+            self._answers[key] = Answer(key, failure)
+            return
+        parts = [next(self._part_keys) for _ in prepared.engine_requests]
+        self._pending[key] = _Pending(prepared, parts)
+        for part, engine_request in zip(parts, prepared.engine_requests, strict=True):
+            self._request_of_part[part] = key
+            logprobs = prepared.expected_logprobs(engine_request)
+            self._backlog.add(part, job, max(logprobs, _GENERATION_WEIGHT))
+            self._supervisor.add(part, engine_request)
+
+    def cancel(self, key: int) -> None:
+        self._answers.pop(key, None)
+        if pending := self._pending.pop(key, None) or self._unwritten.pop(key, None):
+            for part in pending.parts:
+                self._backlog.discard(part)
+                if self._request_of_part.pop(part, None) is not None:
+                    self._supervisor.cancel(part)
+
+    def poll(self, timeout: float) -> list[Answer]:
+        if self._loaded is None:
+            return []
+        try:
+            outcomes = self._supervisor.poll(0 if self._answers or self._unwritten else timeout)
+        except ModelUnavailable:
+            self.close()
+            raise
+        for part, outcome in outcomes:
+            if part in self._request_of_part:  # unless a sibling has just failed
+                self._record(self._request_of_part.pop(part), part, outcome)
+        self._write_some()
+        answers, self._answers = self._answers, {}
+        return list(answers.values())
+
+    def close(self) -> None:
+        self._supervisor.close()
+        self._unused = False
+        self._loaded = self._frontend = None
+        self._pending.clear()
+        self._request_of_part.clear()
+        self._unwritten.clear()
+        self._backlog.clear()
+        self._answers.clear()
+
+    def _record(self, key: int, part: int, outcome: Outcome) -> None:
+        assert self._frontend is not None
+        pending = self._pending[key]
+        if isinstance(outcome, RequestFailed):
+            self.cancel(key)
+            self._answers[key] = Answer(key, self._frontend.explain(pending.prepared, outcome))
+            return
+        pending.completions[part] = outcome
+        logprobs = sum(scores.size for scores in (outcome.scores, outcome.prompt_scores) if scores)
+        pending.logprobs += logprobs
+        self._backlog.reweigh(part, logprobs)
+        if len(pending.completions) == len(pending.parts):
+            self._unwritten[key] = self._pending.pop(key)
+
+    def _write_some(self) -> None:
+        """The smallest first. The others wait until the runner has had time to store these."""
+        written = 0
+        for key, pending in sorted(self._unwritten.items(), key=lambda item: item[1].logprobs):
+            if written >= _LOGPROBS_A_POLL:
+                return
+            written += pending.logprobs
+            del self._unwritten[key]
+            for part in pending.parts:
+                self._backlog.discard(part)
+            self._answers[key] = Answer(key, self._write(pending))
+
+    def _write(self, pending: _Pending) -> dict[str, Any] | RequestFailed:
+        assert self._frontend is not None
+        completions = [pending.completions[part] for part in pending.parts]
+        try:
+            return self._frontend.render(pending.prepared, completions)
+        except Exception as error:  # a bug that one answer provokes must cost only that one
+            logs.fault("request_fault", "An answer could not be written.")
+            message = f"The worker could not write this answer ({type(error).__name__})."
+            return RequestFailed("engine_crashed", message)
+
+
+def _confirm_files(model: PinnedModel) -> None:
+    from batchmill.worker import sources
+
+    deadline = time.monotonic() + _CONFIRM_SECONDS
+    sources.fetch(model.name, model.revision, give_up=lambda: time.monotonic() > deadline)

@@ -1,0 +1,207 @@
+"""Text to token ids and back. Each token stands for bytes, so decoding is joining them."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from batchmill.worker.errors import ModelError, ModelUnavailable
+
+# Requests are tokenized one at a time, and the other cores belong to the engine.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write the bytes that do not print as the letters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_LETTER_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class PerToken(dict[int, Any]):
+    """A table over token ids, filled in as they are met."""
+
+    def __init__(self, compute: Callable[[int], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, token: int) -> Any:
+        value = self[token] = self._compute(token)
+        return value
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, settings: dict[str, Any]) -> None:
+        """`settings` is tokenizer_config.json."""
+        self._backend = backend
+        self.settings = settings
+        backend.no_padding()
+        backend.no_truncation()
+
+        self.named_tokens = {
+            name: text
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(text := _content(token), str)
+        }
+        self._added = {
+            token: added.content for token, added in backend.get_added_tokens_decoder().items()
+        }
+        named = (backend.token_to_id(text) for text in self.named_tokens.values())
+        self.special_ids = frozenset(
+            token for token, added in backend.get_added_tokens_decoder().items() if added.special
+        ).union(token for token in named if token in self._added)
+        last_plain: int = backend.get_vocab_size(with_added_tokens=False) - 1
+        self.size = max([last_plain, *self._added]) + 1
+
+        steps = {step["type"]: step for step in _decoder_steps(backend)}
+        self._is_byte_level = "ByteLevel" in steps
+        if not steps.keys() & {"ByteLevel", "Metaspace", "Replace"} and steps:
+            raise ModelError("Only byte-level and SentencePiece tokenizers are supported.")
+        self._between_tokens = b"" if steps else b" "
+        # SentencePiece starts a text with a space that is not part of it.
+        self.pads_start = not self._is_byte_level and (
+            "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        )
+
+        self.token_bytes = PerToken(self._spell)
+        self.visible_bytes = PerToken(
+            lambda token: b"" if token in self.special_ids else self.token_bytes[token]
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, text that has its own BOS does not get a second."""
+        encoding = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        ids: list[int] = encoding.ids
+        is_doubled = len(ids) > 1 and ids[0] == ids[1] == self._named_id("bos_token")
+        return ids[1:] if is_doubled and encoding.special_tokens_mask[0] else ids
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The ids as a text of their own. Bytes that are not UTF-8 become U+FFFD."""
+        table = self.visible_bytes if skip_special_tokens else self.token_bytes
+        text = b"".join(map(table.__getitem__, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.pads_start else text
+
+    def added_id(self, text: str) -> int | None:
+        """The id of the added token, such as a tag, that is spelt `text`."""
+        token: int | None = self._backend.token_to_id(text)
+        return token if token in self._added else None
+
+    def spells_added_token(self, text: str) -> bool:
+        return any(spelling in text for spelling in self._added.values())
+
+    def end_ids(self, configured: Iterable[int]) -> frozenset[int]:
+        """Every end-of-sequence id: those of the model's configuration, and the tokenizer's."""
+        own = self._named_id("eos_token")
+        return frozenset(configured).union(() if own is None else (own,))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def to_json(self) -> str:
+        text: str = self._backend.to_str()
+        return text
+
+    def _named_id(self, name: str) -> int | None:
+        text = self.named_tokens.get(name)
+        return None if text is None else self._backend.token_to_id(text)
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token]).encode()
+        text: str = self._backend.id_to_token(token) or ""  # padding rows have no text
+        if self._is_byte_level:
+            try:
+                return text.translate(_LETTER_BYTES).encode("latin-1")
+            except UnicodeEncodeError:
+                return text.encode()
+        if byte := _BYTE_TOKEN.fullmatch(text):
+            return bytes.fromhex(byte[1])
+        return self._between_tokens + text.replace("▁", " ").encode()
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    data = read_optional(folder / "tokenizer.json")
+    if data is None:
+        raise ModelError(
+            "The model has no tokenizer.json; load its tokenizer with transformers and call "
+            "save_pretrained to write one."
+        )
+    named = read_settings(folder / "special_tokens_map.json")
+    settings = read_settings(folder / "tokenizer_config.json")
+    # As in transformers, the older file wins only beside settings of its own age.
+    settings = named | settings if "added_tokens_decoder" in settings else settings | named
+    is_llama = read_settings(folder / "config.json").get("model_type") == "llama"
+    try:
+        backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+        _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
+        if is_llama:
+            _split_as_named_class(backend, settings)
+        return Tokenizer(backend, settings)
+    except (ModelError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic of the library's Rust is not even an Exception
+        raise ModelError(f"The model's tokenizer.json cannot be read: {error}.") from None
+
+
+def read_optional(path: Path) -> bytes | None:
+    """One of a model's small files, if it has it. Another worker may be able to read it."""
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except OSError as error:
+        raise ModelUnavailable(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of the optional JSON files beside tokenizer.json."""
+    if (data := read_optional(path)) is None:
+        return {}
+    try:
+        settings = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"The model's {path.name} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise ModelError(f"The model's {path.name} is not a JSON object.")
+    return settings
+
+
+def _add_listed_tokens(backend: Any, listed: dict[str, dict[str, Any]]) -> None:
+    """Some models list added tokens in tokenizer_config.json alone."""
+    present = backend.get_added_tokens_decoder()
+    options = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+    absent = [
+        tokenizers.AddedToken(**{key: listed[id_][key] for key in options if key in listed[id_]})
+        for id_ in sorted(listed, key=int)
+        if int(id_) not in present
+    ]
+    backend.add_tokens(absent)
+
+
+def _split_as_named_class(backend: Any, settings: dict[str, Any]) -> None:
+    """For Llama models transformers, and so vLLM, splits words as the class named in the settings
+    does, whatever tokenizer.json says. The same text must give the same ids here."""
+    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in _decoder_steps(backend))
+    pads = settings.get("add_prefix_space")
+    if name == "GPT2Tokenizer" and is_byte_level:
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(pads))
+    elif name == "LlamaTokenizer" and not is_byte_level:
+        scheme = "never" if pads is False else "always" if settings.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _decoder_steps(backend: Any) -> list[dict[str, Any]]:
+    if backend.decoder is None:
+        return []
+    decoder = json.loads(backend.decoder.__getstate__())
+    steps: list[dict[str, Any]] = decoder.get("decoders", [decoder])
+    return steps
