@@ -25,6 +25,7 @@ ROOT = HERE.parents[1]
 WORK = ROOT / "out/gpu-check"
 HOST_SECONDS = 120
 OVERRUN = 1.5  # a stage may take this many times its share of the time that is left
+MOST_OF_THE_REST = 0.8  # so that a hung part leaves the later stages some time
 
 
 class Check:
@@ -59,7 +60,8 @@ class Check:
         cores, memory = len(os.sched_getaffinity(0)), self.host.get("gpu_memory_gb", 0)
         for index, stage in enumerate(stages if self.host["status"] == "passed" else []):
             share = stage.weight / sum(later.weight for later in stages[index:])
-            deadline = time.time() + min(OVERRUN * share, 1) * (end - time.time())
+            allowed = max(share, min(OVERRUN * share, MOST_OF_THE_REST))
+            deadline = time.time() + allowed * (end - time.time())
             jobs = [(task.gigabytes, partial(self.part, task, deadline)) for task in stage.tasks]
             run_within(jobs, cores, memory)
             self.use_tuned_tiles()
@@ -84,6 +86,7 @@ class Check:
                 "requests": options.requests and str(options.requests.resolve()),
             }
             order = {"function": task.function, "part": settings, "arguments": task.arguments}
+            order["deadline"] = deadline
             environment = self.environment | {"TRITON_INTERPRET": "1" if is_interpreted else "0"}
             result = execute(["-m", "part", json.dumps(order)], deadline, environment)
             with suppress(FileNotFoundError, ValueError):  # a killed part may leave half a line

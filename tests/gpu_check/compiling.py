@@ -11,7 +11,7 @@ from plan import INVARIANCE
 from tuner import SCREENED, candidates
 
 from batchmill.kernels.gpu.tiles import card_for
-from batchmill.kernels.quantize import quantize
+from batchmill.kernels.quantize import int4_for_gpu, quantize
 from testkit.offline_gpu import models
 from testkit.offline_gpu.checks import faults_of
 from testkit.offline_gpu.compiler import inspect, recording
@@ -26,7 +26,8 @@ _variants = []  # forked processes inherit these, which cannot be pickled
 def served(part):
     """The variants that the large models' start-up checks launch, which are all that they use."""
     forms = {"bf16": FORMATS["dense"], "fp8": FORMATS["fp8"]}
-    forms |= {name: quantize(torch.ones(16, 256), name).format for name in ("int8", "int4")}
+    ones = torch.ones(16, 256)
+    forms |= {"int8": quantize(ones, "int8").format, "int4": int4_for_gpu(ones).format}
     with recording(part.capability) as variants, models.checked_backend("bfloat16") as backend:
         for model, weights in INVARIANCE[: 1 if part.toy else None]:
             models.load(backend, CONFIGS[model], {"": forms[weights]}, ranks=1)

@@ -24,6 +24,7 @@ STEPS = {
     "prefill 8 x 1,024": [(8, 1024, 0)],
 }
 TOY_STEPS = {"mixed": [(2, 1, 35), (1, 5, 0)]}
+SIZES = ("rows", "outputs", "inputs", "shared_pass")  # these tell one kernel's launches apart
 SAMPLINGS = {"temperature": (0, 1.0), "top-k": (40, 1.0), "top-p": (0, 0.9)}
 
 
@@ -74,8 +75,7 @@ def _time_launches(part, labels, step):
     alike = defaultdict(list)
 
     def keep(kernel, grid, *arguments, **options):
-        sizes = {name: options[name] for name in ("rows", "outputs", "inputs") if name in options}
-        sizes |= {name: value for name, value in options.items() if name.isupper()}
+        sizes = {name: value for name, value in options.items() if name in SIZES or name.isupper()}
         again = partial(launch, kernel, grid, *arguments, **options)
         alike[kernel.fn.__name__, grid, tuple(sizes.items())].append(again)
         again()

@@ -3,6 +3,7 @@
 Findings are written as they are made, a line each, so that a crash or a timeout loses none.
 """
 
+import faulthandler
 import json
 import logging
 import os
@@ -107,6 +108,9 @@ def host(part):
 
 def main():
     order = json.loads(sys.argv[1])
+    # A crash or a hang then leaves its stack in the report.
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(order["deadline"] - time.time() - 2, 1))
     logging.basicConfig()
     part = Part(**order["part"])
     logging.getLogger("batchmill").addHandler(Warnings(part))

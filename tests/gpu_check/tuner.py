@@ -17,7 +17,7 @@ from testkit.tiles import tile_name, tiles_of, with_one_tile
 SCREENED = "screened-tiles.json"
 MOST_TILES = 5  # of each kind: every tile is one more kernel to compile at a cold start
 ROTATED_BYTES = 128 << 20  # a model's weights never stay in the L2 cache, of up to 96 MB
-MOST_COPIES = 32
+MOST_COPIES = 128
 KINDS = {"dense": ["dense"], "packed": ["int4", "int8", "fp8"]}
 # Outputs and inputs: those of a small model, then each product of Llama-3-8B.
 SHAPES = [
@@ -70,6 +70,10 @@ def tune(part):
             for shape in TOY_SHAPES if part.toy else SHAPES:
                 timings += time_shape(part, backend, form, shape, tiles)
         stored[kind] = fit_table(timings)
+        save(part, backend, stored)  # a crash in the next kind must not lose this one
+
+
+def save(part, backend, stored):
     part.note(table=stored)
     if part.toy and part.device.type == "cuda":
         return  # toy shapes would make a bad table for the card

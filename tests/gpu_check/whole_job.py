@@ -1,5 +1,6 @@
 """`batchmill run` itself, as a user runs it: known values, sampling, a schema and a resume."""
 
+import ctypes
 import json
 import os
 import signal
@@ -27,6 +28,7 @@ SCHEMA = {
     "required": ["a"],
     "additionalProperties": False,
 }
+PR_SET_PDEATHSIG = 1
 SAMPLINGS = [
     {"temperature": 1.0},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 40},
@@ -108,7 +110,9 @@ class Job:
 
     def kill_midway(self, *options):
         """Kill all its processes after the first checkpoint. Returns its id and its records."""
-        process = subprocess.Popen([*self.command, *options], process_group=0)
+        process = subprocess.Popen(
+            [*self.command, *options], process_group=0, preexec_fn=_die_with_parent
+        )
         client, begun = Client(store=str(self.out / ".batchmill")), []
         while not begun:
             assert process.poll() is None, "it ended before it could be killed"
@@ -118,6 +122,11 @@ class Job:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         return begun[0], list(client.results(begun[0], partial=True))
+
+
+def _die_with_parent():
+    """In a group of its own, the job would outlive a part that is killed, and keep the GPU."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _read(path):
