@@ -10,7 +10,7 @@ SPEED = (
     "{weights} {name}, {requests} x {shared_tokens}+{prompt_tokens} in and {output_tokens} out: "
     "{output_tokens_per_second:,.0f} tokens/s, {share_of_roofline:.0%} of the roofline"
 )
-RATIO = "; {times_transformers:.1f} times transformers ({its_attention}), at {compared_at_output_tokens} out"
+RATIO = "; {times_transformers:.1f} times transformers ({attention}), at {compared_at_output_tokens} out"
 
 
 class Report:
@@ -69,7 +69,7 @@ def compare(parts):
             row |= run
             if job(run) in rival:
                 row["times_transformers"] = rival[job(run)]["seconds"] / run["seconds"]
-                row["its_attention"] = parts["speed transformers"].get("attention")
+                row["attention"] = parts["speed transformers"].get("attention")
                 row["compared_at_output_tokens"] = run["output_tokens"]
     return list(rows.values())
 

@@ -108,12 +108,12 @@ def test_a_ratio_names_the_size_that_it_was_measured_at(capsys):
     parts = {
         "speed bf16": {"weights": "bf16", "runs": [run(8, 1), run(16, 4)]},
         "speed int8": {},
-        "speed transformers": {"runs": [run(8, 3)]},
+        "speed transformers": {"runs": [run(8, 3)], "attention": "sdpa"},
     }
     report.summarize({"speed": report.compare(parts), "toy": False})
     assert capsys.readouterr().out == (
         "bf16 distinct, 4 x 0+16 in and 16 out: 16 tokens/s, 50% of the roofline; "
-        "3.0 times transformers, at 8 out\n"
+        "3.0 times transformers (sdpa), at 8 out\n"
     )
 
 
