@@ -4,6 +4,7 @@ Each folder there is laid out like the `--out` folder itself. Answers move only 
 crash leaves each of them in one place or the other, and the next run completes the move.
 """
 
+import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -78,8 +79,11 @@ def make_way(out: Path, own_ids: set[str], overwrite: bool) -> list[Path]:
     places = []
     with _explained(out):
         owner = _owner_of_files(out)
+        is_worthless = owner in [job.id for job in others if job not in kept]
+        if not overwrite and (is_worthless or owner in own_ids):
+            places += move_files(out, _edited_files(out), None)
         if owner not in own_ids:
-            if overwrite or owner in [job.id for job in others if job not in kept]:
+            if overwrite or is_worthless:
                 remove_files(out)
             places += move_files(out, _FILES, owner)
         for job in others:
@@ -97,7 +101,8 @@ def take_back(found: LocalJob, out: Path) -> None:
             _rename(found.folder, LocalJob(out, found.id).folder)
         left = out / PREVIOUS / found.id if found.out == out else found.out
         if left.is_dir() and not jobs_in(left) and _owner_of_files(left) in (found.id, None):
-            remove_files(left)
+            for name in set(_FILES).difference(_edited_files(left)):
+                (left / name).unlink(missing_ok=True)
             shutil.rmtree(left / STATE_FOLDER, ignore_errors=True)
             with suppress(OSError):  # the user's own files stay
                 left.rmdir()
@@ -166,6 +171,17 @@ def _owner_of_files(out: Path) -> str | None:
         owner: str = orjson.loads((out / MANIFEST).read_bytes())["id"]
         return owner if is_name(owner) else None
     return None
+
+
+def _edited_files(out: Path) -> list[str]:
+    """The result files that differ from their manifest. They are now the user's own work."""
+    edited = []
+    for name in (OUTPUT, ERRORS):
+        with suppress(OSError, ValueError, LookupError, TypeError), (out / name).open("rb") as file:
+            written = orjson.loads((out / MANIFEST).read_bytes())["files"][name]["sha256"]
+            if hashlib.file_digest(file, "sha256").hexdigest() != written:
+                edited.append(name)
+    return edited
 
 
 def _rename(source: Path, target: Path) -> None:

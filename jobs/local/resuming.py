@@ -39,6 +39,7 @@ class Command:
         options: JobOptions,
         machine: Mapping[str, Any],
     ) -> None:
+        self.is_unsure = False  # a model did not load, so an earlier job may be this one after all
         self._input = hashlib.sha256()
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
         self.job = stage(
@@ -72,9 +73,21 @@ class Command:
         if len(origins) < len(pairs) and any(then.dtype != now.dtype for then, now in pairs):
             return False  # a model that has not answered yet would keep its earlier dtype
         return all(
-            any(_loads_as(origin, now, ask) for then, now in pairs if then.name == origin.model)
+            any(
+                self._loads_as(origin, now, ask) for then, now in pairs if then.name == origin.model
+            )
             for origin in origins
         )
+
+    def _loads_as(
+        self, origin: Provenance, model: JobModel, ask: Callable[[Mapping[str, Any]], Any]
+    ) -> bool:
+        # A job keeps the commit that it has pinned, but a folder has only its present contents.
+        revision = None if _files_of(model.location) else origin.revision
+        question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}
+        found = ask(question | {"revision": revision})
+        self.is_unsure |= found is None
+        return bool(found) and all(found[key] == getattr(origin, key) for key in _ENVIRONMENT)
 
     def _has_input_of(self, earlier: Job) -> bool:
         if INPUT_DIGEST in earlier.origin:
@@ -107,14 +120,6 @@ def _choices(job: Job) -> list[object]:
     options = job.options.model_dump(mode="json", exclude=_WITHOUT_EFFECT | _COMPARED_BY_MEANING)
     options["set"] = sorted(options["set"].items())
     return [json.dumps(options), [model.location for model in job.models]]
-
-
-def _loads_as(origin: Provenance, model: JobModel, ask: Callable[[Mapping[str, Any]], Any]) -> bool:
-    # A job keeps the commit that it has pinned, but a folder has only its present contents.
-    revision = None if _files_of(model.location) else origin.revision
-    question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}
-    found = ask(question | {"revision": revision})
-    return found is not None and all(found[it] == getattr(origin, it) for it in _ENVIRONMENT)
 
 
 def _files_of(model: str) -> list[tuple[str, int, int]]:

@@ -64,7 +64,7 @@ def run_job(
     command = Command(store, _new_id(), files, options, runner.machine)
     job, found = command.job, _find_earlier(command, runner)
     own_ids = {job.id, found.id} if found else {job.id}
-    for folder in previous.make_way(runner.out, own_ids, overwrite):
+    for folder in previous.make_way(runner.out, own_ids, overwrite and not command.is_unsure):
         on_move(folder)
     if found:
         previous.take_back(found, runner.out)

@@ -93,6 +93,30 @@ def test_only_overwrite_discards_answers_and_only_another_job_s():
     assert len(list(Path("out").glob("**/jobs/*"))) == 2
 
 
+def test_overwrite_keeps_a_job_that_cannot_be_compared_for_want_of_its_model():
+    run()
+    files = files_in("out")
+    Path("outage").touch()
+    assert run("--device", "cpu", "--overwrite").returncode == 1
+    Path("outage").unlink()
+    run("--device", "cpu", "--overwrite")
+    assert files_in("out") == files
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [([], [[]]), (["--model", "missing"], [[]]), ([], [["--seed", 1], []])],
+    ids=["the same job", "a job with no answers", "a job that is taken back"],
+)
+def test_a_result_file_that_the_user_has_edited_is_kept(first, then):
+    run(*first)
+    Path("out/output.jsonl").write_text("my own notes")
+    for options in then:
+        assert run(*options).returncode == 0
+    check_answers(folder_records("out"), prompts(5))
+    assert "my own notes" in [it.read_text() for it in Path("out").glob("previous/*/output.jsonl")]
+
+
 @pytest.mark.parametrize("lost", [".batchmill", ".batchmill/jobs/*/job.json", "manifest.json"])
 def test_answers_are_kept_when_what_describes_them_is_gone(lost):
     run()
