@@ -189,6 +189,11 @@ class ShardClaimer:
             if lease := handle.claim(set(same) & set(handle.wanted_models()), held, self._rivals):
                 return lease
         is_switching = not all(_is_same_model(busy[-1], it.handle, it.model_index) for it in busy)
+        if is_switching and not held and handle.job.total <= _SMALL_JOB_LINES:
+            # The loaded model stays until the oldest shard ends, so a small job may still use it.
+            loaded = [model for model in models if _is_same_model(busy[0], handle, model)]
+            if loaded and (lease := handle.claim(loaded, held, self._rivals)):
+                return lease
         if models != same and may_switch and not (held or is_switching):
             handle.refresh_state(self._look_seconds)
             if handle.is_stranded_without(same):
@@ -234,7 +239,10 @@ class ShardClaimer:
         with self._lock:
             leased.start(lines, self._let_go)
             self.leased_shards += (leased,)
-        self._latest, self.has_worked = leased, True
+        self.has_worked = True
+        busy = self._open()
+        if len(busy) < 2 or not _is_same_model(busy[0], handle, leased.model_index):
+            self._latest = leased
         self._changed.set()
         return True
 

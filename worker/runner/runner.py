@@ -135,8 +135,6 @@ class Runner:
                 self.claimer.keep_model_until = time.monotonic() + stay
             if origin:
                 self._ready[leased] = origin
-            elif leased.is_open:
-                return
 
     def _feed(self) -> None:
         if not self._ready:

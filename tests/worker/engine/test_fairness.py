@@ -1,12 +1,15 @@
 """Jobs share one engine. Time is counted in steps, and every answer keeps its bits."""
 
+import random
 from collections import Counter
 from dataclasses import replace
 from itertools import count
 
 import pytest
 
+from batchmill.kernels.interface import BLOCK_TOKENS
 from testkit.generations import assert_nothing_held, bits, greedy, tokens, varied_generations
+from testkit.models import tiny_model
 
 loops = pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap"])
 
@@ -96,6 +99,29 @@ def test_two_large_jobs_halve_the_batch_and_stop_preempting(start):
     assert jobs.engine.scheduler.preemptions == 4
     jobs.step()
     assert jobs.running() == {"long": 8}
+
+
+def test_large_jobs_that_fill_the_cache_compute_little_twice(start):
+    jobs, dice, needed = Jobs(start(kv_cache_mb=2, max_batch_tokens=256)), random.Random(2), 0
+    keys = []
+    for line in range(60):
+        prompt, output = dice.randrange(100, 300), dice.randrange(20, 200)
+        keys += jobs.add(f"job {line % 4}", lines(1, prompt, output, first_seed=line))
+        needed += prompt + output
+    jobs.finish(keys, within=3000)
+    assert jobs.computed.total() < 1.2 * needed
+
+
+def test_a_job_that_waits_for_a_time_slice_does_not_hold_up_a_small_one(start, tmp_path):
+    model = tiny_model(tmp_path, max_position_embeddings=2048)
+    jobs = Jobs(start(model, kv_cache_mb=2))
+    capacity = jobs.engine.scheduler.pool.size * BLOCK_TOKENS
+    jobs.add("longest", lines(1, prompt=capacity - 400, output=300))
+    jobs.step(3)
+    jobs.add("waiting", lines(1, prompt=400, output=5, first_seed=1))
+    jobs.step(60)
+    assert jobs.running() == {"longest": 1}
+    jobs.finish(jobs.add("small", SMALL), within=4)
 
 
 def test_a_large_job_has_all_that_small_ones_leave(start):

@@ -27,6 +27,19 @@ def test_small_jobs_end_while_a_large_one_fills_all_the_room(client, tmp_path, m
     assert [codes(list(client.results(job))) for job in [large, *small]] == [{}] * 4
 
 
+def test_a_small_job_uses_the_loaded_model_while_another_model_waits(client, tmp_path):
+    long = client.submit(prompts(2, special={1: "!gate end"}), options=JobOptions(model="a"))
+    with running(client, EchoServer(), lease_seconds=1) as until:
+        until(lambda: client.status(long).request_counts.completed)
+        other = client.submit(prompts(1), options=JobOptions(model="b"))
+        until(lambda: any("/leases/" in e.key for e in client.store.entries(f"jobs/{other}/")))
+        small = client.submit(prompts(1), options=JobOptions(model="a"))
+        until(lambda: client.status(small).is_finished)
+        assert not client.status(long).is_finished
+        (tmp_path / "end").touch()
+        until(lambda: client.status(other).is_finished)
+
+
 def test_a_small_job_overtakes_long_answers_in_the_real_engine(client, tmp_path):
     model = str(tiny_model(tmp_path / "model", max_position_embeddings=1 << 15))
     endless = {"model": model, "prompt": "a", "n": 128, "max_tokens": 30_000, "ignore_eos": True}

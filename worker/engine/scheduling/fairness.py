@@ -39,6 +39,8 @@ class FairShares:
 
     def victim_for_blocks(self, claimant: JobQueue, blocks: int) -> Sequence | None:
         """Whom to pre-empt so that `claimant` may start a sequence that needs so many blocks."""
+        if claimant.running and self._blocks(claimant) + blocks > self._blocks_each / 2:
+            return None  # nearer to their shares, jobs would pre-empt each other in turn
         return self._victim(claimant, blocks, self._blocks, self._blocks_each)
 
     def victim_for_growth(self) -> Sequence | None:

@@ -134,7 +134,9 @@ class Scheduler:
                     starved.append(job)
                     job.starved_steps += 1
                     is_full = len(self.running) >= self.max_sequences
-                    is_overdue = is_full or job.starved_steps > slice_steps(len(stuck.tokens))
+                    # Holding other jobs back gains nothing until the time slices have run out.
+                    longest = max([len(stuck.tokens), *(s.started_with for s in self.running)])
+                    is_overdue = is_full or job.starved_steps > slice_steps(longest)
         if has_room_for_all:
             for job in sorted(jobs, key=lambda job: len(job.running)):
                 if self._admit(job, plan, by_right=False):
@@ -191,8 +193,7 @@ class Scheduler:
         """
         if not job.waiting or not plan.budget or (job in plan.preempted and plan.chunks):
             return None
-        # What a job takes by right, the others give up as they grow.
-        headroom = sum(map(_headroom, job.running if by_right else self.running))
+        headroom = sum(map(_headroom, self.running))
         passed_over: list[Entry] = []
         try:
             while plan.budget and len(passed_over) < _MOST_PASSED_OVER:
@@ -211,6 +212,7 @@ class Scheduler:
                 while not self._start(job, sequence, match, headroom):
                     if not (by_right and (victim := self._victim(job, sequence, match, plan))):
                         return sequence
+                    headroom -= _headroom(victim)
                     self._preempt(victim, plan)
                 passed_over.pop()
                 self._claims(plan).add(claim)
