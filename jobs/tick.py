@@ -110,7 +110,7 @@ class Tick:
 
     def end_evaluations(self) -> None:
         for run_id in evaluation.unfinished(self.client.store):
-            from batchmill.jobs.evaluation.queued import finish
+            from batchmill.jobs.evaluation.execution.queued import finish
 
             with self.guarded():
                 self.counts["evaluated"] += not self.give_up() and finish(self.client, run_id)

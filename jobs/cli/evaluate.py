@@ -18,7 +18,7 @@ from batchmill.jobs.paths import LOCAL_STORE
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
-    from batchmill.jobs.evaluation.runs import Run
+    from batchmill.jobs.evaluation.reports.runs import Run
 
 PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
 _EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
@@ -50,10 +50,10 @@ def evaluate(
 ) -> None:
     """Score models on a suite of tasks. The same command again resumes a run that was cut off."""
     from batchmill.jobs.cli.report import progress
-    from batchmill.jobs.evaluation import queued
-    from batchmill.jobs.evaluation.local import run_here
-    from batchmill.jobs.evaluation.plan import make_plan
-    from batchmill.jobs.evaluation.suite import load_suite
+    from batchmill.jobs.evaluation.execution import queued
+    from batchmill.jobs.evaluation.execution.local import run_here
+    from batchmill.jobs.evaluation.suites.plan import make_plan
+    from batchmill.jobs.evaluation.suites.suite import load_suite
 
     if submit and machine != flags.machine():
         raise UsageError("With --submit, the machine options are the workers' to choose.")
@@ -90,7 +90,9 @@ def report(
     import json
 
     from batchmill.jobs.cli.report import progress
-    from batchmill.jobs.evaluation import queued, runs, table
+    from batchmill.jobs.evaluation.execution import queued
+    from batchmill.jobs.evaluation.reports import runs
+    from batchmill.jobs.evaluation.views import table
 
     client = _connect(store)
     if id is not None:
@@ -120,8 +122,8 @@ def compare(
     store: Store = None,
 ) -> None:
     """Test whether run B is worse than run A, item by item."""
-    from batchmill.jobs.evaluation import table
-    from batchmill.jobs.evaluation.comparison import compare_runs
+    from batchmill.jobs.evaluation.reports.comparison import compare_runs
+    from batchmill.jobs.evaluation.views import table
 
     if threshold is not None and not 0 <= threshold <= 1:
         raise UsageError("--threshold is between 0 and 1: 0.02 stands for 2 points.")
@@ -152,7 +154,7 @@ def _connect(store: str | None) -> "Client":
 
 
 def _finished(client: "Client", run_id: str) -> "Run":
-    from batchmill.jobs.evaluation import runs
+    from batchmill.jobs.evaluation.reports import runs
 
     is_active = runs.is_active(client.store, run_id)
     if run := runs.find(client.store, run_id):
@@ -163,7 +165,7 @@ def _finished(client: "Client", run_id: str) -> "Run":
 
 
 def _side(text: str, store: str | None) -> tuple["Run", str | None]:
-    from batchmill.jobs.evaluation import runs
+    from batchmill.jobs.evaluation.reports import runs
 
     name, model = text, None
     if ":" in text and not os.path.exists(text):  # noqa: PTH110 (Path.exists can raise)
@@ -173,7 +175,7 @@ def _side(text: str, store: str | None) -> tuple["Run", str | None]:
 
 def _keep_other_report(run: "Run", out: Path) -> None:
     """A report in `out` that the store does not hold may be the only copy, so it moves aside."""
-    from batchmill.jobs.evaluation import runs
+    from batchmill.jobs.evaluation.reports import runs
     from batchmill.jobs.local import previous
     from batchmill.jobs.options import is_name
 
@@ -190,7 +192,8 @@ def _keep_other_report(run: "Run", out: Path) -> None:
 
 
 def _present(run: "Run", out: Path | None, as_json: bool) -> NoReturn:
-    from batchmill.jobs.evaluation import runs, table
+    from batchmill.jobs.evaluation.reports import runs
+    from batchmill.jobs.evaluation.views import table
 
     if as_json:
         print(run.report.model_dump_json(indent=2, ensure_ascii=True), flush=True)

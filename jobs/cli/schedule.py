@@ -65,7 +65,7 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
     """List the schedules, with their next and last runs."""
     import json
 
-    from batchmill.jobs.evaluation.table import columns
+    from batchmill.jobs.evaluation.views.table import columns
     from batchmill.jobs.schedules import book
 
     opened = flags.connect(store).store

@@ -11,7 +11,8 @@ from itertools import islice
 from batchmill.jobs import evaluation, files
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.errors import Damaged, InputRefused, JobNotFound, UnknownFormat, Unreadable
-from batchmill.jobs.evaluation import queued, runs
+from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import book
 from batchmill.jobs.schedules.starting import files_at
 from batchmill.jobs.state import catalog, leftovers, shard_files
@@ -58,7 +59,7 @@ def _quick_checks(store: Store) -> Iterator[_Check]:
     for listing, _ in catalog.active(store):
         yield "job", listing.id, partial(_check_progress, store, listing)
     for run_id in evaluation.unfinished(store):
-        yield "evaluation", run_id, partial(queued.read_progress, store, run_id)
+        yield "evaluation", run_id, partial(queued.read_active_run, store, run_id)
 
 
 def _thorough_checks(store: Store) -> Iterator[_Check]:
@@ -118,7 +119,7 @@ def _check_pieces(store: Store, job: Job) -> None:
 
 
 def _check_plan(store: Store, run_id: str) -> None:
-    if progress := queued.read_progress(store, run_id):
+    if progress := queued.read_active_run(store, run_id):
         queued.read_plan(store, run_id, progress.plan)
 
 

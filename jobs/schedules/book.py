@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, JsonValue
 
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat, Unreadable, UsageError
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.schedules import FOLDER, cron, names
 from batchmill.jobs.state import catalog

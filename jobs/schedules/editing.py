@@ -12,9 +12,9 @@ from batchmill.jobs.errors import (
     UnknownFormat,
     UsageError,
 )
-from batchmill.jobs.evaluation.conclusion import check_baseline
-from batchmill.jobs.evaluation.plan import make_plan
-from batchmill.jobs.evaluation.suite import load_suite
+from batchmill.jobs.evaluation.execution.conclusion import check_baseline
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.inputs import InputError, InputOptions, read_lines
 from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name
 from batchmill.jobs.paths import expand

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobConflict
-from batchmill.jobs.evaluation import queued
-from batchmill.jobs.evaluation.plan import make_plan
-from batchmill.jobs.evaluation.suite import Suite, load_suite
+from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
 from batchmill.jobs.schedules.book import Schedule
 from batchmill.jobs.state import catalog

@@ -16,7 +16,7 @@ import pytest
 from batchmill.jobs import BatchmillError, Client, JobOptions, files
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.doctor.damage import find_damage
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.state import catalog, leftovers
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.store.checksums import checksum

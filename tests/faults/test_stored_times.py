@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from batchmill.jobs import Client, JobOptions
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import book
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
 
 from batchmill.jobs.errors import Unreadable
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import book
 from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
 from batchmill.jobs.server.dashboard.templates import html

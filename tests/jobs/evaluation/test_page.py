@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from batchmill.jobs.evaluation import chart, runs
+from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.evaluation.views import chart
 from testkit.browser import Tab, chromium
 from testkit.evaluating import DOUBLING, doubler, evaluate, submit, tick, write_suite
 

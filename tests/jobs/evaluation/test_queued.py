@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from batchmill.jobs import Client, JobConflict
-from batchmill.jobs.evaluation import conclusion, history, queued, runs, unfinished
+from batchmill.jobs.evaluation import unfinished
+from batchmill.jobs.evaluation.execution import conclusion, queued
+from batchmill.jobs.evaluation.reports import history, runs
 from batchmill.jobs.store.folder import FolderStore
 from testkit.crashes import Crash, crash_at_write
 from testkit.evaluating import (

@@ -1,9 +1,9 @@
 import pytest
 
 from batchmill.jobs import BatchmillError
-from batchmill.jobs.evaluation import generated
-from batchmill.jobs.evaluation.suite import SCORERS
-from batchmill.jobs.evaluation.tasks import Question
+from batchmill.jobs.evaluation.suites import generation
+from batchmill.jobs.evaluation.suites.suite import SCORERS
+from batchmill.jobs.evaluation.suites.tasks import Question
 
 PERSON = {"type": "object", "required": ["age"], "properties": {"age": {"$ref": "#/$defs/age"}}}
 PERSON["$defs"] = {"age": {"type": "integer", "minimum": 0}}
@@ -67,7 +67,7 @@ def test_the_right_choice_may_be_named_in_three_ways(answer_is, answer):
 
 
 def test_a_runaway_pattern_is_stopped(monkeypatch):
-    monkeypatch.setattr(generated, "_MATCH_SECONDS", 0.05)
+    monkeypatch.setattr(generation, "_MATCH_SECONDS", 0.05)
     with pytest.raises(BatchmillError, match="too slow"):
         task("regex", pattern=r"^(a|aa)+$").judge(Question("?"), [{"text": "a" * 200 + "b"}])
 

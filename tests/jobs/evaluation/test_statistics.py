@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from batchmill.jobs.evaluation.statistics import change, score
-from batchmill.jobs.evaluation.tasks import Measure
+from batchmill.jobs.evaluation.reports.statistics import change, score
+from batchmill.jobs.evaluation.suites.tasks import Measure
 
 
 def measures(totals, weights=None):

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from batchmill.jobs.errors import BatchmillError, UsageError
-from batchmill.jobs.evaluation.plan import make_plan
-from batchmill.jobs.evaluation.suite import load_suite
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import load_suite
 from testkit.evaluating import DOUBLING, doubling_rows, write_rows, write_suite
 from testkit.needs import ROOT
 

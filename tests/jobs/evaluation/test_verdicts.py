@@ -1,8 +1,8 @@
 import pytest
 
 from batchmill.jobs.errors import UsageError
-from batchmill.jobs.evaluation import history, runs
-from batchmill.jobs.evaluation.comparison import MAX_FLIPS, compare_runs
+from batchmill.jobs.evaluation.reports import history, runs
+from batchmill.jobs.evaluation.reports.comparison import MAX_FLIPS, compare_runs
 from testkit.evaluating import DOUBLING, doubler, doubling_rows, evaluate, write_suite
 
 

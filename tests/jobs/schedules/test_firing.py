@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from batchmill.jobs import BatchmillError, Client, JobOptions
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import book, editing, firing
 from batchmill.jobs.tick import Tick
 from testkit.crashes import Crash, crash_at_write

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from batchmill.jobs import JobOptions
-from batchmill.jobs.evaluation import runs
-from batchmill.jobs.evaluation.report import Summary
+from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.evaluation.reports.report import RunSummary
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.templates import duration
 from batchmill.jobs.server.progress import Progress
@@ -175,6 +175,6 @@ def test_a_slow_worker_shows_on_the_pages_of_jobs_and_of_workers(server):
 )
 def test_a_failed_evaluation_does_not_hide_a_regression(server, verdict, badge):
     facts = {"id": "a", "suite": "s", "created_at": 1, "models": [], "tasks": []}
-    run = Summary(status="failed", verdict=verdict, **facts)
+    run = RunSummary(status="failed", verdict=verdict, **facts)
     server.client.store.put(runs.index_key(run), run.encode())
     assert re.findall(r'class="badge (\w+)', server.http.get("/evaluations").text) == [badge]

@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 
 from batchmill.jobs import records
 from batchmill.jobs.cli.commands import app
-from batchmill.jobs.evaluation import queued, runs
-from batchmill.jobs.evaluation.plan import make_plan
-from batchmill.jobs.evaluation.suite import load_suite
+from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.lease import Lease

@@ -3,7 +3,7 @@
 import pytest
 
 from batchmill.jobs import JobOptions
-from batchmill.jobs.evaluation import runs
+from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.lease import Lease

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from batchmill.jobs.evaluation import history, wording
-from batchmill.jobs.evaluation.report import Report
-from batchmill.jobs.evaluation.statistics import is_loss
+from batchmill.jobs.evaluation.reports import history, wording
+from batchmill.jobs.evaluation.reports.report import RunReport
+from batchmill.jobs.evaluation.reports.statistics import is_loss
 
 WIDTH, HEIGHT = 320, 150
 LEFT, RIGHT, TOP, BOTTOM = 52, 312, 10, 124
@@ -28,7 +28,7 @@ class Chart(NamedTuple):
     first: str  # when the earliest run began, if there are several
 
 
-def chart(report: Report, task: str, metric: str) -> Chart | None:
+def chart(report: RunReport, task: str, metric: str) -> Chart | None:
     now = report.as_past()
     runs = [run for run in [*report.history, now] if task in run.digests]
     places = {run.id: place for place, run in enumerate(runs)}

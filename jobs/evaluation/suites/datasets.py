@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
-from batchmill.jobs.evaluation.tasks import Mistake
+from batchmill.jobs.evaluation.suites.tasks import Mistake
 from batchmill.jobs.inputs import InputError, InputFile
 from batchmill.jobs.inputs.items import Item
 from batchmill.jobs.inputs.layouts import json_items

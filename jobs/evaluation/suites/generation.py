@@ -16,8 +16,8 @@ import regex
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.evaluation.tasks import (
-    Choice,
+from batchmill.jobs.evaluation.suites.tasks import (
+    CompletionChoice,
     FewShotTask,
     Judgement,
     Measure,
@@ -75,7 +75,7 @@ class GenerationTask(FewShotTask):
         messages = [{"role": role, "content": content} for role, content in turns]
         return _GENERATION | self.generation | {"messages": messages}
 
-    def judge(self, question: Question, choices: Sequence[Choice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
         text = (choices[0]["message"]["content"] or "") if self.chat else choices[0]["text"]
         return Judgement(text, [Measure(self.accepts(text, question.answer))])
 

@@ -6,22 +6,22 @@ from functools import cache, partial
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
-from batchmill.jobs.evaluation import history, runs
-from batchmill.jobs.evaluation.comparison import Side, compare, judge
-from batchmill.jobs.evaluation.page import render_page
-from batchmill.jobs.evaluation.plan import Plan
-from batchmill.jobs.evaluation.report import (
+from batchmill.jobs.evaluation.reports import history, runs
+from batchmill.jobs.evaluation.reports.comparison import ModelRun, compare, judge
+from batchmill.jobs.evaluation.reports.report import (
     Comparison,
     ModelVersion,
     PastRun,
-    Report,
     Result,
-    Summary,
+    RunReport,
+    RunSummary,
 )
-from batchmill.jobs.evaluation.runs import Outcomes, Run
-from batchmill.jobs.evaluation.scoring import score_all
-from batchmill.jobs.evaluation.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
-from batchmill.jobs.evaluation.tasks import Mistake
+from batchmill.jobs.evaluation.reports.runs import Outcomes, Run
+from batchmill.jobs.evaluation.reports.scoring import score_all
+from batchmill.jobs.evaluation.suites.plan import Plan
+from batchmill.jobs.evaluation.suites.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
+from batchmill.jobs.evaluation.suites.tasks import Mistake
+from batchmill.jobs.evaluation.views.page import render_page
 from batchmill.jobs.records import Record
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.manifest import Manifest
@@ -38,8 +38,8 @@ def check_baseline(store: Store, suite: Suite) -> None:
 
 
 def score_run(
-    store: Store, start: Summary, plan: Plan, manifest: Manifest, records: Iterable[Record]
-) -> Report:
+    store: Store, start: RunSummary, plan: Plan, manifest: Manifest, records: Iterable[Record]
+) -> RunReport:
     """Write each item's outcome, and compare the scores with their baselines."""
     report = _unscored(store, start, plan)
     for result, outcomes, fingerprints in score_all(plan, records):
@@ -69,12 +69,12 @@ def score_run(
     return report.model_copy(update=dict(judged) | {"history": report.history[-history.LATEST :]})
 
 
-def failed_run(store: Store, start: Summary, plan: Plan, reason: str) -> Report:
+def failed_run(store: Store, start: RunSummary, plan: Plan, reason: str) -> RunReport:
     """The report of a run that has no records to score."""
     return _unscored(store, start, plan).model_copy(update={"reasons": [reason], "history": []})
 
 
-def publish(store: Store, report: Report) -> Report:
+def publish(store: Store, report: RunReport) -> RunReport:
     """Store the report, unless a rival's is there, and then all that follows from it."""
     folder = runs.folder_of(report.id)
     if not store.create(folder + runs.REPORT, report.encode()):
@@ -86,7 +86,7 @@ def publish(store: Store, report: Report) -> Report:
     return report
 
 
-def announce(store: Store, settings: Settings, report: Report) -> None:
+def announce(store: Store, settings: Settings, report: RunReport) -> None:
     facts = {"run": report.id, "status": report.status, "verdict": report.verdict}
     logs.info("evaluation_ended", "An evaluation has ended.", **facts)
     if report.verdict == "pass":
@@ -99,9 +99,9 @@ def announce(store: Store, settings: Settings, report: Report) -> None:
     webhook.announce(store, settings, f"evt_{digest([report.id, report.created_at])}", kind, data)
 
 
-def _unscored(store: Store, start: Summary, plan: Plan) -> Report:
+def _unscored(store: Store, start: RunSummary, plan: Plan) -> RunReport:
     suite, baseline = plan.suite, plan.suite.baseline
-    return Report(
+    return RunReport(
         **start.model_dump(include={"id", "suite", "created_at", "job", "schedule"}),
         status="failed",
         verdict="inconclusive",
@@ -142,9 +142,9 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
         past = [named.report.as_past()]
     max_failed = 1 if is_named else baseline.max_failed
     for result in (it for it in now.results if it.is_answered):
-        here = Side(run, result.model)
+        here = ModelRun(run, result.model)
         if baseline.model and baseline.model != result.model:
-            yield compare(Side(run, baseline.model), here, result.task)
+            yield compare(ModelRun(run, baseline.model), here, result.task)
         earlier = history.baselines(past, now, result, max_failed, by_score=wanted == BEST)
         comparison, damage = _with_first_whole(earlier, find, here, result.task)
         if comparison:
@@ -158,7 +158,7 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
 def _with_first_whole(
     earlier: Iterable[tuple[PastRun, Result]],
     find: Callable[[str], Run | None],
-    here: Side,
+    here: ModelRun,
     task: str,
 ) -> tuple[Comparison | None, UnknownFormat | None]:
     """The comparison with the first run that is still there and whole, and any damage before it."""
@@ -166,7 +166,7 @@ def _with_first_whole(
     for past, result in earlier:
         try:
             if run := find(past.id):
-                return compare(Side(run, result.model), here, task), damage
+                return compare(ModelRun(run, result.model), here, task), damage
         except UnknownFormat as error:
             logs.warning("baseline_skipped", str(error), run=here.run.report.id)
             damage = error

@@ -11,9 +11,9 @@ import orjson
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged, JobConflict
-from batchmill.jobs.evaluation import conclusion, queued
-from batchmill.jobs.evaluation.plan import Plan
-from batchmill.jobs.evaluation.report import Report
+from batchmill.jobs.evaluation.execution import conclusion, queued
+from batchmill.jobs.evaluation.reports.report import RunReport
+from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.local import previous
 from batchmill.jobs.local.run import run_job
@@ -32,7 +32,7 @@ def run_here(
     machine: Mapping[str, Any],
     run_id: str | None = None,
     on_progress: Callable[[Manifest], None] = lambda _: None,
-) -> Report:
+) -> RunReport:
     """After an interruption, the same call resumes the job."""
     store = client.store
     start = queued.new_start(plan, run_id)

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from batchmill.jobs.errors import BatchmillError, UsageError
-from batchmill.jobs.evaluation import statistics
-from batchmill.jobs.evaluation.differences import differences
-from batchmill.jobs.evaluation.report import (
+from batchmill.jobs.evaluation.reports import statistics
+from batchmill.jobs.evaluation.reports.differences import differences
+from batchmill.jobs.evaluation.reports.report import (
     VERDICTS,
     Comparison,
     Flip,
@@ -16,8 +16,8 @@ from batchmill.jobs.evaluation.report import (
     Score,
     Verdict,
 )
-from batchmill.jobs.evaluation.runs import Outcome, Run
-from batchmill.jobs.evaluation.wording import describe_change, describe_failures
+from batchmill.jobs.evaluation.reports.runs import Outcome, Run
+from batchmill.jobs.evaluation.reports.wording import describe_change, describe_failures
 
 MAX_FLIPS = 50  # shown in each direction
 _MAX_MOVED_LOSSES = 5  # nearly every loss moves, if any does
@@ -27,7 +27,7 @@ _ROUNDING = 1e-12
 Pair = tuple[Outcome, Outcome]
 
 
-class Side(NamedTuple):
+class ModelRun(NamedTuple):
     run: Run
     model: str
 
@@ -54,7 +54,7 @@ def compare_runs(
     pairs = [(before_model or counterpart(model, new, old), model) for model in new]
     tasks = [task for task in after.report.tasks if task in before.report.tasks]
     comparisons = [
-        compare(Side(before, baseline), Side(after, model), task, threshold)
+        compare(ModelRun(before, baseline), ModelRun(after, model), task, threshold)
         for task in tasks
         for baseline, model in pairs
         if baseline
@@ -89,7 +89,9 @@ def is_sound(result: Result, max_failed: float) -> bool:
     return result.failed < result.items and result.failed / result.items <= max_failed
 
 
-def compare(before: Side, after: Side, task: str, threshold: float | None = None) -> Comparison:
+def compare(
+    before: ModelRun, after: ModelRun, task: str, threshold: float | None = None
+) -> Comparison:
     threshold = after.run.report.thresholds[task] if threshold is None else threshold
     items = after.run.outcomes(after.model, task)
     pairs = _pair(before.run.outcomes(before.model, task), items)

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat
 from batchmill.jobs.evaluation import ACTIVE
-from batchmill.jobs.evaluation.report import Report, Summary
-from batchmill.jobs.evaluation.tasks import Measure
+from batchmill.jobs.evaluation.reports.report import RunReport, RunSummary
+from batchmill.jobs.evaluation.suites.tasks import Measure
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import FolderStore
@@ -48,7 +48,7 @@ class Run(NamedTuple):
 
     store: Store
     folder: str
-    report: Report
+    report: RunReport
 
     def outcomes(self, model: str, task: str) -> list[Outcome]:
         key = self.folder + outcomes_name(model, task)
@@ -76,34 +76,34 @@ def outcomes_name(model: str, task: str) -> str:
     return f"items/{model}/{task}.json"
 
 
-def index_key(summary: Summary) -> str:
+def index_key(summary: RunSummary) -> str:
     return _CREATED + summary.cursor
 
 
-def recent(store: Store, after: str = "") -> Iterator[Summary]:
+def recent(store: Store, after: str = "") -> Iterator[RunSummary]:
     """Every run, newest first, beyond the one whose cursor is `after`. Lazy."""
     entries = store.entries(_CREATED, _CREATED + after if after else "")
     while some := list(islice(entries, 8)):
         yield from filter(None, store.map(lambda it: _summary_at(store, it.key), some))
 
 
-def _summary_at(store: Store, key: str) -> Summary | None:
+def _summary_at(store: Store, key: str) -> RunSummary | None:
     """A damaged one is rebuilt from its report. That of an unfinished run is, when it ends."""
 
-    def rebuild() -> Summary:
+    def rebuild() -> RunSummary:
         found = report(store, key.removeprefix(_CREATED).partition("-")[2])
         if found is None or index_key(found.summary()) != key:
             raise Damaged(f"{store.address}/{key} is damaged.")
         return found.summary()
 
     with suppress(UnknownFormat):
-        summary = Summary.read(store, key, rebuild)
+        summary = RunSummary.read(store, key, rebuild)
         return summary if summary and index_key(summary) == key else None
     return None
 
 
-def report(store: Store, run_id: str) -> Report | None:
-    return Report.read(store, folder_of(run_id) + REPORT) if is_name(run_id) else None
+def report(store: Store, run_id: str) -> RunReport | None:
+    return RunReport.read(store, folder_of(run_id) + REPORT) if is_name(run_id) else None
 
 
 def page(store: Store, run_id: str) -> bytes | None:
@@ -122,7 +122,7 @@ def in_folder(path: str) -> Run | None:
     if not os.path.isfile(f"{folder}/{REPORT}"):  # noqa: PTH113 (os.path never raises)
         return None
     store = FolderStore(folder)
-    found = Report.read(store, REPORT)
+    found = RunReport.read(store, REPORT)
     return Run(store, "", found) if found else None
 
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from batchmill.jobs.evaluation.datasets import (
+from batchmill.jobs.evaluation.suites.datasets import (
     DataSet,
     Opener,
     Row,
     Templates,
     whole_content,
 )
-from batchmill.jobs.evaluation.suite import Suite, SuiteError
-from batchmill.jobs.evaluation.tasks import (
+from batchmill.jobs.evaluation.suites.suite import Suite, SuiteError
+from batchmill.jobs.evaluation.suites.tasks import (
     MAX_ITEMS,
     MAX_SHOTS,
     FewShotTask,

@@ -7,10 +7,10 @@ from functools import partial
 from pydantic import Field
 
 from batchmill.jobs.errors import UnknownFormat
-from batchmill.jobs.evaluation import runs as stored
-from batchmill.jobs.evaluation.comparison import counterpart, is_sound
-from batchmill.jobs.evaluation.report import PastRun, Report, Result
-from batchmill.jobs.evaluation.statistics import is_loss
+from batchmill.jobs.evaluation.reports import runs as stored
+from batchmill.jobs.evaluation.reports.comparison import counterpart, is_sound
+from batchmill.jobs.evaluation.reports.report import PastRun, Result, RunReport
+from batchmill.jobs.evaluation.reports.statistics import is_loss
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
@@ -26,7 +26,7 @@ def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun
     return [run for run in history.runs if (run.created_at, run.id) < (moment, run_id)]
 
 
-def record(store: Store, report: Report) -> None:
+def record(store: Store, report: RunReport) -> None:
     """Harmless to repeat."""
 
     def add(history: History) -> None:

@@ -17,9 +17,11 @@ from batchmill.jobs.errors import (
     StoreError,
     StoreUnavailable,
 )
-from batchmill.jobs.evaluation import ACTIVE, VIA, conclusion, runs
-from batchmill.jobs.evaluation.plan import Plan
-from batchmill.jobs.evaluation.report import Report, Summary
+from batchmill.jobs.evaluation import ACTIVE, VIA
+from batchmill.jobs.evaluation.execution import conclusion
+from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.evaluation.reports.report import RunReport, RunSummary
+from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.options import check_name
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import Manifest, final_manifest
@@ -30,20 +32,20 @@ from batchmill.jobs.store.versioned import Document, is_pending, new_token
 _PLAN_KEY = re.compile(r"evaluations/[^/]+/plan-[0-9a-f]+\.json")
 
 
-class Progress(Document):
+class ActiveRun(Document):
     """An unfinished run's entry in the index. Creating it is the moment at which it starts."""
 
-    start: Summary
+    start: RunSummary
     plan: str  # the key of its plan
     submitted: bool = False
     attempts: int = 1
     submitter_until: float  # only saves effort: to submit a job twice is harmless
 
 
-def new_start(plan: Plan, run_id: str | None = None, **facts: str | None) -> Summary:
+def new_start(plan: Plan, run_id: str | None = None, **facts: str | None) -> RunSummary:
     suite, now = plan.suite, round(time.time(), 3)
     made_up = f"{suite.name}-{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%SZ}-{new_token()[:4]}"
-    return Summary.model_validate(
+    return RunSummary.model_validate(
         {
             "id": made_up if run_id is None else check_name(run_id, "run id"),
             "suite": suite.name,
@@ -72,11 +74,11 @@ def submit(
             raise JobConflict(f"A job is called {start.id!r} already: choose another id.")
         store.put(key, encoded)
         until = time.time() + client.settings.patience(0)
-        ours = Progress(start=start, plan=key, submitter_until=until)
+        ours = ActiveRun(start=start, plan=key, submitter_until=until)
         store.create(ACTIVE + start.id, ours.encode())
     elif store.get(key):
         store.put(key, encoded)  # in case it is damaged
-    progress = read_progress(store, start.id)
+    progress = read_active_run(store, start.id)
     if (progress.plan != key) if progress else (store.get(key) is None):
         raise JobConflict(
             f"The evaluation {start.id!r} exists already, with another suite or other data: "
@@ -91,24 +93,24 @@ def exists(store: Store, run_id: str) -> bool:
     return runs.is_active(store, run_id) or runs.report(store, run_id) is not None
 
 
-def read_progress(store: Store, run_id: str) -> Progress | None:
+def read_active_run(store: Store, run_id: str) -> ActiveRun | None:
     """A damaged entry is rebuilt. One that belongs to no run is a stray file."""
 
-    def rebuild() -> Progress:
-        plan_keys = (it.key for it in store.entries(runs.folder_of(run_id)))
+    def rebuild() -> ActiveRun:
+        plan_keys = (entry.key for entry in store.entries(runs.folder_of(run_id)))
         key = next(filter(_PLAN_KEY.fullmatch, plan_keys), None)
         if key is None:
             raise runs.RunNotFound(store, run_id)
-        start = next((it for it in runs.recent(store) if it.id == run_id), None)
+        start = next((run for run in runs.recent(store) if run.id == run_id), None)
         if start is None and (plan := read_plan(store, run_id, key)):
             start = new_start(plan, run_id, job=run_id)
         if start is None:
             raise runs.RunNotFound(store, run_id)
         has_job = catalog.find(store, run_id) is not None
-        return Progress(start=start, plan=key, submitted=has_job, submitter_until=0)
+        return ActiveRun(start=start, plan=key, submitted=has_job, submitter_until=0)
 
     with suppress(runs.RunNotFound):
-        progress = Progress.read(store, ACTIVE + run_id, rebuild)
+        progress = ActiveRun.read(store, ACTIVE + run_id, rebuild)
         return progress if progress and progress.start.id == run_id else None
     return None
 
@@ -134,10 +136,10 @@ def finish(client: Client, run_id: str) -> bool:
     return True
 
 
-def advance(client: Client, run_id: str) -> Report | None:
+def advance(client: Client, run_id: str) -> RunReport | None:
     """Take whichever step is due. Returns the report, once there is one."""
     store = client.store
-    progress = read_progress(store, run_id)
+    progress = read_active_run(store, run_id)
     try:
         report = runs.report(store, run_id)
     except Damaged:
@@ -151,7 +153,7 @@ def advance(client: Client, run_id: str) -> Report | None:
     return report and conclusion.publish(store, report)
 
 
-def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -> Report:
+def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -> RunReport:
     """Outlasts an outage of the store. The webhook is left to the ticks, which have its address."""
     if not exists(client.store, run_id):
         raise runs.RunNotFound(client.store, run_id)
@@ -168,7 +170,7 @@ def _plan_key(run_id: str, encoded: bytes) -> str:
     return f"{runs.folder_of(run_id)}plan-{digest(encoded.decode(errors='replace'))}.json"
 
 
-def _report_if_over(client: Client, progress: Progress) -> Report | None:
+def _report_if_over(client: Client, progress: ActiveRun) -> RunReport | None:
     store, start = client.store, progress.start
     manifest = final_manifest(store, start.id)
     if manifest is None:
@@ -203,10 +205,10 @@ def _report_if_over(client: Client, progress: Progress) -> Report | None:
     return conclusion.failed_run(store, start, plan, reason)
 
 
-def _take_over(client: Client, progress: Progress) -> bool:
+def _take_over(client: Client, progress: ActiveRun) -> bool:
     """From a submitter that seems to have died."""
     key = ACTIVE + progress.start.id
-    current, version = Progress.read_versioned(client.store, key)
+    current, version = ActiveRun.read_versioned(client.store, key)
     if current is None or current.submitted:
         return False
     if is_pending(current.submitter_until, client.settings.patience(current.attempts)):
@@ -216,9 +218,9 @@ def _take_over(client: Client, progress: Progress) -> bool:
     return client.store.swap(key, current.encode(), version) is not None
 
 
-def _submit_job(client: Client, start: Summary, plan: Plan) -> None:
+def _submit_job(client: Client, start: RunSummary, plan: Plan) -> None:
     store = client.store
     store.create(runs.index_key(start), start.encode())
     origin = {"via": VIA} | ({"schedule": start.schedule} if start.schedule else {})
     client.submit(plan.requests(), id=start.id, options=plan.job_options(), origin=origin)
-    Progress.update(store, ACTIVE + start.id, lambda it: setattr(it, "submitted", True))
+    ActiveRun.update(store, ACTIVE + start.id, lambda run: setattr(run, "submitted", True))

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from batchmill.jobs.evaluation import statistics
-from batchmill.jobs.evaluation.plan import Item, Plan
-from batchmill.jobs.evaluation.report import Failure, Result, Score
-from batchmill.jobs.evaluation.runs import Outcome
-from batchmill.jobs.evaluation.tasks import Judgement, Measure, Task
+from batchmill.jobs.evaluation.reports import statistics
+from batchmill.jobs.evaluation.reports.report import Failure, Result, Score
+from batchmill.jobs.evaluation.reports.runs import Outcome
+from batchmill.jobs.evaluation.suites.plan import Item, Plan
+from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Task
 from batchmill.jobs.records import Record
 
 

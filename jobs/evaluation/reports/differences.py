@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from batchmill.jobs.evaluation.report import ModelVersion, Report
+from batchmill.jobs.evaluation.reports.report import ModelVersion, RunReport
 from batchmill.jobs.state.counts import Provenance
 
 
 def differences(
-    before: Report, before_model: str, after: Report, after_model: str, task: str
+    before: RunReport, before_model: str, after: RunReport, after_model: str, task: str
 ) -> dict[str, str]:
     old, new = before.tasks[task], after.tasks[task]
     flags = {}

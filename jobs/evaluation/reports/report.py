@@ -1,11 +1,11 @@
-"""What is stored about a run. report.json is a `Report`."""
+"""What is stored about a run. report.json is a `RunReport`."""
 
 from functools import cached_property
 from typing import Literal
 
 from pydantic import BaseModel
 
-from batchmill.jobs.evaluation.plan import TaskVersion
+from batchmill.jobs.evaluation.suites.plan import TaskVersion
 from batchmill.jobs.state.catalog import newest_first
 from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.store.versioned import Document
@@ -19,7 +19,7 @@ def _outcome(status: str, verdict: Verdict | None) -> str:
     return status if verdict is None or (status, verdict) == ("failed", "inconclusive") else verdict
 
 
-class Summary(Document):
+class RunSummary(Document):
     """A run's entry in the index."""
 
     id: str
@@ -140,7 +140,7 @@ class Judged(Document):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
 
-class Report(Judged):
+class RunReport(Judged):
     id: str
     suite: str
     status: Literal["completed", "failed"]
@@ -168,6 +168,6 @@ class Report(Judged):
             id=self.id, created_at=self.created_at, results=self.results, digests=digests
         )
 
-    def summary(self) -> Summary:
-        facts = self.model_dump(include=set(Summary.model_fields) - {"models", "tasks"})
-        return Summary(**facts, models=list(self.models), tasks=list(self.tasks))
+    def summary(self) -> RunSummary:
+        facts = self.model_dump(include=set(RunSummary.model_fields) - {"models", "tasks"})
+        return RunSummary(**facts, models=list(self.models), tasks=list(self.tasks))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from batchmill.jobs.evaluation import wording
-from batchmill.jobs.evaluation.report import Comparison, Judged, Report, Summary
+from batchmill.jobs.evaluation.reports import wording
+from batchmill.jobs.evaluation.reports.report import Comparison, Judged, RunReport, RunSummary
 
 _FLIPS_SHOWN = 3
 _WIDTH = 90
 
 
-def report_lines(report: Report) -> list[str]:
+def report_lines(report: RunReport) -> list[str]:
     rows = [["TASK", "METRIC", *report.models]]
     results = {(it.task, it.model): it for it in report.results}
     for task in report.tasks if results else ():
@@ -48,7 +48,7 @@ def judged_lines(judged: Judged, with_flips: bool = False) -> list[str]:
     return [*lines, f"Verdict: {judged.verdict}", *(f"  {reason}" for reason in judged.reasons)]
 
 
-def listing_lines(summaries: Iterable[Summary]) -> list[str]:
+def listing_lines(summaries: Iterable[RunSummary]) -> list[str]:
     rows = [
         [it.id, it.suite, wording.moment(it.created_at), it.status, it.verdict or "-"]
         for it in summaries

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from batchmill.jobs.evaluation.generated import listed
-from batchmill.jobs.evaluation.tasks import (
-    Choice,
+from batchmill.jobs.evaluation.suites.generation import listed
+from batchmill.jobs.evaluation.suites.tasks import (
+    CompletionChoice,
     FewShotTask,
     Judgement,
     Measure,
@@ -51,7 +51,7 @@ class MultipleChoice(FewShotTask):
         prompt = self.full_prompt(examples, question)
         return _SCORE_ONLY | {"prompt": ["".join(continued(prompt, it)) for it in question.choices]}
 
-    def judge(self, question: Question, choices: Sequence[Choice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
         likelihoods = {
             text: _ending_logprob(choice, len(continued(question.prompt, text)[1]))
             for text, choice in zip(question.choices, choices, strict=True)
@@ -87,7 +87,7 @@ class Perplexity(Task):
     def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
         return _SCORE_ONLY | {"prompt": question.prompt}
 
-    def judge(self, question: Question, choices: Sequence[Choice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
         scores = choices[0]["logprobs"]
         logprobs = scores["token_logprobs"][1:]  # nothing predicts the first token
         nats = -math.fsum(logprobs)
@@ -98,7 +98,7 @@ class Perplexity(Task):
         )
 
 
-def _ending_logprob(choice: Choice, length: int) -> float:
+def _ending_logprob(choice: CompletionChoice, length: int) -> float:
     """Of the tokens that hold any part of the text's last `length` characters."""
     scores, size = choice["logprobs"], len(choice["text"])
     starts = scores["text_offset"]

@@ -5,11 +5,12 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from batchmill.jobs.evaluation import chart, differences, statistics, wording
-from batchmill.jobs.evaluation.report import VERDICTS, Report
+from batchmill.jobs.evaluation.reports import differences, statistics, wording
+from batchmill.jobs.evaluation.reports.report import VERDICTS, RunReport
+from batchmill.jobs.evaluation.views import chart
 
 
-def render_page(report: Report) -> str:
+def render_page(report: RunReport) -> str:
     results = {(it.task, it.model): it for it in report.results}
     metrics = {it.task: list(it.scores) for it in report.results}
     charts = (chart.chart(report, task, metric) for task in metrics for metric in metrics[task])

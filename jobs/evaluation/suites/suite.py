@@ -11,9 +11,9 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from batchmill.jobs.errors import InputRefused, UsageError
-from batchmill.jobs.evaluation.generated import ExactMatch, JsonSchema, Number, Regex
-from batchmill.jobs.evaluation.likelihood import MultipleChoice, Perplexity
-from batchmill.jobs.evaluation.tasks import Mistake, Section, Share, Task
+from batchmill.jobs.evaluation.suites.generation import ExactMatch, JsonSchema, Number, Regex
+from batchmill.jobs.evaluation.suites.likelihood import MultipleChoice, Perplexity
+from batchmill.jobs.evaluation.suites.tasks import Mistake, Proportion, Section, Task
 from batchmill.jobs.inputs import InputError
 from batchmill.jobs.inputs.streams import peek, utf8_chunks
 from batchmill.jobs.options import (
@@ -61,8 +61,8 @@ class SuiteModel(Section):
 class Baseline(Section):
     run: QueueName | None = None  # "previous", "best", "none" or a run's id
     model: Name | None = None
-    threshold: Share = 0.01
-    max_failed: Share = 0.0
+    threshold: Proportion = 0.01
+    max_failed: Proportion = 0.0
 
     @property
     def earlier_run(self) -> str:

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 MAX_ITEMS = 200_000
 MAX_SHOTS = 256
 
-Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+Proportion = Annotated[float, Field(ge=0, le=1, strict=True)]
 Text = Annotated[str, Field(min_length=1)]
-Choice = dict[str, Any]  # one of the `choices` of an OpenAI completion
+CompletionChoice = dict[str, Any]  # one of the `choices` of an OpenAI completion
 
 
 class Mistake(Exception):
@@ -58,7 +58,7 @@ class Task(Section):
     data: Text
     limit: Annotated[int, Field(ge=1, le=MAX_ITEMS, strict=True)] | None = None
     prompt: Text
-    threshold: Share | None = None
+    threshold: Proportion | None = None
 
     def templates(self) -> dict[str, str]:
         """The keys that are filled in from each row."""
@@ -73,7 +73,7 @@ class Task(Section):
         """The body of a chat or completion request, less its model and seed."""
 
     @abstractmethod
-    def judge(self, question: Question, choices: Sequence[Choice]) -> Judgement: ...
+    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement: ...
 
 
 class FewShotTask(Task):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
-from batchmill.jobs.evaluation.tasks import Measure
+from batchmill.jobs.evaluation.suites.tasks import Measure
 
 SIGNIFICANCE = 0.05
 _LOSSES = ("perplexity", "bits_per_byte")  # every other metric is a share of right answers

@@ -1,0 +1,1 @@
+"""Reports: scores, comparisons with baselines and verdicts, and where the store keeps them."""

@@ -1,0 +1,1 @@
+"""A report as an HTML page, or as tables for a terminal."""
