@@ -10,7 +10,8 @@ SPEED = (
     "{weights} {name}, {requests} x {shared_tokens}+{prompt_tokens} in and {output_tokens} out: "
     "{output_tokens_per_second:,.0f} tokens/s, {share_of_roofline:.0%} of the roofline"
 )
-RATIO = "; {times_transformers:.1f} times transformers ({attention}), at {compared_at_output_tokens} out"
+RATIO = "; {times_transformers:.1f} times transformers ({attention})"
+RATIO += ", at {compared_at_output_tokens} out"
 
 
 class Report:

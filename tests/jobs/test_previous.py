@@ -96,9 +96,9 @@ def test_only_overwrite_discards_answers_and_only_another_job_s():
 def test_overwrite_keeps_a_job_that_cannot_be_compared_for_want_of_its_model():
     run()
     files = files_in("out")
-    Path("outage").touch()
+    Path("down").touch()
     assert run("--device", "cpu", "--overwrite").returncode == 1
-    Path("outage").unlink()
+    Path("down").unlink()
     run("--device", "cpu", "--overwrite")
     assert files_in("out") == files
 

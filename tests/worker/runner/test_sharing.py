@@ -28,12 +28,12 @@ def test_small_jobs_end_while_a_large_one_fills_all_the_room(client, tmp_path, m
 
 
 def test_a_small_job_uses_the_loaded_model_while_another_model_waits(client, tmp_path):
-    long = client.submit(prompts(2, special={1: "!gate end"}), options=JobOptions(model="a"))
-    with running(client, EchoServer(), lease_seconds=1) as until:
+    long = client.submit(prompts(2, "a", special={1: "!gate end"}))
+    with running(client, EchoServer(), lease_seconds=1, checkpoint_seconds=0.1) as until:
         until(lambda: client.status(long).request_counts.completed)
-        other = client.submit(prompts(1), options=JobOptions(model="b"))
+        other = client.submit(prompts(1, "b"))
         until(lambda: any("/leases/" in e.key for e in client.store.entries(f"jobs/{other}/")))
-        small = client.submit(prompts(1), options=JobOptions(model="a"))
+        small = client.submit(prompts(1, "a"))
         until(lambda: client.status(small).is_finished)
         assert not client.status(long).is_finished
         (tmp_path / "end").touch()
