@@ -11,7 +11,7 @@ _ROOT = Path("/")
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Threads worth running: no more than the affinity mask or the CPU quota allows."""
+    """The number of threads that the affinity mask and the CPU quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     for group in _control_groups(root, "cpu"):

@@ -9,73 +9,75 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from batchmill.kernels.reference.quantizer import ReferenceQuantizer, to_scaled_int4
-from batchmill.kernels.weights import RUN, Encoding, Weight
+from batchmill.kernels.weights import SUB_BLOCK, Encoding, Weight
 
 SCHEMES = ("int8", "int4")
 
-# In a row's units: its largest value, and the Euclidean length of its longest run. Short runs let
-# AVX2 add their products in 16 bits (see cpu/native/bytes_avx2.c). Most rows meet that limit
-# without a coarser unit. int4 leaves room for its rounding.
+# Bounds on a quantized row: its largest value, and the L2 norm of any sub-block. The second lets
+# AVX2 add a sub-block's products in 16 bits (see cpu/native/bytes_avx2.c), and seldom forces a
+# coarser scale. int4's bounds leave room for its rounding.
 _INT8_LIMITS = 127.0, 200.0
 _INT4_LIMITS = 116.0, 190.0
 
 _GPU_GROUP = 32
-_LEAST_IMPORTANCE = 0.01  # of the mean: no input is taken to be always 0
+_LEAST_IMPORTANCE = 0.01  # relative to the mean, so that no input is ignored
 
 # Weights worked on at once: on a CPU they stay in the cache, and a GPU needs few launches.
-_SLAB_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}
+_CHUNK_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
 class Quantizer(Protocol):
-    def to_int8(self, runs: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
-        """float32 [N, runs, 16] -> codes around 128, and a scale for each row."""
+    def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
+        """float32 [N, sub-blocks, 16] -> codes around 128, and a scale for each row."""
 
     def to_int4(
-        self, runs: Tensor, importance: Tensor, limits: tuple[float, float]
+        self, sub_blocks: Tensor, importance: Tensor, limits: tuple[float, float]
     ) -> tuple[Tensor, ...]:
-        """Likewise -> packed codes, scales, zero points and units. The search weighs each input's
-        squared error by its `importance`, [runs, 16]."""
+        """The same input -> packed codes, scales, zero points and row scales. The search weighs
+        each input's squared error by its `importance`, [sub-blocks, 16]."""
 
 
 def quantize(
     matrix: Tensor,
     scheme: str,
-    input_sizes: Tensor | None = None,
+    input_magnitudes: Tensor | None = None,
     quantizer: Quantizer | None = None,
 ) -> Weight:
     """int8: a scale for each output. int4: searched scales, of the kind that suits the device.
 
-    `input_sizes` says how large each input tends to be, such as the weight of a norm before it.
+    `input_magnitudes` says how large each input tends to be, such as the preceding norm's weight.
     """
     if scheme not in SCHEMES:
         raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
     inputs, convert = matrix.shape[1], quantizer or _fastest_quantizer(matrix.device)
     if scheme == "int8":
-        codes, scales = _by_slabs(lambda runs: convert.to_int8(runs, _INT8_LIMITS), matrix, RUN)
+        codes, scales = _in_chunks(
+            lambda sub_blocks: convert.to_int8(sub_blocks, _INT8_LIMITS), matrix, SUB_BLOCK
+        )
         return Weight(Encoding.INT, 8, inputs, codes[:, :inputs].contiguous(), scales, zeros=128)
     if matrix.is_cuda:
-        return int4_for_gpu(matrix, input_sizes)
-    importance = _importance(matrix, input_sizes, RUN)
-    codes, scales, zeros, units = _by_slabs(
-        lambda runs: convert.to_int4(runs, importance, _INT4_LIMITS), matrix, RUN
+        return int4_for_gpu(matrix, input_magnitudes)
+    importance = _importance(matrix, input_magnitudes, SUB_BLOCK)
+    codes, scales, zeros, row_scales = _in_chunks(
+        lambda sub_blocks: convert.to_int4(sub_blocks, importance, _INT4_LIMITS), matrix, SUB_BLOCK
     )
     codes = codes[:, : -(-inputs // 2)].contiguous()
-    return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, RUN, units=units)
+    return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, SUB_BLOCK, row_scales=row_scales)
 
 
-def int4_for_gpu(matrix: Tensor, input_sizes: Tensor | None = None) -> Weight:
-    """A GPU multiplies floats, so it has no use for units, and reads fewer scales this way."""
-    inputs, importance = matrix.shape[1], _importance(matrix, input_sizes, _GPU_GROUP)
-    codes, scales, zeros = _by_slabs(
+def int4_for_gpu(matrix: Tensor, input_magnitudes: Tensor | None = None) -> Weight:
+    """A GPU multiplies floats, so it gets plain scales, for larger groups."""
+    inputs, importance = matrix.shape[1], _importance(matrix, input_magnitudes, _GPU_GROUP)
+    codes, scales, zeros = _in_chunks(
         lambda groups: to_scaled_int4(groups, importance), matrix, _GPU_GROUP
     )
     codes = codes[:, : -(-inputs // 2)].contiguous()
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _GPU_GROUP)
 
 
-def _importance(matrix: Tensor, input_sizes: Tensor | None, group_size: int) -> Tensor:
+def _importance(matrix: Tensor, input_magnitudes: Tensor | None, group_size: int) -> Tensor:
     squares = (
-        matrix.new_ones(matrix.shape[1]) if input_sizes is None else input_sizes
+        matrix.new_ones(matrix.shape[1]) if input_magnitudes is None else input_magnitudes
     ).float() ** 2
     relative = (squares / squares.mean()).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE)
     return _in_groups(relative[None], group_size)[0]
@@ -90,16 +92,16 @@ def _fastest_quantizer(device: torch.device) -> Quantizer:
     return ReferenceQuantizer()
 
 
-def _by_slabs(
+def _in_chunks(
     convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor, group_size: int
 ) -> list[Tensor]:
     def convert_rows(rows: slice) -> tuple[Tensor, ...]:
         return convert(_in_groups(matrix[rows].float(), group_size))
 
     results = [row.new_empty(len(matrix), row.shape[1]) for row in convert_rows(slice(1))]
-    slab_rows = max(1, _SLAB_WEIGHTS[matrix.device.type] // matrix.shape[1])
-    for first in range(0, len(matrix), slab_rows):
-        rows = slice(first, first + slab_rows)
+    chunk_rows = max(1, _CHUNK_WEIGHTS[matrix.device.type] // matrix.shape[1])
+    for first in range(0, len(matrix), chunk_rows):
+        rows = slice(first, first + chunk_rows)
         for result, part in zip(results, convert_rows(rows), strict=True):
             result[rows] = part
     return results

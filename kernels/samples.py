@@ -39,14 +39,14 @@ def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Gene
         form.group_size,
         torch.randperm(inputs, generator=generator).int() if form.reordered else None,
     )
-    return _with_multipliers(weight, generator) if form.multiplied else weight
+    return _with_multipliers(weight, generator) if form.two_level else weight
 
 
 def _with_multipliers(weight: Weight, generator: torch.Generator) -> Weight:
-    """Each is drawn from all that its zero point leaves room for."""
+    """Each multiplier is random, up to the largest that its zero point allows."""
     assert weight.scales is not None
     zeros = torch.as_tensor(weight.zeros).float()
     largest = 127 // torch.maximum(zeros, 15 - zeros)
     multipliers = 1 + (torch.rand(weight.scales.shape, generator=generator) * largest).floor()
-    units = weight.scales[:, :1] / 6
-    return replace(weight, scales=multipliers * units, units=units)
+    row_scales = weight.scales[:, :1] / 6
+    return replace(weight, scales=multipliers * row_scales, row_scales=row_scales)

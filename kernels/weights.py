@@ -6,9 +6,9 @@ A matrix W has N outputs and K inputs. Column j of its codes belongs to input `o
 
 Back ends repack it for their own tiles, and keep it packed.
 
-A 4-bit weight with `units` promises more: its groups are runs of 16, each scale is its row's unit
-times a whole multiplier from 1 to 17, and multiplier * (code - zero) lies within ±127. A back end
-may then multiply it as int8 with one scale for each output.
+A 4-bit weight with `row_scales` has two-level scales, like llama.cpp's K-quants. Its groups are
+sub-blocks of 16, each scale is its row's scale times an integer multiplier from 1 to 17, and
+multiplier * (code - zero) lies within ±127. A back end may multiply it as per-channel int8.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-RUN = 16
+SUB_BLOCK = 16
 
 
 class Encoding(Enum):
@@ -31,7 +31,7 @@ class Encoding(Enum):
 
 
 class Format(NamedTuple):
-    """All about a weight that selects a kernel branch: everything but its size and values."""
+    """The traits of a weight that select a kernel branch: all but its size and values."""
 
     encoding: Encoding
     bits: int
@@ -39,7 +39,7 @@ class Format(NamedTuple):
     group_size: int | None  # None: one scale for each output
     shared_zero: int | None  # None: a zero point for each group
     reordered: bool
-    multiplied: bool = False  # it has `units`
+    two_level: bool = False  # it has `row_scales`
 
     def __str__(self) -> str:
         if self.encoding is Encoding.FLOAT:
@@ -49,7 +49,7 @@ class Format(NamedTuple):
             f"g{self.group_size}": self.group_size is not None,
             "asym": self.shared_zero is None,
             "reordered": self.reordered,
-            "multiplied": self.multiplied,
+            "multiplied": self.two_level,
         }
         return "-".join([name, *(trait for trait, holds in traits.items() if holds)])
 
@@ -66,7 +66,7 @@ class Weight:
     zeros: Tensor | int = 0  # uint8 of the scales' shape, or one value for all. INT only
     group_size: int | None = None  # None: all K inputs
     order: Tensor | None = None  # int32 [K]. None: 0, 1, 2, …
-    units: Tensor | None = None  # float32 [N, 1]
+    row_scales: Tensor | None = None  # float32 [N, 1]
 
     @staticmethod
     def dense(matrix: Tensor) -> "Weight":
@@ -85,13 +85,13 @@ class Weight:
             self.group_size,
             self.zeros if isinstance(self.zeros, int) else None,
             self.order is not None,
-            self.units is not None,
+            self.row_scales is not None,
         )
 
     @property
     def row_tables(self) -> dict[str, Tensor]:
         """The fields that have a row for each output."""
-        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "units")}
+        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "row_scales")}
         return {name: table for name, table in fields.items() if isinstance(table, Tensor)}
 
     def with_tables(self, tables: dict[str, Tensor]) -> "Weight":
@@ -112,10 +112,10 @@ class Weight:
             _expect("zero points", self.zeros, groups)
         if self.order is not None:
             _expect("input order", self.order, (self.inputs,))
-        if self.units is not None:
-            _expect("units", self.units, (self.outputs, 1))
-            if (self.bits, self.group_size) != (4, RUN):
-                raise ValueError(f"a weight with units must have 4 bits, in groups of {RUN}")
+        if self.row_scales is not None:
+            _expect("row scales", self.row_scales, (self.outputs, 1))
+            if (self.bits, self.group_size) != (4, SUB_BLOCK):
+                raise ValueError(f"two-level scales need 4 bits, in groups of {SUB_BLOCK}")
 
 
 def _expect(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:

@@ -110,7 +110,7 @@ def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Ten
 def _shrinkages(like: Weight, trial: Trial) -> tuple[int, ...]:
     """What to divide the weights' range by: AVX2 takes one branch for large bytes, and another
     for small ones, such as those of --quantize."""
-    is_bytes = like.encoding is Encoding.INT and (like.bits == 8 or like.units is not None)
+    is_bytes = like.encoding is Encoding.INT and (like.bits == 8 or like.row_scales is not None)
     return (1, 4) if is_bytes and trial.backend.isa == "avx2" else (1,)
 
 
@@ -134,7 +134,7 @@ def _output_pattern(like: Weight, gated: bool, trial: Trial) -> Tensor:
 
 
 def _shrunk(weight: Weight, divisor: int) -> Weight:
-    if weight.units is None or weight.scales is None:
+    if weight.row_scales is None or weight.scales is None:
         return replace(weight, codes=weight.codes // divisor + (128 - 128 // divisor))
-    multipliers = (weight.scales / weight.units).round()
-    return replace(weight, scales=(multipliers / divisor).ceil() * weight.units)
+    multipliers = (weight.scales / weight.row_scales).round()
+    return replace(weight, scales=(multipliers / divisor).ceil() * weight.row_scales)

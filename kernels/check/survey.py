@@ -13,7 +13,7 @@ _FORMATS = (
     *(Format(Encoding.FLOAT, 8 * dtype.itemsize, dtype, None, 0, False) for dtype in _FLOATS),
     Format(Encoding.INT, 8, None, None, 128, False),
     Format(Encoding.INT, 8, None, 128, None, False),
-    Format(Encoding.INT, 4, None, 16, None, False, multiplied=True),
+    Format(Encoding.INT, 4, None, 16, None, False, two_level=True),
     Format(Encoding.INT, 4, None, 32, None, False),
     Format(Encoding.INT, 4, None, 128, None, True),
     Format(Encoding.INT, 3, None, 128, None, False),

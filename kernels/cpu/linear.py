@@ -86,7 +86,7 @@ def _pack(
             weight.codes.contiguous().view(torch.uint8).numpy(),
             as_array(weight.scales, torch.float32),
             as_array(zeros, torch.uint8),
-            as_array(weight.units, torch.float32),
+            as_array(weight.row_scales, torch.float32),
             as_array(weight.order, torch.int32),
             as_array(bias, torch.float32),
         )
@@ -97,7 +97,7 @@ def _storage(weight: Weight) -> Storage:
     match weight.encoding:
         case Encoding.FLOAT:
             return Storage[str(weight.codes.dtype).removeprefix("torch.").upper()]
-        case Encoding.INT if weight.units is not None:
+        case Encoding.INT if weight.row_scales is not None:
             return Storage.MULTIPLIED_INT4
         case Encoding.INT:
             return Storage.INT8 if weight.bits == 8 else Storage.INT4

@@ -10,19 +10,19 @@ class CpuQuantizer:
     def __init__(self, native: ModuleType) -> None:
         self._native = native
 
-    def to_int8(self, runs: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
-        rows = runs.flatten(1).numpy()
+    def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
+        rows = sub_blocks.flatten(1).numpy()
         results = torch.empty(rows.shape, dtype=torch.uint8), torch.empty(len(rows), 1)
         self._native.to_int8(rows, *limits, *map(Tensor.numpy, results))
         return results
 
     def to_int4(
-        self, runs: Tensor, importance: Tensor, limits: tuple[float, float]
+        self, sub_blocks: Tensor, importance: Tensor, limits: tuple[float, float]
     ) -> tuple[Tensor, ...]:
-        rows, scales = runs.flatten(1).numpy(), torch.empty(runs.shape[:2])
+        rows, scales = sub_blocks.flatten(1).numpy(), torch.empty(sub_blocks.shape[:2])
         codes = torch.empty(len(rows), rows.shape[1] // 2, dtype=torch.uint8)
-        zeros, units = torch.empty_like(scales, dtype=torch.uint8), torch.empty(len(rows), 1)
-        results = codes, scales, zeros, units
+        zeros, row_scales = torch.empty_like(scales, dtype=torch.uint8), torch.empty(len(rows), 1)
+        results = codes, scales, zeros, row_scales
         self._native.to_int4(
             rows, importance.flatten().numpy(), *limits, *map(Tensor.numpy, results)
         )

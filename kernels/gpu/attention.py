@@ -1,11 +1,11 @@
 """Paged attention. Prefill, decode and shared prefixes all run one compiled kernel.
 
-Keys are taken in tiles counted from position 0, and a tile that a row cannot see leaves its running
-softmax as it was. So a row's bits are the same whichever rows it is computed with.
+It is batch invariant: key tiles are counted from position 0, and a tile that a row cannot see
+leaves the row's online softmax unchanged.
 
-A step's rows are cut into *strips*: as many rows as fill a tile with the query heads of one KV
-head. In the first pass, a program reads a shared prefix once for a group of a strip's rows, and
-saves their running softmax. In the second, a program continues it for one sequence's rows.
+A step's rows are cut into row tiles, each row with the query heads of one GQA group. The first
+pass reads a shared prefix once for all the rows of a tile that share it, and saves their online
+softmax. The second pass continues that softmax over each sequence's own keys.
 """
 
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from batchmill.kernels import interface
 from batchmill.kernels.gpu.launch import INFINITY, LOG2_E, add_product, launch
-from batchmill.kernels.gpu.rotary import BLOCK_TOKENS, key_offsets, rotate_kernel
+from batchmill.kernels.gpu.rope import BLOCK_TOKENS, key_offsets, rope_and_cache_kernel
 from batchmill.kernels.gpu.rows import aligned, norm_on
-from batchmill.kernels.gpu.sharing import UNLIMITED, find_groups_kernel
+from batchmill.kernels.gpu.shared_prefix import UNLIMITED, shared_prefix_kernel
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.interface import AttentionMetadata, AttentionSpec
 
@@ -39,9 +39,9 @@ class TritonAttention:
             self._tile = card.float32_attention
         else:
             self._tile = card.attention if self._dims <= 128 else card.wide_attention
-        readers = spec.heads // spec.kv_heads
-        self._lanes = max(self._tile.queries, triton.next_power_of_2(readers))
-        self._strip = self._lanes // readers
+        gqa_group = spec.heads // spec.kv_heads
+        self._queries = max(self._tile.queries, triton.next_power_of_2(gqa_group))
+        self._tile_rows = self._queries // gqa_group
 
     def new_cache(self, blocks: int) -> Tensor:
         shape = (blocks, self._spec.kv_heads, 2, interface.BLOCK_TOKENS, self._spec.head_dim)
@@ -53,25 +53,26 @@ class TritonAttention:
             **{name: column.contiguous() for name, column in vars(batch).items()}
         )
         tables = batch.block_tables
-        places = (batch.positions, batch.sequence_of_row, tables, rows, tables.shape[1])
+        metadata = (batch.positions, batch.sequence_of_row, tables, rows, tables.shape[1])
         output = cache.new_empty(rows, spec.heads * spec.head_dim)
-        queries = self._rotate_and_store(qkv, output, cache, places)
-        groups = self._find_groups(places)
-        sums = torch.empty_like(output, dtype=torch.float32)
-        softmax = sums.new_empty(rows, spec.heads, 2)
+        queries = self._rope_and_cache(qkv, output, cache, metadata)
+        groups = self._find_prefixes(metadata)
+        saved_acc = torch.empty_like(output, dtype=torch.float32)
+        saved_stats = saved_acc.new_empty(rows, spec.heads, 2)
         for shared_pass in (1, 0) if sequences > 1 else (0,):
             launch(
-                _attend_kernel,
-                (sequences + triton.cdiv(rows, self._strip), spec.kv_heads),
-                *(queries, cache, output, sums, softmax, *groups, batch.first_rows, *places),
+                _attention_kernel,
+                (sequences + triton.cdiv(rows, self._tile_rows), spec.kv_heads),
+                *(queries, cache, output, saved_acc, saved_stats, *groups),
+                *(batch.first_rows, *metadata),
                 sequences=sequences,
                 window=min(spec.window or UNLIMITED.value, UNLIMITED.value),
                 scale=spec.scale * LOG2_E.value,
                 shared_pass=shared_pass,
                 KV_HEADS=spec.kv_heads,
-                READERS=spec.heads // spec.kv_heads,
+                GQA_GROUP=spec.heads // spec.kv_heads,
                 HEAD_DIM=spec.head_dim,
-                LANES=self._lanes,
+                QUERIES=self._queries,
                 KEYS=self._tile.keys,
                 DIMS=self._dims,
                 num_warps=self._tile.warps,
@@ -79,19 +80,19 @@ class TritonAttention:
             )
         return output
 
-    def _rotate_and_store(
-        self, qkv: Tensor, output: Tensor, cache: Tensor, places: tuple[object, ...]
+    def _rope_and_cache(
+        self, qkv: Tensor, output: Tensor, cache: Tensor, metadata: tuple[object, ...]
     ) -> Tensor:
         """Fill the cache, zero the output of padding rows, and return the queries."""
         spec, vectors = self._spec, self._card.vectors
         queries = torch.empty_like(output)
         programs = sum(triton.cdiv(len(qkv) * n, vectors) for n in (spec.heads, spec.kv_heads))
         launch(
-            rotate_kernel,
+            rope_and_cache_kernel,
             (programs,),
             *(aligned(qkv), queries, output, cache, self._rotary),
             *(norm and norm.weight for norm in self._norms),
-            *places,
+            *metadata,
             *(norm.eps if norm else 0.0 for norm in self._norms),
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -101,18 +102,18 @@ class TritonAttention:
         )
         return queries
 
-    def _find_groups(self, places: tuple[Tensor, Tensor, Tensor, int, int]) -> list[Tensor]:
-        positions = places[0]
+    def _find_prefixes(self, metadata: tuple[Tensor, Tensor, Tensor, int, int]) -> list[Tensor]:
+        positions = metadata[0]
         groups = [positions.new_empty(len(positions)) for _ in range(2)]
         launch(
-            find_groups_kernel,
-            (triton.cdiv(len(positions), self._strip),),
+            shared_prefix_kernel,
+            (triton.cdiv(len(positions), self._tile_rows),),
             *groups,
-            *places,
-            STRIP=self._strip,
-            LANES=triton.next_power_of_2(self._strip),
+            *metadata,
+            TILE_ROWS=self._tile_rows,
+            LANES=triton.next_power_of_2(self._tile_rows),
             KEYS=self._tile.keys,
-            num_warps=8 if self._strip > 32 else 4,
+            num_warps=8 if self._tile_rows > 32 else 4,
         )
         return groups
 
@@ -121,18 +122,18 @@ class TritonAttention:
     do_not_specialize=["rows", "table_width", "sequences", "window", "shared_pass"],
     do_not_specialize_on_alignment=["first_rows", "positions", "sequence_of_row", "block_tables"],
 )
-def _attend_kernel(
-    queries, cache, output, sums, softmax, shared_tokens, group_ends,
+def _attention_kernel(
+    queries, cache, output, saved_acc, saved_stats, shared_tokens, group_ends,
     first_rows, positions, sequence_of_row, block_tables, rows, table_width,
     sequences, window, scale, shared_pass,
-    KV_HEADS: tl.constexpr, READERS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GQA_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """`sums` and `softmax` carry the running softmax from the shared pass to the other.
+    """`saved_acc` and `saved_stats` carry the online softmax from the shared pass to the second.
 
-    READERS query heads read each KV head.
+    GQA_GROUP is the number of query heads for each KV head.
     """
-    first, end = _own_rows(first_rows, sequence_of_row, sequences, LANES // READERS)
+    first, end = _program_rows(first_rows, sequence_of_row, sequences, QUERIES // GQA_GROUP)
     if first >= end:
         return
     if shared_pass != 0:
@@ -141,68 +142,69 @@ def _attend_kernel(
         return
 
     kv_head = tl.program_id(1)
-    lane = tl.arange(0, LANES)
-    row = first + lane // READERS
-    real = row < end
-    position = tl.load(positions + row, mask=real, other=-1)
-    vector = (row.to(tl.int64) * KV_HEADS + kv_head) * READERS + lane % READERS
+    index = tl.arange(0, QUERIES)
+    row = first + index // GQA_GROUP
+    valid = row < end
+    position = tl.load(positions + row, mask=valid, other=-1)
+    vector = (row.to(tl.int64) * KV_HEADS + kv_head) * GQA_GROUP + index % GQA_GROUP
     dim = tl.arange(0, DIMS)[None, :]
-    place = vector[:, None] * HEAD_DIM + dim
-    inside = real[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + place, mask=inside, other=0.0)
+    offsets = vector[:, None] * HEAD_DIM + dim
+    inside = valid[:, None] & (dim < HEAD_DIM)
+    query = tl.load(queries + offsets, mask=inside, other=0.0)
 
     shared = tl.load(shared_tokens + first)
     resumed = tl.where(shared_pass != 0, 0, shared)
-    lowest = tl.maximum(resumed, tl.min(tl.where(real, position, UNLIMITED), 0) - window + 1)
+    lowest = tl.maximum(resumed, tl.min(tl.where(valid, position, UNLIMITED), 0) - window + 1)
     stop = tl.where(shared_pass != 0, shared, tl.max(position, 0) + 1)
     saved = row < tl.where(resumed > 0, end, first)
-    total = tl.load(sums + place, mask=inside & saved[:, None], other=0.0)
-    peak = tl.load(softmax + 2 * vector, mask=saved, other=LOWEST_SCORE)
-    mass = tl.load(softmax + 2 * vector + 1, mask=saved, other=0.0)
+    acc = tl.load(saved_acc + offsets, mask=inside & saved[:, None], other=0.0)
+    row_max = tl.load(saved_stats + 2 * vector, mask=saved, other=LOWEST_SCORE)
+    exp_sum = tl.load(saved_stats + 2 * vector + 1, mask=saved, other=0.0)
 
     block_tables += tl.load(sequence_of_row + first) * table_width
     for start in range(lowest // KEYS * KEYS, stop, KEYS):
-        seen = start + tl.arange(0, KEYS)
-        written = (seen >= lowest) & (seen < stop)
-        block = tl.load(block_tables + seen // BLOCK_TOKENS, mask=written, other=0)
-        keys = cache + key_offsets(block, kv_head, seen, KV_HEADS, HEAD_DIM)[:, None] + dim
+        key_position = start + tl.arange(0, KEYS)
+        written = (key_position >= lowest) & (key_position < stop)
+        block = tl.load(block_tables + key_position // BLOCK_TOKENS, mask=written, other=0)
+        keys = cache + key_offsets(block, kv_head, key_position, KV_HEADS, HEAD_DIM)[:, None] + dim
         readable = written[:, None] & (dim < HEAD_DIM)
         key = tl.load(keys, mask=readable, other=0.0)
         value = tl.load(keys + BLOCK_TOKENS * HEAD_DIM, mask=readable, other=0.0)
 
-        if query.dtype == tl.float32 and DIMS > 128:  # a thread has no room to keep a whole one
-            query = tl.load(queries + place, mask=inside, other=0.0, volatile=True)
-        scores = add_product(tl.full((LANES, KEYS), 0, tl.float32), query, tl.trans(key)) * scale
-        distance = (position[:, None] - seen[None, :]).to(tl.uint32)  # the future is far away
+        if query.dtype == tl.float32 and DIMS > 128:  # reload it: it does not fit in registers
+            query = tl.load(queries + offsets, mask=inside, other=0.0, volatile=True)
+        scores = add_product(tl.full((QUERIES, KEYS), 0, tl.float32), query, tl.trans(key)) * scale
+        # Unsigned, the distance to a later key is huge, so the window is also the causal mask.
+        distance = (position[:, None] - key_position[None, :]).to(tl.uint32)
         scores = tl.where(distance < window.to(tl.uint32), scores, -INFINITY)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp2(peak - new_peak)
-        odds = tl.exp2(scores - new_peak[:, None])
-        mass = mass * decay + tl.sum(odds, 1)
-        total = add_product(total * decay[:, None], odds.to(value.dtype), value)
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        rescale = tl.exp2(row_max - new_max)
+        probs = tl.exp2(scores - new_max[:, None])
+        exp_sum = exp_sum * rescale + tl.sum(probs, 1)
+        acc = add_product(acc * rescale[:, None], probs.to(value.dtype), value)
+        row_max = new_max
 
     if shared_pass != 0:
-        tl.store(sums + place, total, mask=inside)
-        tl.store(softmax + 2 * vector, peak, mask=real)
-        tl.store(softmax + 2 * vector + 1, mass, mask=real)
+        tl.store(saved_acc + offsets, acc, mask=inside)
+        tl.store(saved_stats + 2 * vector, row_max, mask=valid)
+        tl.store(saved_stats + 2 * vector + 1, exp_sum, mask=valid)
     else:
-        tl.store(output + place, total * (1 / mass)[:, None], mask=inside)
+        tl.store(output + offsets, acc * (1 / exp_sum)[:, None], mask=inside)
 
 
 @triton.jit
-def _own_rows(first_rows, sequence_of_row, sequences, STRIP: tl.constexpr):
-    """This program's run of rows, which lies in one sequence and one strip. It may be empty.
+def _program_rows(first_rows, sequence_of_row, sequences, TILE_ROWS: tl.constexpr):
+    """This program's range of rows, which lies in one sequence and one row tile, or is empty.
 
-    Every such run starts a sequence or a strip, so there is a program for each of those.
+    Every such range starts a sequence or a row tile, so each of those has a program.
     """
     program = tl.program_id(0)
     if program < sequences:
         first = tl.load(first_rows + program)
         end = tl.load(first_rows + program + 1)
     else:
-        first = (program - sequences) * STRIP
+        first = (program - sequences) * TILE_ROWS
         sequence = tl.load(sequence_of_row + first)
         taken = tl.load(first_rows + sequence) == first
         end = tl.where(taken, first, tl.load(first_rows + sequence + 1))
-    return first, tl.minimum(end, (first // STRIP + 1) * STRIP)
+    return first, tl.minimum(end, (first // TILE_ROWS + 1) * TILE_ROWS)

@@ -13,7 +13,7 @@ SORTED_AT_ONCE = 2048
 
 
 def sort_pairs(expert_of_pair: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The pairs' numbers in order of expert, and where each expert's begin: int32 [experts + 1]."""
+    """Sort (token, slot) pairs by expert: their indices, and each expert's offset among them."""
     sorted_pairs = torch.empty_like(expert_of_pair)
     first_pairs = expert_of_pair.new_empty(experts + 1)
     arguments = (expert_of_pair, sorted_pairs, first_pairs, len(expert_of_pair), SORTED_AT_ONCE)
@@ -30,24 +30,26 @@ class TritonRouter:
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         chosen = logits.new_empty(rows, self._slots, dtype=torch.int32)
-        shares = logits.new_empty(rows, self._slots)
+        routing_weights = logits.new_empty(rows, self._slots)
         launch(
             _route_kernel,
             (triton.cdiv(rows, self._card.vectors),),
-            *(aligned(logits), chosen, shares, rows, experts, self._slots),
+            *(aligned(logits), chosen, routing_weights, rows, experts, self._slots),
             RENORMALIZE=self._renormalize,
             ROWS=self._card.vectors,
             EXPERTS=triton.next_power_of_2(experts),
         )
-        return chosen, shares
+        return chosen, routing_weights
 
-    def add_to(self, residual: Tensor, outputs: Tensor, shares: Tensor, scale: float = 1.0) -> None:
+    def add_to(
+        self, residual: Tensor, outputs: Tensor, routing_weights: Tensor, scale: float = 1.0
+    ) -> None:
         rows, width = residual.shape
         columns = columns_for(self._card, width)
         launch(
-            _mix_kernel,
+            _weighted_sum_kernel,
             (triton.cdiv(rows, self._card.rows), triton.cdiv(width, columns)),
-            *(residual, aligned(outputs), aligned(shares), rows, width, float(scale)),
+            *(residual, aligned(outputs), aligned(routing_weights), rows, width, float(scale)),
             SLOTS=self._slots,
             ROWS=self._card.rows,
             COLUMNS=columns,
@@ -57,7 +59,7 @@ class TritonRouter:
 
 @triton.jit(do_not_specialize=["pairs"])
 def _sort_kernel(expert_of_pair, sorted_pairs, first_pairs, pairs, PAIRS: tl.constexpr):
-    """Each expert's program counts the pairs of those before it, then writes its own after them."""
+    """A counting sort. Each program counts the pairs of earlier experts, then writes its own."""
     expert = tl.program_id(0)
     earlier = tl.full((PAIRS,), 0, tl.int32)
     for start in range(0, pairs, PAIRS):
@@ -76,16 +78,16 @@ def _sort_kernel(expert_of_pair, sorted_pairs, first_pairs, pairs, PAIRS: tl.con
 
 @triton.jit(do_not_specialize=["rows"])
 def _route_kernel(
-    logits, chosen, shares, rows, experts, slots,
+    logits, chosen, routing_weights, rows, experts, slots,
     RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
 ):  # fmt: skip
-    row, real = program_rows(rows, ROWS)
+    row, valid = program_rows(rows, ROWS)
     expert = tl.arange(0, EXPERTS)[None, :]
     exists = expert < experts
-    values = tl.load(logits + row * experts + expert, mask=real & exists, other=0.0)
+    values = tl.load(logits + row * experts + expert, mask=valid & exists, other=0.0)
     finite = tl.min((tl.abs(values) < INFINITY).to(tl.int32), 1, keep_dims=True) == 1
     values = tl.where(exists, tl.where(finite, values, 0.0), -INFINITY)
-    odds = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    probs = tl.exp(values - tl.max(values, 1, keep_dims=True))
 
     slot = tl.full((ROWS, EXPERTS), -1, tl.int32)
     for turn in range(slots):
@@ -94,24 +96,24 @@ def _route_kernel(
         slot = tl.where(taken, turn, slot)
         values = tl.where(taken, -INFINITY, values)
     if RENORMALIZE:
-        odds = tl.where(slot >= 0, odds, 0.0)
-    share = tl.where(finite, odds / tl.sum(odds, 1, keep_dims=True), float("nan"))
-    tl.store(chosen + row * slots + slot, expert, mask=real & (slot >= 0))
-    tl.store(shares + row * slots + slot, share, mask=real & (slot >= 0))
+        probs = tl.where(slot >= 0, probs, 0.0)
+    weight = tl.where(finite, probs / tl.sum(probs, 1, keep_dims=True), float("nan"))
+    tl.store(chosen + row * slots + slot, expert, mask=valid & (slot >= 0))
+    tl.store(routing_weights + row * slots + slot, weight, mask=valid & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _mix_kernel(
-    residual, outputs, shares, rows, width, scale,
+def _weighted_sum_kernel(
+    residual, outputs, routing_weights, rows, width, scale,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, real = program_rows(rows, ROWS)
+    row, valid = program_rows(rows, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = real & (column < width)
-    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    inside = valid & (column < width)
+    acc = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = row * SLOTS + slot
         output = tl.load(outputs + pair * width + column, mask=inside).to(tl.float32)
-        total += output * tl.load(shares + pair, mask=real)
+        acc += output * tl.load(routing_weights + pair, mask=valid)
     residual += row * width + column
-    tl.store(residual, tl.load(residual, mask=inside) + total * scale, mask=inside)
+    tl.store(residual, tl.load(residual, mask=inside) + acc * scale, mask=inside)

@@ -22,11 +22,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: ob
 
 
 @triton.jit
-def add_product(total, a, b):
-    """total + a @ b in float32, and never in TF32."""
+def add_product(acc, a, b):
+    """acc + a @ b in float32, and never in TF32."""
     if INTERPRETED:
-        # NumPy sums in an order that depends on a row's place. float64 hides the difference.
-        total += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        # NumPy's order of summation depends on a row's index. float64 hides the difference.
+        acc += tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     else:
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc

@@ -1,10 +1,10 @@
-"""Repacks weights for the matmul. `unpacking.py` is the other half.
+"""Repacks weights for the matmul. `unpacking.py` reads this layout.
 
 Codes lie in chunks of 16 bytes, as [chunks, N, 4] int32. Read as eight 16-bit lanes, a chunk holds
-its code j in lane j % 8, field j // 8. That is how a tensor core deals a matrix out to threads, so
-each thread unpacks whole words, two codes at a time, and passes nothing to another.
+its code j in lane j % 8, field j // 8. That matches the tensor cores' fragment layout, so each
+thread unpacks whole words, two codes at a time, with no exchange between threads.
 
-Three bits are a plane of two, then a plane of one. E8P indices stay in their own order.
+3-bit codes are split into a 2-bit plane and a 1-bit plane. E8P indices stay in their own order.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ ONE_GROUP = 1 << 30  # the group size of a weight with one scale for each output
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class PackedWeights:
     """E matrices of one shape and format, on the device."""
 
     encoding: Encoding
@@ -34,64 +34,67 @@ class Stack:
     inputs: int
     outputs: int
     codes: Tensor  # FLOAT: [E, N, K]. Otherwise int32 [E, chunks, N, 4]
-    groups: Tensor | None  # [E, groups, N]: a scale and a zero point in the halves of an integer
-    gains: Tensor  # float32 [E, N]: each output's scale, applied after the sum
+    group_scales: Tensor | None  # [E, groups, N]: a scale and a zero point packed in one integer
+    row_scales: Tensor  # float32 [E, N]: each output's scale, applied after the sum
     orders: Tensor | None  # int32 [E, K]; -1 for an input that is always 0
-    lookup: Tensor | None  # E8P's tables
+    codebook: Tensor | None  # for E8P
 
 
-def stack_weights(weights: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Stack:
+def pack_weights(
+    weights: Sequence[Weight], device: torch.device, dtype: torch.dtype
+) -> PackedWeights:
     """`dtype` is the type that the matmul multiplies in."""
     weights = [_pad_groups(weight) for weight in weights]
     first = weights[0]
     if first.encoding is Encoding.FLOAT:
         stored = first.codes.dtype if dtype == torch.float32 else dtype
         codes = _stack([weight.codes.to(device, stored) for weight in weights])
-        groups, gains = None, torch.ones(len(weights), first.outputs, device=device)
+        group_scales, row_scales = None, torch.ones(len(weights), first.outputs, device=device)
     else:
         codes = _stack([_pack_codes(weight, device) for weight in weights])
         scales = [_pack_scales(weight, device, dtype) for weight in weights]
-        groups, gains = (_stack(part) for part in zip(*scales, strict=True))
-    return Stack(
+        group_scales, row_scales = (_stack(part) for part in zip(*scales, strict=True))
+    return PackedWeights(
         first.encoding,
         0 if first.encoding is Encoding.FLOAT else first.bits,
         _group_size(first),
         first.inputs,
         first.outputs,
         codes,
-        groups,
-        gains,
+        group_scales,
+        row_scales,
         _stack_orders(weights, device),
-        _lattice_tables(device) if first.encoding is Encoding.E8P else None,
+        _e8p_codebook(device) if first.encoding is Encoding.E8P else None,
     )
 
 
 def _pad_groups(weight: Weight) -> Weight:
-    """The same matrix, with idle columns that fill up each group, and then each row."""
+    """The same matrix, with unused columns that pad each group, and then each row."""
     size = _group_size(weight)
     if weight.scales is None or size % PADDED_GROUP == 0:
         return weight
     padded_size = size + -size % PADDED_GROUP
     more_groups = (0, -weight.scales.shape[1] % (PADDED_INPUTS // PADDED_GROUP))
     scales, zeros = pad(weight.scales, more_groups), weight.zeros
-    place = torch.arange(scales.shape[1] * padded_size, device=weight.codes.device)
-    column = place // padded_size * size + place % padded_size
-    real = (place % padded_size < size) & (column < weight.inputs)
-    column = column.where(real, 0)
+    index = torch.arange(scales.shape[1] * padded_size, device=weight.codes.device)
+    column = index // padded_size * size + index % padded_size
+    valid = (index % padded_size < size) & (column < weight.inputs)
+    column = column.where(valid, 0)
     values = unpack_bits(weight.codes, weight.bits, weight.inputs)[:, column]
+    order = column if weight.order is None else weight.order.to(column)[column]
     return replace(
         weight,
-        inputs=len(place),
+        inputs=len(index),
         codes=pack_bits(values, weight.bits),
         scales=scales,
         zeros=zeros if isinstance(zeros, int) else pad(zeros, more_groups),
         group_size=padded_size,
-        order=(column if weight.order is None else weight.order.to(column)[column]).where(real, -1),
+        order=order.where(valid, -1),
     )
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
-    """Leaves a lone tensor where it is: a tied embedding is then held once."""
+    """A single tensor is not copied, so that a tied embedding is held once."""
     return tensors[0].contiguous()[None] if len(tensors) == 1 else torch.stack(tuple(tensors))
 
 
@@ -128,31 +131,31 @@ def _into_lanes(values: Tensor, bits: int) -> Tensor:
 
 
 def _pack_scales(weight: Weight, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Split the scales into a float32 gain for each output and a rest of at most 1.
+    """Split the scales into a float32 scale for each row and relative ones of at most 1.
 
-    So `dtype`'s range is never an issue. A gain is a power of two, which costs the rest no bits,
-    unless it can take the whole scale.
+    The relative scales then fit `dtype`'s range. A row with several groups gets a power of two,
+    so that dividing by it loses no bits.
     """
     assert weight.scales is not None
     scales = weight.scales.to(device, torch.float32)
     if scales.shape[1] == 1:
-        gains, rest = scales, torch.ones_like(scales)
+        row_scales, relative = scales, torch.ones_like(scales)
     else:
-        gains = scales.abs().amax(1, keepdim=True).log2().ceil().clamp(-126, 127).exp2()
-        rest = scales / gains
+        row_scales = scales.abs().amax(1, keepdim=True).log2().ceil().clamp(-126, 127).exp2()
+        relative = scales / row_scales
     zeros = torch.zeros_like(scales) + torch.as_tensor(weight.zeros).to(device)
     if weight.encoding is Encoding.FP8:
-        rest = rest * (2.0**120 if dtype == torch.bfloat16 else 2.0**8)  # the exponents' biases
+        relative = relative * (2.0**120 if dtype == torch.bfloat16 else 2.0**8)  # exponent bias
     else:
         zeros += _unpacked_zero(weight.bits, dtype)
     if weight.encoding is Encoding.E8P:
-        gains, zeros = gains / 4, zeros + 15
+        row_scales, zeros = row_scales / 4, zeros + 15
 
     padded_inputs = weight.inputs + -weight.inputs % PADDED_INPUTS
     missing = triton.cdiv(padded_inputs, _group_size(weight)) - scales.shape[1]
-    halves = pad(torch.stack([rest, zeros], dim=2).to(dtype), (0, 0, 0, missing))
-    groups = halves.view(torch.int64 if dtype == torch.float32 else torch.int32)
-    return groups[..., 0].T.contiguous(), gains[:, 0]
+    halves = pad(torch.stack([relative, zeros], dim=2).to(dtype), (0, 0, 0, missing))
+    group_scales = halves.view(torch.int64 if dtype == torch.float32 else torch.int32)
+    return group_scales[..., 0].T.contiguous(), row_scales[:, 0]
 
 
 def _unpacked_zero(bits: int, dtype: torch.dtype) -> int:
@@ -163,10 +166,10 @@ def _unpacked_zero(bits: int, dtype: torch.dtype) -> int:
 
 
 @cache
-def _lattice_tables(device: torch.device) -> Tensor:
+def _e8p_codebook(device: torch.device) -> Tensor:
     """int32 [512]. Entry (index >> 8), xor entry (256 + index % 256), is eight nibbles.
 
-    Each is (4 * value + 15) / 2, so that a change of sign flips its upper three bits.
+    A nibble is (4 * value + 15) / 2, so that a change of sign flips its upper three bits.
     """
     nibbles = (lattice.quarters() + 15) // 2
     by_lane = torch.cat([nibbles[:, 0::2], nibbles[:, 1::2]], dim=1)

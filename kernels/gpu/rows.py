@@ -13,7 +13,7 @@ ALIGNMENT = 16  # bytes
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous, and copied if it is a slice that starts at an unaligned address.
+    """The tensor made contiguous, and copied if it starts at an unaligned address.
 
     Triton would compile another variant for such a pointer, which no check has run.
     """
@@ -71,13 +71,13 @@ def gated_activation(card: Card, x: Tensor) -> Tensor:
 
 @triton.jit
 def inverse_rms(sum_of_squares, width, eps):
-    """NaN if the sum overflowed, which would otherwise scale the row to zeros."""
+    """The factor is NaN if the sum overflowed; otherwise the row would silently become zeros."""
     factor = tl.rsqrt(sum_of_squares / width + eps)
     return tl.where(sum_of_squares < INFINITY, factor, float("nan"))
 
 
 @triton.jit
-def silu_product(gate, up):
+def silu_and_mul(gate, up):
     return gate / (1 + tl.exp(-gate)) * up
 
 
@@ -93,17 +93,17 @@ def _prepare_kernel(
     x, y, weight, orders, experts, rows, width, y_width, copies, eps,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, real = program_rows(rows, ROWS)
+    row, valid = program_rows(rows, ROWS)
     if experts is None:
         x += row * width
     else:
         x += row // copies * width
-        orders += tl.load(experts + row, mask=real, other=0) * y_width
+        orders += tl.load(experts + row, mask=valid, other=0) * y_width
     if weight is not None:
         squares = tl.full((ROWS, COLUMNS), 0, tl.float32)
         for start in range(0, width, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            values = tl.load(x + column, mask=real & (column < width), other=0.0).to(tl.float32)
+            values = tl.load(x + column, mask=valid & (column < width), other=0.0).to(tl.float32)
             squares += values * values
         factor = inverse_rms(tl.sum(squares, 1, keep_dims=True), width, eps)
     for start in range(0, y_width, COLUMNS):
@@ -113,18 +113,18 @@ def _prepare_kernel(
         if orders is not None:
             source = tl.load(orders + column, mask=inside, other=-1)
             wanted = source >= 0
-        values = tl.load(x + source, mask=real & wanted, other=0.0).to(tl.float32)
+        values = tl.load(x + source, mask=valid & wanted, other=0.0).to(tl.float32)
         if weight is not None:
             values = values * factor * tl.load(weight + source, mask=wanted, other=0.0)
-        tl.store(y + row * y_width + column, values, mask=real & inside)
+        tl.store(y + row * y_width + column, values, mask=valid & inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate_kernel(x, y, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    row, real = program_rows(rows, ROWS)
+    row, valid = program_rows(rows, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = real & (column < width)
+    inside = valid & (column < width)
     x += row * 2 * width + column
     gate = tl.load(x, mask=inside).to(tl.float32)
     up = tl.load(x + width, mask=inside).to(tl.float32)
-    tl.store(y + row * width + column, silu_product(gate, up), mask=inside)
+    tl.store(y + row * width + column, silu_and_mul(gate, up), mask=inside)

@@ -4,11 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
-from batchmill.kernels.gpu.drawing import draw_kernel
 from batchmill.kernels.gpu.launch import launch
-from batchmill.kernels.gpu.ranking import best_kernel, score_kernel
+from batchmill.kernels.gpu.logprobs import argmax_kernel, logprobs_kernel
 from batchmill.kernels.gpu.rows import aligned, columns_for
 from batchmill.kernels.gpu.tiles import Card
+from batchmill.kernels.gpu.topk_topp import sample_kernel
 from batchmill.kernels.interface import Draws, Scores
 
 SEARCHED_AT_ONCE = 1024  # the search for a threshold keeps sixteen sums for each of these
@@ -21,7 +21,7 @@ class TritonSampler:
 
     def best(self, logits: Tensor) -> Tensor:
         chosen = logits.new_empty(len(logits), dtype=torch.int32)
-        self._launch(best_kernel, logits, chosen)
+        self._launch(argmax_kernel, logits, chosen)
         return chosen
 
     def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -29,14 +29,14 @@ class TritonSampler:
         surprises = logits.new_empty(len(logits))
         settings = (column.contiguous() for column in draws)
         searched = min(SEARCHED_AT_ONCE, columns_for(self._card, logits.shape[1]))
-        self._launch(draw_kernel, logits, chosen, surprises, *settings, SEARCHED=searched)
+        self._launch(sample_kernel, logits, chosen, surprises, *settings, SEARCHED=searched)
         return chosen, surprises
 
     def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
         rows, top = len(logits), min(top, self._tokens, logits.shape[1])
         top_ids = logits.new_empty(rows, top, dtype=torch.int32)
         scores = Scores(logits.new_empty(rows), top_ids, logits.new_empty(rows, top))
-        self._launch(score_kernel, logits, targets.contiguous(), *scores, top=top)
+        self._launch(logprobs_kernel, logits, targets.contiguous(), *scores, top=top)
         return scores
 
     def _launch(self, kernel: object, logits: Tensor, *tensors: Tensor, **options: int) -> None:

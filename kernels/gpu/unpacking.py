@@ -1,6 +1,6 @@
 """Turns packed codes into a tile of weights, in registers. `packing.py` gives the layout.
 
-A *twin* is an int32 with one code in each half. Working on twins halves the instructions.
+Codes are handled in pairs, one in each half of an int32, which halves the instructions.
 """
 
 import triton
@@ -13,29 +13,31 @@ PADDED_INPUTS = tl.constexpr(packing.PADDED_INPUTS)
 
 @triton.jit
 def unpack_tile(
-    codes, groups, lookup, outputs, inputs, group_size, n, k,
-    ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
+    codes, group_scales, codebook, outputs, inputs, group_size, n, k,
+    ENCODING: tl.constexpr, BITS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
     DEPTH: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
-    """Rows `n` and columns k to k + DEPTH of a matrix, less their gains.
+    """Rows `n` and columns k to k + DEPTH of a matrix, without their row scales.
 
-    SPAN divides both DEPTH and `group_size`, so each run of SPAN columns has one scale.
+    SCALE_WIDTH divides both DEPTH and `group_size`, so each SCALE_WIDTH columns share one scale.
     """
     if ENCODING == "e8p":
-        twins = _lattice_twins(_load_words(codes, outputs, n, k, 2, DEPTH), lookup)
+        pairs = _load_e8p_pairs(_load_words(codes, outputs, n, k, 2, DEPTH), codebook)
     elif BITS == 3:
         upper_plane = codes + (inputs + PADDED_INPUTS - 1) // PADDED_INPUTS * 8 * outputs
-        twins = _load_twins(codes, outputs, n, k, 2, DEPTH)
-        twins |= _load_twins(upper_plane, outputs, n, k, 1, DEPTH) << 2
+        pairs = _load_pairs(codes, outputs, n, k, 2, DEPTH)
+        pairs |= _load_pairs(upper_plane, outputs, n, k, 1, DEPTH) << 2
     else:
-        twins = _load_twins(codes, outputs, n, k, BITS, DEPTH)
+        pairs = _load_pairs(codes, outputs, n, k, BITS, DEPTH)
 
-    group = (k + SPAN * tl.arange(0, DEPTH // SPAN)) // group_size
-    scale, zero = _halves(tl.load(groups + (group[None, :] * outputs + n[:, None])), DTYPE)
+    group = (k + SCALE_WIDTH * tl.arange(0, DEPTH // SCALE_WIDTH)) // group_size
+    scale, zero = _halves(tl.load(group_scales + (group[None, :] * outputs + n[:, None])), DTYPE)
     if ENCODING == "fp8":
-        values = _widen_fp8(twins, DTYPE).reshape(n.shape[0], DEPTH // SPAN, SPAN)
+        values = _widen_fp8(pairs, DTYPE).reshape(n.shape[0], DEPTH // SCALE_WIDTH, SCALE_WIDTH)
     else:
-        values = _to_floats(twins, BITS, DTYPE).reshape(n.shape[0], DEPTH // SPAN, SPAN)
+        values = _to_floats(pairs, BITS, DTYPE).reshape(
+            n.shape[0], DEPTH // SCALE_WIDTH, SCALE_WIDTH
+        )
         values -= zero[:, :, None]
     return (values * scale[:, :, None]).reshape(n.shape[0], DEPTH)
 
@@ -50,7 +52,7 @@ def _load_words(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def _load_twins(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
+def _load_pairs(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
     words = _load_words(codes, outputs, n, k, BITS, DEPTH)
     if DEPTH * BITS < 128:  # the tile is only a part of its chunk
         words >>= k * BITS % 128 // 8
@@ -61,43 +63,43 @@ def _load_twins(codes, outputs, n, k, BITS: tl.constexpr, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def _lattice_twins(words, lookup):
+def _load_e8p_pairs(words, codebook):
     """Codes of 4 * value + 15, from words of two E8P indices."""
     index = tl.join(words, words >> 16).reshape(words.shape[0], 8 * words.shape[1])
-    nibbles = tl.load(lookup + (index >> 8 & 255)) ^ tl.load(lookup + 256 + (index & 255))
+    nibbles = tl.load(codebook + (index >> 8 & 255)) ^ tl.load(codebook + 256 + (index & 255))
     fields = nibbles[:, :, None] >> 4 * tl.arange(0, 4)[None, None, :]
     return (fields.reshape(index.shape[0], 4 * index.shape[1]) & 0x000F000F) << 1
 
 
 @triton.jit
-def _to_floats(twins, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """Each code plus a constant, exactly. It becomes the mantissa of a power of two."""
+def _to_floats(pairs, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Each code plus a constant, exactly. The code becomes the mantissa of a power of two."""
     if tl.float32 == DTYPE:
-        values = tl.join(twins & 0xFFFF, twins >> 16).to(tl.float32)
+        values = tl.join(pairs & 0xFFFF, pairs >> 16).to(tl.float32)
     elif tl.float16 == DTYPE:
-        values = _pairs(twins | 0x64006400, DTYPE)  # 1024 + code
+        values = _as_floats(pairs | 0x64006400, DTYPE)  # 1024 + code
     elif BITS < 8:
-        values = _pairs(twins | 0x43004300, DTYPE)  # 128 + code
+        values = _as_floats(pairs | 0x43004300, DTYPE)  # 128 + code
     else:  # bfloat16 has room for seven bits. The eighth chooses to take off 128 or 256.
-        values = _pairs(twins & 0x007F007F | 0x43004300, DTYPE)
-        values -= _pairs(twins & 0x00800080 ^ 0x43804380, DTYPE)
+        values = _as_floats(pairs & 0x007F007F | 0x43004300, DTYPE)
+        values -= _as_floats(pairs & 0x00800080 ^ 0x43804380, DTYPE)
     return values
 
 
 @triton.jit
-def _widen_fp8(twins, DTYPE: tl.constexpr):
-    """Move the fields into a wider float, which needs no FP8 hardware. Scales mend the bias."""
-    signs, magnitudes = (twins & 0x00800080) << 8, twins & 0x007F007F
+def _widen_fp8(pairs, DTYPE: tl.constexpr):
+    """Shift the fields into a wider float, with no FP8 hardware. The scales fix the bias."""
+    signs, magnitudes = (pairs & 0x00800080) << 8, pairs & 0x007F007F
     if tl.bfloat16 == DTYPE:
-        values = _pairs(signs | magnitudes << 4, DTYPE)
+        values = _as_floats(signs | magnitudes << 4, DTYPE)
     else:
-        values = _pairs(signs | magnitudes << 7, tl.float16).to(DTYPE)
+        values = _as_floats(signs | magnitudes << 7, tl.float16).to(DTYPE)
     return values
 
 
 @triton.jit
-def _pairs(twins, DTYPE: tl.constexpr):
-    low, high = _halves(twins, DTYPE)
+def _as_floats(pairs, DTYPE: tl.constexpr):
+    low, high = _halves(pairs, DTYPE)
     return tl.join(low, high)
 
 

@@ -13,18 +13,18 @@ _TRIED_STEPS = (1.06, 1.03, 1.0, 0.97, 0.94)
 
 
 class ReferenceQuantizer:
-    def to_int8(self, runs: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
-        units = _units(runs, *limits)
-        return (runs.flatten(1) / units + 128.5).to(torch.uint8), units
+    def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
+        row_scales = _row_scales(sub_blocks, *limits)
+        return (sub_blocks.flatten(1) / row_scales + 128.5).to(torch.uint8), row_scales
 
     def to_int4(
-        self, runs: Tensor, importance: Tensor, limits: tuple[float, float]
+        self, sub_blocks: Tensor, importance: Tensor, limits: tuple[float, float]
     ) -> tuple[Tensor, ...]:
-        units = _units(runs, *limits)
-        x = runs / units[..., None]
+        row_scales = _row_scales(sub_blocks, *limits)
+        x = sub_blocks / row_scales[..., None]
         low, high = x.amin(2, True).clamp(max=0), x.amax(2, True).clamp(min=0)
 
-        # Try the multipliers from the one that just clips the run, each centred on its range.
+        # Try the multipliers from the one that just clips the sub-block, each centred on its range.
         trials = torch.arange(_TRIED_MULTIPLIERS, device=x.device).view(-1, 1, 1, 1)
         multipliers = (((high - low) / 15).floor() + trials).clamp(1, _LARGEST_MULTIPLIER)
         zeros = (7.5 - (high + low) / (2 * multipliers)).round().clamp(0, 15)
@@ -36,18 +36,18 @@ class ReferenceQuantizer:
             tried.take_along_dim(best, 0)[0] for tried in (multipliers, zeros, levels)
         )
 
-        units = units * _unshrinking(
+        row_scales = row_scales * _unshrinking(
             x.flatten(1), (levels * multipliers).flatten(1), importance.flatten()
         )
         codes = pack_bits((levels + zeros).flatten(1), 4)
-        return codes, multipliers[..., 0] * units, zeros[..., 0].to(torch.uint8), units
+        return codes, multipliers[..., 0] * row_scales, zeros[..., 0].to(torch.uint8), row_scales
 
 
-def _units(runs: Tensor, peak: float, run_length: float) -> Tensor:
-    """For each row, the finest step that keeps its largest value and its longest run in limits."""
-    peaks = runs.flatten(1).abs().amax(1, True).clamp(min=_TINY)
-    longest_run = torch.linalg.vector_norm(runs, dim=2).amax(1, True)
-    return torch.maximum(peaks / peak, longest_run / run_length)
+def _row_scales(sub_blocks: Tensor, peak: float, max_norm: float) -> Tensor:
+    """For each row, the least scale that keeps its largest value and sub-block norm in limits."""
+    peaks = sub_blocks.flatten(1).abs().amax(1, True).clamp(min=_TINY)
+    largest_norm = torch.linalg.vector_norm(sub_blocks, dim=2).amax(1, True)
+    return torch.maximum(peaks / peak, largest_norm / max_norm)
 
 
 def _unshrinking(weights: Tensor, levels: Tensor, importance: Tensor) -> Tensor:

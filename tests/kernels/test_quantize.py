@@ -55,9 +55,9 @@ def test_int4_keeps_the_promise_of_its_units(name, generator):
     matrix[100:200] = matrix[100:200].abs()
     matrix[200:300, 0], matrix[200:300, 1] = 1000, -1000
     weight = QUANTIZERS[name](matrix, "int4")
-    multipliers = weight.scales / weight.units
+    multipliers = weight.scales / weight.row_scales
     torch.testing.assert_close(multipliers, multipliers.round().clamp(1, 17))
-    assert 120 <= (dequantize(weight) / weight.units).round().abs().max() <= 127
+    assert 120 <= (dequantize(weight) / weight.row_scales).round().abs().max() <= 127
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])

@@ -21,7 +21,7 @@ class MatmulTile(NamedTuple):
 
     outputs: int
     rows: int
-    depth: int  # inputs a step; at most packing.PADDED_INPUTS
+    depth: int  # inputs per iteration of the K loop; at most packing.PADDED_INPUTS
     warps: int
     stages: int
 
@@ -46,10 +46,10 @@ class Card(NamedTuple):
     attention: AttentionTile
     wide_attention: AttentionTile  # heads of over 128
     float32_attention: AttentionTile
-    rows: int  # that one program takes, in kernels that work row by row
-    columns: int  # that it takes at a time
+    rows: int  # rows per program, in the kernels that work row by row
+    columns: int  # columns that such a program takes at a time
     vectors: int  # heads that one program rotates, or tokens that it routes
-    waits: bool = False  # a matmul of packed weights ends each product before it unpacks more
+    waits: bool = False  # a matmul of packed weights finishes each product before it unpacks more
 
     @property
     def branch_rows(self) -> tuple[int, ...]:
@@ -64,7 +64,7 @@ def card_file(isa: str) -> Path:
 
 @cache
 def card_for(isa: str) -> Card:
-    """`isa` is such as sm_90, or INTERPRETER."""
+    """`isa` is a name such as sm_90, or INTERPRETER."""
     fields = json.loads(card_file(isa).read_bytes())
     fields["buckets"] = tuple(fields["buckets"])
     for name in ("dense", "packed", "float32"):

@@ -24,7 +24,7 @@ def fp8(group_size=None):
 
 
 E8P = Format(Encoding.E8P, 2, None, None, 0, False)
-MULTIPLIED = Format(Encoding.INT, 4, None, 16, None, False, multiplied=True)
+MULTIPLIED = Format(Encoding.INT, 4, None, 16, None, False, two_level=True)
 MAIN_FORMATS = [dense(torch.bfloat16), integer(8), integer(4, 32, asymmetric=True, reordered=True)]
 FORMATS = [
     *MAIN_FORMATS,

@@ -14,11 +14,11 @@ from testkit.offline_gpu import SHARED_MEMORY
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
 LARGE_TENSORS = {
     "matmul_kernel": {"x", "y", "codes"},
-    "_attend_kernel": {"cache", "queries", "output", "sums"},
-    "rotate_kernel": {"cache", "qkv", "queries"},
-    "best_kernel": {"logits"},
-    "score_kernel": {"logits"},
-    "draw_kernel": {"logits"},
+    "_attention_kernel": {"cache", "queries", "output", "saved_acc"},
+    "rope_and_cache_kernel": {"cache", "qkv", "queries"},
+    "argmax_kernel": {"logits"},
+    "logprobs_kernel": {"logits"},
+    "sample_kernel": {"logits"},
 }
 
 
@@ -38,7 +38,9 @@ def run_compiler(module, *arguments, triton=None):
 def faults_of(report):
     """The promises that a variant breaks."""
     name, given = report["name"], report["arguments"]
-    operands = {"matmul_kernel": given.get("x"), "_attend_kernel": given.get("queries")}.get(name)
+    operands = {"matmul_kernel": given.get("x"), "_attention_kernel": given.get("queries")}.get(
+        name
+    )
     instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
     expected = [instruction] if operands in ("*bf16", "*fp16") else []
     shared_memory = SHARED_MEMORY.get(report["capability"], min(SHARED_MEMORY.values()))

@@ -92,7 +92,7 @@ def hopper_variants() -> list[Variant]:
             for head_dim in (64, 128, 256):
                 config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
                 run_steps(TritonBackend(META, dtype), config, BFLOAT16, 1, [3])
-        found += [variant for variant in variants if variant.name == "_attend_kernel"]
+        found += [variant for variant in variants if variant.name == "_attention_kernel"]
     return list(dict.fromkeys(found))
 
 
@@ -107,7 +107,11 @@ def hopper_sample() -> Iterator[Variant]:
         if given["ENCODING"] == "float":
             return {*form}
         tile = given["OUTPUTS"], given["ROWS"]
-        return {*form, (tile, "ragged", given["RAGGED"]), (tile, "span", given["SPAN"])}
+        return {
+            *form,
+            (tile, "ragged", given["RAGGED"]),
+            (tile, "scale width", given["SCALE_WIDTH"]),
+        }
 
     return _covering({variant: traits(variant) for variant in hopper_variants()})
 
@@ -125,5 +129,5 @@ def _traits(variant: Variant) -> set[object]:
     if variant.name != "matmul_kernel":
         return {variant.name}
     given = variant.arguments
-    names = [("ENCODING", "BITS"), ("SPAN",), ("x",), ("OUTPUTS", "ROWS")]
+    names = [("ENCODING", "BITS"), ("SCALE_WIDTH",), ("x",), ("OUTPUTS", "ROWS")]
     return {tuple((name, given[name]) for name in trait) for trait in names}

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from batchmill.kernels.gpu.rotary import BLOCK_TOKENS
+from batchmill.kernels.gpu.rope import BLOCK_TOKENS
 
 COMPARED_AT_ONCE = tl.constexpr(64)
 ROUNDS = tl.constexpr(3)
@@ -14,27 +14,27 @@ UNLIMITED = tl.constexpr(1 << 30)
     do_not_specialize=["rows", "table_width"],
     do_not_specialize_on_alignment=["positions", "sequence_of_row", "block_tables"],
 )
-def find_groups_kernel(
+def shared_prefix_kernel(
     shared_tokens, group_ends, positions, sequence_of_row, block_tables, rows, table_width,
-    STRIP: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Cut a strip of rows into groups that each share a prefix of whole key tiles.
+    """Cut a row tile into groups that each share a prefix of whole key tiles.
 
     A row gets its group's prefix length, or 0. The first row of a group with a prefix also gets
-    the group's end; any other gets 0. LANES is STRIP, rounded up to a power of two.
+    the group's end; any other gets 0. LANES is TILE_ROWS, rounded up to a power of two.
     """
-    lane = tl.arange(0, LANES)
-    row = tl.program_id(0) * STRIP + lane
-    inside = (lane < STRIP) & (row < rows)
+    index = tl.arange(0, LANES)
+    row = tl.program_id(0) * TILE_ROWS + index
+    inside = (index < TILE_ROWS) & (row < rows)
     position = tl.load(positions + row, mask=inside, other=-1)
-    follows = (lane > 0) & (position >= 0)
+    follows = (index > 0) & (position >= 0)
     sequence = tl.load(sequence_of_row + row, mask=follows, other=0)
     sequence_above = tl.load(sequence_of_row + row - 1, mask=follows, other=0)
     position_above = tl.load(positions + row - 1, mask=follows, other=0)
-    border = sequence != sequence_above
+    boundary = sequence != sequence_above
 
-    # At each border between two sequences: the tokens that they have in common.
-    blocks = tl.where(border, (tl.minimum(position, position_above) + 1) // BLOCK_TOKENS, 0)
+    # At each boundary between two sequences: the tokens that they have in common.
+    blocks = tl.where(boundary, (tl.minimum(position, position_above) + 1) // BLOCK_TOKENS, 0)
     for start in range(0, tl.max(blocks, 0), COMPARED_AT_ONCE):
         entry = start + tl.arange(0, COMPARED_AT_ONCE)[None, :]
         open_ = entry < blocks[:, None]
@@ -45,24 +45,26 @@ def find_groups_kernel(
 
     # All may share a short prefix, and some a long one. So join at the length that saves the most
     # reads, then do the same among the rows that are left.
-    joined = tl.full((LANES,), 0, tl.int32)  # `common`, at the borders inside a group
+    joined = tl.full((LANES,), 0, tl.int32)  # `common`, at the boundaries inside a group
     shared, end = joined, joined
     for _ in range(ROUNDS):
-        taken = tl.max(tl.where(lane[None, :] == lane[:, None] - 1, shared[None, :], 0), 1) + shared
+        taken = (
+            tl.max(tl.where(index[None, :] == index[:, None] - 1, shared[None, :], 0), 1) + shared
+        )
         free = tl.where(taken > 0, 0, common)
         saved = free * tl.sum((free[None, :] >= free[:, None]).to(tl.int32), 1)
         least = tl.max(tl.where(saved == tl.max(saved, 0), free, 0), 0)
         joined += tl.where(free >= least, free, 0)
-        shared, end = _groups(row, ~follows | (border & (joined == 0)), joined)
+        shared, end = _groups(row, ~follows | (boundary & (joined == 0)), joined)
     tl.store(shared_tokens + row, shared, mask=inside)
     tl.store(group_ends + row, end, mask=inside)
 
 
 @triton.jit
-def _groups(row, leads, joined):
-    group = tl.cumsum(leads.to(tl.int32), 0)
+def _groups(row, starts_group, joined):
+    group = tl.cumsum(starts_group.to(tl.int32), 0)
     together = group[None, :] == group[:, None]
     shared = tl.min(tl.where(together & (joined[None, :] > 0), joined[None, :], UNLIMITED), 1)
     shared = tl.where(shared == UNLIMITED, 0, shared)
     end = tl.max(tl.where(together, row[None, :] + 1, 0), 1)
-    return shared, tl.where(leads & (shared > 0), end, 0)
+    return shared, tl.where(starts_group & (shared > 0), end, 0)

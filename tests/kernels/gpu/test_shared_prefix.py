@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchmill.kernels.gpu.launch import launch
-from batchmill.kernels.gpu.sharing import find_groups_kernel
+from batchmill.kernels.gpu.shared_prefix import shared_prefix_kernel
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.kernels.select import choose_device
 
@@ -21,7 +21,9 @@ def find_groups(sequences):
     )
     shared, ends, *batch = (torch.tensor(c, dtype=torch.int32, device=device) for c in columns)
     grid = (-(-rows // 6),)
-    launch(find_groups_kernel, grid, shared, ends, *batch, rows, width, STRIP=6, LANES=8, KEYS=64)
+    launch(
+        shared_prefix_kernel, grid, shared, ends, *batch, rows, width, TILE_ROWS=6, LANES=8, KEYS=64
+    )
     return {(row, end): int(shared[row]) for row, end in enumerate(ends.tolist()) if end}
 
 
@@ -33,7 +35,7 @@ def find_groups(sequences):
         pytest.param(
             ["xy", "ab", "ab", "cdef", "cdef"], {(3, 5): 128, (1, 3): 64}, id="two groups"
         ),
-        pytest.param(["ab"] * 8, {(0, 6): 64, (6, 8): 64}, id="a group for each strip"),
+        pytest.param(["ab"] * 8, {(0, 6): 64, (6, 8): 64}, id="a group for each row tile"),
         pytest.param(["a" * 140 + end for end in "bc"], {(0, 2): 4480}, id="a long prefix"),
         pytest.param(
             ["ab" + 6 * topic for topic in "cccddd"],

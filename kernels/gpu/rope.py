@@ -1,4 +1,4 @@
-"""The start of attention: norm and rotate the heads, and write keys and values to the cache."""
+"""QK norm and RoPE, and the write of keys and values to the KV cache."""
 
 import triton
 import triton.language as tl
@@ -13,15 +13,15 @@ BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
 @triton.jit
 def key_offsets(block, kv_head, position, kv_heads, HEAD_DIM: tl.constexpr):
     """Where keys start in a cache of [blocks, kv_heads, 2, BLOCK_TOKENS, head_dim]."""
-    page = block.to(tl.int64) * kv_heads + kv_head
-    return (page * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM
+    head_block = block.to(tl.int64) * kv_heads + kv_head
+    return (head_block * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM
 
 
 @triton.jit(
     do_not_specialize=["rows", "table_width", "heads", "kv_heads"],
     do_not_specialize_on_alignment=["positions", "sequence_of_row", "block_tables"],
 )
-def rotate_kernel(
+def rope_and_cache_kernel(
     qkv, queries, output, cache, rotary, query_norm, key_norm,
     positions, sequence_of_row, block_tables, rows, table_width, query_eps, key_eps,
     heads, kv_heads, HEAD_DIM: tl.constexpr, VECTORS: tl.constexpr, HALF: tl.constexpr,
@@ -38,25 +38,25 @@ def rotate_kernel(
     position = tl.load(positions + row, mask=row < rows, other=-1)
     dim = tl.arange(0, HALF)[None, :]
     inside = (row < rows) & (dim < HEAD_DIM // 2)
-    live = inside & (position >= 0)
+    active = inside & (position >= 0)
     qkv += row.to(tl.int64) * ((heads + 2 * kv_heads) * HEAD_DIM) + dim
     rotary += position.to(tl.int64) * HEAD_DIM + dim
 
     if is_query:
         qkv += vector % heads * HEAD_DIM
-        first, second = _rotate(qkv, rotary, query_norm, query_eps, dim, live, HEAD_DIM)
-        place = vector.to(tl.int64) * HEAD_DIM + dim
-        _store_halves(queries + place, first, second, live, HEAD_DIM)
-        _store_halves(output + place, 0.0, 0.0, inside & (position < 0), HEAD_DIM)
+        first, second = _rotate(qkv, rotary, query_norm, query_eps, dim, active, HEAD_DIM)
+        offsets = vector.to(tl.int64) * HEAD_DIM + dim
+        _store_halves(queries + offsets, first, second, active, HEAD_DIM)
+        _store_halves(output + offsets, 0.0, 0.0, inside & (position < 0), HEAD_DIM)
     else:
         kv_head = vector % kv_heads
         qkv += (heads + kv_head) * HEAD_DIM
-        first, second = _rotate(qkv, rotary, key_norm, key_eps, dim, live, HEAD_DIM)
-        low, high = _load_halves(qkv + kv_heads * HEAD_DIM, live, HEAD_DIM)
+        first, second = _rotate(qkv, rotary, key_norm, key_eps, dim, active, HEAD_DIM)
+        low, high = _load_halves(qkv + kv_heads * HEAD_DIM, active, HEAD_DIM)
 
         # 0 * NaN is NaN, so a bad value would reach rows that give it no weight. A bad key reaches
         # only those that see it. So a fault in either is stored as a NaN key and a zero value.
-        finite = _fit(first, second, cache) & _fit(low, high, cache)
+        finite = _are_finite(first, second, cache) & _are_finite(low, high, cache)
         good = tl.min(finite.to(tl.int32), 1, keep_dims=True) == 1
         first = tl.where(good, first, float("nan"))
         low, high = tl.where(good, low, 0.0), tl.where(good, high, 0.0)
@@ -65,24 +65,24 @@ def rotate_kernel(
         entry = sequence * table_width + position // BLOCK_TOKENS
         block = tl.load(block_tables + entry, mask=position >= 0, other=0)
         keys = cache + key_offsets(block, kv_head, position, kv_heads, HEAD_DIM) + dim
-        _store_halves(keys, first, second, live, HEAD_DIM)
-        _store_halves(keys + BLOCK_TOKENS * HEAD_DIM, low, high, live, HEAD_DIM)
+        _store_halves(keys, first, second, active, HEAD_DIM)
+        _store_halves(keys + BLOCK_TOKENS * HEAD_DIM, low, high, active, HEAD_DIM)
 
 
 @triton.jit
-def _rotate(head, rotary, norm, eps, dim, live, HEAD_DIM: tl.constexpr):
-    first, second = _load_halves(head, live, HEAD_DIM)
+def _rotate(head, rotary, norm, eps, dim, active, HEAD_DIM: tl.constexpr):
+    first, second = _load_halves(head, active, HEAD_DIM)
     if norm is not None:
         squares = tl.sum(first * first + second * second, 1, keep_dims=True)
         factor = inverse_rms(squares, HEAD_DIM, eps)
         first_weight, second_weight = _load_halves(norm + dim, dim < HEAD_DIM // 2, HEAD_DIM)
         first, second = first * factor * first_weight, second * factor * second_weight
-    cos, sin = _load_halves(rotary, live, HEAD_DIM)
+    cos, sin = _load_halves(rotary, active, HEAD_DIM)
     return first * cos - second * sin, second * cos + first * sin
 
 
 @triton.jit
-def _fit(first, second, cache):
+def _are_finite(first, second, cache):
     """Whether both are finite in the cache's type."""
     first = first.to(cache.dtype.element_ty).to(tl.float32)
     second = second.to(cache.dtype.element_ty).to(tl.float32)
