@@ -1,4 +1,4 @@
-"""Starts the worker's processes. Jobs never import the worker, and this imports nothing slow."""
+"""The worker's programs. `jobs` never imports `worker`, so it starts them as processes."""
 
 import fcntl
 import json
@@ -8,17 +8,33 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from batchmill.jobs.errors import BatchmillError
 
-LOCAL_RUNNER = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.run")
-FLEET_WORKER = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.fleet")
+_PYTHON = (sys.executable, "-P", "-m")
+# Each of these takes its options as one JSON argument, and its settings from the environment.
+LOCAL_RUNNER = (*_PYTHON, "batchmill.worker.entrypoints.run")
+FLEET_WORKER = (*_PYTHON, "batchmill.worker.entrypoints.fleet")
+DOCTOR = (*_PYTHON, "batchmill.worker.entrypoints.doctor")
+BENCH = (*_PYTHON, "batchmill.worker.bench")
+VALIDATOR = (*_PYTHON, "batchmill.worker.entrypoints.validate")  # takes the job's date
+LM_EVAL = (*_PYTHON, "batchmill.worker.harness")  # takes lm-evaluation-harness's own arguments
+
 STATE_FOLDER = ".batchmill"
-_LOCK_PATIENCE_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
+_LOCK_TIMEOUT_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
+
+
+def command(program: Sequence[str], **options: object) -> list[str]:
+    return [*program, json.dumps(options)]
+
+
+def replace_process(command: Sequence[str]) -> NoReturn:
+    """The program keeps this process's id, so that signals reach it directly."""
+    os.execv(command[0], list(command))
 
 
 def worker_command(
@@ -28,110 +44,88 @@ def worker_command(
     metrics_host: str = "127.0.0.1",
     metrics_port: int | None = None,
 ) -> list[str]:
-    """The worker takes its settings from the environment."""
-    order = {
-        "machine": machine,
-        "queue": queue,
-        "exit_when_idle": exit_when_idle,
-        "metrics_host": metrics_host,
-        "metrics_port": metrics_port,
-    }
-    return [*FLEET_WORKER, json.dumps(order)]
-
-
-class _RunnerProcess:
-    """It does its imports, and then waits for an order on its standard input, a socket."""
-
-    def __init__(self) -> None:
-        self.channel, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(LOCAL_RUNNER, stdin=theirs.fileno(), stdout=2)
-
-    def send(self, line: str) -> None:
-        with suppress(ConnectionError):
-            self.channel.sendall(f"{line}\n".encode())
-
-    def reap(self) -> None:
-        """If it is at work, it checkpoints first."""
-        self.channel.close()
-        self.process.wait()
-
-
-_started_early: list[_RunnerProcess] = []
-
-
-@contextmanager
-def head_start(is_wanted: bool) -> Iterator[None]:
-    """Start the next LocalRunner's process now, so that its imports go on beside ours."""
-    if is_wanted:
-        _started_early.append(_RunnerProcess())
-    try:
-        yield
-    finally:
-        while _started_early:
-            unused = _started_early.pop()
-            unused.process.kill()
-            unused.reap()
+    return command(
+        FLEET_WORKER,
+        machine=machine,
+        queue=queue,
+        exit_when_idle=exit_when_idle,
+        metrics_host=metrics_host,
+        metrics_port=metrics_port,
+    )
 
 
 class LocalRunner:
-    """A runner on a private folder store within `out`. Its engine starts at once."""
+    """A runner process on a private folder store within `out`. Its engine starts at once.
+
+    worker/entrypoints/run.py describes the protocol on the socket between the two processes.
+    """
 
     def __init__(self, out: Path, machine: Mapping[str, Any]) -> None:
         self.out = out
         self.machine = machine
         self.store = out.absolute() / STATE_FOLDER
         self._lock = self._take_lock()
-        self._child = self._spawn()
+        self._start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.reap()
+        self._stop()
         os.close(self._lock)
 
     def restart(self) -> None:
-        self._child.reap()
-        self._child = self._spawn()
+        self._stop()
+        self._start()
 
     def ask(self, question: Mapping[str, Any]) -> Any:
-        """The runner's reply, before `begin`. None if it died over the question."""
-        self._child.send(json.dumps(question))
-        with suppress(ConnectionError), self._child.channel.makefile() as replies:
+        """Ask how a model loads here, before `begin`. Returns None if the runner dies of it."""
+        self._send(json.dumps(question))
+        with suppress(ConnectionError), self._socket.makefile() as replies:
             if reply := replies.readline():
                 return json.loads(reply)
         self.restart()
         return None
 
     def begin(self, queue: str) -> None:
-        self._child.send(queue)
+        self._send(queue)
 
     def wait(self, timeout: float) -> int | None:
-        """0 once it has no more to write, or its exit status if it dies. None until then."""
-        if not select.select([self._child.channel], [], [], timeout)[0]:
+        """Returns 0 once the runner has finished, its exit status if it dies, and else None."""
+        if not select.select([self._socket], [], [], timeout)[0]:
             return None
         with suppress(ConnectionError):
-            if self._child.channel.recv(1):
+            if self._socket.recv(1):
                 return 0
-        return self._child.process.wait()
+        return self._process.wait()
 
-    def _spawn(self) -> _RunnerProcess:
-        child = _started_early.pop() if _started_early else _RunnerProcess()
-        settings = {name: it for name, it in os.environ.items() if name.startswith("BATCHMILL_")}
-        with suppress(ConnectionError):  # it shares the lock, as it may outlive us
-            socket.send_fds(child.channel, [b"."], [self._lock])
-        order = {"machine": self.machine, "store": str(self.store), "settings": settings}
-        child.send(json.dumps(order))
-        return child
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                command(LOCAL_RUNNER, machine=self.machine, store=str(self.store)),
+                stdin=theirs.fileno(),
+                stdout=2,
+                pass_fds=[self._lock],  # the runner may outlive this process
+            )
+
+    def _stop(self) -> None:
+        self._socket.close()  # the runner then checkpoints and exits
+        self._process.wait()
+
+    def _send(self, line: str) -> None:
+        with suppress(ConnectionError):
+            self._socket.sendall(f"{line}\n".encode())
 
     def _take_lock(self) -> int:
         try:
             self.store.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.store / "lock", os.O_CREAT | os.O_RDWR, 0o666)
+            with (self.store / "lock").open("a") as file:
+                # Never the number of a closed standard stream, which the runner would replace.
+                lock = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
         except OSError as error:
             raise BatchmillError(f"Cannot write to {self.out}: {error.strerror}.") from None
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,42 +1,36 @@
 """The `batchmill` command."""
 
-import gc
 import io
 import os
 import sys
 from typing import NoReturn
 
-from batchmill.jobs import launch
+from batchmill.jobs.cli.commands import app
 from batchmill.jobs.errors import BatchmillError, UsageError
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every package
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.stderr is None:
         _silence_stderr()
     try:
-        with launch.head_start(is_wanted=sys.argv[1:2] == ["run"]):
-            status = _obey()
+        status = _run_command()
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
     except BrokenPipeError:
         status = 1
-    os._exit(status)  # nothing is left to close, and tearing down the interpreter takes a while
+    os._exit(status)  # an orderly exit takes 0.2 s once botocore and redis are imported
 
 
 def _silence_stderr() -> None:
-    """It is closed. Children would inherit, and write to, whatever file next took its number."""
+    """Reopen a closed stderr, or children would write to whichever file next took its number."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     os.set_inheritable(2, True)
     sys.stderr = os.fdopen(2, "w", errors="backslashreplace")
 
 
-def _obey() -> int:
-    from batchmill.jobs.cli.commands import app
-
+def _run_command() -> int:
     try:
         app(prog_name="batchmill")
     except BatchmillError as error:

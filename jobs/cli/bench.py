@@ -1,15 +1,11 @@
 """The command that measures the engine."""
 
-import json
-import os
-import sys
 from typing import Annotated
 
 import typer
 
+from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
-
-_BENCH = (sys.executable, "-P", "-m", "batchmill.worker.bench")
 
 
 @flags.with_machine
@@ -33,13 +29,14 @@ def bench(
     from batchmill.jobs.options import JobOptions
 
     JobOptions.check(quantize=quantize, dtype=dtype)
-    order = {
-        "model": model,
-        "quantize": quantize,
-        "dtype": dtype,
-        "requests": requests,
-        "seconds": seconds,
-        "as_json": as_json,
-        "machine": machine,
-    }
-    os.execv(_BENCH[0], [*_BENCH, json.dumps(order)])
+    command = launch.command(
+        launch.BENCH,
+        model=model,
+        quantize=quantize,
+        dtype=dtype,
+        requests=requests,
+        seconds=seconds,
+        as_json=as_json,
+        machine=machine,
+    )
+    launch.replace_process(command)

@@ -2,15 +2,13 @@
 
 import json
 import subprocess
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import typer
 
+from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
-
-_EXAMINATION = (sys.executable, "-P", "-m", "batchmill.worker.entrypoints.doctor")
 
 
 def doctor(
@@ -30,7 +28,7 @@ def doctor(
 
     JobOptions.check(quantize=quantize, dtype=dtype)
     machine = flags.machine(device, backend)
-    findings = _examine({"machine": machine, "model": model, "quantize": quantize, "dtype": dtype})
+    findings = _check_kernels(machine=machine, model=model, quantize=quantize, dtype=dtype)
     findings |= examine(Settings.load(store=store, redis=redis))
     findings["ok"] &= findings["problem"] is None
     findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
@@ -38,8 +36,9 @@ def doctor(
     raise typer.Exit(0 if findings["ok"] else 1)
 
 
-def _examine(order: dict[str, Any]) -> dict[str, Any]:
-    ended = subprocess.run([*_EXAMINATION, json.dumps(order)], stdout=subprocess.PIPE, check=False)
+def _check_kernels(**options: object) -> dict[str, Any]:
+    command = launch.command(launch.DOCTOR, **options)
+    ended = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     nothing: dict[str, Any] = {"problem": None, "kernels": []}
     if ended.returncode:
         return nothing | {"problem": f"The kernels' check crashed with status {ended.returncode}."}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
 _EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
-_HARNESS = (sys.executable, "-P", "-m", "batchmill.worker.harness")
 
 Store = Annotated[
     str | None,
@@ -140,7 +140,7 @@ def harness(context: typer.Context) -> None:
     """Run lm-evaluation-harness's own CLI, with the model type `batchmill`."""
     if find_spec("lm_eval") is None:
         raise BatchmillError("This needs the harness: pip install 'batchmill[lm-eval]'.")
-    os.execv(_HARNESS[0], [*_HARNESS, *context.args])
+    launch.replace_process([*launch.LM_EVAL, *context.args])
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """The commands that an operator runs."""
 
-import os
 import time
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.launch import worker_command
+from batchmill.jobs.launch import replace_process, worker_command
 
 _TROUBLES_SHOWN = 20
 
@@ -42,8 +41,7 @@ def worker(
         checkpoint_seconds=checkpoint_seconds,
         models=models,
     )
-    command = worker_command(machine, queue, exit_when_idle, metrics_host, metrics_port)
-    os.execv(command[0], command)  # the same process id, so signals reach the worker itself
+    replace_process(worker_command(machine, queue, exit_when_idle, metrics_host, metrics_port))
 
 
 def tick(

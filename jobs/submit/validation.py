@@ -1,7 +1,6 @@
 """Checking an input without running it. What needs a tokenizer is done in a worker's process."""
 
 import subprocess
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date
@@ -9,6 +8,7 @@ from datetime import date
 import orjson
 from pydantic import BaseModel
 
+from batchmill.jobs import launch
 from batchmill.jobs.errors import BatchmillError, InputRefused
 from batchmill.jobs.inputs import InputError
 from batchmill.jobs.records import LOAD_FAILURES
@@ -16,7 +16,6 @@ from batchmill.jobs.requests import BadLine, GoodLine
 from batchmill.jobs.submit.duplicates import SeenIds
 
 MAX_LISTED = 1000
-_SURVEY = [sys.executable, "-P", "-m", "batchmill.worker.entrypoints.validate"]
 
 
 class Finding(BaseModel):
@@ -65,7 +64,7 @@ class Report(BaseModel):
 def validate(lines: Iterable[GoodLine | BadLine], today: date) -> Report:
     """Find every line that would fail before it reached the engine, and count the others."""
     report, seen = Report(), SeenIds()
-    command = [*_SURVEY, today.isoformat()]
+    command = [*launch.VALIDATOR, today.isoformat()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as snapshot:
         assert snapshot.stdin is not None
         try:

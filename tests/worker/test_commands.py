@@ -21,7 +21,7 @@ ENGINE = sabotage.engine_command("masked_zero_points")
 RUNNER = f"""
 from batchmill.worker.entrypoints import run
 from batchmill.worker.serving import engine_server
-local.main(lambda machine: server.EngineServer(machine, {ENGINE}))
+run.main(lambda machine: engine_server.EngineServer(machine, {ENGINE}))
 """
 SABOTAGED_CLI = f"""
 from batchmill.jobs import cli, launch

@@ -31,11 +31,13 @@ from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.tick import Tick, conclude
 from batchmill.jobs.webhooks import webhook
 from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
-from batchmill.worker.entrypoints.run import engine_server
+from batchmill.worker.entrypoints.celery_app import Consumer
+from batchmill.worker.entrypoints.metrics import serve_metrics
 from batchmill.worker.errors import UnusableMachine
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.runner import Runner
 from batchmill.worker.serving.devices import check_machine
+from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import ModelServer
 
 _BEAT_SECONDS = 1.0  # how often it looks at the inbox, or without Redis at the store
@@ -65,8 +67,6 @@ class Worker:
         self._note_presence()
         consumer = None
         if url:
-            from batchmill.worker.entrypoints.celery_app import Consumer
-
             consumer = Consumer(url, context.queue, context.name, self._on_wake)
             consumer.start()
         presence = threading.Thread(target=self._keep_presence, daemon=True)
@@ -236,7 +236,7 @@ class Worker:
         )
 
 
-def main(make_server: Callable[[MachineOptions], ModelServer] = engine_server) -> NoReturn:
+def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) -> NoReturn:
     order = json.loads(sys.argv[1])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it may hold something
@@ -263,10 +263,7 @@ def _start(server: ModelServer, order: dict[str, Any]) -> Worker:
     logs.use_json(worker=worker.context.name)
     client.check()
     if order["metrics_port"]:
-        from batchmill.worker.entrypoints.metrics import serve_metrics
-
         serve_metrics(order["metrics_host"], order["metrics_port"], worker.context, worker.runner)
-
     worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
     return worker
 

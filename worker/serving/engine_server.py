@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchmill.jobs import logs
+from batchmill.jobs.requests import Request
+from batchmill.worker import sources
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, MachineOptions
 from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.frontend import Frontend, Prepared
+from batchmill.worker.models.config import read_config
 from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.serving.interface import Answer, PinnedModel
 from batchmill.worker.supervision.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from batchmill.jobs.requests import Request
-    from batchmill.worker.frontend import Frontend, Prepared
 
 # Generations queued in the engine: two full batches, so that one is always ready to follow.
 _BACKLOG = {"cpu": 512, "gpu": 2048}
@@ -35,7 +35,7 @@ _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new
 class _Pending:
     """A request in the engine. `parts` are the keys of its generations."""
 
-    prepared: "Prepared"
+    prepared: Prepared
     parts: list[int]
     completions: dict[int, Completion] = field(default_factory=dict)
     logprobs: int = 0  # in those completions
@@ -57,18 +57,11 @@ class EngineServer:
         self._answers: dict[int, Answer] = {}
 
     def pin(self, name: str) -> str:
-        from batchmill.worker import sources
-
         return sources.pin(name)
 
     def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
         if self._loaded and self._loaded[0] == model:
             return self._loaded[1]
-        # Imported here, so that the engine's process is under way first.
-        from batchmill.worker import sources
-        from batchmill.worker.frontend import Frontend
-        from batchmill.worker.models.config import read_config
-
         refuse_early(self._machine)
         folder = sources.fetch(model.name, model.revision, give_up=give_up)
         frontend = Frontend(folder, read_config(folder))
@@ -90,7 +83,7 @@ class EngineServer:
     def room(self, job: str | None = None) -> int:
         return -(-self._backlog.room(job) // _GENERATION_WEIGHT)
 
-    def submit(self, key: int, request: "Request", seed: int, today: date, job: str = "") -> None:
+    def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
         assert self._frontend is not None, "no model is loaded"
         try:
             prepared = self._frontend.prepare(request, seed, today, job)
@@ -176,7 +169,5 @@ class EngineServer:
 
 
 def _confirm_files(model: PinnedModel) -> None:
-    from batchmill.worker import sources
-
     deadline = time.monotonic() + _CONFIRM_SECONDS
     sources.fetch(model.name, model.revision, give_up=lambda: time.monotonic() > deadline)

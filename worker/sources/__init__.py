@@ -32,6 +32,7 @@ def fetch(
 
 
 def _source(name: str) -> Source:
+    # boto3 and huggingface_hub take over 0.1 s each to import, and a worker seldom needs both.
     if name.startswith("s3://"):
         from batchmill.worker.sources.s3 import S3Source
 

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.loader.weight_files import find_weight_files, local_weight_files
@@ -101,8 +102,6 @@ class HubSource:
         if (found := self._ask(commit, name, TIMEOUT_SECONDS)) is None:
             self._found_absent.append(name)
             return None
-        from huggingface_hub import hf_hub_download
-
         check_room(self._cache, f"{name} of {self._repository}", found[1])
         with self._faults(commit):
             hf_hub_download(self._repository, name, revision=commit)
@@ -112,9 +111,6 @@ class HubSource:
 
     def _ask(self, revision: str, name: str, timeout: float) -> tuple[str, int] | None:
         """A file's commit and size, or None if there is no such file."""
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.errors import HfHubHTTPError
-
         with self._faults(revision):
             url = hf_hub_url(self._repository, name, revision=revision)
             try:
@@ -130,8 +126,6 @@ class HubSource:
 
     @contextmanager
     def _faults(self, revision: str) -> Iterator[None]:
-        from huggingface_hub.errors import HFValidationError
-
         try:
             yield
         except Exception as error:  # which HTTP library raises depends on the client's version
