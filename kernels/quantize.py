@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchmill.kernels.reference.quantizer import ReferenceQuantizer, to_scaled_int4
+from batchmill.kernels.reference_quantizer import ReferenceQuantizer, to_scaled_int4
 from batchmill.kernels.weights import SUB_BLOCK, Encoding, Weight
 
 SCHEMES = ("int8", "int4")

@@ -1,4 +1,4 @@
-"""No kernel is trusted: each kind is tried on the device as it is made.
+"""No kernel is trusted: each distinct spec is tried on the device as it is made.
 
 It must come near the reference, and give a row the same bits in every batch.
 """
@@ -6,34 +6,17 @@ It must come near the reference, and give a row the same bits in every batch.
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from batchmill.kernels.check import attention, products, rows
-from batchmill.kernels.check.trial import Trial
-from batchmill.kernels.interface import (
-    Attention,
-    AttentionSpec,
-    Backend,
-    GroupedLinear,
-    Linear,
-    Norm,
-    Projection,
-    Router,
-    RowKernel,
-    SamplingKernel,
-)
+from batchmill.kernels.check import attention, linear, rows  # noqa: F401  (they register trials)
+from batchmill.kernels.check.trial import EXAMPLES, TRIALS, Trial
+from batchmill.kernels.interface import Backend, Kernel, KernelSpec
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.shortage import is_out_of_memory
-from batchmill.kernels.weights import Encoding, Weight
-
-# In the units of `comparison.distance`, where a kernel that returns zeros scores 1.
-_FLOAT32_TOLERANCE = 0.0002
-_HALF_TOLERANCE = 0.025
-_INT8_TOLERANCE = 0.06
+from batchmill.kernels.weights import Weight
 
 log = logging.getLogger(__name__)
 
@@ -73,92 +56,63 @@ class CheckedBackend:
         self.isa = backend.isa
         self.branch_rows = backend.branch_rows
         self.activation_dtypes = backend.activation_dtypes
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[Hashable, Verdict] = {}  # by the specs' signatures
         self.seconds = 0.0  # spent on checks
         self._backend = backend
-        self._standard = ReferenceBackend(backend.device, torch.float32)
+        self._oracle = ReferenceBackend(backend.device, torch.float32)
         self._fallback = ReferenceBackend(backend.device, backend.dtype)
 
     @property
+    def failures(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts.values() if not verdict.passed]
+
+    @property
     def fallbacks(self) -> list[str]:
-        return [kernel for kernel, verdict in self.verdicts.items() if not verdict.passed]
+        return list(dict.fromkeys(verdict.kernel for verdict in self.failures))
 
-    def linear(self, projection: Projection) -> Linear:
-        traits = ("norm", "bias", "gated", "full_precision", "float32_output")
-        named = [trait for trait in traits if _is_set(getattr(projection, trait))]
-        kernel = " ".join(["linear", _describe(projection.weight), *named])
-        exact = projection.full_precision
-        tolerance = _FLOAT32_TOLERANCE if exact else self._tolerance(projection.weight)
-        return self._vet(kernel, tolerance, partial(products.linear, projection)).linear(projection)
-
-    def grouped_linear(self, experts: Sequence[Weight], gated: bool, slots: int) -> GroupedLinear:
-        like, count = experts[0], len(experts)
-        kernel = f"grouped_linear {_describe(like)} {slots} of {count}{' gated' * gated}"
-        trial = partial(products.grouped_linear, like, count, gated, slots)
-        return self._vet(kernel, self._tolerance(like), trial).grouped_linear(experts, gated, slots)
-
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> Router:
-        kernel = f"mixer {slots} of {experts}{' renormalized' * renormalize}"
-        kernel += f" width {width}" * _is_set(width)
-        options = experts, slots, renormalize, width
-        return self._vet(kernel, _FLOAT32_TOLERANCE, partial(rows.mixer, *options)).mixer(*options)
-
-    def rms_norm(self, norm: Norm) -> RowKernel:
-        trial = partial(rows.rms_norm, len(norm.weight))
-        return self._vet(f"rms_norm {len(norm.weight)}", _FLOAT32_TOLERANCE, trial).rms_norm(norm)
-
-    def gated_activation(self, width: int) -> RowKernel:
-        kernel, trial = f"gated_activation {width}", partial(rows.gated_activation, width)
-        return self._vet(kernel, self._tolerance(), trial).gated_activation(width)
-
-    def attention(self, spec: AttentionSpec) -> Attention:
-        kernel = f"attention {spec.heads}/{spec.kv_heads}x{spec.head_dim}"
-        kernel += " window" * _is_set(spec.window) + " norm" * _is_set(spec.query_norm)
-        trial = partial(attention.attention, spec)
-        return self._vet(kernel, self._tolerance(), trial).attention(spec)
-
-    def sampler(self, tokens: int, width: int) -> SamplingKernel:
-        kernel, trial = f"sampler {tokens} of {width}", partial(rows.sampler, tokens, width)
-        return self._vet(kernel, _FLOAT32_TOLERANCE, trial).sampler(tokens, width)
-
-    def _tolerance(self, weight: Weight | None = None) -> float:
-        if self.dtype == torch.float32:
-            return _FLOAT32_TOLERANCE
-        integers = weight is not None and weight.encoding in (Encoding.INT, Encoding.E8P)
-        return _INT8_TOLERANCE if integers else _HALF_TOLERANCE
-
-    def _vet(self, kernel: str, tolerance: float, run: Callable[[Trial], None]) -> Backend:
-        """The back end to make this kind of kernel with. `kernel` must name all that selects the
-        code, because each name is tried only once."""
+    def make(self, spec: KernelSpec[Kernel]) -> Kernel:
         if isinstance(self._backend, ReferenceBackend):
-            return self._backend
-        if kernel not in self.verdicts:
+            return self._backend.make(spec)
+        key = _signature(spec)
+        if key not in self.verdicts:
             began = time.monotonic()
-            trial = Trial(self._backend, self._standard)
-            try:
-                run(trial)
-                found = trial.comparison
-                verdict = Verdict(kernel, found.error, tolerance, same_bits=found.same_bits)
-            except Exception as error:  # such as a kernel that this GPU cannot compile
-                if is_out_of_memory(error):
-                    raise
-                verdict = Verdict(kernel, math.inf, tolerance, f"{type(error).__name__}: {error}")
-            self.verdicts[kernel] = verdict
+            self.verdicts[key] = self._check(spec)
             self.seconds += time.monotonic() - began
-            if not verdict.passed:
-                log.warning(
-                    "The %s kernel '%s' FAILED its check (%s). %s",
-                    self.name,
-                    kernel,
-                    verdict.exception or verdict.reason,
-                    self._CONSEQUENCE,
-                )
-        return self._backend if self.verdicts[kernel].passed else self._fallback
+        return (self._backend if self.verdicts[key].passed else self._fallback).make(spec)
+
+    def make_examples(self) -> None:
+        """Check every operation at a small size, as if a model used them all."""
+        for examples in EXAMPLES:
+            for spec in examples():
+                self.make(spec)
+
+    def _check(self, spec: KernelSpec[Kernel]) -> Verdict:
+        run, trial, label = TRIALS[type(spec)], Trial(self._backend, self._oracle), spec.label()
+        try:
+            run(spec, trial)
+            found = trial.comparison
+            verdict = Verdict(label, found.error, trial.tolerance, same_bits=found.same_bits)
+        except Exception as error:  # such as a kernel that this GPU cannot compile
+            if is_out_of_memory(error):
+                raise
+            verdict = Verdict(label, math.inf, trial.tolerance, f"{type(error).__name__}: {error}")
+        if not verdict.passed:
+            message = "The %s kernel '%s' FAILED its check (%s). %s"
+            log.warning(
+                message, self.name, label, verdict.exception or verdict.reason, self._CONSEQUENCE
+            )
+        return verdict
 
 
-def _describe(weight: Weight) -> str:
-    return f"{weight.format} {weight.outputs}x{weight.inputs}"
-
-
-def _is_set(option: object) -> bool:
-    return option is not None and option is not False
+def _signature(value: Any) -> Hashable:
+    """A spec less the values of its tensors. Every field counts, so no option can go unchecked."""
+    match value:
+        case KernelSpec():
+            return type(value), *map(_signature, vars(value).values())
+        case Weight():
+            return value.format, value.outputs, value.inputs
+        case torch.Tensor():
+            return value.shape
+        case list() | tuple():
+            return tuple(map(_signature, value))
+    return cast(Hashable, value)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import Trial
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, AttentionSpec, Backend
+from batchmill.kernels.check.trial import Trial, trial_of
+from batchmill.kernels.interface import BLOCK_TOKENS, Backend
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.rows import Norm
 
 _PREFIX = 4 * BLOCK_TOKENS
 _TABLE_WIDTH = 5
@@ -73,7 +75,14 @@ _SEPARATE = (
 )
 
 
+def _examples() -> list[AttentionSpec]:
+    plain, norm = AttentionSpec(4, 2, 64, 1.0, torch.zeros(1, 64)), Norm(torch.ones(64), 1e-5)
+    return [plain, replace(plain, window=64, query_norm=norm, key_norm=norm)]
+
+
+@trial_of(AttentionSpec, _examples)
 def attention(like: AttentionSpec, trial: Trial) -> None:
+    trial.allow_rounding()
     for window in _WINDOWS if like.window else [None]:
         _attention(replace(like, window=window), trial)
 
@@ -102,7 +111,7 @@ def _expected(reference: Backend, spec: AttentionSpec, qkv: Tensor) -> list[Tens
 def _run(
     backend: Backend, spec: AttentionSpec, qkv: Tensor, steps: Sequence[_Step]
 ) -> Iterator[Run]:
-    kernel = backend.attention(spec)
+    kernel = backend.make(spec)
     cache = kernel.new_cache(_BLOCKS)
     cache.view(torch.uint8).fill_(255)  # NaN in every slot that is not written
     for step in steps:

@@ -1,15 +1,19 @@
-"""The trials of the kernels that work row by row: norms, activations, the mixer and the sampler."""
+"""The trials of the kernels that work row by row: norms, activations, routers and the sampler."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import SAMPLE_ROWS, Trial
-from batchmill.kernels.interface import Backend, Draws
+from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.router import RouterSpec
+from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.sampler import Draws, SamplerSpec
 
 _DRAWS = (  # temperature, min_p, top_k, top_p, max_surprise, uniform
     (0.9, 0.0, 0, 1.0, math.inf, 0.7),
@@ -20,34 +24,40 @@ _DRAWS = (  # temperature, min_p, top_k, top_p, max_surprise, uniform
 _SAMPLER_ROWS = (1, 2 * len(_DRAWS) + 1)
 
 
-def rms_norm(width: int, trial: Trial) -> None:
-    norm, x = trial.norm(width), trial.normal(SAMPLE_ROWS, width)
-    _compare(lambda backend, x: [backend.rms_norm(norm)(x)], [x], trial)
+@trial_of(Norm, lambda: [Norm(torch.ones(EXAMPLE_WIDTH), 1e-5)])
+def rms_norm(like: Norm, trial: Trial) -> None:
+    width = len(like.weight)
+    norm, x = replace(like, weight=trial.norm(width).weight), trial.normal(SAMPLE_ROWS, width)
+    _compare(lambda backend, x: [backend.make(norm)(x)], [x], trial)
 
 
-def gated_activation(width: int, trial: Trial) -> None:
-    for x in trial.activations(SAMPLE_ROWS, 2 * width):
-        _compare(lambda backend, x: [backend.gated_activation(width)(x)], [x], trial)
+@trial_of(GatedActivation, lambda: [GatedActivation(EXAMPLE_WIDTH)])
+def gated_activation(spec: GatedActivation, trial: Trial) -> None:
+    trial.allow_rounding()
+    for x in trial.activations(SAMPLE_ROWS, 2 * spec.width):
+        _compare(lambda backend, x: [backend.make(spec)(x)], [x], trial)
 
 
-def mixer(experts: int, slots: int, renormalize: bool, width: int | None, trial: Trial) -> None:
+@trial_of(RouterSpec, lambda: [RouterSpec(8, 2, True, EXAMPLE_WIDTH)])
+def router(spec: RouterSpec, trial: Trial) -> None:
     def route(backend: Backend, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return backend.mixer(experts, slots, renormalize, width).route(logits)
+        return backend.make(spec).route(logits)
 
-    def mix(backend: Backend, outputs: Tensor, shares: Tensor) -> list[Tensor]:
+    def mix(backend: Backend, outputs: Tensor, weights: Tensor) -> list[Tensor]:
         residual = torch.ones_like(outputs[:, 0], dtype=torch.float32)
-        kernel = backend.mixer(experts, slots, renormalize, width)
-        kernel.add_to(residual, outputs.flatten(0, 1), shares, 0.5)
+        backend.make(spec).add_to(residual, outputs.flatten(0, 1), weights, 0.5)
         return [residual]
 
-    _compare(route, [trial.normal(SAMPLE_ROWS, experts)], trial)
-    if width is not None:
-        shares = trial.normal(SAMPLE_ROWS, slots).softmax(1)
-        for outputs in trial.activations(SAMPLE_ROWS, slots, width):
-            _compare(mix, [outputs, shares], trial)
+    _compare(route, [trial.normal(SAMPLE_ROWS, spec.experts)], trial)
+    if spec.width is not None:
+        weights = trial.normal(SAMPLE_ROWS, spec.slots).softmax(1)
+        for outputs in trial.activations(SAMPLE_ROWS, spec.slots, spec.width):
+            _compare(mix, [outputs, weights], trial)
 
 
-def sampler(tokens: int, width: int, trial: Trial) -> None:
+@trial_of(SamplerSpec, lambda: [SamplerSpec(1000, 1024)])
+def sampler(spec: SamplerSpec, trial: Trial) -> None:
+    tokens, width = spec.tokens, spec.width
     columns = torch.tensor(_DRAWS).T.contiguous().to(trial.backend.device)
     draws = Draws(*columns)._replace(top_k=columns[2].int())
     logits = 4 * trial.normal(len(_DRAWS), width)
@@ -60,7 +70,7 @@ def sampler(tokens: int, width: int, trial: Trial) -> None:
     def choose(
         backend: Backend, logits: Tensor, poisoned: Tensor, targets: Tensor, *draws: Tensor
     ) -> list[Tensor]:
-        kernel = backend.sampler(tokens, width)
+        kernel = backend.make(spec)
         scores = kernel.score(logits, targets, min(3, tokens))
         return [kernel.best(poisoned), *kernel.draw(logits, Draws(*draws)), *scores]
 

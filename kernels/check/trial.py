@@ -9,13 +9,23 @@ kernel is still compared, and the repeats must have equal bits. The periods are 
 tile size divides.
 """
 
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Comparison
-from batchmill.kernels.interface import Backend, Norm
+from batchmill.kernels.interface import Backend, KernelSpec
+from batchmill.kernels.ops.rows import Norm
 
 SAMPLE_ROWS = 13
+EXAMPLE_WIDTH = 256
+
+# In the units of `comparison.distance`, where a kernel that returns zeros scores 1.
+_FLOAT32_TOLERANCE = 0.0002
+HALF_TOLERANCE = 0.025
+INT8_TOLERANCE = 0.06
 
 
 class Trial:
@@ -24,6 +34,12 @@ class Trial:
         self.reference = reference
         self.generator = torch.Generator().manual_seed(0)
         self.comparison = Comparison()
+        self.tolerance = _FLOAT32_TOLERANCE
+
+    def allow_rounding(self, tolerance: float = HALF_TOLERANCE) -> None:
+        """For a kernel that may round to the back end's dtype."""
+        if self.backend.dtype != torch.float32:
+            self.tolerance = tolerance
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.backend.device)
@@ -41,3 +57,18 @@ class Trial:
 
     def repeats(self, count: int, period: int) -> Tensor:
         return (torch.arange(count) % period).to(self.backend.device)
+
+
+Spec = TypeVar("Spec", bound=KernelSpec[Any])
+Check = Callable[[Spec, Trial], None]
+
+TRIALS: dict[type, Check[Any]] = {}
+EXAMPLES: list[Callable[[], Iterable[KernelSpec[Any]]]] = []
+
+
+def trial_of(
+    kind: type[Spec], examples: Callable[[], Iterable[Spec]]
+) -> Callable[[Check[Spec]], None]:
+    """Register an operation's trial, and the specs on which `batchmill doctor` runs it."""
+    EXAMPLES.append(examples)
+    return lambda run: TRIALS.update({kind: run})

@@ -1,11 +1,11 @@
 """The C kernels. Importing this fails if they were not built."""
 
 import os
-from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -15,8 +15,12 @@ from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
 from batchmill.kernels.cpu.quantizer import CpuQuantizer
 from batchmill.kernels.cpu.rows import CpuGate, CpuNorm, CpuRouter
 from batchmill.kernels.cpu.sampler import CpuSampler
-from batchmill.kernels.interface import AttentionSpec, Norm, Projection, UnusableDevice
-from batchmill.kernels.weights import Weight
+from batchmill.kernels.interface import KernelSpec, UnusableDevice
+from batchmill.kernels.ops.attention import AttentionSpec
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.router import RouterSpec
+from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.sampler import SamplerSpec
 
 ISAS = ("portable", "avx2", "avx512", "avx512bf16")  # each needs those before it
 ISA_VARIABLE = "BATCHMILL_CPU_ISA"
@@ -64,25 +68,21 @@ class CpuBackend:
         self._native.keep_freed_memory()
         torch.set_num_threads(1)  # its idle threads would spin on the cores that ours need
 
-    def linear(self, projection: Projection) -> CpuLinear:
-        return CpuLinear(self._native, projection, self.dtype)
-
-    def grouped_linear(
-        self, experts: Sequence[Weight], gated: bool, slots: int
-    ) -> CpuGroupedLinear:
-        return CpuGroupedLinear(self._native, experts, gated, self.dtype)
-
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> CpuRouter:
-        return CpuRouter(self._native, slots, renormalize)
-
-    def rms_norm(self, norm: Norm) -> CpuNorm:
-        return CpuNorm(self._native, norm)
-
-    def gated_activation(self, width: int) -> CpuGate:
-        return CpuGate(self._native)
-
-    def attention(self, spec: AttentionSpec) -> CpuAttention:
-        return CpuAttention(self._native, spec, narrow=self.dtype != torch.float32)
-
-    def sampler(self, tokens: int, width: int) -> CpuSampler:
-        return CpuSampler(self._native, tokens)
+    def make(self, spec: KernelSpec[Any]) -> Any:
+        native = self._native
+        match spec:
+            case Projection():
+                return CpuLinear(native, spec, self.dtype)
+            case GroupedProjection():
+                return CpuGroupedLinear(native, spec.experts, spec.gated, self.dtype)
+            case RouterSpec():
+                return CpuRouter(native, spec.slots, spec.renormalize)
+            case Norm():
+                return CpuNorm(native, spec)
+            case GatedActivation():
+                return CpuGate(native)
+            case AttentionSpec():
+                return CpuAttention(native, spec, narrow=self.dtype != torch.float32)
+            case SamplerSpec():
+                return CpuSampler(native, spec.tokens)
+        raise NotImplementedError("there is no C kernel for it")

@@ -6,7 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchmill.kernels.interface import Norm
+from batchmill.kernels.ops.rows import Norm
 
 Array = NDArray[Any]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
 from batchmill.kernels.host import HUGE_PAGE
-from batchmill.kernels.interface import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 
 
 class CpuAttention:

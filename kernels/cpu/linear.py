@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchmill.kernels import lattice
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 Storage = IntEnum(

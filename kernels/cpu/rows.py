@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import new, norm_arguments
-from batchmill.kernels.interface import Norm
+from batchmill.kernels.ops.rows import Norm
 
 
 class CpuNorm:

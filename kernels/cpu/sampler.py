@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import new
-from batchmill.kernels.interface import Draws, Scores
+from batchmill.kernels.ops.sampler import Draws, Scores
 
 
 class CpuSampler:

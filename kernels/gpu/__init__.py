@@ -4,8 +4,8 @@ No call waits for the device or reads a tensor on the host, so a step can be cap
 graph. No kernel uses atomics, and none is compiled anew for another number of rows.
 """
 
-from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -18,8 +18,12 @@ from batchmill.kernels.gpu.launch import INTERPRETED
 from batchmill.kernels.gpu.linear import TritonGroupedLinear, TritonLinear
 from batchmill.kernels.gpu.rows import gated_activation, norm_on, prepare_rows
 from batchmill.kernels.gpu.sampler import TritonSampler
-from batchmill.kernels.interface import AttentionSpec, Norm, Projection, RowKernel
-from batchmill.kernels.weights import Weight
+from batchmill.kernels.interface import KernelSpec
+from batchmill.kernels.ops.attention import AttentionSpec
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.router import RouterSpec
+from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.sampler import SamplerSpec
 
 
 class TritonBackend:
@@ -40,29 +44,24 @@ class TritonBackend:
         self.branch_rows = self._card.branch_rows
         self.activation_dtypes = tuple(dict.fromkeys([dtype, torch.float32]))
 
-    def linear(self, projection: Projection) -> TritonLinear:
-        return TritonLinear(projection, self._card, self.device, self.dtype)
-
-    def grouped_linear(
-        self, experts: Sequence[Weight], gated: bool, slots: int
-    ) -> TritonGroupedLinear:
-        return TritonGroupedLinear(experts, None, gated, self._card, self.device, self.dtype)
-
-    def mixer(self, experts: int, slots: int, renormalize: bool, width: int | None) -> TritonRouter:
-        return TritonRouter(slots, renormalize, self._card)
-
-    def rms_norm(self, norm: Norm) -> RowKernel:
-        norm = norm_on(self.device, norm)
-        return partial(prepare_rows, self._card, dtype=torch.float32, norm=norm)
-
-    def gated_activation(self, width: int) -> RowKernel:
-        return partial(gated_activation, self._card)
-
-    def attention(self, spec: AttentionSpec) -> TritonAttention:
-        return TritonAttention(spec, self._card, self.device, self.dtype)
-
-    def sampler(self, tokens: int, width: int) -> TritonSampler:
-        return TritonSampler(tokens, self._card)
+    def make(self, spec: KernelSpec[Any]) -> Any:
+        card, device, dtype = self._card, self.device, self.dtype
+        match spec:
+            case Projection():
+                return TritonLinear(spec, card, device, dtype)
+            case GroupedProjection():
+                return TritonGroupedLinear(spec.experts, None, spec.gated, card, device, dtype)
+            case RouterSpec():
+                return TritonRouter(spec.slots, spec.renormalize, card)
+            case Norm():
+                return partial(prepare_rows, card, dtype=torch.float32, norm=norm_on(device, spec))
+            case GatedActivation():
+                return partial(gated_activation, card)
+            case AttentionSpec():
+                return TritonAttention(spec, card, device, dtype)
+            case SamplerSpec():
+                return TritonSampler(spec.tokens, card)
+        raise NotImplementedError("there is no Triton kernel for it")
 
 
 def _overwrites_operands(isa: str) -> bool:

@@ -19,7 +19,7 @@ from batchmill.kernels.gpu.rope import BLOCK_TOKENS, key_offsets, rope_and_cache
 from batchmill.kernels.gpu.rows import aligned, norm_on
 from batchmill.kernels.gpu.shared_prefix import UNLIMITED, shared_prefix_kernel
 from batchmill.kernels.gpu.tiles import Card
-from batchmill.kernels.interface import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 
 LOWEST_SCORE = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet has no NaN
 

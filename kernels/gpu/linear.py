@@ -13,7 +13,7 @@ from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.gpu.packing import pack_weights
 from batchmill.kernels.gpu.rows import norm_on, prepare_rows
 from batchmill.kernels.gpu.tiles import Card, TileTable, choose_tile
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding, Weight
 
 BAND_TILES = 8  # row tiles that run side by side, and so share weights through the L2 cache

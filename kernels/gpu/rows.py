@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchmill.kernels.gpu.launch import INFINITY, launch
 from batchmill.kernels.gpu.tiles import Card
-from batchmill.kernels.interface import Norm
+from batchmill.kernels.ops.rows import Norm
 
 ALIGNMENT = 16  # bytes
 

@@ -9,7 +9,7 @@ from batchmill.kernels.gpu.logprobs import argmax_kernel, logprobs_kernel
 from batchmill.kernels.gpu.rows import aligned, columns_for
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.gpu.topk_topp import sample_kernel
-from batchmill.kernels.interface import Draws, Scores
+from batchmill.kernels.ops.sampler import Draws, Scores
 
 SEARCHED_AT_ONCE = 1024  # the search for a threshold keeps sixteen sums for each of these
 

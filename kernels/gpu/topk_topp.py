@@ -11,7 +11,7 @@ import triton.language as tl
 from batchmill.kernels.gpu.launch import INFINITY, LOG2_E
 from batchmill.kernels.gpu.logprobs import LAST_ID, NO_TOKEN, load_logits, sort_key
 from batchmill.kernels.gpu.rows import program_rows
-from batchmill.kernels.interface import Draws
+from batchmill.kernels.ops.sampler import Draws
 
 LOWEST_KEY = tl.constexpr(-(1 << 31))
 DIGITS = tl.constexpr(16)

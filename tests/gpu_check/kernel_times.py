@@ -11,7 +11,9 @@ from checkpoints import random_checkpoint
 from plan import WEIGHTS
 
 from batchmill.kernels.gpu.launch import launch
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, Draws
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.kernels.ops.attention import AttentionMetadata
+from batchmill.kernels.ops.sampler import Draws, SamplerSpec
 from batchmill.worker.models.load import load_model
 
 LAYERS = 4  # their weights and keys outgrow the L2 cache, as a whole model's do
@@ -38,7 +40,7 @@ def measure(part):
             _time_launches(part, {"weights": weights, "step": name}, _step(model, kinds))
     width, rows = model.config.vocab_size, 2 if part.toy else 256
     sampler, logits = (
-        backend.sampler(width, width),
+        backend.make(SamplerSpec(width, width)),
         3 * torch.randn(rows, width, device=part.device),
     )
     column = partial(torch.full, (rows,), device=part.device)

@@ -2,7 +2,7 @@
 
 import torch
 
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.samples import random_weight
 from testkit.kernels import E8P, dense, fp8, integer
 
@@ -23,7 +23,7 @@ def random_linear(backend, form, outputs, inputs):
     few = random_weight(FORMATS[form], _DISTINCT_ROWS, inputs, torch.Generator().manual_seed(0))
     few = few.with_tables({name: t.to(backend.device) for name, t in few.row_tables.items()})
     rows = torch.arange(outputs, device=backend.device) % _DISTINCT_ROWS
-    return backend.linear(Projection(few.take_rows(rows)))
+    return backend.make(Projection(few.take_rows(rows)))
 
 
 def random_rows(backend, rows, inputs):

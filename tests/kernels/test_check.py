@@ -1,13 +1,18 @@
 """The start-up check passes sound kernels, reaches every branch, and notices a changed bit."""
 
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 from batchmill.kernels.check import CheckedBackend, Verdict
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.check.trial import TRIALS
+from batchmill.kernels.interface import KernelSpec
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.router import RouterSpec
+from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.samples import random_weight
@@ -34,20 +39,20 @@ def checked(device=CPU, **factories):
 def make_each_kernel(backend):
     generator = torch.Generator().manual_seed(0)
     weight = random_weight(MAIN_FORMATS[2], 48, 128, generator)
-    backend.linear(Projection(weight))
-    backend.grouped_linear([weight] * 5, False, 2)
-    backend.mixer(5, 2, True, 72)
-    backend.rms_norm(random_norm(72, generator))
-    backend.gated_activation(72)
-    backend.attention(attention_spec(2, 1, 16))
-    backend.sampler(200, 203)
+    backend.make(Projection(weight))
+    backend.make(GroupedProjection([weight] * 5, False, 2))
+    backend.make(RouterSpec(5, 2, True, 72))
+    backend.make(random_norm(72, generator))
+    backend.make(GatedActivation(72))
+    backend.make(attention_spec(2, 1, 16))
+    backend.make(SamplerSpec(200, 203))
 
 
 def with_fault(factory, method, fault):
     """A checked back end in which `fault(result, *arguments)` edits what one method computes."""
 
-    def make(sound, *options):
-        kernel = getattr(sound, factory)(*options)
+    def make(sound, spec):
+        kernel = sound.make(spec)
         real = getattr(kernel, method)
 
         def call(*arguments):
@@ -71,9 +76,8 @@ def nudge(values):
 
 def assert_fails_for_its_bits(backend, factory):
     make_each_kernel(backend)
-    (kernel,) = backend.fallbacks
-    verdict = backend.verdicts[kernel]
-    assert kernel.startswith(factory)
+    (verdict,) = backend.failures
+    assert verdict.kernel.startswith(factory)
     assert verdict.error < verdict.tolerance / 10
     assert verdict.reason == "a row's bits depend on its batch"
 
@@ -148,9 +152,9 @@ def test_a_fault_in_one_type_of_input_fails(factory, method, dtype):
 
     backend = with_fault(factory, method, fault)
     make_each_kernel(backend)
-    (kernel,) = backend.fallbacks
-    assert kernel.startswith(factory)
-    assert backend.verdicts[kernel].reason.startswith("error ")
+    (verdict,) = backend.failures
+    assert verdict.kernel.startswith(factory)
+    assert verdict.reason.startswith("error ")
 
 
 def test_a_reason_is_the_first_line_of_an_exception():
@@ -161,10 +165,10 @@ def test_a_reason_is_the_first_line_of_an_exception():
 def test_a_gpu_tries_every_expert_and_holds_no_second_layer(generator):
     reached, kernels, distinct = set(), [], []
 
-    def grouped_linear(sound, experts, *options):
+    def grouped_linear(sound, spec):
         assert not any(kernel() for kernel in kernels)
-        distinct.append(len({expert.codes.data_ptr() for expert in experts}))
-        real = sound.grouped_linear(experts, *options)
+        distinct.append(len({expert.codes.data_ptr() for expert in spec.experts}))
+        real = sound.make(spec)
 
         def kernel(x, choices):
             reached.update(choices.flatten().tolist())
@@ -175,7 +179,7 @@ def test_a_gpu_tries_every_expert_and_holds_no_second_layer(generator):
 
     backend = checked(GpuInName("cpu"), grouped_linear=grouped_linear)
     weights = [random_weight(MAIN_FORMATS[0], 32, 16, generator) for _ in range(40)]
-    backend.grouped_linear(weights, True, 8)
+    backend.make(GroupedProjection(weights, True, 8))
     assert (backend.fallbacks, reached, distinct) == ([], set(range(40)), [3, 40])
 
 
@@ -186,22 +190,45 @@ def test_int8_is_checked_with_small_codes_and_with_large(generator, faulty):
         return replace(weight, scales=weight.scales * (size != faulty))
 
     backend = checked(
-        linear=lambda sound, projection: sound.linear(Projection(spoil(projection.weight))),
-        grouped_linear=lambda sound, experts, *options: sound.grouped_linear(
-            list(map(spoil, experts)), *options
+        linear=lambda sound, projection: sound.make(Projection(spoil(projection.weight))),
+        grouped_linear=lambda sound, spec: sound.make(
+            replace(spec, experts=list(map(spoil, spec.experts)))
         ),
     )
     weight = quantize(torch.randn(8, 64, generator=generator), "int8")
-    backend.linear(Projection(weight))
-    backend.grouped_linear([weight, weight], False, 2)
+    backend.make(Projection(weight))
+    backend.make(GroupedProjection([weight, weight], False, 2))
     assert len(backend.fallbacks) == (0 if faulty == "neither" else 2)
 
 
 @pytest.mark.parametrize("seen", [None, 100], ids=["ignored", "cut-short"])
 def test_a_window_is_checked_both_short_and_long(seen):
     def attention(sound, spec):
-        return sound.attention(replace(spec, window=seen and min(spec.window, seen)))
+        return sound.make(replace(spec, window=seen and min(spec.window, seen)))
 
     backend = checked(attention=attention)
-    backend.attention(attention_spec(2, 1, 16, window=4096))
+    backend.make(attention_spec(2, 1, 16, window=4096))
     assert len(backend.fallbacks) == 1
+
+
+def test_an_option_that_the_label_omits_is_checked_too():
+    """The back end ignores eps, which shows only for the second norm."""
+    backend = checked(rms_norm=lambda sound, norm: sound.make(replace(norm, eps=1e-5)))
+    for eps in (1e-5, 1e-5, 1.0):
+        backend.make(Norm(torch.rand(72), eps))
+    assert [verdict.passed for verdict in backend.verdicts.values()] == [True, False]
+
+
+def test_an_operation_that_a_back_end_lacks_runs_on_its_reference(backend, monkeypatch):
+    @dataclass(frozen=True)
+    class Negation(KernelSpec):
+        def label(self):
+            return "negation"
+
+        def reference(self, device, dtype):
+            return torch.neg
+
+    monkeypatch.setitem(TRIALS, Negation, lambda spec, trial: trial.backend.make(spec))
+    backend = CheckedBackend(backend)
+    assert backend.make(Negation()) is torch.neg
+    assert backend.failures[0].reason.startswith("NotImplementedError: there is no ")

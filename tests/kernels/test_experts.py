@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from batchmill.kernels.ops.linear import GroupedProjection
+from batchmill.kernels.ops.router import RouterSpec
 from batchmill.kernels.samples import random_weight
 from batchmill.kernels.weights import Weight
 from testkit.kernels import (
@@ -24,8 +26,12 @@ def random_choices(tokens, experts, slots, generator):
 
 def check(backend, reference, weights, gated, x, choices):
     options = weights, gated, choices.shape[1]
-    found = backend.grouped_linear(*options)(x.to(backend.device), choices.to(backend.device))
-    assert_close(found, reference.grouped_linear(*options)(x.cpu(), choices), tolerance(backend))
+    found = backend.make(GroupedProjection(*options))(
+        x.to(backend.device), choices.to(backend.device)
+    )
+    assert_close(
+        found, reference.make(GroupedProjection(*options))(x.cpu(), choices), tolerance(backend)
+    )
 
 
 @pytest.mark.parametrize("form", [*MAIN_FORMATS, integer(3, 32), fp8(), E8P], ids=str)
@@ -59,7 +65,7 @@ def test_outputs_may_lie_beyond_the_range_of_float16(backend, reference, generat
 @pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator, form):
     weights = [random_weight(form, 32, 72, generator) for _ in range(3)]
-    kernel = any_backend.grouped_linear(weights, True, 2)
+    kernel = any_backend.make(GroupedProjection(weights, True, 2))
     x = torch.randn(60, 72, generator=generator).to(any_backend.device)
     x[::2] = torch.nan
     choices = random_choices(60, 3, 2, generator).to(any_backend.device)
@@ -73,7 +79,7 @@ def test_a_pair_has_the_same_bits_whatever_its_neighbours(any_backend, generator
 def test_each_branch_gives_a_pair_the_same_bits(backend, generator, form):
     outputs, inputs = (32, 64) if backend.device == CPU else (4096, 512)  # a GPU's large tiles
     weights = [random_weight(form, outputs, inputs, generator) for _ in range(3)]
-    kernel, most = backend.grouped_linear(weights, True, 2), max(backend.branch_rows)
+    kernel, most = backend.make(GroupedProjection(weights, True, 2)), max(backend.branch_rows)
     x = torch.randn(most, inputs, generator=generator).to(backend.device)
     choices = random_choices(most, 3, 2, generator).to(backend.device)
     alone = kernel(x[:1], choices[:1])
@@ -88,16 +94,18 @@ def test_routing_matches_the_reference(backend, reference, generator, experts, s
     logits = 3 * torch.randn(21, experts, generator=generator)
     logits[:5] = logits[:5].round()  # ties
     logits[5], logits[6] = 0, 1e30 * logits[6]
-    chosen, shares = backend.mixer(experts, slots, renormalize, None).route(
+    chosen, routing_weights = backend.make(RouterSpec(experts, slots, renormalize, None)).route(
         logits.to(backend.device)
     )
-    expected, expected_shares = reference.mixer(experts, slots, renormalize, None).route(logits)
+    expected, expected_weights = reference.make(
+        RouterSpec(experts, slots, renormalize, None)
+    ).route(logits)
     assert_same_bits(chosen, expected)
-    assert_close(shares, expected_shares, 1e-5)
+    assert_close(routing_weights, expected_weights, 1e-5)
 
 
-def test_a_bad_row_gets_valid_experts_and_no_shares(any_backend, generator):
-    mixer = any_backend.mixer(6, 2, True, None)
+def test_a_bad_row_gets_valid_experts_and_no_weights(any_backend, generator):
+    router = any_backend.make(RouterSpec(6, 2, True, None))
     logits = torch.randn(5, 6, generator=generator).to(any_backend.device)
     logits[0], logits[1, 2], logits[2, 5], logits[3, 0] = (
         torch.nan,
@@ -105,10 +113,12 @@ def test_a_bad_row_gets_valid_experts_and_no_shares(any_backend, generator):
         torch.inf,
         -torch.inf,
     )
-    chosen, shares = mixer.route(logits)
+    chosen, routing_weights = router.route(logits)
     assert ((chosen >= 0) & (chosen < 6)).all()
-    assert shares[:4].isnan().all()
-    for found, alone in zip((chosen, shares), mixer.route(logits[4:].clone()), strict=True):
+    assert routing_weights[:4].isnan().all()
+    for found, alone in zip(
+        (chosen, routing_weights), router.route(logits[4:].clone()), strict=True
+    ):
         assert_same_bits(found[4:], alone)
 
 
@@ -117,14 +127,16 @@ def test_mixing_adds_each_slot_by_its_share(backend, reference, generator, width
     before = torch.randn(5, width, generator=generator)
     outputs = torch.randn(15, width, generator=generator)
     outputs = served(backend, outputs) if as_served else outputs
-    shares = torch.rand(5, 3, generator=generator)
+    routing_weights = torch.rand(5, 3, generator=generator)
 
-    def mix(mixer, device, first):
+    def mix(router, device, first):
         residual = before[first:].to(device, copy=True)
-        rest = (outputs[3 * first :].to(device), shares[first:].to(device))
-        mixer.add_to(residual, *rest, 0.22)
+        rest = (outputs[3 * first :].to(device), routing_weights[first:].to(device))
+        router.add_to(residual, *rest, 0.22)
         return residual
 
-    found = mix(backend.mixer(4, 3, True, width), backend.device, 0)
-    assert_close(found, mix(reference.mixer(4, 3, True, width), reference.device, 0), 1e-6)
-    assert_same_bits(mix(backend.mixer(4, 3, True, width), backend.device, 4), found[4:])
+    found = mix(backend.make(RouterSpec(4, 3, True, width)), backend.device, 0)
+    assert_close(
+        found, mix(reference.make(RouterSpec(4, 3, True, width)), reference.device, 0), 1e-6
+    )
+    assert_same_bits(mix(backend.make(RouterSpec(4, 3, True, width)), backend.device, 4), found[4:])

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batchmill.kernels.interface import Projection
-from batchmill.kernels.reference.linear import dequantize
+from batchmill.kernels.ops.linear import Projection, dequantize
 from batchmill.kernels.samples import random_weight
 from batchmill.kernels.weights import Encoding, Weight, pack_bits
 from testkit.kernels import (
@@ -28,8 +27,8 @@ main_formats = pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 
 
 def check(backend, reference, projection, x):
-    found = backend.linear(projection)(x.to(backend.device))
-    assert_close(found, reference.linear(projection)(x.cpu()), tolerance(backend))
+    found = backend.make(projection)(x.to(backend.device))
+    assert_close(found, reference.make(projection)(x.cpu()), tolerance(backend))
     return found
 
 
@@ -76,11 +75,11 @@ def test_add_to_leaves_the_residual_stream_unrounded(backend, generator, form):
     weight = random_weight(form, 50, 64, generator)
     projection = Projection(weight, torch.randn(50, generator=generator) + 1e5)
     x = torch.randn(7, 64, generator=generator).to(backend.device)
-    product = backend.linear(replace(projection, float32_output=True))(x)
+    product = backend.make(replace(projection, float32_output=True))(x)
     assert product.dtype == torch.float32
     before = 1e4 * torch.randn(9, 50, generator=generator)
     residual = before.to(backend.device, copy=True)
-    backend.linear(projection).add_to(residual[:7], x, 0.22)
+    backend.make(projection).add_to(residual[:7], x, 0.22)
     assert_close(residual[:7], before[:7] + 0.22 * product.cpu(), 3e-7)
     assert_same_bits(residual[7:], before[7:])
 
@@ -90,14 +89,14 @@ def test_full_precision_rounds_nothing(backend, reference, generator, form):
     weight = random_weight(form, 8, 200, generator)
     projection = Projection(weight, norm=random_norm(200, generator), full_precision=True)
     x = torch.randn(19, 200, generator=generator)
-    found = backend.linear(projection)(x.to(backend.device))
-    assert_close(found, reference.linear(projection)(x), 1e-5)
+    found = backend.make(projection)(x.to(backend.device))
+    assert_close(found, reference.make(projection)(x), 1e-5)
 
 
 @pytest.mark.parametrize("form", [f for f in FORMATS if f.float_dtype is None], ids=str)
 def test_every_code_is_unpacked_in_its_place(backend, generator, form):
     weight = random_weight(form, 32, 128, generator)
-    found = backend.linear(Projection(weight))(torch.eye(128, device=backend.device))
+    found = backend.make(Projection(weight))(torch.eye(128, device=backend.device))
     assert_close(found.T, dequantize(weight), tolerance(backend) / 2)
 
 
@@ -123,12 +122,12 @@ def test_scales_may_lie_outside_the_range_of_float16(backend, reference, generat
 @main_formats
 def test_a_row_of_zeros_gives_zeros(backend, generator, form):
     projection = Projection(random_weight(form, 16, 64, generator), norm=random_norm(64, generator))
-    assert not backend.linear(projection)(torch.zeros(2, 64, device=backend.device)).any()
+    assert not backend.make(projection)(torch.zeros(2, 64, device=backend.device)).any()
 
 
 @main_formats
 def test_a_bad_row_shows_and_harms_no_other(any_backend, generator, form):
-    linear = any_backend.linear(Projection(random_weight(form, 24, 72, generator)))
+    linear = any_backend.make(Projection(random_weight(form, 24, 72, generator)))
     x = torch.randn(6, 72, generator=generator).to(any_backend.device)
     clean = linear(x)
     x[1, 0], x[4, 71] = torch.nan, torch.inf
@@ -141,7 +140,7 @@ def test_a_bad_row_shows_and_harms_no_other(any_backend, generator, form):
 def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, form):
     weight = random_weight(form, 48, 136, generator)
     bias = torch.randn(48, generator=generator)
-    linear = any_backend.linear(Projection(weight, bias, random_norm(136, generator), gated=True))
+    linear = any_backend.make(Projection(weight, bias, random_norm(136, generator), gated=True))
     x = torch.randn(135, 136, generator=generator).to(any_backend.device)
     together = linear(x)
     for count in (1, 3, 41):
@@ -152,7 +151,7 @@ def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, form):
 @main_formats
 def test_each_branch_gives_a_row_the_same_bits(backend, generator, form):
     outputs, inputs = (32, 64) if backend.device == CPU else (4096, 1024)  # a GPU's large tiles
-    linear = backend.linear(Projection(random_weight(form, outputs, inputs, generator)))
+    linear = backend.make(Projection(random_weight(form, outputs, inputs, generator)))
     x = torch.randn(max(backend.branch_rows), inputs, generator=generator).to(backend.device)
 
     def run(rows):

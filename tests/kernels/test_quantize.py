@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from batchmill.kernels import quantize as quantizing
-from batchmill.kernels.reference.linear import dequantize
-from batchmill.kernels.reference.quantizer import ReferenceQuantizer
+from batchmill.kernels.ops.linear import dequantize
+from batchmill.kernels.reference_quantizer import ReferenceQuantizer
 
 
 def as_on_a_gpu(matrix, scheme, sizes=None):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from batchmill.kernels.ops.rows import GatedActivation
 from testkit.kernels import assert_close, assert_same_bits, random_norm, served
 
 widths = pytest.mark.parametrize("width", [1, 123, 5120])
@@ -13,15 +14,15 @@ def test_rms_norm_matches_the_reference_at_any_size(backend, reference, generato
     norm = random_norm(width, generator)
     sizes = torch.tensor([0, 1e-20, 1e-3, 1, 1e5, 1e15])[:, None]
     x = sizes * torch.randn(6, width, generator=generator)
-    found = backend.rms_norm(norm)(x.to(backend.device))
+    found = backend.make(norm)(x.to(backend.device))
     assert found.dtype == torch.float32
-    assert_close(found, reference.rms_norm(norm)(x), 2e-6)
+    assert_close(found, reference.make(norm)(x), 2e-6)
 
 
 def test_a_row_whose_squares_overflow_is_not_normed_to_zeros(any_backend, generator):
     x = torch.ones(4, 40, device=any_backend.device)
     x[0, 3], x[1, 39], x[2, 0] = 1e30, torch.inf, torch.nan
-    found = any_backend.rms_norm(random_norm(40, generator))(x)
+    found = any_backend.make(random_norm(40, generator))(x)
     assert found[:3].isnan().all()
     assert found[3].isfinite().all()
 
@@ -30,23 +31,23 @@ def test_a_row_whose_squares_overflow_is_not_normed_to_zeros(any_backend, genera
 def test_gated_activation_matches_the_reference(backend, reference, generator, width):
     x = 3 * torch.randn(7, 2 * width, generator=generator)
     x[0, :width], x[1, :width], x[2] = -1e4, 1e4, 0
-    found = backend.gated_activation(width)(x.to(backend.device))
+    found = backend.make(GatedActivation(width))(x.to(backend.device))
     torch.testing.assert_close(
-        found.cpu(), reference.gated_activation(width)(x), rtol=1e-5, atol=1e-9
+        found.cpu(), reference.make(GatedActivation(width))(x), rtol=1e-5, atol=1e-9
     )
 
 
 def test_gated_activation_rounds_only_its_result(backend, reference, generator):
     x = served(backend, 3 * torch.randn(7, 256, generator=generator))
-    expected = reference.gated_activation(128)(x.cpu()).to(x.dtype)
-    torch.testing.assert_close(backend.gated_activation(128)(x).cpu(), expected)
+    expected = reference.make(GatedActivation(128))(x.cpu()).to(x.dtype)
+    torch.testing.assert_close(backend.make(GatedActivation(128))(x).cpu(), expected)
 
 
 @pytest.mark.parametrize("width", [246, 5120])
 def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator, width):
     x = torch.randn(35, width, generator=generator).to(any_backend.device)
     norm = random_norm(width, generator)
-    for kernel in (any_backend.rms_norm(norm), any_backend.gated_activation(width // 2)):
+    for kernel in (any_backend.make(norm), any_backend.make(GatedActivation(width // 2))):
         together = kernel(x)
         for rows in ([34], [9, 2, 33]):
             assert_same_bits(kernel(x[rows]), together[rows])

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from batchmill.kernels.interface import NO_TOKEN, Draws
+from batchmill.kernels.interface import NO_TOKEN
+from batchmill.kernels.ops.sampler import Draws, SamplerSpec
 from testkit.kernels import assert_same_bits
 
 sizes = pytest.mark.parametrize("tokens, width", [(7, 7), (500, 512), (4100, 4133)])
@@ -54,8 +55,8 @@ def test_best_takes_the_lowest_of_the_likeliest_ids(backend, reference, generato
     logits[0], logits[1, tokens - 1], logits[2] = 0, 3e38, -3e38
     logits[0, 0] = -0.0
     logits[3, 0], logits[4, -1], logits[5, 3] = torch.nan, torch.inf, -torch.inf
-    found = backend.sampler(tokens, width).best(logits.to(backend.device))
-    assert_same_bits(found, reference.sampler(tokens, width).best(logits))
+    found = backend.make(SamplerSpec(tokens, width)).best(logits.to(backend.device))
+    assert_same_bits(found, reference.make(SamplerSpec(tokens, width)).best(logits))
     assert found[3:6].tolist() == [NO_TOKEN] * 3
 
 
@@ -66,8 +67,12 @@ def test_each_filter_draws_as_the_reference_does(backend, reference, generator, 
     logits[:, 1:tokens:3] = -torch.inf
     uniform = torch.rand(len(filters), generator=generator)
     draws = make_draws(filters, uniform, backend.device)
-    found, surprises = backend.sampler(tokens, width).draw(logits.to(backend.device), draws)
-    expected = reference.sampler(tokens, width).draw(logits, make_draws(filters, uniform, "cpu"))
+    found, surprises = backend.make(SamplerSpec(tokens, width)).draw(
+        logits.to(backend.device), draws
+    )
+    expected = reference.make(SamplerSpec(tokens, width)).draw(
+        logits, make_draws(filters, uniform, "cpu")
+    )
     assert_same_bits(found, expected[0])
     torch.testing.assert_close(surprises.cpu(), expected[1], rtol=1e-5, atol=1e-5)
 
@@ -76,7 +81,7 @@ def test_the_ends_of_the_range_never_draw_a_banned_token(any_backend):
     logits = torch.full((2, 300), -torch.inf, device=any_backend.device)
     logits[:, 100:203] = 0.1
     draws = make_draws([{}, {}], [0, 1 - 2**-24], any_backend.device)
-    assert any_backend.sampler(290, 300).draw(logits, draws)[0].tolist() == [100, 202]
+    assert any_backend.make(SamplerSpec(290, 300)).draw(logits, draws)[0].tolist() == [100, 202]
 
 
 def test_a_row_with_nothing_to_draw_gives_no_token(any_backend):
@@ -89,7 +94,9 @@ def test_a_row_with_nothing_to_draw_gives_no_token(any_backend):
     )
     logits[4, 30:] = torch.nan  # not real tokens
     draws = make_draws([{"top_k": 5, "top_p": 0.5}] * 5, [0.52] * 5, any_backend.device)
-    assert any_backend.sampler(30, 40).draw(logits, draws)[0].tolist() == [NO_TOKEN] * 4 + [15]
+    assert any_backend.make(SamplerSpec(30, 40)).draw(logits, draws)[0].tolist() == [
+        NO_TOKEN
+    ] * 4 + [15]
 
 
 @sizes
@@ -99,10 +106,10 @@ def test_scores_match_the_reference(backend, reference, generator, tokens, width
     logits[1] *= 1e4
     logits[2] += 1e4
     targets = torch.tensor([0, 1, 2, 3, tokens - 1, width - 1], dtype=torch.int32)
-    found = backend.sampler(tokens, width).score(
+    found = backend.make(SamplerSpec(tokens, width)).score(
         logits.to(backend.device), targets.to(backend.device), top
     )
-    expected = reference.sampler(tokens, width).score(logits, targets, top)
+    expected = reference.make(SamplerSpec(tokens, width)).score(logits, targets, top)
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=2e-6, check_device=False)
 
 
@@ -110,13 +117,13 @@ def test_a_bad_row_scores_nan_and_lists_real_tokens(any_backend):
     logits = torch.zeros(4, 40, device=any_backend.device)
     logits[0], logits[1, 39], logits[2, 7] = torch.nan, torch.inf, -torch.inf
     targets = torch.zeros(4, dtype=torch.int32, device=any_backend.device)
-    scores = any_backend.sampler(30, 40).score(logits, targets, 3)
+    scores = any_backend.make(SamplerSpec(30, 40)).score(logits, targets, 3)
     assert scores.logprobs.isnan().tolist() == [True, True, True, False]
     assert ((scores.top_ids >= 0) & (scores.top_ids < 30)).all()
 
 
 def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator):
-    device, sampler = any_backend.device, any_backend.sampler(500, 512)
+    device, sampler = any_backend.device, any_backend.make(SamplerSpec(500, 512))
     logits = random_logits(len(FILTERS), 500, 512, generator).to(device)
     draws = make_draws(FILTERS, torch.rand(len(FILTERS), generator=generator), device)
     targets = torch.arange(len(FILTERS), dtype=torch.int32, device=device)

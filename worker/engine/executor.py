@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Scores
+from batchmill.kernels.ops.sampler import Scores
 from batchmill.worker.engine.logprobs import TokenScores
 from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
 from batchmill.worker.engine.sampling.sampler import Pick, Picks, Sampler, needs_draw, read_scores

@@ -1,16 +1,11 @@
 """Why an engine is slower than its options ask for: a warning, or with --no-fallback a refusal."""
 
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
-
 import torch
 
 from batchmill.kernels.check import CheckedBackend
+from batchmill.kernels.interface import Kernel, KernelSpec
 from batchmill.kernels.select import Fallback, backend_fallback, device_fallback
 from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def machine_fallbacks(machine: MachineOptions, device: torch.device) -> list[Fallback]:
@@ -24,7 +19,7 @@ def machine_fallbacks(machine: MachineOptions, device: torch.device) -> list[Fal
 
 def kernel_fallbacks(backend: CheckedBackend) -> list[Fallback]:
     """One fallback that names every kernel that has failed so far, or none."""
-    failed = [f"'{kernel}' ({backend.verdicts[kernel].reason})" for kernel in backend.fallbacks]
+    failed = [f"'{verdict.kernel}' ({verdict.reason})" for verdict in backend.failures]
     if not failed:
         return []
     noun = "kernel" if len(failed) == 1 else "kernels"
@@ -37,26 +32,12 @@ def refuse(fallbacks: list[Fallback]) -> None:
         raise FallbackRefused(f"{cause}, and --no-fallback forbids {substitute}. {advice}".strip())
 
 
-def _strict(
-    make_kernel: Callable[Concatenate[CheckedBackend, P], T],
-) -> Callable[Concatenate[CheckedBackend, P], T]:
-    def make_or_refuse(backend: CheckedBackend, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        kernel = make_kernel(backend, *args, **kwargs)
-        refuse(kernel_fallbacks(backend))
-        return kernel
-
-    return make_or_refuse
-
-
 class StrictBackend(CheckedBackend):
     """It refuses at the first kernel that fails, so that the other layers are never loaded."""
 
     _CONSEQUENCE = "The model is refused."
 
-    linear = _strict(CheckedBackend.linear)
-    grouped_linear = _strict(CheckedBackend.grouped_linear)
-    mixer = _strict(CheckedBackend.mixer)
-    rms_norm = _strict(CheckedBackend.rms_norm)
-    gated_activation = _strict(CheckedBackend.gated_activation)
-    attention = _strict(CheckedBackend.attention)
-    sampler = _strict(CheckedBackend.sampler)
+    def make(self, spec: KernelSpec[Kernel]) -> Kernel:
+        kernel = super().make(spec)
+        refuse(kernel_fallbacks(self))
+        return kernel

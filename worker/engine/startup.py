@@ -6,7 +6,8 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from batchmill.kernels.interface import BLOCK_TOKENS, Backend, SamplingKernel
+from batchmill.kernels.interface import BLOCK_TOKENS, Backend
+from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel
 from batchmill.kernels.select import device_name, make_backend
 from batchmill.worker.engine.distributed.followers import Followers
 from batchmill.worker.engine.engine import Engine
@@ -45,7 +46,7 @@ def start_engine(
     device = group.device
 
     def make_sampler(backend: Backend) -> SamplingKernel:
-        return backend.sampler(min(tokenizer.size, config.vocab_size), config.vocab_size)
+        return backend.make(SamplerSpec(min(tokenizer.size, config.vocab_size), config.vocab_size))
 
     followers = Followers(group, load, follower_command) if group.rank.count > 1 else None
     # With --no-fallback, a wrong sampler is refused before the weights load.

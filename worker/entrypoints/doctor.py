@@ -10,8 +10,8 @@ import torch
 
 from batchmill.kernels import host
 from batchmill.kernels.check import CheckedBackend
-from batchmill.kernels.check.survey import make_every_kernel
 from batchmill.kernels.interface import UnusableDevice
+from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.select import choose_device, device_name, make_backend
 from batchmill.worker import sources
 from batchmill.worker.engine.ipc.messages import Load
@@ -25,7 +25,7 @@ def check_every_kernel(machine: MachineOptions, dtype: str | None) -> CheckedBac
     dtype = dtype or ("float16" if machine.backend == "triton" else "bfloat16")
     device = choose_device(machine.device)
     backend = CheckedBackend(make_backend(machine.backend, device, getattr(torch, dtype)))
-    make_every_kernel(backend)
+    backend.make_examples()
     return backend
 
 
@@ -35,7 +35,7 @@ def check_model(
     folder = sources.fetch(name, sources.pin(name))
     share = Share(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
     width = share.model.config.vocab_size
-    share.backend.sampler(min(load_tokenizer(folder).size, width), width)
+    share.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))
     return share.backend
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Backend, Projection
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Weight
 from batchmill.worker.loader.matrix import Matrix, Side
 
@@ -29,10 +30,12 @@ class Product:
     """One matrix for every row, or one for each row's expert. The result is float32."""
 
     def __init__(self, backend: Backend, weights: Sequence[Weight], exact: bool) -> None:
-        self._grouped = backend.grouped_linear(weights, False, slots=1) if weights[1:] else None
+        self._grouped = (
+            backend.make(GroupedProjection(weights, False, slots=1)) if weights[1:] else None
+        )
         if self._grouped is None:
             projection = Projection(weights[0], full_precision=exact, float32_output=True)
-            self._single = backend.linear(projection)
+            self._single = backend.make(projection)
 
     def __call__(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         """`experts` is [P], where each stands for an equal run of x's rows."""

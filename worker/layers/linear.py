@@ -7,7 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Backend, GroupedLinear, Linear, Norm, Projection, RowKernel
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
+from batchmill.kernels.ops.rows import GatedActivation, Norm, RowKernel
 from batchmill.worker.errors import ModelError
 from batchmill.worker.layers.hadamard import Rotated
 from batchmill.worker.loader.matrix import Matrix, can_stack, stack
@@ -26,14 +28,14 @@ def make_linear(
     if can_stack(matrices):
         matrix = stack(matrices)
         projection = Projection(matrix.weight, matrix.bias, norm, gated)
-        return backend.linear(
+        return backend.make(
             replace(projection, float32_output=float32_output, full_precision=full_precision)
         )
     parts = [_part(backend, matrix) for matrix in matrices]
     return SeparateLinears(
         parts,
-        backend.rms_norm(norm) if norm else None,
-        backend.gated_activation(_outputs(matrices[0])) if gated else None,
+        backend.make(norm) if norm else None,
+        backend.make(GatedActivation(_outputs(matrices[0]))) if gated else None,
     )
 
 
@@ -44,7 +46,7 @@ def _outputs(matrix: Matrix) -> int:
 
 def _part(backend: Backend, matrix: Matrix) -> Callable[[Tensor], Tensor]:
     if matrix.sides is None:
-        return backend.linear(Projection(matrix.weight, matrix.bias, float32_output=True))
+        return backend.make(Projection(matrix.weight, matrix.bias, float32_output=True))
     rotated, bias = Rotated(backend, [matrix]), matrix.bias
     return rotated if bias is None else lambda x: rotated(x) + bias
 
@@ -81,7 +83,7 @@ def make_grouped(
         return MixedFormats(backend, experts, list(ids_by_format.values()), slots, gated)
     if experts[0].sides:
         return Rotated(backend, experts)
-    return backend.grouped_linear([expert.weight for expert in experts], gated, slots)
+    return backend.make(GroupedProjection([expert.weight for expert in experts], gated, slots))
 
 
 def make_gated_experts(backend: Backend, pairs: list[list[Matrix]], slots: int) -> GroupedLinear:
@@ -90,7 +92,7 @@ def make_gated_experts(backend: Backend, pairs: list[list[Matrix]], slots: int) 
         stacked = [stack(pairs.pop(0)) for _ in range(len(pairs))]
         return make_grouped(backend, stacked, slots, gated=True)
     gate, up = (make_grouped(backend, half, slots) for half in zip(*pairs, strict=True))
-    activation = backend.gated_activation(_outputs(pairs[0][0]))
+    activation = backend.make(GatedActivation(_outputs(pairs[0][0])))
     pairs.clear()
 
     def separately(x: Tensor, experts: Tensor) -> Tensor:

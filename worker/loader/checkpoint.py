@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import Norm
+from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Weight
 from batchmill.worker.errors import ModelError

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import AttentionSpec, Backend, Norm, Projection
-from batchmill.kernels.reference.linear import dequantize
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.attention import AttentionSpec
+from batchmill.kernels.ops.linear import Projection, dequantize
+from batchmill.kernels.ops.router import RouterSpec
+from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.weights import Weight
 from batchmill.worker.errors import ModelError
 from batchmill.worker.layers.linear import make_gated_experts, make_grouped, make_linear
@@ -66,7 +69,7 @@ class LayerBuilder:
         output = checkpoint.matrix(f"{prefix}.self_attn.o_proj", shape, columns=queries)
         return Layer(
             qkv,
-            self.backend.attention(spec),
+            self.backend.make(spec),
             self._summed(make_linear(self.backend, [output]), output.scattered_inputs),
             self._summed(self._feed_forward(prefix, index)),
         )
@@ -124,9 +127,11 @@ class LayerBuilder:
         down_kernel = make_grouped(backend, downs, experts.per_token)
         downs.clear()
         return MixtureOfExperts(
-            backend.rms_norm(norm),
+            backend.make(norm),
             make_linear(backend, [router], full_precision=True),
-            backend.mixer(experts.count, experts.per_token, experts.renormalize, self.config.width),
+            backend.make(
+                RouterSpec(experts.count, experts.per_token, experts.renormalize, self.config.width)
+            ),
             make_gated_experts(backend, gate_ups, experts.per_token),
             down_kernel,
             self._shared_expert(block, experts.shared_width) if experts.shared_width else None,
@@ -165,6 +170,6 @@ class LayerBuilder:
         beside_zero = Weight.dense(torch.cat([row, torch.zeros_like(row)]))
         return SharedExpert(
             self._mlp(f"{block}.shared_expert", inner, None, float32_output=True),
-            self.backend.linear(Projection(beside_zero, full_precision=True)),
-            self.backend.mixer(2, 2, renormalize=False, width=None),
+            self.backend.make(Projection(beside_zero, full_precision=True)),
+            self.backend.make(RouterSpec(2, 2, renormalize=False, width=None)),
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from batchmill.kernels.interface import Backend, Linear
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.linear import Linear
 from batchmill.kernels.weights import Weight
 from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.layers.linear import make_linear

@@ -10,14 +10,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import (
-    Attention,
-    AttentionMetadata,
-    GroupedLinear,
-    Linear,
-    Router,
-    RowKernel,
-)
+from batchmill.kernels.ops.attention import Attention, AttentionMetadata
+from batchmill.kernels.ops.linear import GroupedLinear, Linear
+from batchmill.kernels.ops.router import Router
+from batchmill.kernels.ops.rows import RowKernel
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.rank import Rank
 

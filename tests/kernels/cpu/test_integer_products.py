@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from batchmill.kernels.interface import Projection
-from batchmill.kernels.reference.linear import dequantize
+from batchmill.kernels.ops.linear import Projection, dequantize
 from batchmill.kernels.weights import Encoding, Weight
 
 
@@ -22,7 +21,7 @@ def relative_errors(found, matrix, x):
 
 
 def product_errors(backend, matrix, x):
-    return relative_errors(backend.linear(Projection(Weight.dense(matrix)))(x), matrix, x)
+    return relative_errors(backend.make(Projection(Weight.dense(matrix)))(x), matrix, x)
 
 
 @pytest.mark.parametrize("inputs", [32, 1056, 28672])
@@ -36,7 +35,7 @@ def test_int8_sums_hold_when_inputs_line_up_with_weights(backend, generator, inp
     spiked = signs.float()
     spiked[:, 0] *= 1e6
     x = torch.cat([signs.float(), -signs.float(), spiked])
-    found, expected = backend.linear(Projection(weight))(x), x @ dequantize(weight).T
+    found, expected = backend.make(Projection(weight))(x), x @ dequantize(weight).T
     assert ((found - expected).abs().amax(1) / expected.abs().amax(1)).max() < 0.03
 
 

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from batchmill.kernels.interface import AttentionMetadata, AttentionSpec, Projection, UnusableDevice
+from batchmill.kernels.interface import UnusableDevice
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Encoding, Weight
 from testkit.emulation import emulated_backend
@@ -42,33 +45,35 @@ def test_the_variable_sets_the_highest_instruction_set(monkeypatch):
     ],
 )
 def test_a_product_refuses_a_wrong_input(native, x, complaint):
-    linear = native.linear(Projection(Weight.dense(torch.ones(8, 64))))
+    linear = native.make(Projection(Weight.dense(torch.ones(8, 64))))
     with pytest.raises((TypeError, ValueError), match=complaint):
         linear(x)
 
 
 def test_a_product_refuses_a_residual_of_other_rows(native):
-    linear = native.linear(Projection(Weight.dense(torch.ones(8, 64))))
+    linear = native.make(Projection(Weight.dense(torch.ones(8, 64))))
     with pytest.raises(ValueError, match="do not match"):
         linear.add_to(torch.zeros(4, 8), torch.zeros(2, 64))
 
 
 @pytest.mark.parametrize("outside", [-1, 2])
 def test_ids_outside_their_tables_are_refused(native, outside):
-    experts = native.grouped_linear([Weight.dense(torch.ones(8, 64))] * 2, gated=False, slots=1)
+    experts = native.make(
+        GroupedProjection([Weight.dense(torch.ones(8, 64))] * 2, gated=False, slots=1)
+    )
     with pytest.raises(ValueError, match="no such expert"):
         experts(torch.zeros(1, 64), int32([[outside]]))
     with pytest.raises(ValueError, match="target has no logit"):
-        native.sampler(2, 2).score(torch.zeros(1, 2), int32([outside]), 0)
+        native.make(SamplerSpec(2, 2)).score(torch.zeros(1, 2), int32([outside]), 0)
     codes = torch.zeros(1, 2, dtype=torch.uint8)
     reordered = Weight(Encoding.INT, 8, 2, codes, torch.ones(1, 1), order=int32([0, outside]))
     with pytest.raises(ValueError, match="input that is not there"):
-        native.linear(Projection(reordered))
+        native.make(Projection(reordered))
 
 
 def test_more_tokens_than_logits_are_refused(native):
     with pytest.raises(ValueError, match="more tokens than logits"):
-        native.sampler(9, 8).best(torch.zeros(1, 8))
+        native.make(SamplerSpec(9, 8)).best(torch.zeros(1, 8))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +87,7 @@ def test_more_tokens_than_logits_are_refused(native):
     ],
 )
 def test_attention_refuses_places_that_are_not_there(native, position, sequence, table, complaint):
-    attention = native.attention(AttentionSpec(2, 1, 8, 1.0, torch.ones(50, 8)))
+    attention = native.make(AttentionSpec(2, 1, 8, 1.0, torch.ones(50, 8)))
     batch = AttentionMetadata(int32([position]), int32([sequence]), int32([0, 1]), int32([table]))
     with pytest.raises(ValueError, match=complaint):
         attention(torch.zeros(1, 32), batch, attention.new_cache(2))
@@ -99,8 +104,8 @@ def test_any_number_of_threads_gives_the_same_bits(dtype, generator):
 
     def run(threads):
         backend = cpu.CpuBackend(dtype, threads)
-        attention = backend.attention(spec)
-        return attention(backend.linear(Projection(weight))(x), batch, attention.new_cache(13))
+        attention = backend.make(spec)
+        return attention(backend.make(Projection(weight))(x), batch, attention.new_cache(13))
 
     alone = run(1)
     for threads in 2, 7, 3:
@@ -115,4 +120,4 @@ def test_the_emulation_of_avx512_gives_the_real_instructions_bits(generator):
     real, emulated = cpu.CpuBackend(torch.bfloat16), emulated_backend(torch.bfloat16)
     dense = Weight.dense(matrix), Weight.dense(matrix.half())
     for weight in *dense, quantize(matrix, "int8"), quantize(matrix, "int4"):
-        assert_same_bits(*(backend.linear(Projection(weight))(x) for backend in (emulated, real)))
+        assert_same_bits(*(backend.make(Projection(weight))(x) for backend in (emulated, real)))

@@ -8,7 +8,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from batchmill.kernels import gpu
 from batchmill.kernels.gpu import tiles
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.samples import random_weight
 from testkit.kernels import (
     CPU,
@@ -69,9 +69,9 @@ def test_each_format_unpacks_to_bfloat16(bfloat16_backend, reference, generator,
     backend = bfloat16_backend(with_one_tile(SM_90, LARGE))
     projection = Projection(random_weight(form, 72, 200, generator), gated=True)
     x = torch.randn(130, 200, generator=generator)
-    found = backend.linear(projection)(x)
+    found = backend.make(projection)(x)
     assert found.dtype == torch.bfloat16
-    assert_close(found, reference.linear(projection)(x), tolerance(backend))
+    assert_close(found, reference.make(projection)(x), tolerance(backend))
 
 
 def test_row_tiles_are_covered_band_by_band(bfloat16_backend, reference, generator):
@@ -79,8 +79,8 @@ def test_row_tiles_are_covered_band_by_band(bfloat16_backend, reference, generat
     projection = Projection(random_weight(integer(4, 32), 70, 64, generator))
     x = torch.randn(9 * 32 - 5, 64, generator=generator)
     residual = torch.zeros(len(x), 70)
-    backend.linear(projection).add_to(residual, x)
-    assert_close(residual, reference.linear(projection)(x), tolerance(backend))
+    backend.make(projection).add_to(residual, x)
+    assert_close(residual, reference.make(projection)(x), tolerance(backend))
 
 
 @pytest.mark.parametrize("fill", [0.4, 1.2])  # the larger tiles are stored in halves
@@ -90,8 +90,8 @@ def test_each_tile_adds_to_its_own_rows_alone(bfloat16_backend, reference, gener
     projection = Projection(random_weight(integer(8), 80, 64, generator))
     x, before = (torch.randn(rows + 9, width, generator=generator) for width in (64, 80))
     residual = before.clone()
-    backend.linear(projection).add_to(residual[:rows], x[:rows], 0.22)
-    expected = reference.linear(projection)(x[:rows])
+    backend.make(projection).add_to(residual[:rows], x[:rows], 0.22)
+    expected = reference.make(projection)(x[:rows])
     assert_close((residual - before)[:rows] / 0.22, expected, tolerance(backend))
     assert residual[rows:].equal(before[rows:])
 
@@ -100,8 +100,8 @@ def test_a_gated_product_may_be_left_unrounded(bfloat16_backend, reference, gene
     weight = random_weight(integer(8), 64, 64, generator)
     projection = Projection(weight, gated=True, float32_output=True)
     x = torch.randn(5, 64, generator=generator)
-    found = bfloat16_backend(SM_80).linear(projection)(x)
-    assert_close(found, reference.linear(projection)(x), 1e-5)
+    found = bfloat16_backend(SM_80).make(projection)(x)
+    assert_close(found, reference.make(projection)(x), 1e-5)
 
 
 @pytest.mark.parametrize("group_size", [1, 8, 20, 56])
@@ -110,8 +110,10 @@ def test_padded_groups_keep_each_experts_order(bfloat16_backend, reference, gene
     form = integer(3, group_size, asymmetric=True, reordered=True)
     weights = [random_weight(form, 32, 72, generator) for _ in range(2)]
     x, experts = torch.randn(3, 72, generator=generator), torch.tensor([[1], [0], [1]]).int()
-    found = backend.grouped_linear(weights, False, 1)(x, experts)
-    assert_close(found, reference.grouped_linear(weights, False, 1)(x, experts), tolerance(backend))
+    found = backend.make(GroupedProjection(weights, False, 1))(x, experts)
+    assert_close(
+        found, reference.make(GroupedProjection(weights, False, 1))(x, experts), tolerance(backend)
+    )
 
 
 @pytest.mark.parametrize("card", [SM_80, SM_90], ids=["sm_80", "sm_90"])

@@ -2,7 +2,8 @@
 
 import torch
 
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.kernels.ops.attention import AttentionMetadata
 
 
 def random_tokens(count, seed=0, below=256):

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata, AttentionSpec, Norm
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.weights import Encoding, Format
 
 CPU = torch.device("cpu")
@@ -102,7 +104,7 @@ class Layer:
     def __init__(self, backend, spec, blocks=64, dtype=None):
         self.device = backend.device
         self.dtype = dtype or backend.activation_dtypes[0]
-        self.kernel = backend.attention(replace(spec, rotary=spec.rotary.to(self.device)))
+        self.kernel = backend.make(replace(spec, rotary=spec.rotary.to(self.device)))
         self.cache = self.kernel.new_cache(blocks)
         self.cache.view(torch.uint8).fill_(255)
         self.free = torch.randperm(blocks, generator=torch.Generator().manual_seed(1)).tolist()

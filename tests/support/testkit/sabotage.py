@@ -20,14 +20,17 @@ FATAL_POSITION = 300  # beyond the self-check's, so only a request of this lengt
 
 
 class Overridden:
-    """A back end with some factories replaced. Each is given the sound back end first."""
+    """A back end with other factories for some kernels, named by the first word of their labels.
+    Each is given the sound back end and the spec."""
 
     def __init__(self, backend, factories):
         self._backend, self._factories = backend, factories
 
+    def make(self, spec):
+        factory = self._factories.get(spec.label().split()[0])
+        return factory(self._backend, spec) if factory else self._backend.make(spec)
+
     def __getattr__(self, name):
-        if name in self._factories:
-            return lambda *arguments: self._factories[name](self._backend, *arguments)
         return getattr(self._backend, name)
 
 
@@ -47,7 +50,7 @@ class _Tapped:
 
 def before_attention(tap):
     """A `backend_factory` whose attention first calls `tap(qkv, batch)`."""
-    return overriding(attention=lambda backend, spec: _Tapped(backend.attention(spec), tap))
+    return overriding(attention=lambda backend, spec: _Tapped(backend.make(spec), tap))
 
 
 class _Linear:
@@ -63,16 +66,16 @@ class _Linear:
 
 def masked_zero_points(backend, projection):
     """The branch for one or two rows keeps only four bits of an 8-bit zero point."""
-    sound, weight = backend.linear(projection), projection.weight
+    sound, weight = backend.make(projection), projection.weight
     if weight.bits != 8:
         return sound
-    masked = backend.linear(replace(projection, weight=replace(weight, zeros=weight.zeros & 15)))
+    masked = backend.make(replace(projection, weight=replace(weight, zeros=weight.zeros & 15)))
     return _Linear(lambda x: masked(x) if len(x) <= 2 else sound(x))
 
 
 def half_the_columns(backend, projection):
     """Finite nonsense: every other output is zero."""
-    sound = backend.linear(projection)
+    sound = backend.make(projection)
     return _Linear(lambda x: sound(x).index_fill(1, torch.arange(0, sound(x).shape[1], 2), 0))
 
 

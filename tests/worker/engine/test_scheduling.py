@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.reference.sampler import ReferenceSampler
+from batchmill.kernels.ops.sampler import ReferenceSampler
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.request import Completion, EngineRequest

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchmill.kernels.interface import AttentionMetadata
+from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.load import load_model
 from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import BLOCK_TOKENS, AttentionMetadata
+from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
 from batchmill.worker.engine.transfer import to_device
 from batchmill.worker.models.model import Model

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchmill.kernels.interface import AttentionMetadata
+from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.worker.engine.scheduling.scheduler import Chunk
 from batchmill.worker.engine.transfer import to_device
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import NO_TOKEN, Draws, SamplingKernel, Scores
+from batchmill.kernels.interface import NO_TOKEN
+from batchmill.kernels.ops.sampler import Draws, SamplingKernel, Scores
 from batchmill.worker.engine.logprobs import TokenScores
 from batchmill.worker.engine.sampling.logits_processors import edit_logits
 from batchmill.worker.engine.sampling.state import SamplingState

@@ -14,7 +14,10 @@ from torch import Tensor
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend
-from batchmill.kernels.interface import AttentionMetadata, Backend, Draws, Norm, SamplingKernel
+from batchmill.kernels.interface import Backend
+from batchmill.kernels.ops.attention import AttentionMetadata
+from batchmill.kernels.ops.rows import Norm
+from batchmill.kernels.ops.sampler import Draws, SamplerSpec, SamplingKernel
 from batchmill.kernels.weights import Encoding, Format, Weight
 from batchmill.worker.layers.linear import make_linear
 from batchmill.worker.loader.matrix import Matrix, Side
@@ -140,7 +143,7 @@ def checked_backend(dtype: str) -> Iterator[CheckedBackend]:
     with patch.object(Comparison, "add", launch):
         backend = CheckedBackend(TritonBackend(META, getattr(torch, dtype)))
         yield backend
-    assert not backend.fallbacks, [backend.verdicts[kernel] for kernel in backend.fallbacks]
+    assert not backend.fallbacks, backend.failures
 
 
 def load(
@@ -154,7 +157,7 @@ def load(
     table = checkpoint.stored("lm_head", (config.vocab_size, config.width))
     head = make_linear(backend, [table], checkpoint.norm("norm", config.width), float32_output=True)
     model = Model(config, None, empty(config.vocab_size, config.width), layers, head)
-    return model, backend.sampler(config.vocab_size - 3, config.vocab_size)
+    return model, backend.make(SamplerSpec(config.vocab_size - 3, config.vocab_size))
 
 
 def run_steps(

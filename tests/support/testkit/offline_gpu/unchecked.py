@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from batchmill.kernels.interface import SamplingKernel
+from batchmill.kernels.ops.sampler import SamplingKernel
 from batchmill.worker.engine.model_runner import cuda_graphs
 from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
 from batchmill.worker.engine.model_runner.runner import ModelRunner

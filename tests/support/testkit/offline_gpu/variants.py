@@ -7,7 +7,7 @@ import torch
 
 from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.gpu.tiles import MatmulTile, card_for
-from batchmill.kernels.interface import Projection
+from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding, Format
 from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu import DTYPES
@@ -75,7 +75,7 @@ def matmul_variant(
     capability: int, dtype: torch.dtype, form: Format, tile: MatmulTile, inputs: int = 4096
 ) -> Variant:
     with recording(capability) as variants:
-        kernel = TritonBackend(META, dtype).linear(Projection(meta_weight(form, 4096, inputs)))
+        kernel = TritonBackend(META, dtype).make(Projection(meta_weight(form, 4096, inputs)))
         kernel.card = with_one_tile(kernel.card, tile)
         kernel(empty(256, inputs, dtype=dtype))
     return list(variants)[-1]

@@ -1,6 +1,6 @@
 """The trials of matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import SAMPLE_ROWS, Trial
-from batchmill.kernels.interface import GroupedLinear, Linear, Projection
+from batchmill.kernels.check.trial import (
+    EXAMPLE_WIDTH,
+    HALF_TOLERANCE,
+    INT8_TOLERANCE,
+    SAMPLE_ROWS,
+    Trial,
+    trial_of,
+)
+from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
+from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.samples import random_weight
-from batchmill.kernels.weights import Encoding, Weight
+from batchmill.kernels.weights import Encoding, Format, Weight
 
 _SAMPLE_OUTPUTS = 37
 _SAMPLE_EXPERTS = 3
@@ -21,8 +29,42 @@ _SAMPLE_EXPERTS = 3
 _CPU_OUTPUTS = 256
 _CPU_SLOTS = 2
 
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_EXAMPLE_FORMATS = (
+    *(Format(Encoding.FLOAT, 8 * dtype.itemsize, dtype, None, 0, False) for dtype in _FLOATS),
+    Format(Encoding.INT, 8, None, None, 128, False),
+    Format(Encoding.INT, 8, None, 128, None, False),
+    Format(Encoding.INT, 4, None, 16, None, False, two_level=True),
+    Format(Encoding.INT, 4, None, 32, None, False),
+    Format(Encoding.INT, 4, None, 128, None, True),
+    Format(Encoding.INT, 3, None, 128, None, False),
+    Format(Encoding.INT, 2, None, 64, None, False),
+    Format(Encoding.FP8, 8, None, None, 0, False),
+    Format(Encoding.E8P, 2, None, None, 0, False),
+)
+_FUSED_FORMATS = [_EXAMPLE_FORMATS[index] for index in (0, 3, 5, 6)]  # bfloat16, and --quantize's
 
+
+def _example_weights(formats: Sequence[Format]) -> Iterator[Weight]:
+    generator = torch.Generator().manual_seed(0)
+    return (random_weight(form, EXAMPLE_WIDTH, EXAMPLE_WIDTH, generator) for form in formats)
+
+
+def _example_projections() -> Iterator[Projection]:
+    yield from map(Projection, _example_weights(_EXAMPLE_FORMATS))
+    bias, norm = torch.zeros(EXAMPLE_WIDTH), Norm(torch.ones(EXAMPLE_WIDTH), 1e-5)
+    for weight in _example_weights(_FUSED_FORMATS):
+        yield Projection(weight, bias, norm, gated=True)
+
+
+def _example_experts() -> Iterator[GroupedProjection]:
+    return (GroupedProjection([w, w], True, 2) for w in _example_weights(_FUSED_FORMATS))
+
+
+@trial_of(Projection, _example_projections)
 def linear(like: Projection, trial: Trial) -> None:
+    if not like.full_precision:
+        trial.allow_rounding(_tolerance(like.weight))
     for shrinkage in _shrinkages(like.weight, trial):
         _linear(like, shrinkage, trial)
 
@@ -32,7 +74,7 @@ def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
     small = _sample_weight(like.weight, like.gated, shrinkage, trial)
     bias = None if like.bias is None else trial.normal(small.outputs)
     sample = replace(like, weight=small, bias=bias, norm=like.norm and trial.norm(small.inputs))
-    kernel = trial.backend.linear(
+    kernel = trial.backend.make(
         replace(
             sample, weight=small.take_rows(outputs), bias=None if bias is None else bias[outputs]
         )
@@ -41,7 +83,7 @@ def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
     columns = outputs[: len(outputs) // (1 + like.gated)]
 
     def expected(x: Tensor) -> list[Tensor]:
-        return [trial.reference.linear(sample)(x)[:, columns]] * (1 + adds)
+        return [trial.reference.make(sample)(x)[:, columns]] * (1 + adds)
 
     def run(x: Tensor, rows: Tensor) -> Run:
         product = kernel(x[rows])
@@ -60,26 +102,28 @@ def _added(kernel: Linear, x: Tensor, width: int) -> Tensor:
     return 2 * (residual - 1)
 
 
-def grouped_linear(like: Weight, experts: int, gated: bool, slots: int, trial: Trial) -> None:
+@trial_of(GroupedProjection, _example_experts)
+def grouped_linear(like: GroupedProjection, trial: Trial) -> None:
+    trial.allow_rounding(_tolerance(like.experts[0]))
     if trial.backend.device.type == "cpu":
-        experts, slots = min(experts, _SAMPLE_EXPERTS), min(slots, _CPU_SLOTS)
-    for shrinkage in _shrinkages(like, trial):
-        _grouped_linear(like, experts, gated, slots, shrinkage, trial)
+        slots = min(like.slots, _CPU_SLOTS)
+        like = replace(like, experts=like.experts[:_SAMPLE_EXPERTS], slots=slots)
+    for shrinkage in _shrinkages(like.experts[0], trial):
+        _grouped_linear(like, shrinkage, trial)
 
 
-def _grouped_linear(
-    like: Weight, experts: int, gated: bool, slots: int, shrinkage: int, trial: Trial
-) -> None:
-    outputs = _output_pattern(like, gated, trial)
+def _grouped_linear(like: GroupedProjection, shrinkage: int, trial: Trial) -> None:
+    first, experts, gated, slots = like.experts[0], len(like.experts), like.gated, like.slots
+    outputs = _output_pattern(first, gated, trial)
     distinct = min(experts, _SAMPLE_EXPERTS)
-    smalls = [_sample_weight(like, gated, shrinkage, trial) for _ in range(distinct)]
-    kernel = _repeated_experts(smalls, outputs, experts, gated, slots, trial)
+    smalls = [_sample_weight(first, gated, shrinkage, trial) for _ in range(distinct)]
+    kernel = _repeated_experts(like, smalls, outputs, trial)
     columns = outputs[: len(outputs) // (1 + gated)]
     choices = torch.randint(distinct, (SAMPLE_ROWS, slots), generator=trial.generator)
     choices = choices.to(trial.backend.device, torch.int32)
 
     def expected(x: Tensor) -> list[Tensor]:
-        y = trial.reference.grouped_linear(smalls, gated, slots)(x.flatten(0, 1), choices)
+        y = trial.reference.make(replace(like, experts=smalls))(x.flatten(0, 1), choices)
         return [y[:, columns].view(SAMPLE_ROWS, -1)]
 
     def run(x: Tensor, rows: Tensor) -> Run:
@@ -87,17 +131,21 @@ def _grouped_linear(
         return Run(rows, [kernel(x[rows].flatten(0, 1), chosen).reshape(len(rows), -1)])
 
     for rows_a_token in [1] if gated else sorted({1, slots}):
-        for x in trial.activations(SAMPLE_ROWS, rows_a_token, like.inputs):
+        for x in trial.activations(SAMPLE_ROWS, rows_a_token, first.inputs):
             trial.comparison.add(map(partial(run, x), trial.row_patterns()), partial(expected, x))
 
 
 def _repeated_experts(
-    smalls: Sequence[Weight], outputs: Tensor, experts: int, gated: bool, slots: int, trial: Trial
+    like: GroupedProjection, smalls: Sequence[Weight], outputs: Tensor, trial: Trial
 ) -> GroupedLinear:
     """Only the kernel holds every expert, in memory that the model's own kernel takes next."""
     fulls = [small.take_rows(outputs) for small in smalls]
-    repeated = [fulls[expert % len(fulls)] for expert in range(experts)]
-    return trial.backend.grouped_linear(repeated, gated, slots)
+    repeated = [fulls[expert % len(fulls)] for expert in range(len(like.experts))]
+    return trial.backend.make(replace(like, experts=repeated))
+
+
+def _tolerance(weight: Weight) -> float:
+    return INT8_TOLERANCE if weight.encoding in (Encoding.INT, Encoding.E8P) else HALF_TOLERANCE
 
 
 def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Tensor:

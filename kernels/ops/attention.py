@@ -1,0 +1,109 @@
+"""Paged attention. The reference takes one query token at a time."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from batchmill.kernels.interface import BLOCK_TOKENS, KernelSpec, labelled
+from batchmill.kernels.ops.rows import Norm, by_tiles, rms_norm
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMetadata:
+    """Where the T rows of a step belong, among its S sequences. All int32, on the device.
+
+    A sequence's rows are adjacent, at consecutive positions. Sequences that share leading blocks
+    should be adjacent too: a kernel may then read those blocks once for all of them. No sequence
+    shares a block that the step writes.
+
+    Padding comes last. A padding row has position -1: it writes nothing and its output is zeros.
+    A padding sequence has no rows.
+    """
+
+    positions: Tensor  # [T]
+    sequence_of_row: Tensor  # [T]; 0 for padding
+    first_rows: Tensor  # [S + 1]: sequence s owns rows first_rows[s] to first_rows[s + 1]
+    block_tables: Tensor  # [S, B]: position p lies in block block_tables[s, p // BLOCK_TOKENS]
+
+
+class Attention(Protocol):
+    def new_cache(self, blocks: int) -> Tensor:
+        """This layer's keys and values, at least as precise as the run's dtype. Its first axis
+        is the block; its type and the rest of its layout are the kernel's own."""
+
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
+        """Norm and rotate, store the keys and values, and attend from the cache.
+
+        [T, (heads + 2 * kv_heads) * head_dim] -> [T, heads * head_dim]. `qkv` may be overwritten.
+        Slots past a sequence's last position may hold anything, NaN included.
+        """
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSpec(KernelSpec[Attention]):
+    """One layer's attention. Query head i reads KV head i // (heads / kv_heads)."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    # float32 [positions, head_dim] on the back end's device, shared by the layers: the cosines,
+    # then the sines, by which RoPE turns the pairs (j, j + head_dim / 2).
+    rotary: Tensor
+    window: int | None = None  # position i sees j when i - window < j <= i
+    query_norm: Norm | None = None  # for each head, before RoPE; both or neither
+    key_norm: Norm | None = None
+
+    def label(self) -> str:
+        name = f"attention {self.heads}/{self.kv_heads}x{self.head_dim}"
+        return labelled(name, window=self.window, norm=self.query_norm)
+
+    def reference(self, device: torch.device, dtype: torch.dtype) -> Attention:
+        return ReferenceAttention(self, device, dtype)
+
+
+class ReferenceAttention:
+    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self._spec = spec
+        self._device = device
+        self._dtype = dtype
+
+    def new_cache(self, blocks: int) -> Tensor:
+        shape = (blocks, BLOCK_TOKENS, 2, self._spec.kv_heads, self._spec.head_dim)
+        return torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
+        spec = self._spec
+        positions = batch.positions[batch.positions >= 0].long()
+        heads = qkv.float().view(len(qkv), -1, spec.head_dim)[: len(positions)]
+        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        queries = self._rotate(queries, spec.query_norm, positions)
+        keys = self._rotate(keys, spec.key_norm, positions)
+
+        tables = batch.block_tables[batch.sequence_of_row[: len(positions)]].long()
+        blocks = tables.gather(1, positions[:, None] // BLOCK_TOKENS)[:, 0]
+        cache[blocks, positions % BLOCK_TOKENS] = torch.stack([keys, values], 1).to(cache.dtype)
+
+        output = torch.zeros(len(qkv), spec.heads * spec.head_dim, device=qkv.device)
+        for row, position in enumerate(positions.tolist()):
+            first = max(0, position + 1 - spec.window) if spec.window else 0
+            seen = torch.arange(first, position + 1, device=qkv.device)
+            history = cache[tables[row, seen // BLOCK_TOKENS], seen % BLOCK_TOKENS].float()
+            output[row] = self._attend(queries[row].clone(), history)
+        return output
+
+    def _rotate(self, x: Tensor, norm: Norm | None, positions: Tensor) -> Tensor:
+        if norm:
+            x = by_tiles(lambda tile: rms_norm(tile, norm), x.flatten(0, 1)).view(x.shape)
+        cos, sin = self._spec.rotary[positions, None].chunk(2, dim=-1)
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def _attend(self, query: Tensor, history: Tensor) -> Tensor:
+        """query: [heads, head_dim].  history: [positions, 2, kv_heads, head_dim]."""
+        keys, values = history.permute(1, 2, 0, 3)
+        grouped = query.view(self._spec.kv_heads, -1, self._spec.head_dim)
+        scores = grouped @ keys.transpose(1, 2) * self._spec.scale
+        return torch.matmul(scores.softmax(-1), values).flatten()
