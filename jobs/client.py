@@ -1,13 +1,11 @@
-"""The Python client. The CLI, the inbox and the HTTP API all go through it."""
+"""The Python client, which the CLI, the inbox, schedules and the HTTP server also use."""
 
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.errors import (
@@ -20,7 +18,7 @@ from batchmill.jobs.errors import (
 )
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.records import RETRYABLE, Record, parse_record
-from batchmill.jobs.results import lifecycle, salvage
+from batchmill.jobs.results import salvage
 from batchmill.jobs.results.downloads import (
     describe_remains,
     download_final,
@@ -31,25 +29,23 @@ from batchmill.jobs.results.downloads import (
     remaining_records,
     results_so_far,
 )
-from batchmill.jobs.results.waiting import wait_for_end
+from batchmill.jobs.results.ending import end_job
+from batchmill.jobs.results.waiting import read_progress, wait_for_end
+from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
-from batchmill.jobs.state import catalog, heartbeat
-from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, JobState, job_key
+from batchmill.jobs.state import catalog, heartbeat, transitions
+from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.shard_files import MissingPiece
-from batchmill.jobs.store import open_store
-from batchmill.jobs.store.versioned import check_store
+from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
-    from batchmill.jobs.broker.queues import Queues
     from batchmill.jobs.inputs import InputFile
+    from batchmill.jobs.submit.sources import Input
 
-Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
 
-
-class Client:
+class Client(Services):
     """Submits jobs and reads their results. Safe to share between threads.
 
     `store` and `redis` default to BATCHMILL_STORE and BATCHMILL_REDIS. Failures are raised as
@@ -57,24 +53,11 @@ class Client:
     """
 
     def __init__(self, store: str | os.PathLike[str] | None = None, redis: str | None = None):
-        self.settings = Settings.load(store=store and os.fspath(store), redis=redis)
-        if self.settings.store is None:
-            raise UsageError("Name the store with BATCHMILL_STORE: a folder or s3://bucket/prefix.")
-        self.store = open_store(self.settings.store)
-        self._is_store_checked = False
-
-    @cached_property
-    def queues(self) -> "Queues | None":
-        """Without Redis, workers find their work by polling the store."""
-        if self.settings.redis is None:
-            return None
-        from batchmill.jobs.broker.queues import Queues
-
-        return Queues(self.settings.redis)
+        super().__init__(Settings.load(store=store and os.fspath(store), redis=redis))
 
     def submit(
         self,
-        input: Input,
+        input: "Input",
         *,
         id: str | None = None,
         options: JobOptions | None = None,
@@ -84,7 +67,7 @@ class Client:
 
         `input` is a path, "-" or s3://…; an open binary file; or the requests themselves.
         """
-        from batchmill.jobs.submit.sources import files_of
+        from batchmill.jobs.submit.sources import files_of  # the readers are slow to import
 
         return self.submit_files(files_of(input), id=id, options=options, origin=origin)
 
@@ -97,16 +80,15 @@ class Client:
         origin: Mapping[str, str] | None = None,
     ) -> str:
         """As `submit`, for callers within Batchmill that open the files themselves."""
-        from batchmill.jobs.submit.intake import stage
+        from batchmill.jobs.submit.submission import submit
 
-        job_id = lifecycle.choose_id(id)
-        self.check()
-        job = stage(self.store, job_id, files, options or JobOptions(), dict(origin or {}))
-        return lifecycle.start(self, job).id
+        return submit(self, files, id, options or JobOptions(), origin or {}).id
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
-        return final_manifest(self.store, id) or lifecycle.progress(self, self._progress_reader(id))
+        if manifest := final_manifest(self.store, id):
+            return manifest
+        return read_progress(self, ProgressReader(self.store, catalog.load(self.store, id)))
 
     def jobs(self, after: str | None = None) -> Iterator[Manifest]:
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
@@ -173,20 +155,15 @@ class Client:
             if not partial:
                 raise
             return download_remains(self.store, id, damage, Path(folder))
-        with suppress(MissingPiece):  # it ended meanwhile
+        with suppress(MissingObject):  # it ended meanwhile
             so_far, records = results_so_far(self.store, id)
             return download_partial(records, so_far, Path(folder))
         return self.download(id, folder, partial=True)
 
     def cancel(self, id: str) -> Manifest:
         """Keep what is finished and run no more. Harmless if the job has ended."""
-
-        def change(state: JobState) -> None:
-            if state.ending is None and state.cancelled_at is None:
-                state.cancelled_at = time.time()
-
         job = salvage.load_or_stand_in(self.store, id)
-        state = job.update_state(self.store, change)
+        state = transitions.cancel(self.store, job)
         try:
             if state.ending and (manifest := final_manifest(self.store, id)):
                 return manifest
@@ -194,17 +171,16 @@ class Client:
             return describe_remains(self.store, id)
         if job.is_stand_in:
             salvage.adopt(self.store, job)
-        return lifecycle.end_if_over(
-            self, ProgressReader(self.store, job).snapshot()
-        ) or self.status(id)
+        return end_job(self, ProgressReader(self.store, job).snapshot()) or self.status(id)
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""
+        from batchmill.jobs.submit.submission import new_job_id, start
+
         self._final(id)
         old = catalog.load(self.store, id)
         self.check()
-        staged = stage_retry(self.store, old, lifecycle.choose_id(None), RETRYABLE)
-        return lifecycle.start(self, staged).id
+        return start(self, stage_retry(self.store, old, new_job_id(), RETRYABLE)).id
 
     def delete(self, id: str) -> None:
         """Remove a job with its input and results. If it is running, workers drop it."""
@@ -219,22 +195,6 @@ class Client:
     def rejections(self) -> Iterator[dead_letters.Rejection]:
         """The inbox messages that were set aside, newest first."""
         return dead_letters.recent(self.store)
-
-    def check(self) -> None:
-        """Raise unless Redis answers and the store is fit for use."""
-        self.store.both(self._check_redis, self._check_store)
-
-    def _check_redis(self) -> None:
-        if self.queues:
-            self.queues.check()
-
-    def _check_store(self) -> None:
-        if not self._is_store_checked:
-            check_store(self.store)
-            self._is_store_checked = True
-
-    def _progress_reader(self, job_id: str) -> ProgressReader:
-        return ProgressReader(self.store, catalog.load(self.store, job_id))
 
     def _final(self, job_id: str) -> Manifest:
         manifest = self.status(job_id)

@@ -19,8 +19,6 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum_text, verified
 from batchmill.jobs.store.versioned import CheckedDocument, new_token
 
-RESULTS_LIFETIME = "output_expires_after"  # in a job's origin, as seconds
-
 _NOTES, _CONTENTS, _EXPIRING = "files/notes/", "files/contents/", "files/expiring/"
 _UPLOAD_ID = re.compile(r"file-([0-9]{13})-([0-9a-f]{12})")
 _RESULT_ID = re.compile(r"file-(output|errors)-(.+)")
@@ -101,9 +99,10 @@ def result_id(manifest: Manifest, kind: str) -> str | None:
     return f"file-{kind}-{manifest.id}" if has_lines else None
 
 
-def expire_results(store: Store, job_id: str, lifetime: int) -> None:
-    for kind in _RESULT_NAMES:
-        _look_again(store, f"file-{kind}-{job_id}", time.time() + lifetime)
+def expire_results(store: Store, job: Job) -> None:
+    if job.results_lifetime is not None:
+        for kind in _RESULT_NAMES:
+            _look_again(store, f"file-{kind}-{job.id}", time.time() + job.results_lifetime)
 
 
 def find(store: Store, file_id: str) -> File | None:
@@ -273,8 +272,8 @@ def _results_of(store: Store, job: Job, kinds: Iterable[str]) -> Iterator[File]:
     manifest = final_manifest(store, job.id)
     if manifest is None or manifest.timing.finished_at is None:
         return
-    lifetime = manifest.origin.get(RESULTS_LIFETIME, "")
-    expires_at = manifest.timing.finished_at + int(lifetime) if lifetime.isdecimal() else None
+    lifetime = job.results_lifetime
+    expires_at = None if lifetime is None else manifest.timing.finished_at + lifetime
     for kind in kinds:
         name = _RESULT_NAMES[kind]
         key, size = job_key(job.id, name), manifest.files[name].bytes

@@ -13,14 +13,13 @@ from batchmill.jobs.errors import (
     BatchmillError,
     JobNotFound,
     NewerFormat,
-    StoreError,
     StoreUnavailable,
 )
-from batchmill.jobs.results import lifecycle
-from batchmill.jobs.state import catalog, heartbeat, leftovers
-from batchmill.jobs.state.job import Job, JobState
+from batchmill.jobs.results.ending import end_job, retire_job
+from batchmill.jobs.state import catalog, heartbeat, leftovers, transitions
+from batchmill.jobs.state.job import JobState
 from batchmill.jobs.state.lease import unblock
-from batchmill.jobs.state.manifest import Manifest, final_manifest
+from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.jobs.webhooks import webhook
 
@@ -89,13 +88,13 @@ class Tick:
         busy: defaultdict[str, set[str]] = defaultdict(set)
         for listing, touched_at in catalog.active(store):
             with self.guarded():
-                if snapshot := self._survey(listing, touched_at):
-                    state = snapshot.job.read_state(store)
-                    free[listing.queue] += len(snapshot.free(state))
-                    busy[listing.queue] |= snapshot.holders()
-                    if snapshot.is_over(state):
-                        self._over.append(snapshot)
-                    self._retry_damaged_shards(snapshot, state)
+                if progress := self._survey(listing, touched_at):
+                    state = transitions.read_state(store, progress.job)
+                    free[listing.queue] += len(progress.free(state))
+                    busy[listing.queue] |= progress.holders()
+                    if progress.is_over(state):
+                        self._over.append(progress)
+                    self._retry_damaged_shards(progress, state)
         self.counts["free_shards"] = free.total()
         if queues:
             for name in lengths.keys() | free.keys():
@@ -104,9 +103,10 @@ class Tick:
                 queues.set_busy(name, busy[name])
 
     def end_jobs(self) -> None:
-        for snapshot in self._over:
+        for progress in self._over:
             with self.guarded():
-                self.counts["ended"] += conclude(self.client, snapshot, self.give_up)
+                manifest = end_job(self.client, progress, self.give_up, retire=True)
+                self.counts["ended"] += manifest is not None
 
     def end_evaluations(self) -> None:
         for run_id in evaluation.unfinished(self.client.store):
@@ -131,12 +131,12 @@ class Tick:
         if trouble not in self.troubles:
             self.troubles.append(trouble)
 
-    def _retry_damaged_shards(self, snapshot: JobProgress, state: JobState) -> None:
+    def _retry_damaged_shards(self, progress: JobProgress, state: JobState) -> None:
         """Free those that have been restored. The others are troubles."""
-        shards = list(snapshot.blocked(state))
+        shards = list(progress.blocked(state))
         for shard in random.sample(shards, min(len(shards), _DAMAGED_SHARDS_TRIED)):
             with self.guarded():
-                unblock(self.client.store, snapshot.job, shard)
+                unblock(self.client.store, progress.job, shard)
 
     def _survey(self, listing: catalog.Listing, touched_at: float) -> JobProgress | None:
         """Of a job that has not ended. Anything else in the index is tidied away."""
@@ -146,39 +146,14 @@ class Tick:
             is_real = catalog.restore(store, listing)
             if not is_real and time.time() - touched_at > ABANDONED_SECONDS:
                 catalog.discard(store, listing)
-        elif store.get(job.state_key) is None:
+        elif not transitions.has_state(store, job):
             catalog.delete(store, job)
         elif manifest := final_manifest(store, job.id):
-            _retire(self.client, job, manifest)
+            retire_job(self.client, job, manifest)
         else:
-            progress_reader = ProgressReader(store, job)
-            snapshot = progress_reader.snapshot()
+            reader = ProgressReader(store, job)
+            progress = reader.snapshot()
             with suppress(StoreUnavailable):
-                progress_reader.summarise()
-            return snapshot
+                reader.summarise()
+            return progress
         return None
-
-
-def conclude(client: Client, snapshot: JobProgress, give_up: Callable[[], bool]) -> bool:
-    """Assemble and retire a job, if it is over and nobody else is at it."""
-    manifest = lifecycle.end_if_over(client, snapshot, give_up)
-    if manifest:
-        _retire(client, snapshot.job, manifest)
-    return manifest is not None
-
-
-def _retire(client: Client, job: Job, manifest: Manifest) -> None:
-    facts = manifest.model_dump(mode="json", include={"id", "status", "request_counts", "metadata"})
-    kind = f"batch.{manifest.status}"
-    store, settings = client.store, client.settings
-    is_evaluation = job.origin.get("via") == evaluation.VIA  # its verdict speaks for it
-    if settings.webhook_url and not is_evaluation and not job.read_state(store).is_announced:
-        webhook.announce(store, settings, f"evt_{job.token}", kind, facts)
-    try:
-        catalog.retire(store, job)
-    except StoreError:
-        if settings.webhook_url:
-            job.update_state(store, lambda state: setattr(state, "is_announced", True))
-        raise
-    counts = facts["request_counts"]
-    logs.info("job_ended", "A job has ended.", job=job.id, status=manifest.status, **counts)

@@ -47,10 +47,11 @@ def serve(
 ) -> None:
     """Serve the OpenAI Files and Batches API, and the dashboard."""
     from batchmill.jobs import logs
+    from batchmill.jobs.client import Client
     from batchmill.jobs.options import check_name
     from batchmill.jobs.server import process
+    from batchmill.jobs.server.api.admission import Admission
     from batchmill.jobs.server.api.aliases import parse_aliases
-    from batchmill.jobs.server.api.submission import Submitter
     from batchmill.jobs.server.app import create_app
 
     api_key = _api_key(host)
@@ -59,9 +60,9 @@ def serve(
     if with_worker and not store and not os.environ.get("BATCHMILL_STORE"):
         store = LOCAL_STORE
     flags.export_settings(store=store, redis=redis, models=models)
-    client = Submitter()
-    client.queue = check_name(queue, "queue name")
-    client.aliases = parse_aliases(alias or _aliases_in_environment(), queue, client.settings)
+    client = Client()
+    check_name(queue, "queue name")
+    aliases = parse_aliases(alias or _aliases_in_environment(), queue, client.settings)
 
     listener = process.listen(host, port)
     client.check()
@@ -69,11 +70,11 @@ def serve(
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     message = f"The dashboard is at {url}, and the API at {url}/v1."
     logs.info("server_started", message, url=url, store=client.store.address)
-    for name, it in client.aliases.items():
+    for name, it in aliases.items():
         if with_worker and it.queue != queue:
             message = f"The alias {name!r} needs a worker of its own, for the queue {it.queue!r}."
             logs.warning("queue_unserved", message)
-    app = create_app(client, api_key, max_file_mb << 20)
+    app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
     raise typer.Exit(
         process.run(app, listener, worker_command(machine, queue) if with_worker else None)
     )

@@ -20,6 +20,7 @@ from batchmill.jobs.state.job import MANIFEST, Job
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 
 NEWEST = 200  # how many finished things of each kind a thorough search looks at
@@ -81,7 +82,7 @@ def _check_progress(store: Store, listing: catalog.Listing) -> None:
     """Raises the damage that a worker or an assembler has met."""
     job = catalog.resolve(store, listing)
     if job and not final_manifest(store, job.id):
-        state = job.read_state(store)
+        state = read_state(store, job)
         if state.damage:
             raise Damaged(state.damage)
         for shard in ProgressReader(store, job).snapshot().blocked(state):
@@ -94,13 +95,13 @@ def _check_job(store: Store, job_id: str) -> None:
         for name, facts in manifest.files.items():
             _check_length(store, job.key(name), facts.bytes, may_be_deleted=True)
     else:
-        job.read_state(store)
+        read_state(store, job)
         if catalog.is_unlisted(store, job):
             catalog.mark_active(store, catalog.Listing.of(job))
         try:
             _check_pieces(store, job)
         except Damaged:
-            job.read_state(store)
+            read_state(store, job)
             if store.get(job.key(MANIFEST)) is None:  # else it has ended, and dropped its pieces
                 raise
 

@@ -7,7 +7,6 @@ from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 
 ACTIVE = "index/evaluations/active/"
-VIA = "evaluation"  # in the origin of a run's job
 
 
 def unfinished(store: Store) -> list[str]:

@@ -20,7 +20,7 @@ from batchmill.jobs.options import is_name
 from batchmill.jobs.results.downloads import download_final, download_partial, results_so_far
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job
-from batchmill.jobs.state.manifest import Manifest, final_manifest, progress_of
+from batchmill.jobs.state.manifest import Manifest, final_manifest, read_current_manifest
 from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.store import Store, open_store
 from batchmill.jobs.store.versioned import check_store, new_token
@@ -45,7 +45,7 @@ class LocalJob(NamedTuple):
 
     def manifest(self) -> Manifest:
         store = self.store
-        return final_manifest(store, self.id) or progress_of(
+        return final_manifest(store, self.id) or read_current_manifest(
             store, ProgressReader(store, catalog.load(store, self.id))
         )
 

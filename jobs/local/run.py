@@ -16,16 +16,19 @@ from batchmill.jobs.local.resuming import Command
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
 from batchmill.jobs.records import INPUT_LOST, LOAD_FAILURES, RETRYABLE
-from batchmill.jobs.results.assembly import assemble
 from batchmill.jobs.results.downloads import download_final
+from batchmill.jobs.results.ending import end_job
+from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state import catalog, shard_files
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
-from batchmill.jobs.state.manifest import Manifest, final_manifest, progress_of
+from batchmill.jobs.state.manifest import Manifest, final_manifest, read_current_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.store import Store, open_store
-from batchmill.jobs.store.versioned import check_store, new_token
+from batchmill.jobs.state.transitions import read_state
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.submit.retry import stage_retry
+from batchmill.jobs.submit.submission import start
 
 _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
@@ -59,8 +62,9 @@ def run_job(
 
     Another job's answers there are discarded if `overwrite`, and else `on_move` hears where to.
     """
-    store, lease_seconds = open_store(str(runner.store)), Settings.load().lease_seconds
-    check_store(store)
+    services = Services(Settings.load(store=str(runner.store)).model_copy(update={"redis": None}))
+    services.check()
+    store = services.store
     command = Command(store, _new_id(), files, options, runner.machine)
     job, found = command.job, _find_earlier(command, runner)
     own_ids = {job.id, found.id} if found else {job.id}
@@ -68,48 +72,45 @@ def run_job(
         on_move(folder)
     if found:
         previous.take_back(found, runner.out)
-        job = _continuation(store, _updated(store, catalog.load(store, found.id), command.job))
+        job = _continuation(services, _updated(store, catalog.load(store, found.id), command.job))
     else:
-        catalog.commit(store, job)
+        start(services, job)
     if not (manifest := final_manifest(store, job.id)):
         previous.remove_files(runner.out)
     for job_id in own_ids - {job.id}:
         store.delete_folder(job_key(job_id, ""))
     previous.index_only(store, job)
     if not manifest:
-        manifest = _finish(store, runner, ProgressReader(store, job), lease_seconds, on_progress)
+        manifest = _run_to_end(services, runner, job, on_progress)
     download_final(store, manifest, runner.out)
     catalog.retire(store, job)
     return manifest
 
 
-def _finish(
-    store: Store,
-    runner: LocalRunner,
-    progress_reader: ProgressReader,
-    lease_seconds: float,
-    on_progress: Callable[[Manifest], None],
+def _run_to_end(
+    services: Services, runner: LocalRunner, job: Job, on_progress: Callable[[Manifest], None]
 ) -> Manifest:
-    job = progress_reader.job
+    """Run the job, restarting a runner that is killed for as long as that makes progress."""
+    reader = ProgressReader(services.store, job)
     fruitless, recorded = 0, -1
     while True:
         runner.begin(job.options.queue)
         status = None
         while status is None:
-            on_progress(progress_of(store, progress_reader))
+            on_progress(read_current_manifest(services.store, reader))
             status = runner.wait(_PROGRESS_SECONDS)
         if status >= 0:
             break
         # A signal killed it. If a request did that, the next runners will narrow down on it.
-        before, recorded = recorded, progress_reader.snapshot().tally.lines
+        before, recorded = recorded, reader.snapshot().counts.lines
         fruitless = 0 if recorded > before else fruitless + 1
         if fruitless > _MAX_FRUITLESS_RESTARTS:
             break
         runner.restart()
-    snapshot = progress_reader.snapshot()
-    if manifest := assemble(store, snapshot, lease_seconds, force=True):
+    progress = reader.snapshot()
+    if manifest := end_job(services, progress, force=True):
         return manifest
-    reason = snapshot.waiting_reason() or f"The runner stopped early (exit status {status})."
+    reason = progress.waiting_reason() or f"The runner stopped early (exit status {status})."
     raise BatchmillError(f"{reason} The same command resumes the job.")
 
 
@@ -135,7 +136,7 @@ def _is_whole(store: Store, job: Job) -> bool:
     """Whether it can still give each line its answer, whatever has happened to the folder."""
     manifest = final_manifest(store, job.id)
     if manifest is None:
-        return shard_files.has_whole_input(store, job) and not job.read_state(store).damage
+        return shard_files.has_whole_input(store, job) and not read_state(store, job).damage
     for name, facts in manifest.files.items():
         with Path(store.address, job.key(name)).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != facts.sha256:
@@ -160,14 +161,14 @@ def _updated(store: Store, job: Job, staged: Job) -> Job:
     return job
 
 
-def _continuation(store: Store, job: Job) -> Job:
+def _continuation(services: Services, job: Job) -> Job:
     """The job itself, or a retry of it if it ended with failures that may not recur."""
-    manifest = final_manifest(store, job.id)
+    manifest = final_manifest(services.store, job.id)
     if manifest is None or _WORTH_ANOTHER_TRY.isdisjoint(manifest.error_counts):
         return job
-    retry = stage_retry(store, job, _new_id(), _WORTH_ANOTHER_TRY)
+    retry = stage_retry(services.store, job, _new_id(), _WORTH_ANOTHER_TRY)
     retry.digest, retry.options, retry.origin = job.digest, job.options, job.origin | retry.origin
-    return catalog.commit(store, retry)
+    return start(services, retry)
 
 
 def _new_id() -> str:

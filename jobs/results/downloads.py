@@ -12,9 +12,11 @@ from batchmill.jobs.records import Record, Recorded, parse_record
 from batchmill.jobs.results.merge import OrderedRecords
 from batchmill.jobs.results.salvage import load_or_stand_in
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
-from batchmill.jobs.state.manifest import Digest, Manifest, current_manifest, final_manifest
+from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.shard_files import MissingPiece
+from batchmill.jobs.state.result_files import Digest
+from batchmill.jobs.state.shard_files import MissingObject
+from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import Draft, FolderStore
 
@@ -22,7 +24,7 @@ from batchmill.jobs.store.folder import Draft, FolderStore
 def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
     if stream := store.open(job_key(job_id, name), start):
         return stream
-    raise MissingPiece(f"{store.address}/{job_key(job_id, name)} has been deleted.")
+    raise MissingObject(f"{store.address}/{job_key(job_id, name)} has been deleted.")
 
 
 def final_records(
@@ -52,7 +54,7 @@ def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:
     """Whatever still reads as a record in a finished job's files."""
 
     def read(name: str) -> Iterator[Recorded]:
-        with suppress(MissingPiece), open_result(store, job_id, name) as stream:
+        with suppress(MissingObject), open_result(store, job_id, name) as stream:
             for text in stream:
                 with suppress(ValueError):
                     yield Recorded(parse_record(text)["line"], name == ERRORS, text.strip() + b"\n")
@@ -63,8 +65,8 @@ def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:
 def results_so_far(store: Store, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
     """Of an unfinished job. The records raise MissingPiece if it ends while they are read."""
     job = load_or_stand_in(store, job_id)
-    snapshot, state = ProgressReader(store, job).snapshot(), job.read_state(store)
-    return current_manifest(snapshot, state), iter(OrderedRecords(store, snapshot, state.ending))
+    progress, state = ProgressReader(store, job).snapshot(), read_state(store, job)
+    return current_manifest(progress, state), iter(OrderedRecords(store, progress, state.ending))
 
 
 def download_final(store: Store, manifest: Manifest, folder: Path) -> None:

@@ -10,6 +10,7 @@ from batchmill.jobs.state import shard_files
 from batchmill.jobs.state.job import MANIFEST, Ending
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.progress import JobProgress
+from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 
 _MEMORY_BYTES = 96 << 20  # a section's records go to a temporary file beyond this
@@ -30,15 +31,15 @@ class OrderedRecords:
     while they are read.
     """
 
-    def __init__(self, store: Store, snapshot: JobProgress, ending: Ending | None) -> None:
+    def __init__(self, store: Store, progress: JobProgress, ending: Ending | None) -> None:
         self.damage: list[str] = []  # what was found wrong with the pieces
         self.has_losses = False  # whether a line got a failure in place of a lost record
         self._store = store
-        self._job = snapshot.job
+        self._job = progress.job
         self._ending = ending
-        self._unfinished = ending.unfinished if ending else snapshot.checkpoints()
-        self._checkpoints = {**snapshot.finished, **self._unfinished}
-        for shard, lease in snapshot.unfinished.items():
+        self._unfinished = ending.unfinished if ending else progress.checkpoints()
+        self._checkpoints = {**progress.finished, **self._unfinished}
+        for shard, lease in progress.unfinished.items():
             if lease and shard in self._unfinished:
                 self._checkpoints[shard] = [*self._unfinished[shard], *lease.salvaged]
 
@@ -123,9 +124,9 @@ class OrderedRecords:
 
     def _check_still_running(self) -> None:
         """Pieces also vanish when the job ends or is deleted, and that is no damage."""
-        self._job.read_state(self._store)
+        read_state(self._store, self._job)
         if self._store.get(self._job.key(MANIFEST)):
-            raise shard_files.MissingPiece(
+            raise shard_files.MissingObject(
                 f"The job {self._job.id!r} ended while it was being read."
             )
 

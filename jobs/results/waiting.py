@@ -6,50 +6,61 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreUnavailable
-from batchmill.jobs.results import lifecycle
+from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError, StoreUnavailable
+from batchmill.jobs.results.ending import end_job
+from batchmill.jobs.services import Services
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import Job
-from batchmill.jobs.state.manifest import Manifest, final_manifest
+from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.transitions import read_state
 
 if TYPE_CHECKING:
     from batchmill.jobs.broker.queues import Queues
-    from batchmill.jobs.client import Client
 
 PROGRESS_SECONDS = 2.0
 _QUICKEST_POLL_SECONDS = 0.1
 _SLOWEST_POLL_SECONDS = 2.0
 
 
+def read_progress(services: Services, reader: ProgressReader) -> Manifest:
+    """An unfinished job's manifest. A cancelled job that no worker holds is ended first."""
+    progress, state = reader.snapshot(), read_state(services.store, reader.job)
+    if state.cancelled_at is not None and progress.is_over(state):
+        with suppress(StoreError, Damaged):  # a reader may have no right to write
+            if manifest := end_job(services, progress):
+                return manifest
+    return current_manifest(progress, state)
+
+
 def wait_for_end(
-    client: "Client",
+    services: Services,
     job_id: str,
     timeout: float | None,
     on_progress: Callable[[Manifest], None] | None,
     progress_seconds: float = PROGRESS_SECONDS,
 ) -> Manifest:
     """The final manifest. Outlasts an outage of the store or Redis; raises TimeoutError."""
-    store = client.store
+    store = services.store
     try:
         job = catalog.load(store, job_id)
     except Damaged:  # a job that has ended no longer needs its job.json
         if manifest := final_manifest(store, job_id):
             return manifest
         raise
-    progress_reader = ProgressReader(store, job)
+    reader = ProgressReader(store, job)
     report_at = time.monotonic()
     deadline = math.inf if timeout is None else report_at + timeout
-    with closing(_looks(client.queues, job, deadline)) as looks:
-        for now in looks:
+    with closing(_poll_times(services.queues, job, deadline)) as poll_times:
+        for now in poll_times:
             with suppress(StoreUnavailable):
                 if manifest := final_manifest(store, job.id):
                     return manifest
                 if now >= report_at:
                     report_at = now + progress_seconds
                     # Reading the state raises if the job has been deleted.
-                    if on_progress or job.read_state(store).cancelled_at is not None:
-                        manifest = lifecycle.progress(client, progress_reader)
+                    if on_progress or read_state(store, job).cancelled_at is not None:
+                        manifest = read_progress(services, reader)
                         if manifest.is_finished:
                             return manifest
                         if on_progress:
@@ -59,8 +70,8 @@ def wait_for_end(
     raise TimeoutError(f"The job {job.id!r} has not ended after {timeout:g} seconds.")
 
 
-def _looks(queues: "Queues | None", job: Job, deadline: float) -> Generator[float, None, None]:
-    """The moments at which to look. Redis is only a hint, so they come without its word too."""
+def _poll_times(queues: "Queues | None", job: Job, deadline: float) -> Generator[float, None, None]:
+    """Sleep until each next poll. A message on Redis cuts the sleep short, but may be lost."""
     started_at = time.monotonic()
 
     def within_deadline(seconds: float) -> float:

@@ -17,8 +17,9 @@ from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Claim, Firing, Schedule
 from batchmill.jobs.schedules.starting import start
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.claim import TimedClaim
 from batchmill.jobs.store.digests import digest
-from batchmill.jobs.store.versioned import is_pending, new_token
+from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.webhooks import webhook
 
 MAX_ATTEMPTS = 8
@@ -52,17 +53,21 @@ def _claim(client: Client, name: str) -> Schedule | None:
     schedule, version = book.read(store, name)
     if schedule is None:
         return None
-    if stale := schedule.claim:
-        if is_pending(stale.until, client.settings.patience(stale.attempts + 1), now):
+    stale = schedule.claim
+    attempts = stale.attempts + 1 if stale else 0
+    claim = TimedClaim(client.settings.patience(attempts))
+    if stale:
+        if not claim.may_replace(stale.until):
             return None
-        firing, attempts = stale.firing, stale.attempts + 1
+        firing = stale.firing
     elif schedule.next_at is not None and schedule.next_at <= now:
-        firing, attempts = _move_on(store, schedule, schedule.next_at, now), 0
+        firing = _move_on(store, schedule, schedule.next_at, now)
     else:
         _correct_next_time(store, schedule, version, now)
         return None
-    until = time.time() + client.settings.patience(attempts)
-    schedule.claim = Claim(firing=firing, holder=new_token(), until=until, attempts=attempts)
+    schedule.claim = Claim(
+        firing=firing, holder=claim.holder, until=claim.deadline(), attempts=attempts
+    )
     return schedule if store.swap(book.key_of(name), schedule.encode(), version) else None
 
 

@@ -7,9 +7,10 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from batchmill.jobs.client import Client
 from batchmill.jobs.server import monitoring
 from batchmill.jobs.server.api import batches, files
-from batchmill.jobs.server.api.submission import Submitter
+from batchmill.jobs.server.api.admission import Admission
 from batchmill.jobs.server.dashboard import evaluations, jobs, pages
 from batchmill.jobs.server.errors import respond
 from batchmill.jobs.server.guard import Guard
@@ -18,7 +19,9 @@ from batchmill.jobs.server.service import Service
 _INTAKES_AT_ONCE = 4
 
 
-def create_app(client: Submitter, api_key: str | None, max_file_bytes: int) -> FastAPI:
+def create_app(
+    client: Client, admission: Admission, api_key: str | None, max_file_bytes: int
+) -> FastAPI:
     app = FastAPI(
         title="Batchmill",
         version=version("batchmill"),
@@ -28,7 +31,8 @@ def create_app(client: Submitter, api_key: str | None, max_file_bytes: int) -> F
     )
     for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
         app.add_exception_handler(kind, respond)
-    app.state.service = Service(client, max_file_bytes, anyio.CapacityLimiter(_INTAKES_AT_ONCE))
+    intakes = anyio.CapacityLimiter(_INTAKES_AT_ONCE)
+    app.state.service = Service(client, admission, max_file_bytes, intakes)
     registry = monitoring.new_registry(client)
     for module in (files, batches, pages, jobs, evaluations):
         app.include_router(module.router)

@@ -6,12 +6,14 @@ from typing import Annotated
 from anyio import CapacityLimiter
 from fastapi import Depends, Request
 
-from batchmill.jobs.server.api.submission import Submitter
+from batchmill.jobs.client import Client
+from batchmill.jobs.server.api.admission import Admission
 
 
 @dataclass(frozen=True)
 class Service:
-    client: Submitter
+    client: Client
+    admission: Admission
     max_file_bytes: int
     intakes: CapacityLimiter  # each holds a section of its input in memory
 

@@ -15,8 +15,8 @@ from batchmill.jobs.errors import (
     UnknownFormat,
 )
 from batchmill.jobs.options import is_name
-from batchmill.jobs.state import leftovers, shard_files
-from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key, work_folder
+from batchmill.jobs.state import leftovers, shard_files, transitions
+from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, job_key, work_folder
 from batchmill.jobs.store import Store
 
 _ACTIVE = "index/active/"
@@ -91,7 +91,7 @@ def restore(store: Store, listing: Listing) -> bool:
     if (job := find(store, listing.id)) and job.token == listing.token:
         return True
     job = _copy(store, listing.id, listing.token)
-    if job is None or store.get(job.state_key) is None:
+    if job is None or not transitions.has_state(store, job):
         return False
     store.create(job.key("job.json"), job.encode())
     return True
@@ -135,12 +135,7 @@ def commit(store: Store, job: Job) -> Job:
     listing = Listing.of(job)
     if store.get(listing.active_key) is None:
         raise InputRefused("The input stalled for so long that its first lines were swept away.")
-    has_new_state, _ = store.both(
-        lambda: store.create(job.state_key, JobState().encode()),
-        lambda: store.put(listing.created_key, b""),
-    )
-    if not has_new_state and (state := JobState.read(store, job.state_key)):
-        job.barred = state.halted
+    store.both(lambda: transitions.create(store, job), lambda: store.put(listing.created_key, b""))
     while not store.create(job.key("job.json"), job.encode()):
         try:
             rival = find(store, job.id)
@@ -151,7 +146,7 @@ def commit(store: Store, job: Job) -> Job:
             continue
         if rival.token == job.token:
             break
-        if store.get(rival.state_key) is None:  # its deletion was cut short
+        if not transitions.has_state(store, rival):  # its deletion was cut short
             delete(store, rival)
             continue
         if rival.digest == job.digest:
@@ -187,7 +182,7 @@ def delete(store: Store, job: Job) -> None:
     """If this is cut short, `tick` finds an active job without a state, and finishes it."""
     listing = Listing.of(job)
     mark_active(store, listing)
-    store.delete(job.state_key)
+    transitions.delete(store, job.id, job.token)
     if resolve(store, listing):
         _delete_public_files(store, job.id)
     discard(store, listing)
@@ -196,7 +191,7 @@ def delete(store: Store, job: Job) -> None:
 def delete_unreadable(store: Store, job_id: str) -> None:
     """Remove a job whose job.json cannot be read. That goes last, so this can be repeated."""
     for token in tokens_of(store, job_id):
-        store.delete(f"{work_folder(job_id, token)}state.json")
+        transitions.delete(store, job_id, token)
         leftovers.remove(store, job_id, token, "work")
     for listing in listings_of(store, job_id):
         discard(store, listing)

@@ -2,21 +2,19 @@
 
 import datetime
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from batchmill.jobs.errors import JobNotFound
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state.counts import Counts
-from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import CheckedDocument, Document
 
 OUTPUT, ERRORS, MANIFEST = "output.jsonl", "errors.jsonl", "manifest.json"
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
+VIA_EVALUATION, RESULTS_LIFETIME = "evaluation", "output_expires_after"  # in `Job.origin`
+NO_LOCATION = ""  # of a model that no worker may load, whatever becomes of the job's state
 
 
 def job_key(job_id: str, name: str) -> str:
@@ -56,20 +54,18 @@ class Ending(BaseModel):
 
     status: FinalStatus
     decided_at: float
-    tally: Counts
+    tally: Counts  # of every line, the unrun ones included
     unfinished: dict[int, list[str]]  # the checkpoints of each shard that has unrun lines
     unrun: dict[int, Problem]  # what those lines get, by model
 
 
 class JobState(Document):
-    """The little about a job that changes. Without it, the job has been deleted."""
+    """What changes about a job. Only `transitions` writes it."""
 
     started_at: float | None = None
     cancelled_at: float | None = None
     pins: dict[int, str] = Field(default_factory=dict)  # the revision of each model
-    halted: dict[int, Problem] = Field(
-        default_factory=dict
-    )  # models that will run no more lines, and why
+    halted: dict[int, Problem] = Field(default_factory=dict)  # why a model runs no more lines
     ending: Ending | None = None
     damage: str | None = None  # why the files cannot be assembled
     assembler: str | None = None
@@ -79,7 +75,11 @@ class JobState(Document):
 
 
 class Job(CheckedDocument):
-    """Never changes. Creating it is the moment at which a submission takes effect."""
+    """A job's definition. The submission takes effect when this is stored as job.json.
+
+    Staging builds it up in memory. Once it is stored only `run` rewrites it, to resume the job with
+    new labels or a new expiry.
+    """
 
     id: str
     token: str  # tells this submission from any other under the same id
@@ -88,7 +88,7 @@ class Job(CheckedDocument):
     expires_at: float | None
     date: datetime.date
     options: JobOptions
-    origin: dict[str, str]  # notes by whatever submitted it: the API, a schedule, a retry
+    origin: dict[str, str]  # labels from its way in; the properties below give them meaning
     endpoints: list[str]
     models: list[JobModel]
     sections: list[Section]
@@ -98,7 +98,7 @@ class Job(CheckedDocument):
     checksums: dict[str, str] = Field(default_factory=dict)  # by key within the work folder
     # The models that were halted before it began. A rebuilt state must not let them run.
     barred: dict[int, Problem] = Field(default_factory=dict)
-    is_stand_in: bool = False  # made from the pieces of a job whose own job.json was lost
+    is_stand_in: bool = False  # salvaged from the shards of a job whose job.json was lost
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
@@ -108,6 +108,20 @@ class Job(CheckedDocument):
         if counts != (self.total, len(self.shards)) or not has_models:
             raise ValueError("its tables do not agree")
         return self
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.origin.get("via") == VIA_EVALUATION
+
+    @property
+    def is_retry(self) -> bool:
+        return "retry_of" in self.origin
+
+    @property
+    def results_lifetime(self) -> int | None:
+        """The seconds for which the HTTP API keeps the result files, if it was given a limit."""
+        seconds = self.origin.get(RESULTS_LIFETIME, "")
+        return int(seconds) if seconds.isdecimal() else None
 
     def key(self, name: str) -> str:
         return job_key(self.id, name)
@@ -138,13 +152,6 @@ class Job(CheckedDocument):
     def state_key(self) -> str:
         return self.work_key("state.json")
 
-    def read_state(self, store: Store) -> JobState:
-        return self._found(JobState.read(store, self.state_key, partial(self._rebuild, store)))
-
-    def update_state(self, store: Store, change: Callable[[JobState], object]) -> JobState:
-        rebuild = partial(self._rebuild, store)
-        return self._found(JobState.update(store, self.state_key, change, rebuild))
-
     def has_expired(self) -> bool:
         return self.expires_at is not None and time.time() >= self.expires_at
 
@@ -158,13 +165,3 @@ class Job(CheckedDocument):
         if self.has_expired():
             return Problem("batch_expired", f"The job expired {advice}")
         return None
-
-    def _rebuild(self, store: Store) -> JobState:
-        from batchmill.jobs.state.rebuild import rebuild_state  # which needs all that builds on Job
-
-        return rebuild_state(store, self)
-
-    def _found(self, state: JobState | None) -> JobState:
-        if state is None:
-            raise JobNotFound(self.id)
-        return state

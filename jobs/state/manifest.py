@@ -1,31 +1,22 @@
-"""manifest.json: a job's status while it runs, and its last word when it has ended."""
+"""manifest.json: a job's status while it runs, and its final report when it has ended."""
 
 import datetime
-import hashlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.options import is_name
+from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance, distinct_warnings
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
+from batchmill.jobs.state.result_files import FileFacts, KeepAlive, recount
+from batchmill.jobs.state.transitions import Status, read_state, status_of
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
-
-Status = Literal[
-    "validating",
-    "in_progress",
-    "finalizing",
-    "cancelling",
-    "completed",
-    "failed",
-    "expired",
-    "cancelled",
-]
 
 
 class RequestCounts(BaseModel):
@@ -51,28 +42,6 @@ class Timing(BaseModel):
     finished_at: float | None
     expires_at: float | None
     load_seconds: float  # spent waiting for models to load, summed over workers
-
-
-class FileFacts(BaseModel):
-    sha256: str
-    bytes: int
-    lines: int
-
-
-class Digest:
-    """The facts of a file that is being written or read."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._bytes = self._lines = 0
-
-    def add(self, line: bytes) -> None:
-        self._hash.update(line)
-        self._bytes += len(line)
-        self._lines += 1
-
-    def facts(self) -> FileFacts:
-        return FileFacts(sha256=self._hash.hexdigest(), bytes=self._bytes, lines=self._lines)
 
 
 class HaltedModel(BaseModel):
@@ -132,57 +101,59 @@ class Manifest(Document):
 
 
 def final_manifest(store: Store, job_id: str) -> Manifest | None:
-    """A damaged one is rebuilt from the result files, if they are whole."""
+    """None until the job has ended. A damaged manifest is rebuilt from the result files."""
     try:
         return Manifest.read(store, job_key(job_id, MANIFEST)) if is_name(job_id) else None
     except Damaged:
-        from batchmill.jobs.state.rebuild import repair_manifest  # which builds on this module
-
-        return repair_manifest(store, job_id)
+        return _repair(store, job_id)
 
 
-def progress_of(store: Store, progress_reader: ProgressReader) -> Manifest:
-    return current_manifest(progress_reader.snapshot(), progress_reader.job.read_state(store))
-
-
-def current_manifest(snapshot: JobProgress, state: JobState) -> Manifest:
+def current_manifest(progress: JobProgress, state: JobState) -> Manifest:
     """The manifest of a job that has no final one yet, counting checkpointed lines."""
     if state.ending:
-        return describe(snapshot.job, state, state.ending.tally, waiting_reason=state.damage)
-    return describe(
-        snapshot.job,
-        state,
-        snapshot.tally,
-        waiting_reason=snapshot.waiting_reason(),
-        warnings=snapshot.warnings(),
-    )
+        return describe(progress.job, state, state.ending.tally, waiting_reason=state.damage)
+    reason, warnings = progress.waiting_reason(), progress.warnings()
+    return describe(progress.job, state, progress.counts, waiting_reason=reason, warnings=warnings)
+
+
+def read_current_manifest(store: Store, reader: ProgressReader) -> Manifest:
+    return current_manifest(reader.snapshot(), read_state(store, reader.job))
+
+
+def manifest_from_files(
+    store: Store, job: Job, state: JobState, keep_alive: KeepAlive = iter
+) -> Manifest:
+    """Raises Damaged unless the result files hold exactly the lines that the outcome counts."""
+    assert state.ending is not None, "the job has not ended"
+    expected = state.ending.tally
+    counts, files = recount(store, job, expected, keep_alive)
+    if (counts.completed, counts.error_counts) != (expected.completed, expected.error_counts):
+        raise Damaged(f"the result files of the job {job.id!r} have been altered.")
+    manifest = describe(job, state, expected, files=files)
+    manifest.timing.finished_at = state.ending.decided_at
+    return manifest
 
 
 def describe(
     job: Job,
     state: JobState,
-    tally: Counts,
+    counts: Counts,
     *,
     waiting_reason: str | None = None,
     warnings: Sequence[str] = (),
     files: dict[str, FileFacts] | None = None,
 ) -> Manifest:
-    status: Status = "finalizing" if state.ending else "in_progress"
-    if files and state.ending:
-        status = state.ending.status
-    elif state.cancelled_at is not None:
-        status = "cancelling"
     return Manifest(
         id=job.id,
-        status=status,
+        status=status_of(state, has_files=bool(files)),
         waiting_reason=waiting_reason,
-        warnings=[*warnings, *_repairs(job, state)],
+        warnings=[*warnings, *_repair_warnings(job, state)],
         request_counts=RequestCounts(
-            total=job.total, completed=tally.completed, failed=tally.failed
+            total=job.total, completed=counts.completed, failed=counts.failed
         ),
-        error_counts=dict(sorted(tally.error_counts.items())),
-        finish_reasons=dict(sorted(tally.finish_reasons.items())),
-        truncated_json=tally.truncated_json,
+        error_counts=dict(sorted(counts.error_counts.items())),
+        finish_reasons=dict(sorted(counts.finish_reasons.items())),
+        truncated_json=counts.truncated_json,
         halted_models=[
             HaltedModel(
                 model=model.name,
@@ -194,10 +165,10 @@ def describe(
             if (problem := state.halted.get(index))
         ],
         usage=Usage(
-            prompt_tokens=tally.prompt_tokens,
-            completion_tokens=tally.completion_tokens,
-            total_tokens=tally.prompt_tokens + tally.completion_tokens,
-            cached_tokens=tally.cached_tokens,
+            prompt_tokens=counts.prompt_tokens,
+            completion_tokens=counts.completion_tokens,
+            total_tokens=counts.prompt_tokens + counts.completion_tokens,
+            cached_tokens=counts.cached_tokens,
         ),
         timing=Timing(
             created_at=job.created_at,
@@ -206,11 +177,11 @@ def describe(
             finalizing_at=state.ending.decided_at if state.ending else None,
             finished_at=time.time() if files else None,
             expires_at=job.expires_at,
-            load_seconds=round(tally.load_seconds, 3),
+            load_seconds=round(counts.load_seconds, 3),
         ),
         files=files or {},
         provenance=sorted(
-            tally.provenance.values(), key=lambda it: (it.model, it.system_fingerprint)
+            counts.provenance.values(), key=lambda it: (it.model, it.system_fingerprint)
         ),
         models=[model.name for model in job.models],
         endpoints=job.endpoints,
@@ -222,7 +193,27 @@ def describe(
     )
 
 
-def _repairs(job: Job, state: JobState) -> Iterator[str]:
+def _repair(store: Store, job_id: str) -> Manifest | None:
+    """Replace a damaged manifest. If the job has not ended, the object is a stray and goes."""
+    key = job_key(job_id, MANIFEST)
+    job = catalog.find(store, job_id)
+    if job is None:
+        return None
+    state = read_state(store, job)
+    if state.ending is None:
+        store.delete(key)
+        return None
+
+    def rebuild() -> Manifest:
+        try:
+            return manifest_from_files(store, job, state)
+        except Damaged as damage:
+            raise Damaged(f"{store.address}/{key} is damaged, and {damage}") from None
+
+    return Manifest.read(store, key, rebuild)
+
+
+def _repair_warnings(job: Job, state: JobState) -> Iterator[str]:
     if job.is_stand_in:
         yield "Its job.json was damaged, so its options and models are not known."
     if state.is_rebuilt:

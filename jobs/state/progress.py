@@ -28,7 +28,7 @@ class Summary(CheckedDocument):
 @dataclass(frozen=True)
 class JobProgress:
     job: Job
-    tally: Counts  # of every record so far
+    counts: Counts  # of every record so far
     unfinished: dict[int, ShardState | None]  # None: never claimed
     finished: Mapping[int, list[str]]  # the checkpoints of those finished shards that were read
 
@@ -85,7 +85,7 @@ class ProgressReader:
         self._summary_key = job.work_key("summary.json")
         self._lock = threading.Lock()
         self._done: set[int] = set()
-        self._done_tally = Counts()
+        self._done_counts = Counts()
         self._checkpoints: dict[int, list[str]] = {}
         self._summarised = 0
         self._first_untouched = 0
@@ -107,16 +107,16 @@ class ProgressReader:
             unknown = [it for it in range(len(self.job.shards)) if it not in self._done]
             claimed = sorted(self._claimed(unknown[0]) - self._done) if unknown else []
             unfinished: dict[int, ShardState | None] = dict.fromkeys(unknown)
-            tally = self.job.settled.model_copy(deep=True)
+            counts = self.job.settled.model_copy(deep=True)
             for shard, state in zip(claimed, self._store.map(self._read, claimed), strict=True):
                 if state and state.done:
                     del unfinished[shard]
                     self._count_done(shard, state)
                 elif state:
                     unfinished[shard] = state
-                    tally.add(state.tally)
-            tally.add(self._done_tally)
-            return JobProgress(self.job, tally, unfinished, dict(self._checkpoints))
+                    counts.add(state.tally)
+            counts.add(self._done_counts)
+            return JobProgress(self.job, counts, unfinished, dict(self._checkpoints))
 
     def note_done(self, shard: int, state: ShardState) -> None:
         """Spare later surveys a finished shard whose lease the caller has just written."""
@@ -130,14 +130,14 @@ class ProgressReader:
                 return
             runs = groupby(enumerate(sorted(self._done)), key=lambda pair: pair[1] - pair[0])
             spans = [[shard for _, shard in run] for _, run in runs]
-            summary = Summary(done=[(it[0], it[-1] + 1) for it in spans], tally=self._done_tally)
+            summary = Summary(done=[(it[0], it[-1] + 1) for it in spans], tally=self._done_counts)
             self._store.put(self._summary_key, summary.encode())
             self._summarised = len(self._done)
 
     def _count_done(self, shard: int, state: ShardState) -> None:
         if shard not in self._done:
             self._done.add(shard)
-            self._done_tally.add(state.tally)
+            self._done_counts.add(state.tally)
         self._checkpoints[shard] = state.checkpoints
 
     def _adopt_summary(self) -> None:
@@ -147,7 +147,7 @@ class ProgressReader:
             done = {shard for start, end in summary.done for shard in shards[start:end]}
             self._summarised = len(done)
             if len(done) > len(self._done):
-                self._done, self._done_tally = done, summary.tally
+                self._done, self._done_counts = done, summary.tally
 
     def _claimed(self, start: int) -> set[int]:
         if start >= len(self.job.shards):

@@ -36,7 +36,7 @@ _SHARD_REMEDY = (
 T = TypeVar("T")
 
 
-class MissingPiece(Damaged):
+class MissingObject(Damaged):
     """Part of a job is not in the store."""
 
 
@@ -175,7 +175,7 @@ def _read(
     """`check_rows` stands in for the checksum where there is none."""
     found = store.get(key)
     if found is None:
-        raise MissingPiece(f"{store.address}/{key} has been deleted.{remedy}")
+        raise MissingObject(f"{store.address}/{key} has been deleted.{remedy}")
     with suppress(ValueError, TypeError):
         if expected is None:
             check_rows(found.data)

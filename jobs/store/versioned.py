@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -115,11 +114,6 @@ def _is_newer(error: ValueError) -> bool:
     complaints = error.errors() if isinstance(error, ValidationError) else []
     formats = [it["input"] for it in complaints if it["loc"] == ("format",)]
     return any(isinstance(number, int) and number > 1 for number in formats)
-
-
-def is_pending(until: float, longest: float, now: float | None = None) -> bool:
-    """Whether a stored time lies ahead. One beyond twice the `longest` wait is a wrong clock's."""
-    return 0 < until - (time.time() if now is None else now) <= 2 * longest
 
 
 def check_store(store: Store) -> None:

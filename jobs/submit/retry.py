@@ -11,6 +11,7 @@ from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.state.shard_files import read_shard, sections
+from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.submit.sharding import Staging
 
@@ -18,7 +19,7 @@ from batchmill.jobs.submit.sharding import Staging
 def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> Job:
     if old.is_stand_in:
         raise Damaged(f"The options of the job {old.id!r} were lost: submit its input again.")
-    state, manifest = old.read_state(store), final_manifest(store, old.id)
+    state, manifest = read_state(store, old), final_manifest(store, old.id)
     assert state.ending and manifest, "the job has not ended"
     tally = state.ending.tally
     options = old.options.model_copy(update={"date": old.date, "expires_in": None})

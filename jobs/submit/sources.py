@@ -8,18 +8,17 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.paths import expand
 from batchmill.jobs.store import Store, open_store
 
-if TYPE_CHECKING:
-    from batchmill.jobs.client import Input
+Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
 
 
-def files_of(input: "Input") -> list[InputFile]:
+def files_of(input: Input) -> list[InputFile]:
     if isinstance(input, str | os.PathLike):
         return input_files(input)
     if isinstance(input, io.TextIOBase) or not hasattr(input, "read"):

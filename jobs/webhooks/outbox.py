@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat, Unreadable
 from batchmill.jobs.state import catalog
-from batchmill.jobs.state.manifest import final_manifest
+from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Entry, Store
 from batchmill.jobs.store.checksums import checksum
 from batchmill.jobs.store.versioned import Document
@@ -78,6 +78,16 @@ class Contents(NamedTuple):
         ]
 
 
+def job_ended(token: str, manifest: Manifest) -> OutboxEvent:
+    facts = manifest.model_dump(mode="json", include={"id", "status", "request_counts", "metadata"})
+    return OutboxEvent.of(f"evt_{token}", f"batch.{manifest.status}", facts)
+
+
+def add(store: Store, event: OutboxEvent) -> None:
+    """Adding an event again has no effect while the first is still waiting."""
+    store.create(event.key, event.encode())
+
+
 def read(store: Store) -> Contents:
     """A long backlog must not slow a tick. Its ends hold the new events and the overdue ones."""
     ours = (entry for entry in store.entries(_FOLDER) if _KEY.fullmatch(entry.key))
@@ -108,7 +118,5 @@ def _rebuild(store: Store, key: str) -> OutboxEvent:
     for job_id, token in islice(catalog.created(store), _JOBS_SEARCHED):
         with suppress(UnknownFormat):
             if event_id == f"evt_{token}" and (manifest := final_manifest(store, job_id)):
-                fields = {"id", "status", "request_counts", "metadata"}
-                facts = manifest.model_dump(mode="json", include=fields)
-                return OutboxEvent.of(event_id, f"batch.{manifest.status}", facts)
+                return job_ended(token, manifest)
     raise Damaged(f"{store.address}/{key} is damaged.")

@@ -19,7 +19,7 @@ from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, StoreError
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import Store
-from batchmill.jobs.store.versioned import is_pending, new_token
+from batchmill.jobs.store.claim import TimedClaim
 from batchmill.jobs.webhooks import outbox
 from batchmill.jobs.webhooks.outbox import OutboxEvent
 
@@ -38,8 +38,7 @@ def announce(
 ) -> None:
     """Queue an event for `deliver`, if there is a webhook. `event_id` is evt_ and hex digits."""
     if settings.webhook_url:
-        letter = OutboxEvent.of(event_id, kind, data)
-        store.create(letter.key, letter.encode())
+        outbox.add(store, OutboxEvent.of(event_id, kind, data))
 
 
 def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lambda: False) -> int:
@@ -50,11 +49,11 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
     if not settings.webhook_url:
         return 0
     contents = outbox.read(store)
-    due = [
+    deliveries = [
         _Delivery(store, settings, letter, version)
         for letter, version in sorted(contents.letters, key=lambda it: it[0].next_at)
-        if not is_pending(letter.next_at, _LONGEST_PAUSE_SECONDS)
     ]
+    due = [delivery for delivery in deliveries if delivery.is_due]
     new = sorted((it for it in due if it.is_new), key=lambda it: -it.letter.created_at)
     for start in range(0, len(new), _AT_ONCE):
         if give_up() or not _start(store, new[start : start + _AT_ONCE], _WAIT_FOR_NEW_SECONDS):
@@ -92,6 +91,8 @@ class _Delivery(threading.Thread):
     def __init__(self, store: Store, settings: Settings, letter: OutboxEvent, version: str) -> None:
         super().__init__(name="webhook", daemon=False)
         self.letter = letter
+        self._claim = TimedClaim(settings.patience(letter.attempts), _LONGEST_PAUSE_SECONDS)
+        self.is_due = self._claim.may_replace(letter.next_at)
         self.is_new = letter.attempts == 0
         self.has_tried = threading.Event()
         self.has_arrived = False
@@ -101,11 +102,8 @@ class _Delivery(threading.Thread):
 
     def claim(self) -> "_Delivery | None":
         """Put off the next attempt first, so that rivals leave the event alone."""
-        letter = self.letter
-        pause = self._settings.lease_seconds * 2 ** min(letter.attempts, 20)
-        letter.next_at = time.time() + min(pause, _LONGEST_PAUSE_SECONDS)
-        letter.attempts += 1
-        letter.sender = new_token()
+        self.letter.sender, self.letter.next_at = self._claim.holder, self._claim.deadline()
+        self.letter.attempts += 1
         return self if self._save() else None
 
     def run(self) -> None:

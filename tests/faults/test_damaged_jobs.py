@@ -185,11 +185,11 @@ def test_a_worker_runs_a_shard_again_that_it_has_seen_finished(client, monkeypat
 
     with pytest.MonkeyPatch.context() as patch:
 
-        def lose_the_lease(*_):
+        def lose_the_lease(*_, **__):
             patch.undo()
             first("work/*/leases/*").unlink()
 
-        patch.setattr("batchmill.worker.entrypoints.fleet.conclude", lose_the_lease)
+        patch.setattr("batchmill.worker.entrypoints.fleet.end_job", lose_the_lease)
         work(Client())
     check_answers(fetched(client, job), prompts(4))
 

@@ -23,12 +23,14 @@ from batchmill.jobs.errors import (
     UsageError,
 )
 from batchmill.jobs.options import check_name
+from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import MANIFEST
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
+from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store.versioned import new_token
-from batchmill.jobs.tick import Tick, conclude
+from batchmill.jobs.tick import Tick
 from batchmill.jobs.webhooks import webhook
 from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
 from batchmill.worker.entrypoints.celery_app import Consumer
@@ -157,7 +159,7 @@ class Worker:
             job = None if claimer.has_declined(listing) else catalog.resolve(store, listing)
             if job is None or store.get(job.key(MANIFEST)):
                 return False
-            state = job.read_state(store)
+            state = read_state(store, job)
             is_stuck = claimer.was_stuck(listing) and ProgressReader(
                 store, job
             ).snapshot().is_stuck(state)
@@ -165,7 +167,7 @@ class Worker:
         return False
 
     def _conclude(self, snapshot: JobProgress) -> None:
-        if conclude(self._client, snapshot, lambda: self.context.stopping):
+        if end_job(self._client, snapshot, lambda: self.context.stopping, retire=True):
             self._tick_now.set()  # for the webhook, and for whatever was waiting on this job
 
     def _keep_house(self) -> None:

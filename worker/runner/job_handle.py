@@ -9,7 +9,7 @@ from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, JobNotFound
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.settings import covers
-from batchmill.jobs.state import heartbeat
+from batchmill.jobs.state import heartbeat, transitions
 from batchmill.jobs.state.job import Job, JobState
 from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
@@ -44,7 +44,7 @@ class JobHandle:
         """Raises JobNotFound if the job has been deleted."""
         if time.monotonic() - self._state_at >= older_than:
             self._state_at = time.monotonic()
-            self.state: JobState = self.job.read_state(self._context.store)
+            self.state: JobState = transitions.read_state(self._context.store, self.job)
             self._latency = time.monotonic() - self._state_at
 
     def is_running(self, model: int) -> bool:
@@ -80,17 +80,11 @@ class JobHandle:
 
     def pin(self, model: int, revision: str) -> str:
         """The first worker's revision stands for all."""
-        self.state = self.job.update_state(
-            self._context.store, lambda state: state.pins.setdefault(model, revision)
-        )
+        self.state = transitions.pin_revision(self._context.store, self.job, model, revision)
         return self.state.pins[model]
 
     def halt(self, model: int, problem: Problem) -> None:
-        def change(state: JobState) -> None:
-            if state.ending is None:
-                state.halted.setdefault(model, problem)
-
-        self.state = self.job.update_state(self._context.store, change)
+        self.state = transitions.halt_model(self._context.store, self.job, model, problem)
 
     def look_again(self) -> None:
         self._surveyed_at = None
@@ -179,7 +173,7 @@ class JobHandle:
 
     def _note_start(self) -> None:
         if self.state.started_at is None:
-            self.state = self.job.update_state(self._context.store, _mark_started)
+            self.state = transitions.mark_started(self._context.store, self.job)
 
     def _nearest(self, models: Collection[int], held: Collection[int], count: int) -> list[int]:
         near = []
@@ -189,8 +183,3 @@ class JobHandle:
                 if len(near) == count:
                     break
         return near
-
-
-def _mark_started(state: JobState) -> None:
-    if state.started_at is None:
-        state.started_at = time.time()

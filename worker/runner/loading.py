@@ -128,7 +128,7 @@ class Loader:
 def has_results(leased: LeasedShard) -> bool:
     """Whether its model has answered any line of the job, on any worker."""
     handle = leased.handle
-    tally = handle.progress_reader.snapshot().tally
+    tally = handle.progress_reader.snapshot().counts
     handle.refresh_state(0)  # for the revision that another worker has pinned since
     return model_identity.has_results(leased.job, handle.state, tally, leased.model_index)
 

@@ -17,17 +17,19 @@ from batchmill.jobs.errors import (
     StoreError,
     StoreUnavailable,
 )
-from batchmill.jobs.evaluation import ACTIVE, VIA
+from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.execution import conclusion
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.reports.report import RunReport, RunSummary
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.options import check_name
 from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import VIA_EVALUATION
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.claim import TimedClaim
 from batchmill.jobs.store.digests import digest
-from batchmill.jobs.store.versioned import Document, is_pending, new_token
+from batchmill.jobs.store.versioned import Document, new_token
 
 _PLAN_KEY = re.compile(r"evaluations/[^/]+/plan-[0-9a-f]+\.json")
 
@@ -73,7 +75,7 @@ def submit(
         if catalog.find(store, start.id) and not exists(store, start.id):
             raise JobConflict(f"A job is called {start.id!r} already: choose another id.")
         store.put(key, encoded)
-        until = time.time() + client.settings.patience(0)
+        until = TimedClaim(client.settings.patience(0)).deadline()
         ours = ActiveRun(start=start, plan=key, submitter_until=until)
         store.create(ACTIVE + start.id, ours.encode())
     elif store.get(key):
@@ -211,9 +213,10 @@ def _take_over(client: Client, progress: ActiveRun) -> bool:
     current, version = ActiveRun.read_versioned(client.store, key)
     if current is None or current.submitted:
         return False
-    if is_pending(current.submitter_until, client.settings.patience(current.attempts)):
+    claim = TimedClaim(client.settings.patience(current.attempts))
+    if not claim.may_replace(current.submitter_until):
         return False
-    current.submitter_until = time.time() + client.settings.patience(current.attempts)
+    current.submitter_until = claim.deadline()
     current.attempts += 1
     return client.store.swap(key, current.encode(), version) is not None
 
@@ -221,6 +224,6 @@ def _take_over(client: Client, progress: ActiveRun) -> bool:
 def _submit_job(client: Client, start: RunSummary, plan: Plan) -> None:
     store = client.store
     store.create(runs.index_key(start), start.encode())
-    origin = {"via": VIA} | ({"schedule": start.schedule} if start.schedule else {})
+    origin = {"via": VIA_EVALUATION} | ({"schedule": start.schedule} if start.schedule else {})
     client.submit(plan.requests(), id=start.id, options=plan.job_options(), origin=origin)
     ActiveRun.update(store, ACTIVE + start.id, lambda run: setattr(run, "submitted", True))

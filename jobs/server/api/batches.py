@@ -14,10 +14,15 @@ from batchmill.jobs import files
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.inputs import InputError, InputFile
 from batchmill.jobs.inputs.streams import as_file, utf8_chunks
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.server.api.files import load, no_such_file
 from batchmill.jobs.server.api.objects import ERROR_RESPONSES, WINDOW, Batch, NewBatch, Page
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.service import Served, Service
+from batchmill.jobs.state.job import RESULTS_LIFETIME, Job
+from batchmill.jobs.submit.submission import submit
+
+MAX_LINES = 20_000_000
 
 router = APIRouter(responses=ERROR_RESPONSES, tags=["Batches"])
 
@@ -62,24 +67,32 @@ def cancel_batch(batch_id: str, service: Served) -> Batch:
 
 
 def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], None]) -> Batch:
-    client = service.client
+    client, admission = service.client, service.admission
     window = _seconds(order.completion_window)
     file = load(client.store, order.input_file_id, "input_file_id")
     if file.purpose != "batch":
         message = "This file holds a batch's results. Upload requests with the purpose 'batch'."
         raise ApiError(400, message, "invalid_file", "input_file_id")
-    notes = {"input_file_id", "endpoint", "completion_window"}
-    origin = {"via": "api", **order.model_dump(include=notes)}
+    labels = order.model_dump(include={"input_file_id", "endpoint", "completion_window"})
+    origin = {"via": "api", **labels}
     if order.output_expires_after:
-        origin[files.RESULTS_LIFETIME] = str(order.output_expires_after.seconds)
-    job_id = client.submit_upload(
-        InputFile(file.filename, lambda: as_file(_text(service, file, go_on))),
-        id=f"batch_{hashlib.sha256(key.encode()).hexdigest()[:24]}" if key else None,
-        window=window,
+        origin[RESULTS_LIFETIME] = str(order.output_expires_after.seconds)
+    input = InputFile(file.filename, lambda: as_file(_text(service, file, go_on)))
+    options = JobOptions(
+        queue=admission.queue_for(input),
+        expires_in=window,
         metadata=order.metadata or {},
-        origin=origin,
+        aliases={name: alias.choice for name, alias in admission.aliases.items()},
     )
-    return Batch.of(client.status(job_id))
+
+    def admit(job: Job) -> None:
+        admission.restrict(job)
+        job.expires_at = job.created_at + window  # as at OpenAI, the window counts from creation
+        files.expire_results(client.store, job)
+
+    job_id = f"batch_{hashlib.sha256(key.encode()).hexdigest()[:24]}" if key else None
+    job = submit(client, [input], job_id, options, origin, max_lines=MAX_LINES, admit=admit)
+    return Batch.of(client.status(job.id))
 
 
 def _seconds(window: str) -> int:

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from batchmill.jobs import files
 from batchmill.jobs.requests.schema import CHAT_URL
-from batchmill.jobs.state.manifest import Manifest, RequestCounts, Status
+from batchmill.jobs.state.manifest import Manifest, RequestCounts
+from batchmill.jobs.state.transitions import Status
 
 WINDOW = r"^((2[4-9]|[3-9][0-9]|[1-9][0-9]{2})h|[1-9][0-9]{0,2}d)$"  # a day at least
 
@@ -114,7 +115,7 @@ class Batch(BaseModel):
     errors: BatchErrors | None
     input_file_id: str
     completion_window: str
-    status: Status
+    status: Literal["validating", Status]  # OpenAI's schema has it, but no job ever does
     output_file_id: str | None
     error_file_id: str | None
     created_at: int

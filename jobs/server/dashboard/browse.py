@@ -13,7 +13,7 @@ from batchmill.jobs.records import Record, parse_record
 from batchmill.jobs.results.downloads import results_so_far
 from batchmill.jobs.state.job import ERRORS, job_key
 from batchmill.jobs.state.manifest import Manifest
-from batchmill.jobs.state.shard_files import MissingPiece
+from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.store import Store
 
 PAGE_RECORDS = 25
@@ -35,7 +35,7 @@ def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[
                 if failed == (name == ERRORS) and number > last:
                     last = number
                     yield text
-        except MissingPiece:  # it has ended meanwhile, and its checkpoints are gone
+        except MissingObject:  # it has ended meanwhile, and its checkpoints are gone
             job = client.status(job.id)
             if not job.is_finished:
                 raise

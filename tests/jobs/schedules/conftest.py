@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchmill.jobs.schedules import editing, firing
+from batchmill.jobs.store import claim
 from testkit.webhooks import hooked, receiver  # noqa: F401
 
 
@@ -13,7 +14,7 @@ def clock(monkeypatch):
 
     def set_to(text):
         now = datetime.fromisoformat(f"2020-{text}").replace(tzinfo=UTC).timestamp()
-        for module in (editing, firing):
+        for module in (editing, firing, claim):
             monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: now))
 
     set_to("01-01 00:00")

@@ -15,6 +15,7 @@ from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.schedules import book, editing
 from batchmill.jobs.server.dashboard import templates
 from batchmill.jobs.state.heartbeat import WorkerInfo
+from batchmill.jobs.state.job import JobState
 from batchmill.jobs.tick import Tick
 from testkit.browser import Tab, chromium
 from testkit.evaluating import answer_job, doubler, write_suite
@@ -54,7 +55,11 @@ def site(tmp_path_factory):
         Tick(client).run()
 
         lease = claim(client, client.submit(prompts(20, MARKUP), id="running"), seconds=3600)
-        lease.job.update_state(client.store, lambda it: setattr(it, "started_at", time.time() - 60))
+        JobState.update(
+            client.store,
+            lease.job.state_key,
+            lambda it: setattr(it, "started_at", time.time() - 60),
+        )
         answer(lease, lease.unrecorded_lines()[:5])
         now = time.time()
         worker = WorkerInfo(

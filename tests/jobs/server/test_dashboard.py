@@ -14,6 +14,7 @@ from batchmill.jobs.server.dashboard.templates import duration
 from batchmill.jobs.server.progress import Progress
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
+from batchmill.jobs.state.job import JobState
 from batchmill.jobs.submit import sharding
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
@@ -59,7 +60,9 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
     client.cancel(job)
     again = client.retry(job)
     lease = claim(client, again)
-    lease.job.update_state(client.store, lambda it: setattr(it, "started_at", time.time() - 1e6))
+    JobState.update(
+        client.store, lease.job.state_key, lambda it: setattr(it, "started_at", time.time() - 1e6)
+    )
     assert Progress.read(client, again).seconds_left is None
 
     answer(lease, lease.unrecorded_lines()[:1])

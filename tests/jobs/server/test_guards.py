@@ -4,7 +4,7 @@ from urllib.parse import quote
 import openai
 import pytest
 
-from batchmill.jobs.server.api import submission
+from batchmill.jobs.server.api import batches
 from batchmill.jobs.server.guard import is_loopback
 from batchmill.jobs.state import catalog
 from testkit.fleet import prompts
@@ -87,7 +87,7 @@ def test_sizes_are_limited_however_they_are_declared_or_packed(tmp_path):
 
 
 def test_lines_are_limited_in_an_array_too(server, monkeypatch):
-    monkeypatch.setattr(submission, "MAX_LINES", 3)
+    monkeypatch.setattr(batches, "MAX_LINES", 3)
     assert server.create(chat_lines(3)).request_counts.total == 3
     for content in (chat_lines(4), b"[%b]" % b",".join(chat_lines(4).splitlines())):
         with pytest.raises(openai.BadRequestError, match="more than 3 lines"):

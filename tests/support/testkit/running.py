@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from batchmill.jobs.results.lifecycle import end_if_over
+from batchmill.jobs.results.ending import end_job
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.runner import Runner
 from testkit.services import eventually
@@ -15,7 +15,7 @@ def running(client, server, lease_seconds=1.5, **settings):
     """Gives `until`, which waits for a condition, and raises whatever has killed the runner."""
     settings = client.settings.model_copy(update={"lease_seconds": lease_seconds, **settings})
     context = WorkerContext(
-        "test", client.store, settings, "default", lambda it: end_if_over(client, it)
+        "test", client.store, settings, "default", lambda it: end_job(client, it)
     )
     runner = Runner(context, server)
 

@@ -8,8 +8,9 @@ import httpx
 import openai
 import uvicorn
 
+from batchmill.jobs.client import Client
+from batchmill.jobs.server.api.admission import Admission
 from batchmill.jobs.server.api.aliases import parse_aliases
-from batchmill.jobs.server.api.submission import Submitter
 from batchmill.jobs.server.app import create_app
 from batchmill.jobs.server.process import listen
 from testkit import echo
@@ -54,9 +55,9 @@ class Caller:
 @contextmanager
 def in_thread(store, redis=None, api_key=None, aliases=(), max_file_bytes=1 << 30):
     """A Caller, whose `client` is the server's own."""
-    client = Submitter(str(store), redis)
-    client.aliases = parse_aliases(aliases, client.queue, client.settings)
-    app = create_app(client, api_key, max_file_bytes)
+    client = Client(str(store), redis)
+    admission = Admission(client.settings, parse_aliases(aliases, "default", client.settings))
+    app = create_app(client, admission, api_key, max_file_bytes)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -5,7 +5,7 @@ import pytest
 from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.records import Problem
-from batchmill.jobs.state import catalog
+from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.lease import Lease
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
@@ -98,7 +98,7 @@ def test_a_report_blames_only_the_one_that_was_stopped(client, tmp_path):
     assert [(it.name, it.quantize) for it in job.models] == [
         ("some/model", q) for q in (None, "int4")
     ]
-    job.update_state(client.store, lambda state: state.halted.update({1: problem}))
+    transitions.halt_model(client.store, job, 1, problem)
     evaluating.tick(client)
     blamed = [it for it in runs.report(client.store, run).reasons if problem.message in it]
     assert blamed == ["models.small.model: It gave NaN."]
@@ -109,7 +109,7 @@ def test_a_retry_keeps_the_revision_only_of_the_one_that_answered(client, tmp_pa
     for _ in range(12):
         claim(client, job, shard=1, seconds=0)
     stored = catalog.load(client.store, job)
-    stored.update_state(client.store, lambda state: state.pins.update({1: "first"}))
+    transitions.pin_revision(client.store, stored, 1, "first")
     run_to_end(client, Twins({"quantize": "int4"}, "deadly"), job)
 
     (tmp_path / "revision").write_text("mended")

@@ -1,0 +1,96 @@
+"""Describes and recounts a job's two result files, output.jsonl and errors.jsonl."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import BaseModel
+
+from batchmill.jobs.errors import Damaged
+from batchmill.jobs.records import answer_outline, parse_head
+from batchmill.jobs.state.counts import Counts, Provenance
+from batchmill.jobs.state.job import ERRORS, OUTPUT, Job
+from batchmill.jobs.state.shard_files import MissingObject
+from batchmill.jobs.store import Store
+
+KeepAlive = Callable[[Iterable[Any]], Iterable[Any]]  # passes items on, and renews a claim
+
+
+class FileFacts(BaseModel):
+    sha256: str
+    bytes: int
+    lines: int
+
+
+class Digest:
+    """Gathers a file's facts, line by line."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._bytes = self._lines = 0
+
+    def add(self, line: bytes) -> None:
+        self._hash.update(line)
+        self._bytes += len(line)
+        self._lines += 1
+
+    def facts(self) -> FileFacts:
+        return FileFacts(sha256=self._hash.hexdigest(), bytes=self._bytes, lines=self._lines)
+
+
+def recount(
+    store: Store, job: Job, before: Counts, keep_alive: KeepAlive = iter
+) -> tuple[Counts, dict[str, FileFacts]]:
+    """Count the records in the result files. Raises Damaged unless they have every line."""
+    counts, files = Counts(load_seconds=before.load_seconds), {}
+    # A retry keeps the ids of the records that it inherits.
+    own_id = "batch_req_" + ("" if job.is_retry or job.is_stand_in else job.token)
+    for name in (OUTPUT, ERRORS):
+        address, digest = f"{store.address}/{job.key(name)}", Digest()
+        stream = store.open(job.key(name))
+        if stream is None:
+            raise MissingObject(f"{address} has been deleted.")
+        with stream:
+            try:
+                for text in keep_alive(stream):
+                    digest.add(text)
+                    if not _count(counts, text, before).startswith(own_id):
+                        raise ValueError("the record is another job's")
+            except (ValueError, KeyError):
+                raise Damaged(f"{address} is damaged.") from None
+        files[name] = digest.facts()
+    if counts.lines != job.total:
+        raise Damaged(f"the result files of the job {job.id!r} lack some lines.")
+    counts.truncated_json = min(before.truncated_json, counts.finish_reasons.get("length", 0))
+    return counts, files
+
+
+def _count(counts: Counts, text: bytes, before: Counts) -> str:
+    """Count one record, and return its id."""
+    head = parse_head(text)
+    if head["error"]:
+        counts.count_failure(head["error"]["code"])
+    else:
+        body = answer_outline(text)
+        fingerprint = body["system_fingerprint"]
+        known = counts.provenance.get(fingerprint) or before.provenance.get(fingerprint)
+        counts.count_result(body, known or _unknown_provenance(body), False)
+    return head["id"]
+
+
+def _unknown_provenance(body: dict[str, Any]) -> Provenance:
+    """Only leases hold the facts behind a fingerprint."""
+    return Provenance(
+        system_fingerprint=body["system_fingerprint"],
+        model=body.get("model", "unknown"),
+        revision="unknown",
+        dtype="unknown",
+        quantization=None,
+        device="unknown",
+        isa=None,
+        backend="unknown",
+        fallbacks=[],
+        tensor_parallel=1,
+        versions={},
+        warnings=["The provenance of some results was lost with a damaged lease."],
+    )
