@@ -37,7 +37,7 @@ def check_name(name: str, kind: str) -> str:
     return name
 
 
-def _name(name: str) -> str:
+def _valid_name(name: str) -> str:
     if not is_name(name):
         raise ValueError(_NAME_RULE)
     return name
@@ -56,9 +56,10 @@ def _dtype(value: object) -> object:
     return _DTYPE_SPELLINGS.get(value, value) if isinstance(value, str) else value
 
 
-QueueName = Annotated[str, AfterValidator(_name)]
+QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 Quantization = Literal["int8", "int4"]
+InputFormat = Literal["jsonl", "json", "csv", "tsv"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
 
@@ -95,6 +96,8 @@ class JobOptions(BaseModel):
     set: dict[str, JsonValue] = {}
     template: str | None = None
     id_column: str | None = None
+    # Earlier releases refuse an option that they do not know, so None is never written.
+    input_format: InputFormat | None = Field(None, exclude_if=lambda value: value is None)
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None

@@ -1,8 +1,7 @@
-"""A line on its way: the request as a shard keeps it, and the record that it ends as."""
+"""An input line as a shard stores it, and the record that it ends as."""
 
 import hashlib
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import orjson
@@ -22,12 +21,8 @@ ENGINE_FAULTS = frozenset(
 )
 LOAD_FAILURES = frozenset({"model_not_found", "model_load_failed"})
 
-# A quote within a text is escaped, so these match only a record's own fields.
-_RESPONSE = b',"response":'
-_ANSWER_FIELDS = re.compile(
-    rb'"(model|system_fingerprint|finish_reason)":("(?:[^"\\]|\\.)*")'
-    rb'|"(usage)":(\{(?:[^{}]|\{[^{}]*\})*\})'
-)
+# A quote within a text is escaped, so the first match is the record's own field.
+RESPONSE_FIELD = b',"response":'
 
 
 class RecordError(TypedDict):
@@ -54,10 +49,21 @@ class Record(TypedDict):
     response: RecordResponse | None
 
 
+class AnswerUsage(NamedTuple):
+    """What one answer adds to its job's counts, whatever its endpoint."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    finish_reasons: Sequence[str] = ()
+
+
 class Problem(NamedTuple):
+    """Why a line fails. Stored documents hold it as an array, so its fields keep their order."""
+
     code: str
     message: str
-    param: str | None = None
+    param: str | None = None  # the top-level field at fault
 
 
 INPUT_LOST = Problem(
@@ -79,13 +85,13 @@ class Line(NamedTuple):
         return cls(record["line"], record["custom_id"], record.get("source"))
 
     def seed(self, job_seed: int) -> int:
-        """Part of the store's format: a change would change answers."""
+        """The seed of a request that has none. A change here would change jobs' answers."""
         digest = hashlib.sha256(f"{job_seed}:{self.custom_id}".encode()).digest()
         return int.from_bytes(digest[:8], "big") >> 1
 
 
 class Recorded(NamedTuple):
-    """A record in its final bytes, with what is needed to put it in its place."""
+    """An encoded record, with its line number and whether it belongs in errors.jsonl."""
 
     number: int
     failed: bool
@@ -104,7 +110,7 @@ def unpack_lines(shard: bytes) -> Iterator[Line]:
 
 
 def pack_records(records: Iterable[Recorded]) -> bytes:
-    return b"".join(part for it in records for part in (b"%d\t%d\t" % it[:2], it.text))
+    return b"".join(part for record in records for part in (b"%d\t%d\t" % record[:2], record.text))
 
 
 def unpack_records(checkpoint: bytes) -> Iterator[Recorded]:
@@ -127,26 +133,14 @@ def parse_head(text: bytes) -> Record:
     """A record without its response, which may be too large to parse. Raises ValueError."""
     if not text.endswith(b"}\n"):
         raise ValueError("the record is cut short")
-    return _checked(orjson.loads(text[: text.index(_RESPONSE)] + _RESPONSE + b"null}"))
-
-
-def answer_outline(text: bytes) -> dict[str, Any]:
-    """The parts of a result's body that a tally counts, found without parsing the rest."""
-    body: dict[str, Any] = {"choices": []}
-    for found in _ANSWER_FIELDS.finditer(text, text.index(_RESPONSE)):
-        name, value = (found[1] or found[3]).decode(), orjson.loads(found[2] or found[4])
-        if name == "finish_reason":
-            body["choices"].append({name: value})
-        else:
-            body[name] = value
-    return body
+    return _checked(orjson.loads(text[: text.index(RESPONSE_FIELD)] + RESPONSE_FIELD + b"null}"))
 
 
 def _checked(record: object) -> Record:
     match record:
         case {"custom_id": _, "line": int(), "error": None | {"code": str()}, "response": _}:
             return cast("Record", record)
-    raise ValueError("it is no record")
+    raise ValueError("it is not a record")
 
 
 def encodable(message: str) -> str:
@@ -197,6 +191,6 @@ def _record(
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these
             text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    # A copy sheds orjson's spare room. That of a large text is never touched, and costs nothing.
+    # A copy frees orjson's over-allocation. A large buffer's spare pages were never resident.
     text = text if len(text) > 1 << 20 else bytes(memoryview(text))
     return Recorded(line.number, error is not None, text)

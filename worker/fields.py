@@ -12,6 +12,14 @@ from batchmill.worker.errors import ModelError, ModelUnavailable
 T = TypeVar("T")
 
 
+def read_optional(path: Path) -> bytes | None:
+    """One of a model's small files, if it exists. An I/O error is not the model's fault."""
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except OSError as error:
+        raise ModelUnavailable(f"Cannot read {path}: {error.strerror}.") from error
+
+
 @dataclass(frozen=True)
 class Fields:
     """A JSON object. A null counts as absent; a field with no default is required."""
@@ -22,12 +30,9 @@ class Fields:
     @staticmethod
     def read(path: Path) -> "Fields":
         """A missing file has no fields."""
+        data = read_optional(path)
         try:
-            values = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            values = {}
-        except OSError as error:
-            raise ModelUnavailable(f"Cannot read {path}: {error.strerror}.") from error
+            values = {} if data is None else json.loads(data)
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{path.name} is not valid JSON: {error}.") from error
         if not isinstance(values, dict):

@@ -14,7 +14,6 @@ from batchmill.jobs.errors import UsageError
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
-    from batchmill.jobs.inputs import InputOptions
     from batchmill.jobs.options import JobOptions
 
 MachineOptions = dict[str, Any]
@@ -65,6 +64,7 @@ Template = Annotated[
     str | None, _option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
 ]
 IdColumn = Annotated[str | None, _option("NAME", "The column that holds each row's id.")]
+InputFormat = Annotated[str | None, _option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")]
 ShardSize = Annotated[int | None, _option("LINES", "Default: 32 to 1000, by the job's size.")]
 Queue = Annotated[str | None, _option("NAME", "The queue. Default: default.")]
 ExpiresIn = Annotated[str | None, _option("TIME", "Such as 90s, 30m or 24h. Default: never.")]
@@ -174,33 +174,31 @@ def _engine_settings() -> dict[str, object]:
     return settings
 
 
-def input_options(
-    model: str | None, set: list[str] | None, template: str | None, id_column: str | None
-) -> "InputOptions":
-    from batchmill.jobs.inputs import InputOptions
-    from batchmill.jobs.requests import InvalidRequest, parse_defaults
-    from batchmill.jobs.requests.defaults import read_argument
+def job_options(
+    set: list[str] | None,
+    template: str | None,
+    id_column: str | None,
+    metadata: list[str] | None = None,
+    **others: Any,
+) -> "JobOptions":
+    from batchmill.jobs.inputs.defaults import parse_defaults, read_argument
+    from batchmill.jobs.options import JobOptions
+    from batchmill.jobs.requests.errors import InvalidRequest
 
     if id_column is not None and template is None:
         raise UsageError("--id-column needs --template; a request's id is its 'custom_id'.")
     try:
-        text = None if template is None else read_argument(template)
-        return InputOptions(model, parse_defaults(set or ()), text, id_column)
+        template = None if template is None else read_argument(template)
+        defaults = parse_defaults(set or ())
     except InvalidRequest as error:
-        raise UsageError(error.message) from None
-
-
-def job_options(reading: "InputOptions", metadata: list[str] | None, **others: Any) -> "JobOptions":
-    from batchmill.jobs.options import JobOptions
-
+        raise UsageError(str(error)) from None
     labels = [pair.partition("=") for pair in metadata or ()]
     if not all(key and equals for key, equals, _ in labels):
         raise UsageError("--metadata takes KEY=VALUE.")
     return JobOptions.check(
-        model=reading.model,
-        set=reading.defaults,
-        template=reading.template,
-        id_column=reading.id_column,
+        set=defaults,
+        template=template,
+        id_column=id_column,
         metadata={key: value for key, _, value in labels},
         **others,
     )

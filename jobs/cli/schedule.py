@@ -37,6 +37,7 @@ def add(
     set: flags.Set = None,
     template: flags.Template = None,
     id_column: flags.IdColumn = None,
+    input_format: flags.InputFormat = None,
     seed: flags.Seed = None,
     date: flags.Date = None,
     queue: flags.Queue = None,
@@ -49,10 +50,12 @@ def add(
     from batchmill.jobs.schedules import editing
 
     draft = editing.draft(name, cron, timezone, source, skip_if_running)
-    reading = flags.input_options(model, set, template, id_column)
+    reading = {"model": model, "input_format": input_format}
     running = {"quantize": quantize, "dtype": dtype, "seed": seed, "date": date}
     queueing = {"queue": queue, "expires_in": expires_in, "shard_size": shard_size}
-    options = flags.job_options(reading, metadata, **running, **queueing)
+    options = flags.job_options(
+        set, template, id_column, metadata, **reading, **running, **queueing
+    )
     schedule = editing.add(flags.connect(store).store, draft, options, replace)
     if schedule.copies or schedule.suite:
         note = "Local files were copied into the store; after an edit, add it again with --replace."

@@ -23,6 +23,7 @@ def run(
     set: flags.Set = None,
     template: flags.Template = None,
     id_column: flags.IdColumn = None,
+    input_format: flags.InputFormat = None,
     shard_size: flags.ShardSize = None,
     queue: flags.Queue = None,
     expires_in: flags.ExpiresIn = None,
@@ -49,8 +50,12 @@ def run(
 
             check_apart(input, out)
             options = flags.job_options(
-                flags.input_options(model, set, template, id_column),
+                set,
+                template,
+                id_column,
                 metadata,
+                model=model,
+                input_format=input_format,
                 quantize=quantize,
                 dtype=dtype,
                 seed=seed,
@@ -84,6 +89,7 @@ def submit(
     set: flags.Set = None,
     template: flags.Template = None,
     id_column: flags.IdColumn = None,
+    input_format: flags.InputFormat = None,
     shard_size: flags.ShardSize = None,
     queue: flags.Queue = None,
     expires_in: flags.ExpiresIn = None,
@@ -95,8 +101,12 @@ def submit(
     from batchmill.jobs.cli import report
 
     options = flags.job_options(
-        flags.input_options(model, set, template, id_column),
+        set,
+        template,
+        id_column,
         metadata,
+        model=model,
+        input_format=input_format,
         quantize=quantize,
         dtype=dtype,
         seed=seed,

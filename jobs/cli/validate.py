@@ -8,7 +8,8 @@ import typer
 from batchmill.jobs.cli import flags
 
 if TYPE_CHECKING:
-    from batchmill.jobs.submit.validation import Finding, ModelTotals, Report
+    from batchmill.jobs.inputs import BadLine
+    from batchmill.jobs.submit.validation import ModelTotals, Report
 
 _MAX_PRINTED = 50
 
@@ -20,6 +21,7 @@ def validate(
     set: flags.Set = None,
     template: flags.Template = None,
     id_column: flags.IdColumn = None,
+    input_format: flags.InputFormat = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Find the lines that would fail, and count tokens. Needs no weights."""
@@ -27,9 +29,11 @@ def validate(
     from batchmill.jobs.submit import validation
     from batchmill.jobs.submit.sources import input_files
 
-    reading = flags.input_options(model, set, template, id_column)
-    today = flags.job_options(reading, None, date=date).date or datetime.date.today()
-    report = validation.validate(read_lines(input_files(input), reading), today)
+    options = flags.job_options(
+        set, template, id_column, model=model, input_format=input_format, date=date
+    )
+    today = options.date or datetime.date.today()
+    report = validation.validate(read_lines(input_files(input), options), today)
     print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else _in_words(report))
     raise typer.Exit(1 if report.no_model_loads else 3 if report.failed else 0)
 
@@ -48,7 +52,7 @@ def _in_words(report: "Report") -> str:
     return "\n".join(map(plain, lines))
 
 
-def _finding(error: "Finding") -> str:
+def _finding(error: "BadLine") -> str:
     source = "{file}, row {row}".format(**error.source) if error.source else None
     details = "; ".join(filter(None, [source, error.custom_id and error.custom_id[:64]]))
     return f"line {error.line}{details and f' ({details})'}: {error.code}: {error.message}"

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from batchmill.jobs.requests.errors import INVALID_JSON, TOO_LARGE, InvalidRequest, printable
+from batchmill.jobs.errors import InputRefused
+from batchmill.jobs.records import Problem
+from batchmill.jobs.requests.errors import INVALID_JSON, INVALID_REQUEST, TOO_LARGE, printable
 
 MAX_LINE_BYTES = 8 << 20
 MAX_NESTING = 100
 
 
-class InputError(Exception):
-    """The input is refused as a whole. The message is one sentence for the user."""
+class InputError(InputRefused):
+    """The input opens, but its content or the options for reading it are unusable."""
 
 
 class Item(NamedTuple):
@@ -23,12 +25,12 @@ class Item(NamedTuple):
 
     row: int
     value: Any
-    error: InvalidRequest | None = None
+    error: Problem | None = None
 
 
 def too_large(row: int) -> Item:
     reason = f"The line is over the limit of {MAX_LINE_BYTES >> 20} MiB; shorten or split it."
-    return Item(row, None, InvalidRequest(reason, code=TOO_LARGE))
+    return Item(row, None, Problem(TOO_LARGE, reason))
 
 
 def parse_item(row: int, text: bytes) -> Item:
@@ -43,9 +45,9 @@ def parse_item(row: int, text: bytes) -> Item:
     return Item(row, value)
 
 
-def _too_deep() -> InvalidRequest:
+def _too_deep() -> Problem:
     reason = f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
-    return InvalidRequest(reason, code=INVALID_JSON)
+    return Problem(INVALID_JSON, reason)
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:
@@ -68,7 +70,7 @@ def _is_too_deep(value: Any) -> bool:
     )
 
 
-def _has_half_pair(value: Any) -> bool:
+def _has_lone_surrogate(value: Any) -> bool:
     children = (child for level in _levels(value) for child in level)
     return any(isinstance(child, str) and printable(child) != child for child in children)
 
@@ -86,20 +88,20 @@ def _diagnose(row: int, text: bytes, error: orjson.JSONDecodeError) -> Item:
         text.decode()
     except UnicodeDecodeError as fault:
         reason = f"Byte {fault.start + 1} of the line is not UTF-8; save the file as UTF-8."
-        return Item(row, value, InvalidRequest(reason, code=INVALID_JSON))
+        return Item(row, value, Problem(INVALID_JSON, reason))
 
-    if isinstance(value, dict) and _has_half_pair(value):
+    if isinstance(value, dict) and _has_lone_surrogate(value):
         fields = value | value["body"] if isinstance(value.get("body"), dict) else value
-        found = (key for key in fields if key != "body" and _has_half_pair([key, fields[key]]))
+        found = (key for key in fields if key != "body" and _has_lone_surrogate([key, fields[key]]))
         param = next(found, "body")[:64]
         reason = (
             f"'{param}' holds half of a surrogate pair (\\ud800 to \\udfff), as when an emoji is "
             "cut in two; remove or complete it."
         )
-        return Item(row, value, InvalidRequest(reason, param))
+        return Item(row, value, Problem(INVALID_REQUEST, reason, param))
 
     reason = (
         f"The line is not valid JSON: {error.msg} at character {error.pos + 1}. "
         "Write each request as one JSON object."
     )
-    return Item(row, value, InvalidRequest(reason, code=INVALID_JSON))
+    return Item(row, value, Problem(INVALID_JSON, reason))

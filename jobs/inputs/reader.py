@@ -1,35 +1,24 @@
 """An input, which is one file or many, as the lines of a job."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchmill.jobs.inputs.items import InputError, Item
-from batchmill.jobs.inputs.layouts import json_items
-from batchmill.jobs.inputs.streams import Readable, peek, utf8_chunks
-from batchmill.jobs.requests import BadLine, GoodLine, InvalidRequest, Source
-from batchmill.jobs.requests.errors import printable
-from batchmill.jobs.requests.lines import LineChecker, as_custom_id
+from batchmill.jobs.inputs.detection import read_items
+from batchmill.jobs.inputs.items import InputError
+from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
+from batchmill.jobs.inputs.streams import Readable, raw_chunks, utf8_chunks
+from batchmill.jobs.options import JobOptions
+from batchmill.jobs.requests.errors import InvalidRequest, printable
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs.templates import RowTemplate
-
-_STARTS_AS_JSON = re.compile(rb'\s*(?:\[\s*)?(?:\{\s*["}]|\]\s*$)')
 
 
 class InputFile(NamedTuple):
     name: str
     open: Callable[[], Readable]
-
-
-@dataclass(frozen=True, slots=True)
-class InputOptions:
-    model: str | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    template: str | None = None
-    id_column: str | None = None
+    is_decoded: bool = False  # its bytes have been through `utf8_chunks` already
 
 
 def is_input_name(name: str) -> bool:
@@ -38,54 +27,40 @@ def is_input_name(name: str) -> bool:
     return bool(base) and not base.startswith((".", "_")) and not base.endswith("$folder$")
 
 
-def read_lines(files: Sequence[InputFile], options: InputOptions) -> Iterator[GoodLine | BadLine]:
+def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[GoodLine | BadLine]:
     """One line for each item of each file, in order. Raises InputError, perhaps part way."""
-    checker = LineChecker(options.model, options.defaults)
-    template = _template_for(options)
+    checker = LineChecker(options.model, options.set)
+    template, stated = _template_for(options), options.input_format
+    columns = template.columns if template else None
     ordinal = 0
     for file in files:
         name = printable(file.name)
         try:
             with closing(file.open()) as stream:
-                items, are_lines = _items(stream, name, template)
-                keeps_numbers = are_lines and len(files) == 1
-                for row, value, error in items:
+                chunks = raw_chunks(stream) if file.is_decoded else utf8_chunks(stream)
+                items, are_lines = read_items(chunks, name, columns, stated)
+                keeps_numbers = are_lines and not template and len(files) == 1
+                for row, value, problem in map(template.apply, items) if template else items:
                     ordinal += 1
                     line = row if keeps_numbers else ordinal
-                    source = None if keeps_numbers else Source(file=name, row=row)
-                    if error:
-                        yield BadLine.because(error, line, source, _readable_id(value, line))
+                    source = None if keeps_numbers else {"file": name, "row": row}
+                    if problem:
+                        yield BadLine.of(problem, line, source, _readable_id(value, line))
                     else:
                         yield checker.check(value, line, source)
         except InputError as error:
-            raise InputError(f"Cannot read {name}: {error}") from None
+            as_format = f" as {stated.upper()}" if stated else ""
+            raise InputError(f"Cannot read {name}{as_format}: {error}") from None
 
 
-def _template_for(options: InputOptions) -> "RowTemplate | None":
+def _template_for(options: JobOptions) -> "RowTemplate | None":
     if options.template is None:
         if options.id_column is not None:
             raise InputError("--id-column needs --template; a request's id is its 'custom_id'.")
         return None
     from batchmill.jobs.inputs.templates import RowTemplate  # jinja2 is slow to import
 
-    return RowTemplate(options.template, options.id_column, options.defaults.get("messages"))
-
-
-def _items(
-    stream: Readable, name: str, template: "RowTemplate | None"
-) -> tuple[Iterator[Item], bool]:
-    head, chunks = peek(utf8_chunks(stream), 4096)
-    suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
-    is_json = suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head)
-    if template is None:
-        if suffix in ("csv", "tsv") and not is_json:
-            raise InputError("a table needs --template, such as 'Summarize: {{ text }}'.")
-        return json_items(chunks)
-    if is_json:
-        return map(template.apply, json_items(chunks)[0]), False
-    from batchmill.jobs.inputs.tables import table_items
-
-    return map(template.apply, table_items(chunks, template.columns, suffix == "tsv")), False
+    return RowTemplate(options.template, options.id_column, options.set.get("messages"))
 
 
 def _readable_id(value: Any, line: int) -> str | None:

@@ -14,6 +14,7 @@ from batchmill.jobs.inputs.items import InputError
 Chunks = Iterator[bytes]
 
 _CHUNK_BYTES = 1 << 18
+_GZIP = b"\x1f\x8b"
 
 # Tried in order. With no byte-order mark, the zeros among the first letters give it away.
 _WIDE_ENCODINGS = {
@@ -70,30 +71,30 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
 def utf8_chunks(stream: Readable) -> Chunks:
     """The stream's text with no byte-order mark. Bytes that are not UTF-8 pass through, so that
     they fail their own line and no other."""
-    head, chunks = peek(_chunks_of(stream), 512)
+    head, chunks = peek(raw_chunks(stream), 512)
     for _ in range(2):  # some uploaders compress a .gz again
-        if head.startswith(b"\x1f\x8b"):
+        if head.startswith(_GZIP):
             head, chunks = peek(_gunzip(chunks), 512)
+    if head.startswith(_GZIP):
+        raise InputError("it is compressed more than twice.")
     for kind, magic in _OTHER_FORMATS.items():
         if magic.match(head):
             raise InputError(f"it is {kind}; give JSONL, JSON, CSV or TSV, plain or gzipped.")
     for encoding, start in _WIDE_ENCODINGS.items():
         if start.match(head):
-            head, chunks = peek(_transcode(chunks, encoding), 512)
+            _, chunks = peek(_transcode(chunks, encoding), 512)
             break
-    if head.startswith(codecs.BOM_UTF8):
-        return chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
-    return chunks
+    return chain([re.sub(rb"\A(?:\xef\xbb\xbf)+", b"", next(chunks))], chunks)
 
 
-def _chunks_of(stream: Readable) -> Chunks:
+def raw_chunks(stream: Readable) -> Chunks:
     while chunk := stream.read(_CHUNK_BYTES):
         yield chunk
 
 
 def _gunzip(chunks: Chunks) -> Chunks:
     try:
-        yield from _chunks_of(gzip.GzipFile(fileobj=as_file(chunks)))
+        yield from raw_chunks(gzip.GzipFile(fileobj=as_file(chunks)))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"its gzip data is damaged or cut short ({error}).") from None
 

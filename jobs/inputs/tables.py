@@ -4,14 +4,14 @@ import csv
 import io
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import NamedTuple
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
 from batchmill.jobs.inputs.streams import Chunks, as_file, peek
-from batchmill.jobs.inputs.templates import columns_named
-from batchmill.jobs.requests.errors import InvalidRequest, printable, shown, suggestion
+from batchmill.jobs.records import Problem
+from batchmill.jobs.requests.errors import INVALID_REQUEST, printable, shown, suggestion
 
 _HEAD_BYTES = 1 << 18
 _TITLE_ROWS = 30  # how far down the header is looked for
@@ -59,7 +59,7 @@ class _Rows:
         if self._delimiter == "\t":  # plain TSV has no quoting
             return Item(row, line.rstrip("\n").split("\t"))
         reason = 'A quoted cell is not closed properly; write a quote inside a cell as "".'
-        return Item(row, None, InvalidRequest(reason))
+        return Item(row, None, Problem(INVALID_REQUEST, reason))
 
     def _lines(self) -> Iterator[str]:
         size = 0
@@ -79,14 +79,25 @@ class _Rows:
         return line
 
 
-def table_items(chunks: Chunks, wanted: Sequence[str], prefer_tabs: bool) -> Iterator[Item]:
+def _normalized(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff \t\xa0").casefold())
+
+
+def columns_named(name: str, columns: Iterable[str]) -> list[str]:
+    """The columns with that very name, or else those that differ only in case and spacing."""
+    columns = list(columns)
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if _normalized(column) == _normalized(name)]
+
+
+def table_items(chunks: Chunks, wanted: Sequence[str], delimiters: str) -> Iterator[Item]:
     """Rows as dicts of text, numbered as a spreadsheet would. The header is the first row that
-    names all the `wanted` columns, which also settles the delimiter."""
+    names all the `wanted` columns, which also settles which of the `delimiters` is in use."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     head, chunks = peek(chunks, _HEAD_BYTES)
     if not head.strip():
         return
-    header = _find_header(head, wanted, "\t,;|" if prefer_tabs else ",\t;|")
+    header = _find_header(head, wanted, delimiters)
     for item in islice(_Rows(chunks, header.delimiter, header.padded), header.row, None):
         if item.error:
             yield item
@@ -107,13 +118,14 @@ def _named(header: _Header, item: Item) -> Item:
     cells, width = item.value, len(header.names)
     row = dict(zip(header.names, cells, strict=False))
     if printable(text := "".join(cells)) != text:
-        return Item(item.row, row, InvalidRequest("The row is not UTF-8; save the file as UTF-8."))
+        reason = "The row is not UTF-8; save the file as UTF-8."
+        return Item(item.row, row, Problem(INVALID_REQUEST, reason))
     if "".join(cells[width:]).strip():
         reason = (
             f"The row has {len(cells)} cells but the header has {width}; "
             f"put quotes around any cell that holds {header.delimiter!r}."
         )
-        return Item(item.row, row, InvalidRequest(reason))
+        return Item(item.row, row, Problem(INVALID_REQUEST, reason))
     return Item(item.row, row)
 
 

@@ -1,7 +1,6 @@
-"""`--template`: a table's row becomes a chat request. Cells are only ever values."""
+"""`--template`: a table's row becomes a chat request. Cells are never evaluated."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -9,7 +8,9 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedErr
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
-from batchmill.jobs.requests.errors import InvalidRequest, printable, shown
+from batchmill.jobs.inputs.tables import columns_named
+from batchmill.jobs.records import Problem
+from batchmill.jobs.requests.errors import INVALID_REQUEST, InvalidRequest, printable, shown
 
 _WHOLE_ROW = "row"
 
@@ -18,17 +19,6 @@ def _as_text(cell: Any) -> Any:
     if isinstance(cell, str | Undefined):
         return cell
     return "" if cell is None else orjson.dumps(cell).decode()
-
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff \t\xa0").casefold())
-
-
-def columns_named(name: str, columns: Iterable[str]) -> list[str]:
-    """The columns with that very name, or else those that differ only in case and spacing."""
-    columns = list(columns)
-    exact = [column for column in columns if column == name]
-    return exact or [column for column in columns if _loosely(column) == _loosely(name)]
 
 
 class RowTemplate:
@@ -70,7 +60,7 @@ class RowTemplate:
         """The row's request, as a bare body."""
         if not isinstance(item.value, dict):
             reason = f"A row should be a JSON object, not {shown(item.value)}."
-            return Item(item.row, None, item.error or InvalidRequest(reason))
+            return Item(item.row, None, item.error or Problem(INVALID_REQUEST, reason))
         cells = dict(item.value)
         for name in self.columns:
             if name not in cells and len(found := columns_named(name, item.value)) == 1:
@@ -85,7 +75,7 @@ class RowTemplate:
             content = self._render(cells)
         except InvalidRequest as error:
             has_id = bool(request) or not self._id_column
-            return Item(item.row, request if has_id else None, item.error or error)
+            return Item(item.row, request if has_id else None, item.error or error.problem)
         if len(content) > MAX_LINE_BYTES:
             return too_large(item.row)._replace(value=request)
         request["messages"] = [*self._opening, {"role": "user", "content": content}]

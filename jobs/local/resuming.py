@@ -40,7 +40,8 @@ class Command:
         machine: Mapping[str, Any],
     ) -> None:
         self.is_unsure = False  # a model did not load, so an earlier job may be this one after all
-        self._input = hashlib.sha256()
+        # A job does not store its input's format, so that counts as part of the input.
+        self._input = hashlib.sha256((options.input_format or "").encode())
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
         self.job = stage(
             store, job_id, [tapped(it, self._input.update) for it in files], options, {}

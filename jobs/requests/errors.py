@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
+from batchmill.jobs.records import Problem
+
 INVALID_JSON = "invalid_json"
 INVALID_REQUEST = "invalid_request"
 UNSUPPORTED = "unsupported_parameter"
@@ -18,16 +20,11 @@ _SHORT.maxstring, _SHORT.maxlevel = _MAX_NAME, 2
 
 
 class InvalidRequest(Exception):
-    """A line cannot run. `param` is the top-level field at fault, if there is one."""
+    """Carries the `Problem` of a line that cannot run out of the check that found it."""
 
     def __init__(self, message: str, param: str | None = None, code: str = INVALID_REQUEST) -> None:
-        super().__init__(message, param, code)
-        self.message = message
-        self.param = param
-        self.code = code
-
-    def __str__(self) -> str:
-        return self.message
+        super().__init__(message)
+        self.problem = Problem(code, message, param)
 
 
 def shown(value: object) -> str:

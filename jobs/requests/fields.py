@@ -9,16 +9,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, suggestion
 
 
-def whole(value: Any) -> Any:
+def as_integer(value: Any) -> Any:
     """Data frames write 16 as 16.0. Past 2**53 a float may have lost digits, and stays one."""
     is_whole = isinstance(value, float) and abs(value) < 2**53 and value.is_integer()
     return int(value) if is_whole else value
 
 
-Integer = Annotated[int, BeforeValidator(whole)]
+Integer = Annotated[int, BeforeValidator(as_integer)]
 
 
-class Fields(BaseModel):
+class RequestObject(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
 
     # Fields that cannot change the answer.
@@ -37,7 +37,7 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
+    def _drop_or_refuse_extras(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         honoured = cls.honoured()
@@ -48,11 +48,7 @@ class Fields(BaseModel):
             if name in honoured:
                 kept[name] = value
             elif name not in cls.HARMLESS and value not in cls.NEUTRAL.get(name, ()):
-                raise cls._refusal_of(name)
+                if name not in cls.NEUTRAL and (hint := suggestion(name, cls.known())):
+                    raise field_refusal(name, f"is not a known field.{hint}")
+                raise field_refusal(name, "is not supported; remove it.", UNSUPPORTED)
         return kept
-
-    @classmethod
-    def _refusal_of(cls, name: str) -> Exception:
-        if name not in cls.NEUTRAL and (hint := suggestion(name, cls.known())):
-            return field_refusal(name, f"is not a known field.{hint}")
-        return field_refusal(name, "is not supported; remove it.", UNSUPPORTED)

@@ -6,7 +6,7 @@ import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchmill.jobs.requests.errors import field_refusal, refusal
-from batchmill.jobs.requests.fields import Fields
+from batchmill.jobs.requests.fields import RequestObject
 
 ANY_OBJECT = {"type": "object"}
 
@@ -33,13 +33,13 @@ Schema = Annotated[dict[str, Any], BeforeValidator(_parse_if_text)]
 Choices = Annotated[list[str], Field(min_length=1)]
 
 
-class NamedSchema(Fields):
+class NamedSchema(RequestObject):
     HARMLESS = frozenset({"name", "description", "strict"})  # a schema is always enforced
 
     definition: Schema = Field(ANY_OBJECT, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -54,7 +54,7 @@ class ResponseFormat(Fields):
         return [] if self.type == "text" else [AnswerFormat("json", schema, "response_format")]
 
 
-class StructuredOutputs(Fields):
+class StructuredOutputs(RequestObject):
     HARMLESS = frozenset({"disable_fallback"})
     NEUTRAL = {  # noqa: RUF012
         "disable_any_whitespace": (False,),
@@ -78,7 +78,7 @@ class StructuredOutputs(Fields):
         ]
 
 
-class FormatFields(Fields):
+class FormatFields(RequestObject):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
-from batchmill.jobs.requests.fields import Fields
+from batchmill.jobs.requests.fields import RequestObject
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -17,14 +17,14 @@ def _only_functions(given: Any) -> Any:
     return given
 
 
-class CalledFunction(Fields):
+class CalledFunction(RequestObject):
     HARMLESS = frozenset({"parsed_arguments"})
 
     name: Name
     arguments: Any = "{}"  # JSON text, as OpenAI has it, or the object itself
 
 
-class ToolCall(Fields):
+class ToolCall(RequestObject):
     HARMLESS = frozenset({"type", "index"})
 
     id: str | None = None
@@ -55,7 +55,7 @@ def _current_role(role: Any) -> Any:
     return role
 
 
-class Message(Fields):
+class Message(RequestObject):
     HARMLESS = frozenset({"annotations", "cache_control", "parsed"})
     NEUTRAL = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
 
@@ -80,14 +80,14 @@ class Message(Fields):
         return self
 
 
-class Function(Fields):
+class Function(RequestObject):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class _Tool(Fields):
+class _Tool(RequestObject):
     HARMLESS = frozenset({"type", "cache_control"})
 
     function: Function
@@ -107,11 +107,11 @@ _SHOWN = ("type", "function")
 Tool = Annotated[dict[str, Any], AfterValidator(_check_tool)]
 
 
-class _FunctionName(Fields):
+class _FunctionName(RequestObject):
     name: Name
 
 
-class ToolChoice(Fields):
+class ToolChoice(RequestObject):
     type: Literal["none", "auto", "required", "function"] = "function"
     function: _FunctionName | None = None
 

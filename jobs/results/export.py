@@ -9,6 +9,9 @@ from typing import Any, TextIO
 
 import orjson
 
+from batchmill.jobs.endpoints import endpoint_of
+from batchmill.jobs.endpoints.base import TextPart
+
 COLUMNS = (
     "line",
     "custom_id",
@@ -50,23 +53,20 @@ def _cells(record: dict[str, Any]) -> dict[str, Any]:
         return cells | {"error_code": error["code"], "error": error["message"]}
 
     body = record["response"]["body"]
-    answer, *others = map(_answer, body["choices"])
+    endpoint = endpoint_of(body["id"])
+    usage, (first, *others) = endpoint.count(body), endpoint.answer_parts(body)
     return cells | {
-        "answer": answer,
-        "finish_reason": body["choices"][0]["finish_reason"],
-        "prompt_tokens": body["usage"]["prompt_tokens"],
-        "completion_tokens": body["usage"]["completion_tokens"],
-        "other_answers": orjson.dumps(others).decode() if others else None,
+        "answer": _answer(first),
+        "finish_reason": first.label,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "other_answers": orjson.dumps(list(map(_answer, others))).decode() if others else None,
     }
 
 
-def _answer(choice: dict[str, Any]) -> str:
-    if "text" in choice:
-        return str(choice["text"])
-    message = choice["message"]
-    calls = [call["function"] for call in message.get("tool_calls") or ()]
-    parts = [message["content"], orjson.dumps(calls).decode() if calls else None]
-    return "\n".join(filter(None, parts))
+def _answer(part: TextPart) -> str:
+    calls = orjson.dumps(part.tool_calls).decode() if part.tool_calls else None
+    return "\n".join(filter(None, [part.text, calls]))
 
 
 def _as_text(cell: Any) -> Any:

@@ -15,10 +15,9 @@ from batchmill.jobs.errors import (
 from batchmill.jobs.evaluation.execution.conclusion import check_baseline
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
-from batchmill.jobs.inputs import InputError, InputOptions, read_lines
+from batchmill.jobs.inputs import GoodLine, InputError, read_lines
 from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name
 from batchmill.jobs.paths import expand
-from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Schedule
 from batchmill.jobs.schedules.starting import files_at
@@ -137,10 +136,9 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
     located = options.model and options.choice_for(options.model).located()
     schedule.options = options.model_copy(update={"model": located})
     _copy_local(store, schedule, [schedule.source])
-    reading = InputOptions(options.model, options.set, options.template, options.id_column)
     reason = "it holds no requests."
     try:
-        for line in read_lines(files_at(store, schedule, schedule.source), reading):
+        for line in read_lines(files_at(store, schedule, schedule.source), options):
             if isinstance(line, GoodLine):
                 return
             reason = f"line {line.line}: {line.message}"

@@ -1,15 +1,16 @@
 """Counts of records, which add up from a checkpoint to a whole job."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from pydantic import BaseModel, Field
+
+from batchmill.jobs.records import AnswerUsage
 
 _MAX_WARNINGS = 8  # each worker of a large fleet may word one fault in its own way
 
 
 class Provenance(BaseModel):
-    """A model in an environment. Answers are the same bits within one of these."""
+    """The model, device and build behind an answer. Answers are reproducible within one."""
 
     system_fingerprint: str
     model: str
@@ -26,7 +27,7 @@ class Provenance(BaseModel):
     warnings: list[str] = Field(default_factory=list)  # why it was slow; not in the fingerprint
 
     def explain_fallbacks(self) -> list[str]:
-        """An earlier release records only the kernels' names, and drops `warnings`."""
+        """The warnings, or one made from `fallbacks` if an earlier release dropped them."""
         if self.warnings or not self.fallbacks:
             return self.warnings
         return [f"It ran on the slow reference kernels for {', '.join(self.fallbacks)}."]
@@ -55,16 +56,15 @@ class Counts(BaseModel):
         if lines:
             _bump(self.error_counts, code, lines)
 
-    def count_result(self, body: dict[str, Any], origin: Provenance, wants_json: bool) -> None:
-        usage = body["usage"]
+    def count_result(self, usage: AnswerUsage, origin: Provenance, wants_json: bool) -> None:
         self.completed += 1
-        self.prompt_tokens += usage["prompt_tokens"]
-        self.completion_tokens += usage["completion_tokens"]
-        self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        for choice in body["choices"]:
-            _bump(self.finish_reasons, choice["finish_reason"], 1)
-            if wants_json and choice["finish_reason"] == "length":
-                self.truncated_json += 1
+        self.prompt_tokens += usage.prompt_tokens
+        self.completion_tokens += usage.completion_tokens
+        self.cached_tokens += usage.cached_tokens
+        for reason in usage.finish_reasons:
+            _bump(self.finish_reasons, reason, 1)
+        if wants_json:
+            self.truncated_json += usage.finish_reasons.count("length")
         self._credit(origin, 1)
 
     def add(self, other: "Counts") -> None:
@@ -76,8 +76,8 @@ class Counts(BaseModel):
         self.load_seconds += other.load_seconds
         for code, lines in other.error_counts.items():
             _bump(self.error_counts, code, lines)
-        for reason, choices in other.finish_reasons.items():
-            _bump(self.finish_reasons, reason, choices)
+        for reason, count in other.finish_reasons.items():
+            _bump(self.finish_reasons, reason, count)
         for origin in other.provenance.values():
             self._credit(origin, origin.lines)
 
@@ -86,7 +86,7 @@ class Counts(BaseModel):
             self.provenance[origin.system_fingerprint] = origin.model_copy(update={"lines": 0})
         entry = self.provenance[origin.system_fingerprint]
         entry.lines += lines
-        if origin.warnings != entry.warnings:  # an unexpected CPU has any other CPU's fingerprint
+        if origin.warnings != entry.warnings:  # workers with one fingerprint may warn differently
             entry.warnings = distinct_warnings(entry.warnings + origin.warnings)
 
 

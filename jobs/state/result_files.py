@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.records import answer_outline, parse_head
+from batchmill.jobs.records import parse_head
 from batchmill.jobs.state.counts import Counts, Provenance
 from batchmill.jobs.state.job import ERRORS, OUTPUT, Job
 from batchmill.jobs.state.shard_files import MissingObject
@@ -71,10 +71,12 @@ def _count(counts: Counts, text: bytes, before: Counts) -> str:
     if head["error"]:
         counts.count_failure(head["error"]["code"])
     else:
-        body = answer_outline(text)
+        from batchmill.jobs.endpoints import outline_answer  # it would slow `status` down
+
+        endpoint, body = outline_answer(text)
         fingerprint = body["system_fingerprint"]
         known = counts.provenance.get(fingerprint) or before.provenance.get(fingerprint)
-        counts.count_result(body, known or _unknown_provenance(body), False)
+        counts.count_result(endpoint.count(body), known or _unknown_provenance(body), False)
     return head["id"]
 
 

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchmill.jobs.errors import InputRefused
-from batchmill.jobs.inputs import InputError, InputFile, InputOptions, read_lines
+from batchmill.jobs.inputs import BadLine, GoodLine, InputError, InputFile, read_lines
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Line, Problem
-from batchmill.jobs.requests import BadLine, GoodLine
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
 from batchmill.jobs.submit.duplicates import SeenIds
@@ -28,11 +27,12 @@ def stage(
 ) -> Job:
     """Read the whole input into the store. `catalog.commit` makes the result a job."""
     digest = hashlib.sha256()
-    reading = InputOptions(options.model, options.set, options.template, options.id_column)
-    with Staging(store, job_id, options, origin) as staging:
+    # Only intake needs the input's format. Without it, earlier releases can run the job too.
+    stored = options.model_copy(update={"input_format": None})
+    with Staging(store, job_id, stored, origin) as staging:
         sorter = _Sorter(staging)
         try:
-            for line in read_lines([tapped(file, digest.update) for file in files], reading):
+            for line in read_lines([tapped(file, digest.update) for file in files], options):
                 if max_lines is not None and line.line > max_lines:
                     raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
                 sorter.take(line)
@@ -59,7 +59,7 @@ class _Sorter:
 
     def take(self, read: GoodLine | BadLine) -> None:
         if isinstance(read, BadLine):
-            problem = Problem(read.code, read.message, read.param)
+            problem = read.problem
         elif (first := self._seen.first_line(read.custom_id, read.line)) != read.line:
             message = f"Line {first} has this custom_id already: give each line its own."
             problem = Problem("duplicate_custom_id", message, "custom_id")
@@ -105,4 +105,4 @@ class _Tap:
 
 
 def tapped(file: InputFile, listener: Callable[[bytes], None]) -> InputFile:
-    return InputFile(file.name, lambda: _Tap(file.open(), listener))
+    return file._replace(open=lambda: _Tap(file.open(), listener))

@@ -4,27 +4,18 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date
+from typing import Annotated
 
 import orjson
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 
 from batchmill.jobs import launch
 from batchmill.jobs.errors import BatchmillError, InputRefused
-from batchmill.jobs.inputs import InputError
+from batchmill.jobs.inputs import BadLine, GoodLine, InputError
 from batchmill.jobs.records import LOAD_FAILURES
-from batchmill.jobs.requests import BadLine, GoodLine
 from batchmill.jobs.submit.duplicates import SeenIds
 
 MAX_LISTED = 1000
-
-
-class Finding(BaseModel):
-    line: int
-    source: dict[str, str | int] | None
-    custom_id: str | None
-    code: str
-    message: str
-    param: str | None
 
 
 class ModelTotals(BaseModel):
@@ -40,14 +31,14 @@ class Report(BaseModel):
     total: int = 0
     failed: int = 0
     error_counts: dict[str, int] = {}
-    errors: list[Finding] = []  # the first MAX_LISTED
+    errors: list[Annotated[BadLine, PlainSerializer(BadLine._asdict)]] = []  # the first MAX_LISTED
     models: list[ModelTotals] = []
 
     def add(self, bad: BadLine) -> None:
         self.failed += 1
         self.error_counts[bad.code] = self.error_counts.get(bad.code, 0) + 1
         if len(self.errors) < MAX_LISTED:
-            self.errors.append(Finding.model_validate(bad._asdict()))
+            self.errors.append(bad)
 
     def absorb(self, other: "Report") -> None:
         self.failed += other.failed

@@ -10,6 +10,7 @@ from batchmill.jobs.results.export import write_csv
 
 def answered(number, *choices, custom_id="a", source=None):
     body = {
+        "id": "cmpl-1" if "text" in choices[0] else "chatcmpl-1",
         "choices": [choice | {"finish_reason": "stop"} for choice in choices],
         "usage": {"prompt_tokens": 3, "completion_tokens": 4},
     }

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from batchmill.jobs.inputs.defaults import read_argument
 from batchmill.jobs.paths import cache_folder, expand
-from batchmill.jobs.requests.defaults import read_argument
 from batchmill.jobs.store import open_store
 from batchmill.worker.sources import source
 

@@ -10,8 +10,9 @@ from contextlib import closing
 from datetime import date
 from functools import lru_cache
 
+from batchmill.jobs.endpoints import parse_request
+from batchmill.jobs.inputs import BadLine, GoodLine
 from batchmill.jobs.paths import expand
-from batchmill.jobs.requests import BadLine, GoodLine, parse_request
 from batchmill.jobs.submit.validation import ModelTotals, Report, unpack
 from batchmill.worker import sources
 from batchmill.worker.engine.request import RequestFailed

@@ -13,18 +13,19 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from tqdm import tqdm
 
+from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.errors import UsageError
-from batchmill.jobs.requests import ChatRequest
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed, SamplingParams
-from batchmill.worker.frontend.conversation import Conversations
+from batchmill.worker.fields import Fields
+from batchmill.worker.frontend.processing.conversation import ChatRenderer
 from batchmill.worker.harness.arguments import MODEL_DEFAULTS, GenerationArguments, ModelArguments
 from batchmill.worker.harness.session import Session
 from batchmill.worker.models.config import read_config
 from batchmill.worker.tokenizing.chat_template import load_chat_template
-from batchmill.worker.tokenizing.tokenizer import load_tokenizer, read_settings
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 _MAX_GENERATED = 256
-_CERTAIN = 1e9  # a bias that no other logit can outbid
+_FORCING_BIAS = 1e9  # a bias that no other logit can outbid
 
 Pair = tuple[tuple[str, str] | None, list[int], list[int]]  # its texts, context and continuation
 
@@ -38,9 +39,9 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         config = read_config(folder)
         self._tokenizer = load_tokenizer(folder)
         self._encode = lru_cache(maxsize=64)(self._tokenizer.encode)  # options share a context
-        self._conversations = Conversations(folder, self._tokenizer)
+        self._chat_renderer = ChatRenderer(folder, self._tokenizer)
         self._end_ids = self._tokenizer.end_ids(config.eos_token_ids)
-        defaults = read_settings(folder / "generation_config.json")
+        defaults = Fields.read(folder / "generation_config.json").values
         self._defaults = {name: defaults[name] for name in MODEL_DEFAULTS if name in defaults}
         self.max_length = min(self._arguments.max_length or 2**31, config.context_length)
 
@@ -100,7 +101,7 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
                 "continue_final_message": not add_generation_prompt,
                 "chat_template_kwargs": variables,
             }
-            return self._conversations.render(ChatRequest.model_validate(fields), arguments.date)
+            return self._chat_renderer.render(ChatRequest.model_validate(fields), arguments.date)
 
         try:
             return render(chat_history)
@@ -164,9 +165,9 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         return answers
 
     def _scoring(self, tokens: list[int], width: int | None) -> EngineRequest:
-        """The last token is forced as output, as it needs no place in the context."""
+        """Score `tokens`. The last is forced as output, where it needs no place in the context."""
         *prompt, last = tokens[-(self.max_length + 1) :]
-        forced = SamplingParams(logit_bias={last: _CERTAIN}, temperature=0)
+        forced = SamplingParams(logit_bias={last: _FORCING_BIAS}, temperature=0)
         return EngineRequest(prompt, 1, forced, logprobs=1, prompt_logprobs=width)
 
     def _engine_request(self, context: str, settings: dict[str, Any], repeat: int) -> EngineRequest:

@@ -10,7 +10,7 @@ from batchmill.worker.harness.arguments import ModelArguments
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.supervision.supervisor import Supervisor
 
-_BACKLOG = 2048  # generations in the engine at once
+_BACKLOG = 2048  # requests in the engine at once
 
 
 class Session:
@@ -31,7 +31,7 @@ class Session:
     def complete(
         self, engine_requests: Sequence[EngineRequest]
     ) -> Iterator[tuple[int, Completion]]:
-        """Each with its index, as it ends. A failure raises: the harness has no place for one."""
+        """Yield each completion with its index. A failure raises: the harness cannot record one."""
         first, self._first_key = self._first_key, self._first_key + len(engine_requests)
         waiting = sorted(
             range(len(engine_requests)), key=lambda n: engine_requests[n].prompt, reverse=True

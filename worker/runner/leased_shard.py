@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmill.jobs import logs, records
+from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.errors import StoreError
 from batchmill.jobs.records import Line, Problem, Recorded
 from batchmill.jobs.state.counts import Counts, Provenance
@@ -53,7 +54,7 @@ class LeasedShard:
         record = records.result(self.job.token, line, body)
         with self._lock:
             if self.is_open:
-                self._tally.count_result(body, origin, wants_json)
+                self._tally.count_result(ENDPOINTS[line.url].count(body), origin, wants_json)
                 self._add(record)
 
     def fail(self, line: Line, problem: Problem) -> None:

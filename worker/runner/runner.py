@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from batchmill.jobs import logs
+from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Line, Problem, request_id
-from batchmill.jobs.requests import CHAT_URL, InvalidRequest, parse_request, wants_json
+from batchmill.jobs.requests.errors import InvalidRequest
 from batchmill.jobs.state.counts import Provenance
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelUnavailable
@@ -206,10 +207,10 @@ class Runner:
         try:
             request = parse_request(line.url, line.body)
         except InvalidRequest as error:
-            leased.fail(line, Problem(error.code, error.message, error.param))
+            leased.fail(line, error.problem)
             return
         key, job = next(self._keys), leased.job
-        self._flights[key] = _Flight(leased, line, self._ready[leased], wants_json(request))
+        self._flights[key] = _Flight(leased, line, self._ready[leased], request.wants_json)
         try:
             self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
         except Exception as error:  # a bug that one request provokes must cost only that request
@@ -236,9 +237,9 @@ class Runner:
 
     def _succeed(self, flight: _Flight, answer: dict[str, Any]) -> None:
         leased, line, origin, is_json = flight
-        kind = "chatcmpl" if line.url == CHAT_URL else "cmpl"
+        prefix = ENDPOINTS[line.url].id_prefix
         body = {
-            "id": f"{kind}-{request_id(leased.job.token, line).removeprefix('req_')}",
+            "id": prefix + request_id(leased.job.token, line).removeprefix("req_"),
             "created": int(time.time()),
             "model": origin.model,
             "system_fingerprint": origin.system_fingerprint,

@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from batchmill.jobs import logs
-from batchmill.jobs.requests import Request
+from batchmill.jobs.endpoints.base import Request
 from batchmill.worker import sources
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple, Protocol
 
-from batchmill.jobs.requests import Request
+from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.settings import Environment
 

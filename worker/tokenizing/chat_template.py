@@ -14,7 +14,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchmill.worker.errors import ModelError
-from batchmill.worker.tokenizing.tokenizer import Tokenizer, read_optional, read_settings
+from batchmill.worker.fields import Fields, read_optional
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 MAX_STEPS = 1_000_000
 
@@ -107,7 +108,7 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer, tools: bool) -> ChatT
 def read_chat_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     """The source of each of the model's templates, by name."""
     listed = tokenizer.settings.get("chat_template")
-    listed = listed or read_settings(folder / "chat_template.json").get("chat_template") or {}
+    listed = listed or Fields.read(folder / "chat_template.json").values.get("chat_template") or {}
     try:
         if isinstance(listed, list):
             listed = {entry["name"]: entry["template"] for entry in listed}

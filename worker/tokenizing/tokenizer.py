@@ -10,7 +10,8 @@ from typing import Any
 
 import tokenizers
 
-from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.errors import ModelError
+from batchmill.worker.fields import Fields, read_optional
 
 # Requests are tokenized one at a time, and the other cores belong to the engine.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -22,7 +23,7 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _LETTER_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-class PerToken(dict[int, Any]):
+class TokenTable(dict[int, Any]):
     """A table over token ids, filled in as they are met."""
 
     def __init__(self, compute: Callable[[int], Any]) -> None:
@@ -66,8 +67,8 @@ class Tokenizer:
             "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
 
-        self.token_bytes = PerToken(self._spell)
-        self.visible_bytes = PerToken(
+        self.token_bytes = TokenTable(self._bytes_of)
+        self.visible_bytes = TokenTable(
             lambda token: b"" if token in self.special_ids else self.token_bytes[token]
         )
 
@@ -110,7 +111,7 @@ class Tokenizer:
         text = self.named_tokens.get(name)
         return None if text is None else self._backend.token_to_id(text)
 
-    def _spell(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         if token in self._added:
             return str(self._added[token]).encode()
         text: str = self._backend.id_to_token(token) or ""  # padding rows have no text
@@ -131,11 +132,13 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "The model has no tokenizer.json; load its tokenizer with transformers and call "
             "save_pretrained to write one."
         )
-    named = read_settings(folder / "special_tokens_map.json")
-    settings = read_settings(folder / "tokenizer_config.json")
-    # As in transformers, the older file wins only beside settings of its own age.
-    settings = named | settings if "added_tokens_decoder" in settings else settings | named
-    is_llama = read_settings(folder / "config.json").get("model_type") == "llama"
+    named = Fields.read(folder / "special_tokens_map.json").values
+    settings = Fields.read(folder / "tokenizer_config.json").values
+    # As in transformers, special_tokens_map.json wins only over a config of the older layout.
+    settings = (
+        {**named, **settings} if "added_tokens_decoder" in settings else {**settings, **named}
+    )
+    is_llama = Fields.read(folder / "config.json").values.get("model_type") == "llama"
     try:
         backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
@@ -146,27 +149,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise
     except BaseException as error:  # a panic of the library's Rust is not even an Exception
         raise ModelError(f"The model's tokenizer.json cannot be read: {error}.") from None
-
-
-def read_optional(path: Path) -> bytes | None:
-    """One of a model's small files, if it has it. Another worker may be able to read it."""
-    try:
-        return path.read_bytes() if path.is_file() else None
-    except OSError as error:
-        raise ModelUnavailable(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """One of the optional JSON files beside tokenizer.json."""
-    if (data := read_optional(path)) is None:
-        return {}
-    try:
-        settings = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"The model's {path.name} is not valid JSON: {error}.") from None
-    if not isinstance(settings, dict):
-        raise ModelError(f"The model's {path.name} is not a JSON object.")
-    return settings
 
 
 def _add_listed_tokens(backend: Any, listed: dict[str, dict[str, Any]]) -> None:

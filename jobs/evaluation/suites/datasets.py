@@ -1,7 +1,6 @@
 """A data set's rows, read through a task's templates."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -11,11 +10,11 @@ import orjson
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.evaluation.suites.tasks import Mistake
 from batchmill.jobs.inputs import InputError, InputFile
+from batchmill.jobs.inputs.detection import read_items
 from batchmill.jobs.inputs.items import Item
-from batchmill.jobs.inputs.layouts import json_items
-from batchmill.jobs.inputs.streams import Readable, peek, utf8_chunks
-from batchmill.jobs.inputs.tables import table_items
-from batchmill.jobs.inputs.templates import RowTemplate, columns_named
+from batchmill.jobs.inputs.streams import utf8_chunks
+from batchmill.jobs.inputs.tables import columns_named
+from batchmill.jobs.inputs.templates import RowTemplate
 from batchmill.jobs.requests.errors import shown
 from batchmill.jobs.store.digests import Hashed, digest
 
@@ -79,16 +78,17 @@ class DataSet:
         try:
             for file in self._opener(self._address):
                 with closing(Hashed(file.open(), self._bytes.update)) as stream:
-                    yield from self._checked(_items(stream, file.name, templates.columns), file)
+                    items, _ = read_items(utf8_chunks(stream), file.name, templates.columns)
+                    yield from self._checked(items, file)
         except StoreUnavailable:
             raise
-        except (InputRefused, StoreError) as error:
-            raise Mistake(self._key, str(error).replace("The input", "the data set")) from None
         except InputError as error:
             reason = str(error)
             lacking = [it for it in templates.columns if f"no column {shown(it)}" in reason]
             key = templates.key_using(lacking[0]) if lacking else self._key
             raise Mistake(key, f"cannot use {self._address}: {reason}") from None
+        except (InputRefused, StoreError) as error:
+            raise Mistake(self._key, str(error).replace("The input", "the data set")) from None
 
     def _checked(self, items: Iterable[Item], file: InputFile) -> Iterator[Row]:
         for number, cells, error in items:
@@ -97,14 +97,6 @@ class DataSet:
                 reason = error.message if error else f"it is {shown(cells)}, and not an object"
                 raise Mistake(self._key, f"{place}: {reason}")
             yield Row(place, cells)
-
-
-def _items(stream: Readable, name: str, columns: Sequence[str]) -> Iterator[Item]:
-    head, chunks = peek(utf8_chunks(stream), 4096)
-    name = name.lower().removesuffix(".gz")
-    if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(rb'[\s\[]*\{\s*"', head):
-        return json_items(chunks)[0]
-    return table_items(chunks, columns, prefer_tabs=name.endswith(".tsv"))
 
 
 def whole_content(row: Row) -> str:

@@ -23,9 +23,8 @@ from batchmill.jobs.evaluation.suites.tasks import (
     Question,
     Task,
 )
+from batchmill.jobs.inputs.lines import BadLine, LineChecker
 from batchmill.jobs.options import JobOptions
-from batchmill.jobs.requests import BadLine
-from batchmill.jobs.requests.lines import LineChecker
 from batchmill.jobs.store.digests import digest
 from batchmill.jobs.store.versioned import Document
 from batchmill.jobs.submit.sources import input_files

@@ -123,14 +123,14 @@ def _read_table(address: str) -> tuple[str, dict[str, Any]]:
         if len(data) > _MAX_BYTES:
             raise InputError(f"it is over {_MAX_BYTES >> 20} MiB; keep the data in its own files")
         return file.name, tomllib.loads("\n".join(data.decode().replace("\r\n", "\n").split("\r")))
+    except InputError as error:
+        reason = str(error).rstrip(".")
     except InputRefused as error:
         raise InputRefused(str(error).replace("The input", "The suite")) from None
     except UnicodeDecodeError:
         reason = "it is not UTF-8 text; save it as UTF-8"
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         reason = f"it is not valid TOML: {error}"
-    except InputError as error:
-        reason = str(error).rstrip(".")
     raise UsageError(f"Suite {address}: {reason}.")
 
 

@@ -5,10 +5,9 @@ from fnmatch import fnmatchcase
 from itertools import islice
 
 from batchmill.jobs.errors import InputRefused
-from batchmill.jobs.inputs import InputError, InputFile, InputOptions, read_lines
-from batchmill.jobs.options import DEFAULT_QUEUE
+from batchmill.jobs.inputs import GoodLine, InputError, InputFile, read_lines
+from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions
 from batchmill.jobs.records import Problem
-from batchmill.jobs.requests import GoodLine
 from batchmill.jobs.server.api.aliases import Alias, is_hub_id
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel
@@ -28,7 +27,7 @@ class Admission:
         if all(alias.queue == self.queue for alias in self.aliases.values()):
             return self.queue
         try:
-            for line in islice(read_lines([file], InputOptions()), _LINES_TO_PEEK_AT):
+            for line in islice(read_lines([file], JobOptions()), _LINES_TO_PEEK_AT):
                 if isinstance(line, GoodLine) and line.model in self.aliases:
                     return self.aliases[line.model].queue
                 if isinstance(line, GoodLine) and not self._refusal(line.model):

@@ -77,7 +77,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
     origin = {"via": "api", **labels}
     if order.output_expires_after:
         origin[RESULTS_LIFETIME] = str(order.output_expires_after.seconds)
-    input = InputFile(file.filename, lambda: as_file(_text(service, file, go_on)))
+    input = InputFile(file.filename, lambda: as_file(_text(service, file, go_on)), is_decoded=True)
     options = JobOptions(
         queue=admission.queue_for(input),
         expires_in=window,
@@ -110,8 +110,6 @@ def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iter
     size = 0
     with closing(content):
         for chunk in utf8_chunks(content):
-            if not size and chunk.startswith(b"\x1f\x8b"):
-                raise InputError("it is compressed more than twice.")
             size += len(chunk)
             if size > service.max_file_bytes:
                 raise InputError(f"it unpacks to more than {service.max_file_bytes:,} bytes.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchmill.jobs import files
-from batchmill.jobs.requests.schema import CHAT_URL
+from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.state.manifest import Manifest, RequestCounts
 from batchmill.jobs.state.transitions import Status
 
@@ -42,7 +42,7 @@ class NewBatch(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str = Field(max_length=256)
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal[*ENDPOINTS]  # type: ignore[valid-type]
     completion_window: str = Field(examples=["24h"], json_schema_extra={"pattern": WINDOW})
     metadata: (
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
@@ -139,7 +139,7 @@ class Batch(BaseModel):
         is_finalized = job.status in ("finalizing", "completed")
         return cls(
             id=job.id,
-            endpoint=origin.get("endpoint") or next(iter(job.endpoints), CHAT_URL),
+            endpoint=origin.get("endpoint") or next(iter(job.endpoints or ENDPOINTS)),
             model=job.models[0] if len(job.models) == 1 else None,
             errors=BatchErrors(data=errors) if job.status == "failed" else None,
             input_file_id=origin.get("input_file_id", ""),

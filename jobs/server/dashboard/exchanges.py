@@ -2,14 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import orjson
 
+from batchmill.jobs.endpoints import ENDPOINTS, endpoint_of
+from batchmill.jobs.endpoints.base import TextPart
 from batchmill.jobs.errors import Damaged, UnknownFormat
-from batchmill.jobs.records import Line, Record, RecordError
+from batchmill.jobs.records import AnswerUsage, Line, Record, RecordError
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.shard_files import read_shard, sections
@@ -27,9 +30,10 @@ class Passage(NamedTuple):
     omitted: int  # characters beyond `text`
 
     @classmethod
-    def of(cls, label: object, value: object) -> "Passage":
-        text = value if isinstance(value, str) else orjson.dumps(value).decode()
-        return cls(str(label), text[:_SHOWN_CHARACTERS], max(len(text) - _SHOWN_CHARACTERS, 0))
+    def of(cls, part: TextPart) -> "Passage":
+        calls = (orjson.dumps(call).decode() for call in part.tool_calls)
+        text = "\n".join(filter(None, [part.text, *calls]))
+        return cls(part.label, text[:_SHOWN_CHARACTERS], max(len(text) - _SHOWN_CHARACTERS, 0))
 
 
 class Exchange(NamedTuple):
@@ -38,7 +42,7 @@ class Exchange(NamedTuple):
     source: dict[str, Any] | None
     prompt: list[Passage]  # none for a line that was refused at intake: its text is not kept
     answers: list[Passage]  # labelled with their finish reasons
-    usage: dict[str, Any] | None
+    usage: AnswerUsage | None
     error: RecordError | None
 
 
@@ -49,18 +53,20 @@ def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, 
 
 
 def _exchange(record: Record, prompt: list[Passage]) -> Exchange:
-    body = record["response"]["body"] if record["response"] else {}
-    answers = [
-        Passage.of(it["finish_reason"], it["text"] if "text" in it else _said(it["message"]))
-        for it in body.get("choices", ())
-    ]
+    answers, usage = [], None
+    if record["response"] and not record["error"]:
+        body = record["response"]["body"]
+        with suppress(ValueError):  # a later release may have more endpoints
+            endpoint = endpoint_of(body.get("id", ""))
+            answers = list(map(Passage.of, endpoint.answer_parts(body)))
+            usage = endpoint.count(body)
     return Exchange(
         line=record["line"],
         custom_id=record["custom_id"],
         source=record.get("source"),
         prompt=_abridged(prompt),
         answers=_abridged(answers),
-        usage=body.get("usage"),
+        usage=usage,
         error=record["error"],
     )
 
@@ -100,7 +106,7 @@ def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]
                 for line in shard:
                     lowest = min(lowest, line.number)
                     if line.number in wanted:
-                        found[line.number] = _passages(orjson.loads(line.body))
+                        found[line.number] = _passages(line)
             if wanted <= found.keys():
                 break
         wanted = {line for line in wanted - found.keys() if line < lowest}
@@ -114,20 +120,9 @@ def _lines_of(store: Store, job: Job, shard: int) -> Iterable[Line]:
         return ()
 
 
-def _passages(body: dict[str, Any]) -> list[Passage]:
-    if messages := body.get("messages"):
-        return [Passage.of(message.get("role"), _said(message)) for message in messages]
-    return [Passage.of("prompt", body.get("prompt"))]
-
-
-def _said(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    parts: Iterable[Any] = content if isinstance(content, list) else [content]
-    texts = [part.get("text") or "" if isinstance(part, dict) else str(part) for part in parts]
-    calls = [
-        orjson.dumps(call.get("function")).decode() for call in message.get("tool_calls") or ()
-    ]
-    return "\n".join(filter(None, [*texts, *calls]))
+def _passages(line: Line) -> list[Passage]:
+    endpoint = ENDPOINTS.get(line.url)
+    return list(map(Passage.of, endpoint.prompt_parts(orjson.loads(line.body)))) if endpoint else []
 
 
 def _abridged(passages: list[Passage]) -> list[Passage]:

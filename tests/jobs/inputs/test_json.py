@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from batchmill.jobs.inputs import (
     MAX_LINE_BYTES,
     MAX_NESTING,
+    GoodLine,
     InputError,
     InputFile,
-    InputOptions,
     is_input_name,
     read_lines,
 )
-from batchmill.jobs.inputs.documents import array_items, printed_items
+from batchmill.jobs.inputs.json_items import array_items, pretty_items
 from batchmill.jobs.inputs.streams import as_file
-from batchmill.jobs.requests import GoodLine
+from batchmill.jobs.options import JobOptions
 from testkit.reading import gist, read
 
 REQUESTS = [
@@ -173,7 +173,7 @@ def test_a_huge_line_is_never_held_whole(start, end):
     filler = repeat(b"a" * (1 << 20), 80)
     chunks = chain([start + b'{"prompt": "'], filler, [b'"}' + end % ROWS[0].encode()])
     tracemalloc.start()
-    lines = list(read_lines([InputFile("huge", lambda: as_file(chunks))], InputOptions("m")))
+    lines = list(read_lines([InputFile("huge", lambda: as_file(chunks))], JobOptions(model="m")))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert gist(lines) == [(None, "line_too_large"), EXPECTED[0]]
@@ -183,7 +183,7 @@ def test_a_huge_line_is_never_held_whole(start, end):
 def test_several_files_are_numbered_through_and_name_their_rows():
     contents = {"a.jsonl": b'\n{"prompt": "a"}', "b": b"", "c.gz": gzip.compress(b'[{"x": 1}]')}
     files = [InputFile(name, lambda d=data: io.BytesIO(d)) for name, data in contents.items()]
-    assert [line[:3] for line in read_lines(files, InputOptions("m"))] == [
+    assert [line[:3] for line in read_lines(files, JobOptions(model="m"))] == [
         (1, {"file": "a.jsonl", "row": 2}, "line-1"),
         (2, {"file": "c.gz", "row": 1}, "line-2"),
     ]
@@ -209,7 +209,7 @@ def test_items_are_found_wherever_the_chunks_end(values, step, indent):
     array = json.dumps(values, indent=indent, ensure_ascii=False)
     assert [item.value for item in array_items(chunks(array))] == values
     objects = "\n".join(json.dumps({"v": value}, indent=indent) for value in values)
-    assert [item.value["v"] for item in printed_items(chunks(objects), indent == 2)] == values
+    assert [item.value["v"] for item in pretty_items(chunks(objects), indent == 2)] == values
 
 
 FRAGMENTS = st.one_of(

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchmill.jobs.inputs import MAX_LINE_BYTES, InputError
-from batchmill.jobs.requests import GoodLine
+from batchmill.jobs.inputs import MAX_LINE_BYTES, GoodLine, InputError
 from testkit.reading import read
 
 HEADER = ["id", "text", "note"]
@@ -86,7 +85,7 @@ def test_any_column_name_can_be_used():
 
 def test_default_messages_open_each_conversation():
     system = {"role": "system", "content": "Be brief."}
-    (line,) = read("text\na", template="{{ text }}", defaults={"messages": [system]})
+    (line,) = read("text\na", template="{{ text }}", set={"messages": [system]})
     assert json.loads(line.body)["messages"] == [system, {"role": "user", "content": "a"}]
 
 

@@ -8,21 +8,16 @@ from hypothesis import strategies as st
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from batchmill.jobs.requests import (
-    CHAT_URL,
-    COMPLETIONS_URL,
-    BadLine,
-    ChatRequest,
-    CompletionRequest,
-    GoodLine,
-    InvalidRequest,
-    parse_defaults,
-    parse_request,
-    wants_json,
-)
+from batchmill.jobs.endpoints import parse_request
+from batchmill.jobs.endpoints.chat import ChatRequest
+from batchmill.jobs.endpoints.completions import CompletionRequest
+from batchmill.jobs.inputs import BadLine, GoodLine
+from batchmill.jobs.inputs.defaults import parse_defaults
+from batchmill.jobs.requests.errors import InvalidRequest
 from testkit.needs import ROOT
 from testkit.reading import check, read
 
+CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TEXT = {"prompt": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -173,18 +168,18 @@ def test_spellings_of_one_thing_agree():
 
 
 def test_only_forced_json_counts_as_json():
-    assert wants_json(parsed(CHAT | {"response_format": {"type": "json_object"}}))
-    assert wants_json(parsed(TEXT | {"guided_json": '{"type": "array"}'}))
-    assert wants_json(parsed(CHAT | {"tools": TOOLS, "tool_choice": "required"}))
-    assert not wants_json(parsed(CHAT | {"tools": TOOLS, "response_format": {"type": "text"}}))
-    assert not wants_json(parsed(TEXT | {"guided_choice": ["a"]}))
+    assert parsed(CHAT | {"response_format": {"type": "json_object"}}).wants_json
+    assert parsed(TEXT | {"guided_json": '{"type": "array"}'}).wants_json
+    assert parsed(CHAT | {"tools": TOOLS, "tool_choice": "required"}).wants_json
+    assert not parsed(CHAT | {"tools": TOOLS, "response_format": {"type": "text"}}).wants_json
+    assert not parsed(TEXT | {"guided_choice": ["a"]}).wants_json
 
 
 def test_defaults_fill_only_the_gaps():
     defaults = {"max_completion_tokens": 5, "temperature": 0, "echo": True}
-    own = parsed(CHAT | {"max_tokens": 9, "temperature": None}, defaults=defaults)
+    own = parsed(CHAT | {"max_tokens": 9, "temperature": None}, set=defaults)
     assert (own.token_limit, own.temperature) == (9, 0)
-    plain = parsed(TEXT | {"temperature": 0.5}, defaults=defaults)
+    plain = parsed(TEXT | {"temperature": 0.5}, set=defaults)
     assert (plain.token_limit, plain.temperature, plain.echo) == (5, 0.5, True)
 
 

@@ -3,7 +3,7 @@
 import pytest
 from openai.types.chat import ParsedChatCompletionMessage
 
-from batchmill.jobs.requests import parse_request
+from batchmill.jobs.endpoints import parse_request
 from testkit.reading import check
 
 USER = {"role": "user", "content": "Hi"}

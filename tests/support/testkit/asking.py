@@ -7,7 +7,7 @@ import orjson
 from openai.types import Completion as TextCompletion
 from openai.types.chat import ChatCompletion
 
-from batchmill.jobs.requests import CHAT_URL, COMPLETIONS_URL, parse_request
+from batchmill.jobs.endpoints import parse_request
 from batchmill.worker.engine.logprobs import TokenScores
 from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.frontend import Frontend
@@ -19,7 +19,8 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 def request_for(body):
-    return parse_request(CHAT_URL if "messages" in body else COMPLETIONS_URL, orjson.dumps(body))
+    url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return parse_request(url, orjson.dumps(body))
 
 
 def as_openai(body):

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from batchmill.jobs import records
 from batchmill.jobs.cli.commands import app
+from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.suites.plan import make_plan
@@ -71,12 +72,14 @@ def answer_job(client, job_id, reply, **provenance):
                 recorded.append(records.failure(job.token, line, text))
                 continue
             choice = text if isinstance(text, dict) else {"text": text}
+            endpoint = ENDPOINTS[line.url]
             body = {
+                "id": f"{endpoint.id_prefix}test",
                 "choices": [choice | {"finish_reason": "stop"}],
                 "usage": {"prompt_tokens": 3, "completion_tokens": 1},
                 "system_fingerprint": origin.system_fingerprint,
             }
-            tally.count_result(body, origin, wants_json=False)
+            tally.count_result(endpoint.count(body), origin, wants_json=False)
             recorded.append(records.result(job.token, line, body))
         lease.stage(recorded, tally)
         lease.write()

@@ -28,13 +28,14 @@ def claim(client, job, shard=0, seconds=60):
 def answer(lease, lines, text="yes"):
     """Checkpoint an answer for each line."""
     body = {
+        "id": "cmpl-test",
         "system_fingerprint": ORIGIN.system_fingerprint,
         "choices": [{"text": text, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 1},
     }
     tally = Counts()
     for _ in lines:
-        tally.count_result(body, ORIGIN, wants_json=False)
+        tally.count_result(records.AnswerUsage(3, 1, 0, ["stop"]), ORIGIN, wants_json=False)
     lease.stage([records.result(lease.job.token, line, body) for line in lines], tally)
     lease.write()
 

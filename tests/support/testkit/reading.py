@@ -3,8 +3,8 @@
 import io
 import json
 
-from batchmill.jobs.inputs import InputFile, InputOptions, read_lines
-from batchmill.jobs.requests import GoodLine
+from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
+from batchmill.jobs.options import JobOptions
 
 
 class Trickle(io.BytesIO):
@@ -21,7 +21,7 @@ class Trickle(io.BytesIO):
 def read(data, name="input", step=1 << 30, **options):
     data = data.encode() if isinstance(data, str) else data
     file = InputFile(name, lambda: Trickle(data, step))
-    return list(read_lines([file], InputOptions(**{"model": "m", **options})))
+    return list(read_lines([file], JobOptions(**{"model": "m", **options})))
 
 
 def check(item, **options):

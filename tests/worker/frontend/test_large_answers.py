@@ -8,7 +8,7 @@ import tracemalloc
 import orjson
 import pytest
 
-from batchmill.jobs.requests import InvalidRequest
+from batchmill.jobs.requests.errors import InvalidRequest
 from batchmill.worker.engine.logprobs import TokenScore, TokenScores
 from batchmill.worker.engine.request import Completion, RequestFailed
 from testkit.asking import HELLO, Puppet, request_for
@@ -34,7 +34,7 @@ def roomy(tmp_path_factory):
 def test_too_many_logprobs_are_refused_without_a_model(body, param):
     with pytest.raises(InvalidRequest, match="one line may have 2,000,000") as caught:
         request_for(body)
-    assert (caught.value.code, caught.value.param) == ("invalid_request", param)
+    assert (caught.value.problem.code, caught.value.problem.param) == ("invalid_request", param)
 
 
 @pytest.mark.parametrize(

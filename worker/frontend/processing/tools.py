@@ -1,4 +1,4 @@
-"""How a request's tools may be called, and finding the calls in what the model wrote."""
+"""Tool calling: which calls a request allows, and the parser of calls in the model's output."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from batchmill.jobs.requests import ChatRequest
+from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.tokenizing.chat_template import ChatTemplate
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ class ToolUse:
     def of(
         cls, request: ChatRequest, template: ChatTemplate, tokenizer: Tokenizer
     ) -> "ToolUse | None":
-        """None if whatever the model writes is to be returned as text."""
+        """Returns None if the output is not to be parsed for calls."""
         mode = request.tool_mode
         if mode == "none":
             return None
@@ -58,7 +58,7 @@ class ToolUse:
         return cls(mode, functions, request.parallel_tool_calls, tags)
 
     def split(self, text: str) -> tuple[str | None, list[Call]]:
-        """The words before the calls, and the calls. What is not a whole call stays text."""
+        """The message's content, and its calls. What is not a whole call stays text."""
         if self.mode == "function":
             return None, [Call(self.functions[0]["name"], text.strip())]
         position = 0 if self.mode == "required" else text.find(OPEN)

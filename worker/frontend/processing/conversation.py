@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from batchmill.jobs.requests import ChatRequest
+from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.requests.messages import Message, ToolCall
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
@@ -28,19 +28,19 @@ _REPLY_MARK = "BATCHMILL_TOOL_REPLY"
 _KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
 
 
-class Conversations:
+class ChatRenderer:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         """Raises ModelUnavailable. A broken template fails chats, and not plain completions."""
-        self._damage: ModelError | None = None
+        self._template_error: ModelError | None = None
         try:
             sources = read_chat_templates(folder, tokenizer)
         except ModelError as error:
-            sources, self._damage = {}, error
+            sources, self._template_error = {}, error
         self._template = cache(partial(choose_chat_template, sources, tokenizer))
 
     def template_for(self, request: ChatRequest) -> ChatTemplate:
-        if self._damage:
-            raise RequestFailed(self._damage.code, str(self._damage), "model")
+        if self._template_error:
+            raise RequestFailed(self._template_error.code, str(self._template_error), "model")
         try:
             template = self._template(bool(request.tools))
         except ModelError as error:
@@ -53,11 +53,11 @@ class Conversations:
     def render(self, request: ChatRequest, today: date) -> str:
         template = self.template_for(request)
         try:
-            messages = [_plain(message, template) for message in request.messages]
+            messages = [_template_message(message, template) for message in request.messages]
         except RecursionError:
             reason = "The 'arguments' of a call in 'messages' are nested too deeply; flatten them."
             raise RequestFailed("invalid_request", reason, "messages") from None
-        last_words = messages[-1]["content"]
+        last_content = messages[-1]["content"]
         if request.continue_final_message:
             messages[-1]["content"] += _END_MARK + " "
         render = partial(template.render, today=today, variables=_variables(request, template))
@@ -71,7 +71,7 @@ class Conversations:
             return text
 
         prompt, mark, rest = text.rpartition(_END_MARK)
-        if not mark or last_words.strip() not in prompt:
+        if not mark or last_content.strip() not in prompt:
             reason = "The model's chat template rewrites the last message, so it cannot go on."
             raise RequestFailed("invalid_request", reason, "continue_final_message")
         return prompt if rest.startswith(" ") else prompt.rstrip()  # as the template would trim
@@ -80,7 +80,7 @@ class Conversations:
 def _check_replies_shown(
     messages: list[dict[str, Any]], render: Callable[[list[dict[str, Any]]], str]
 ) -> None:
-    """Some templates pass over a role that they do not know, without a word."""
+    """Some templates silently skip a role that they do not know."""
     if any(message["role"] == "tool" for message in messages):
         marked = [m | {"content": _REPLY_MARK} if m["role"] == "tool" else m for m in messages]
         if _REPLY_MARK not in render(marked):
@@ -106,7 +106,7 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
     return variables | {name: value for name, value in extra.items() if value is not None}
 
 
-def _plain(message: Message, template: ChatTemplate) -> dict[str, Any]:
+def _template_message(message: Message, template: ChatTemplate) -> dict[str, Any]:
     role = message.role
     if role == "developer" and not _KNOWS_DEVELOPER.search(template.source):
         role = "system"
@@ -118,7 +118,7 @@ def _plain(message: Message, template: ChatTemplate) -> dict[str, Any]:
     if reasoning := message.reasoning_content or message.reasoning:
         plain |= {"reasoning_content": reasoning, "thinking": reasoning}
 
-    calls = [_plain_call(call) for call in message.tool_calls or ()]
+    calls = [_template_call(call) for call in message.tool_calls or ()]
     if calls and "tool_calls" in template.source:
         plain["tool_calls"] = calls
     elif calls:  # the template would drop them, and leave the tools' replies unexplained
@@ -127,7 +127,7 @@ def _plain(message: Message, template: ChatTemplate) -> dict[str, Any]:
     return plain
 
 
-def _plain_call(call: ToolCall) -> dict[str, Any]:
+def _template_call(call: ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):  # templates expect the object, and would quote a string again
         with suppress(orjson.JSONDecodeError):

@@ -1,15 +1,13 @@
 """Prompts as token ids that the model knows, and that fit its context."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
-from batchmill.jobs.requests import ChatRequest, Request
+from batchmill.jobs.endpoints.generation import GenerationRequest
 from batchmill.worker.engine.request import RequestFailed
-from batchmill.worker.frontend.long_texts import shortened, start_of_last
-from batchmill.worker.frontend.prepared import Prompt
-from batchmill.worker.frontend.sizes import longest_choice
+from batchmill.worker.frontend.processing.long_texts import shortened, start_of_last
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
-_COMPLETION_TOKENS = 16  # OpenAI's default; a chat may run to the end of the context
 _PLAUSIBLE_TOKEN_LENGTH = 32
 _ALWAYS_TOKENIZED = 1 << 16  # characters
 _LONG_TOKEN_LENGTH = 8  # few texts have so many characters a token
@@ -23,73 +21,73 @@ def check_token_ids(ids: Collection[int], size: int, param: str) -> None:
         raise RequestFailed("invalid_request", reason, param)
 
 
-def _prompt_param(request: Request) -> str:
-    return "messages" if isinstance(request, ChatRequest) else "prompt"
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str | None = None  # what `tokens` were made from, if that was a completion's whole text
 
 
-class Prompts:
-    def __init__(self, tokenizer: Tokenizer, context: int, logits: int) -> None:
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, context_length: int, vocab_size: int) -> None:
         self._tokenizer = tokenizer
-        self._context = context
-        self._logits = logits
+        self._context_length = context_length
+        self._vocab_size = vocab_size
 
-    def fit(self, request: Request, given: str | list[int]) -> Prompt:
+    def encode(self, request: GenerationRequest, given: str | list[int]) -> Prompt:
         """Tokenize, and truncate from the left if the request asks for that."""
-        param = _prompt_param(request)
+        param = request.input_field
         if isinstance(given, str):
-            text = self._worth_tokenizing(request, given)
+            text = self._trim_huge(request, given)
             prompt = Prompt(self._tokenizer.encode(text, request.add_special_tokens), text)
         else:
             prompt = Prompt(given)
         if not prompt.tokens:
             reason = f"'{param}' is empty, and this model has no start token; give it some text."
             raise RequestFailed("invalid_request", reason, param)
-        check_token_ids(prompt.tokens, self._logits, param)
+        check_token_ids(prompt.tokens, self._vocab_size, param)
         keep = self._tokens_to_keep(request)
         return Prompt(prompt.tokens[-keep:]) if keep and len(prompt.tokens) > keep else prompt
 
-    def room(self, request: Request, prompt_tokens: int) -> int:
-        """The most tokens to generate after a prompt."""
-        left = self._context - prompt_tokens
-        if (needed := self._least_output(request)) > left:
-            raise self._too_long(request, f"{prompt_tokens} tokens", needed)
+    def max_tokens(self, request: GenerationRequest, prompt: Prompt, default: int) -> int:
+        """The most tokens to generate. `default` serves if the request states no limit."""
+        left = self._context_length - len(prompt.tokens)
+        if (needed := self._min_output(request)) > left:
+            raise self._too_long(request, f"{len(prompt.tokens)} tokens", needed)
         if request.token_limit is not None:
             return request.token_limit
-        if isinstance(request, ChatRequest):
-            return min(left, max(longest_choice(request), request.min_tokens))
-        return min(max(_COMPLETION_TOKENS, request.min_tokens), left)
+        return min(max(default, request.min_tokens), left)
 
-    def _least_output(self, request: Request) -> int:
+    def _min_output(self, request: GenerationRequest) -> int:
         return max(request.min_tokens, 1) if request.token_limit is None else request.token_limit
 
-    def _tokens_to_keep(self, request: Request) -> int | None:
+    def _tokens_to_keep(self, request: GenerationRequest) -> int | None:
         if request.truncate_prompt_tokens == -1:
-            return max(self._context - self._least_output(request), 1)
+            return max(self._context_length - self._min_output(request), 1)
         return request.truncate_prompt_tokens
 
-    def _worth_tokenizing(self, request: Request, text: str) -> str:
-        """Megabytes take seconds to tokenize, and hundreds of megabytes of memory."""
+    def _trim_huge(self, request: GenerationRequest, text: str) -> str:
+        """Refuse or cut a huge text first: to tokenize it would take seconds, and much memory."""
         keep, size = self._tokens_to_keep(request), f"{len(text)} characters"
-        if len(text) > self._context * _PLAUSIBLE_TOKEN_LENGTH:
-            most = 2 * self._context * self._tokenizer.longest_token  # a normalizer may drop some
+        if len(text) > self._context_length * _PLAUSIBLE_TOKEN_LENGTH:
+            # The bound is doubled because a normalizer may drop characters.
+            most = 2 * self._context_length * self._tokenizer.longest_token
             if len(text) > most and not keep:
-                raise self._too_long(request, size, self._least_output(request))
+                raise self._too_long(request, size, self._min_output(request))
             text = text[-most:]
-        wanted = min(keep or self._context, self._context)
+        wanted = min(keep or self._context_length, self._context_length)
         if len(text) <= max(wanted * _LONG_TOKEN_LENGTH, _ALWAYS_TOKENIZED):
             return text
         start = start_of_last(self._tokenizer, text, wanted + _SPARE_TOKENS)
         if start is None:
             return text
         if wanted != keep:
-            raise self._too_long(request, size, self._least_output(request))
+            raise self._too_long(request, size, self._min_output(request))
         return shortened(text, start)
 
-    def _too_long(self, request: Request, size: str, output_tokens: int) -> RequestFailed:
+    def _too_long(self, request: GenerationRequest, size: str, output_tokens: int) -> RequestFailed:
         return RequestFailed(
             "context_length_exceeded",
             f"The prompt has {size} and the answer needs room for {output_tokens}, but this "
-            f"model's context holds {self._context} tokens in all. Shorten the prompt, lower "
-            "'max_tokens', or set 'truncate_prompt_tokens'.",
-            _prompt_param(request),
+            f"model's context holds {self._context_length} tokens in all. Shorten the prompt, "
+            "lower 'max_tokens', or set 'truncate_prompt_tokens'.",
+            request.input_field,
         )

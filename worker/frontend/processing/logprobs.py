@@ -12,7 +12,7 @@ from itertools import accumulate
 import orjson
 
 from batchmill.worker.engine.logprobs import TokenScores
-from batchmill.worker.tokenizing.tokenizer import PerToken, Tokenizer
+from batchmill.worker.tokenizing.tokenizer import Tokenizer, TokenTable
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _TOKENS_AT_ONCE = 512
@@ -38,8 +38,8 @@ def _array(runs: Iterable[bytes]) -> bytes:
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._bytes = tokenizer.token_bytes
-        self._labels = PerToken(self._label)
-        self._entry_forms = PerToken(self._entry_form)
+        self._labels = TokenTable(self._label)
+        self._entry_forms = TokenTable(self._entry_form)
 
     def for_chat(self, tokens: list[int], scores: TokenScores) -> dict[str, object]:
         content = _array(self._chat_entries(*pair) for pair in _slices(tokens, scores))
@@ -58,7 +58,7 @@ class LogprobWriter:
             "top_logprobs": _array(alternatives),
             "text_offset": orjson.dumps(offsets),
         }
-        # The copy sheds orjson's spare room.
+        # The copy frees orjson's over-allocation.
         return {name: orjson.Fragment(bytes(memoryview(text))) for name, text in columns.items()}
 
     def _chat_entries(self, tokens: list[int], scores: TokenScores) -> bytes:
@@ -82,7 +82,7 @@ class LogprobWriter:
         return b'{"token":%b,"logprob":' % label, b',"bytes":%b' % piece
 
     def _alternatives(self, tokens: list[int], scores: TokenScores) -> bytes:
-        """Two tokens may have one label, and then the likelier stands."""
+        """Each token's `top_logprobs`. Of two tokens with the same text, the likelier is kept."""
         label_of = self._labels.__getitem__
         columns = [(scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)]
         rows: list[dict[str, float]] = [{} for _ in tokens]

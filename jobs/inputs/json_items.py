@@ -1,11 +1,12 @@
-"""JSON whose items are not lines: an array, or objects printed over several lines each."""
+"""Splits JSON into items: lines, an array's elements, or pretty-printed objects."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from itertools import count
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, parse_item, too_large
-from batchmill.jobs.inputs.streams import Chunks
+from batchmill.jobs.inputs.streams import Chunks, as_file
 
 # Each pattern skips what cannot end an item. Whole strings are skipped in the same stride.
 _IN_STRING = rb'(?:[^"\\\n]++|\\[^\n])*+'
@@ -111,6 +112,23 @@ def _item(scanner: _Scanner, row: int) -> Item:
     return too_large(row) if text is None else parse_item(row, text)
 
 
+def line_items(chunks: Chunks) -> Iterator[Item]:
+    file = as_file(chunks)
+    for row in count(1):
+        text = file.readline(MAX_LINE_BYTES + 2)
+        if not text:
+            return
+        if len(text) > MAX_LINE_BYTES and len(text.rstrip(b"\r\n")) > MAX_LINE_BYTES:
+            is_blank = text.isspace()
+            while text and not text.endswith(b"\n"):
+                text = file.readline(MAX_LINE_BYTES)
+                is_blank = is_blank and not text.strip()
+            if not is_blank:
+                yield too_large(row)
+        elif text := text.removeprefix(codecs.BOM_UTF8).rstrip():
+            yield parse_item(row, text)
+
+
 def array_items(chunks: Chunks) -> Iterator[Item]:
     scanner = _Scanner(chunks, margin_starts_item=False)
     scanner.next_mark()
@@ -127,8 +145,8 @@ def array_items(chunks: Chunks) -> Iterator[Item]:
         yield _item(scanner, row)
 
 
-def printed_items(chunks: Chunks, indented: bool) -> Iterator[Item]:
-    """In an `indented` file a brace at the margin starts an item, even after a broken one."""
+def pretty_items(chunks: Chunks, indented: bool) -> Iterator[Item]:
+    """In an `indented` file a brace in column 0 starts an item, even after a broken one."""
     scanner = _Scanner(chunks, margin_starts_item=indented)
     for row in count(1):
         if not scanner.next_mark():

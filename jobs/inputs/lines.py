@@ -4,31 +4,37 @@ import re
 import zlib
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NoReturn
 
 import orjson
 
-from batchmill.jobs.requests.defaults import Defaults
-from batchmill.jobs.requests.errors import UNSUPPORTED, InvalidRequest, printable, shown, suggestion
-from batchmill.jobs.requests.fields import whole
-from batchmill.jobs.requests.schema import CHAT_URL, COMPLETIONS_URL, ENDPOINTS, parse_request
+from batchmill.jobs.endpoints import ENDPOINTS, parse_request
+from batchmill.jobs.endpoints.base import Request
+from batchmill.jobs.inputs.defaults import Defaults
+from batchmill.jobs.records import Problem
+from batchmill.jobs.requests.errors import (
+    INVALID_REQUEST,
+    UNSUPPORTED,
+    InvalidRequest,
+    printable,
+    shown,
+    suggestion,
+)
+from batchmill.jobs.requests.fields import as_integer
 
 _ADDRESS = ("custom_id", "method", "url")
 _ENVELOPE = frozenset({*_ADDRESS, "body", "metadata"})
-_URL = re.compile(r"(?:https?://[^/]+)?/?(?:v1/)?((?:chat/)?completions)/?")
+_URL_START = re.compile(r"\A(?:https?://[^/]+)?/?(?:v1/)?")
 
 # Spans of a prompt, each a quarter longer than the last, out to some 180 kB.
 _SPANS = list(pairwise(accumulate((round(32 * 1.25**i) for i in range(32)), initial=0)))
 
-
-class Source(TypedDict):
-    file: str
-    row: int
+RowSource = dict[str, Any]  # a record's `source`: its `file` and its `row`
 
 
 class GoodLine(NamedTuple):
     line: int
-    source: Source | None
+    source: RowSource | None
     custom_id: str
     url: str
     model: str
@@ -37,19 +43,25 @@ class GoodLine(NamedTuple):
 
 
 class BadLine(NamedTuple):
+    """A `Problem` and its line, in the shape that `validate --json` prints."""
+
     line: int
-    source: Source | None
+    source: RowSource | None
     custom_id: str | None
     code: str
     message: str
     param: str | None
 
     @classmethod
-    def because(
-        cls, error: InvalidRequest, line: int, source: Source | None, custom_id: str | None = None
+    def of(
+        cls, problem: Problem, line: int, source: RowSource | None, custom_id: str | None
     ) -> "BadLine":
-        param = error.param and printable(error.param)
-        return cls(line, source, custom_id, error.code, printable(error.message), param)
+        code, message, param = problem
+        return cls(line, source, custom_id, code, printable(message), param and printable(param))
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.code, self.message, self.param)
 
 
 class LineChecker:
@@ -59,7 +71,7 @@ class LineChecker:
         self._model = model
         self._defaults = Defaults(defaults)
 
-    def check(self, item: Any, line: int, source: Source | None) -> GoodLine | BadLine:
+    def check(self, item: Any, line: int, source: RowSource | None) -> GoodLine | BadLine:
         custom_id = None
         try:
             if not isinstance(item, dict):
@@ -72,14 +84,15 @@ class LineChecker:
             model = parse_request(url, body).model
             if model is None:
                 raise InvalidRequest("No model is named: set 'model', or pass --model.", "model")
-            # A copy, as orjson's buffer keeps room for several times its text, and these pile up.
+            # Bodies pile up until their shard is written, so a copy frees orjson's spare room.
             text = bytes(memoryview(orjson.dumps(body)))
-            return GoodLine(line, source, custom_id, url, model, text, _key(body))
+            sort_key = _sort_key(ENDPOINTS[url].sort_value(body))
+            return GoodLine(line, source, custom_id, url, model, text, sort_key)
         except InvalidRequest as error:
-            return BadLine.because(error, line, source, custom_id)
+            problem = error.problem
         except orjson.JSONEncodeError as error:
-            refused = InvalidRequest(f"The body cannot be stored as JSON: {error}.")
-            return BadLine.because(refused, line, source, custom_id)
+            problem = Problem(INVALID_REQUEST, f"The body cannot be stored as JSON: {error}.")
+        return BadLine.of(problem, line, source, custom_id)
 
 
 def as_custom_id(given: Any, line: int) -> str:
@@ -87,7 +100,7 @@ def as_custom_id(given: Any, line: int) -> str:
         return f"line-{line}"
     if isinstance(given, str) and given:
         return given
-    if type(number := whole(given)) is int:
+    if type(number := as_integer(given)) is int:
         return str(number)
     reason = f"'custom_id' should be text that is not empty, or an integer, not {shown(given)}."
     raise InvalidRequest(reason, "custom_id")
@@ -101,56 +114,62 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     elif not isinstance(body, dict):
         raise InvalidRequest(f"'body' should be an object, not {shown(body)}.", "body")
     elif not _ENVELOPE.issuperset(item):
-        _refuse_strays(item)
+        _refuse_extra_keys(item)
 
     method = item.get("method")
     if method is not None and not (isinstance(method, str) and method.upper() == "POST"):
         raise InvalidRequest(f"'method' should be 'POST', not {shown(method)}.", "method")
-    url = item.get("url")
-    url = _endpoint_for(body) if url is None else _endpoint_at(url)
-    if url == CHAT_URL and body.get("messages") is None and body.get("prompt") is not None:
-        raise InvalidRequest(f"{url} takes 'messages'; for 'prompt' use {COMPLETIONS_URL}.", "url")
-    if url != CHAT_URL and body.get("prompt") is None and body.get("messages") is not None:
-        raise InvalidRequest(f"{url} takes 'prompt'; for 'messages' use {CHAT_URL}.", "url")
+    given_url, implied = item.get("url"), _schema_with_input(body)
+    if given_url is None:
+        return (implied or _refuse_no_input(body)).url, body
+    url = _canonical_url(given_url)
+    field = ENDPOINTS[url].schema.input_field
+    if implied and body.get(field) is None:
+        reason = f"{url} takes '{field}'; for '{implied.input_field}' use {implied.url}."
+        raise InvalidRequest(reason, "url")
     return url, body
 
 
-def _refuse_strays(item: dict[str, Any]) -> None:
+def _refuse_extra_keys(item: dict[str, Any]) -> None:
     for key, value in item.items():
         if key not in _ENVELOPE and value is not None:
             hint = suggestion(key, _ENVELOPE) or " Move it into 'body', or remove it."
             raise InvalidRequest(f"{shown(key)} is not a field of a batch line.{hint}", key[:64])
 
 
-def _endpoint_at(url: Any) -> str:
+def _canonical_url(url: Any) -> str:
     if not isinstance(url, str):
         raise InvalidRequest(f"'url' should be a string, not {shown(url)}.", "url")
     if url in ENDPOINTS:
         return url
-    if match := _URL.fullmatch(url.strip()):
-        return f"/v1/{match[1]}"
-    reason = f"The 'url' {shown(url)} is not supported; use {CHAT_URL} or {COMPLETIONS_URL}."
+    path = "/v1/" + _URL_START.sub("", url.strip()).removesuffix("/")
+    if path in ENDPOINTS:
+        return path
+    reason = f"The 'url' {shown(url)} is not supported; use {' or '.join(ENDPOINTS)}."
     raise InvalidRequest(reason, "url", UNSUPPORTED)
 
 
-def _endpoint_for(body: dict[str, Any]) -> str:
-    if body.get("messages") is not None:
-        return CHAT_URL
-    if body.get("prompt") is not None:
-        return COMPLETIONS_URL
-    for key in sorted(body.keys() - {"messages", "prompt", "body"})[:64]:
-        if hint := suggestion(key, ("messages", "prompt", "body")):
+def _schema_with_input(body: dict[str, Any]) -> type[Request] | None:
+    for endpoint in ENDPOINTS.values():
+        if body.get(endpoint.schema.input_field) is not None:
+            return endpoint.schema
+    return None
+
+
+def _refuse_no_input(body: dict[str, Any]) -> NoReturn:
+    fields = list(dict.fromkeys(endpoint.schema.input_field for endpoint in ENDPOINTS.values()))
+    for key in sorted(body.keys() - {*fields, "body"})[:64]:
+        if hint := suggestion(key, (*fields, "body")):
             raise InvalidRequest(f"{shown(key)} is not a known field.{hint}", key[:64])
-    raise InvalidRequest(
-        "A request needs 'messages' or 'prompt'. To run the rows of a table, pass --template.",
-        "messages",
-    )
+    needed = " or ".join(map(repr, fields))
+    reason = f"A request needs {needed}. To run the rows of a table, pass --template."
+    raise InvalidRequest(reason, fields[0])
 
 
-def _key(body: dict[str, Any]) -> bytes:
+def _sort_key(prompt: Any) -> bytes:
     """Two bytes of hash for each whole span of the prompt. The ragged end is left out, so lines
     that differ only there tie, and stay in their input order."""
-    text = memoryview(orjson.dumps([body.get("tools"), body.get("messages"), body.get("prompt")]))
+    text = memoryview(orjson.dumps(prompt))
     key = bytearray()
     for start, end in _SPANS:
         if end > len(text):

@@ -7,10 +7,10 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
+from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.paths import expand
 from batchmill.jobs.requests.errors import InvalidRequest, explain, printable, shown, suggestion
 from batchmill.jobs.requests.formats import FormatFields
-from batchmill.jobs.requests.schema import CHAT_URL, COMPLETIONS_URL, ENDPOINTS
 
 # Fields that say one thing in several ways. A body that has any of them takes no default for it.
 _SYNONYMS = (
@@ -18,15 +18,11 @@ _SYNONYMS = (
     frozenset({"mirostat", "mirostat_mode"}),
     FormatFields.honoured(),
 )
-_LEAST: dict[str, dict[str, Any]] = {
-    CHAT_URL: {"messages": [{"role": "user", "content": ""}]},
-    COMPLETIONS_URL: {"prompt": ""},
-}
 
 
 def parse_defaults(pairs: Iterable[str]) -> dict[str, Any]:
     """A value is JSON if it parses as JSON, and text otherwise. `@path` reads it from a file."""
-    known = frozenset[str]().union(*(schema.known() for schema in ENDPOINTS.values()))
+    known = {name for endpoint in ENDPOINTS.values() for name in endpoint.schema.known()}
     defaults = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -45,10 +41,10 @@ def parse_defaults(pairs: Iterable[str]) -> dict[str, Any]:
 def _check_alone(key: str, value: Any) -> None:
     """Refuse a value that would fail every line, whatever else the line said."""
     complaints = []
-    for url, schema in ENDPOINTS.items():
+    for schema in (endpoint.schema for endpoint in ENDPOINTS.values()):
         if key in schema.honoured():
             try:
-                schema.model_validate({**_LEAST[url], key: value})
+                schema.model_validate({**schema.minimal_body, key: value})
             except ValidationError as failure:
                 if failure.errors()[0]["loc"][:1] == (key,):
                     complaints.append(explain(failure))
@@ -73,17 +69,18 @@ def read_argument(text: str) -> str:
 
 
 class Defaults:
-    """Fills the gaps in bodies. A field that only one endpoint has goes to that one's alone."""
+    """Fills the gaps in bodies. A default is not given to an endpoint that lacks its field."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        anywhere = frozenset[str]().union(*(schema.honoured() for schema in ENDPOINTS.values()))
+        honoured = {url: endpoint.schema.honoured() for url, endpoint in ENDPOINTS.items()}
+        anywhere = frozenset[str]().union(*honoured.values())
         self._by_url = {
             url: [
                 (key, value, next((names for names in _SYNONYMS if key in names), (key,)))
                 for key, value in values.items()
-                if key in schema.honoured() or key not in anywhere
+                if key in honoured[url] or key not in anywhere
             ]
-            for url, schema in ENDPOINTS.items()
+            for url in ENDPOINTS
         }
 
     def fill(self, url: str, body: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _LAST_WORD_END = re.compile(r".*\w(?=\W)", re.DOTALL)
 
 
 def start_of_last(tokenizer: Tokenizer, text: str, tokens: int) -> int | None:
-    """A place in `text` that has more than so many tokens after it. None if there may be none."""
+    """An offset in `text` with more than `tokens` tokens after it, if one is sure to exist."""
     for end in range(len(text), 0, -_PIECE):
         start = max(end - _PIECE, 0)
         tokens -= len(tokenizer.encode(text[start:end], False)) - _TOKENS_OF_A_CUT
@@ -37,7 +37,7 @@ def shortened(text: str, start: int) -> str:
 
 
 def _can_skip(text: str, start: int, end: int) -> bool:
-    """A run of digits, or one that repeats itself, must keep its start."""
+    """Whether a stretch can go. A run of digits, or a periodic one, must keep its start."""
     sample = text[end : end + _CONTEXT // 2]
     if text.find(sample, end + 1, end + _CONTEXT) >= 0:
         return text.startswith(text[start + _PERIOD : end + _CONTEXT], start)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from batchmill.jobs.requests.formats import AnswerFormat
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
-from batchmill.worker.frontend.tools import CLOSE, OPEN, ToolUse
+from batchmill.worker.frontend.processing.tools import CLOSE, OPEN, ToolUse
 
 # One optional space after a comma or colon and no other: given more, a model may never stop.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -17,14 +17,14 @@ _Syntax = Literal["json", "regex", "grammar", "lark"]
 
 
 def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | None:
-    """A forced call leaves no answer, so there the answer's format has nothing to bind."""
+    """The grammar, if any. A forced call overrides the answer's format: there is no content."""
     if tools and tools.mode == "function":
         return _compile("json", _arguments(tools.functions[0]), "tools")
     if tools and tools.mode == "required":
         return _compile("lark", "start: calls\n" + _calls(tools), "tools")
     if answer is None:
         is_strict = tools and any(function.get("strict") for function in tools.functions)
-        return _compile("lark", _words_then_calls(tools), "tools") if tools and is_strict else None
+        return _compile("lark", _text_then_calls(tools), "tools") if tools and is_strict else None
 
     if answer.kind == "json":
         grammar = _compile("json", schema := _schema(answer.value), answer.param)
@@ -41,7 +41,7 @@ def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | Non
 
 
 @lru_cache(maxsize=32)
-def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
+def _to_lark(syntax: _Syntax, text: str) -> tuple[str, str]:
     """The grammar in Lark, and why it cannot be enforced if it cannot."""
     from llguidance import LLMatcher, grammar_from, regex_to_lark
 
@@ -59,7 +59,7 @@ def _attempt(syntax: _Syntax, text: str) -> tuple[str, str]:
 
 def _compile(syntax: _Syntax, text: str, param: str) -> str:
     too_long = "", f"it is longer than {MAX_FORMAT_LENGTH:,} characters"
-    grammar, problem = too_long if len(text) > MAX_FORMAT_LENGTH else _attempt(syntax, text)
+    grammar, problem = too_long if len(text) > MAX_FORMAT_LENGTH else _to_lark(syntax, text)
     if problem:
         cause = " ".join(problem.partition(" Enable '")[0].split())[:300].rstrip(".")
         reason = f"'{param}' cannot be enforced: {cause}. Correct or simplify it."
@@ -100,7 +100,7 @@ def _calls(tools: ToolUse) -> str:
     return "\n".join(rules)
 
 
-def _words_then_calls(tools: ToolUse) -> str:
+def _text_then_calls(tools: ToolUse) -> str:
     """Any text, but once the model opens a call it must make a valid one."""
     lazy = "[lazy]" if tools.tags[OPEN] is None else ""  # text would otherwise run over the tag
     more = '("\\n" calls)?' if tools.parallel else ""

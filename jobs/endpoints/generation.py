@@ -1,0 +1,184 @@
+"""What chat and completions share. Defaults are OpenAI's; the extra fields are vLLM's."""
+
+import re
+from abc import abstractmethod
+from typing import Annotated, Any, Self
+
+import orjson
+from pydantic import BeforeValidator, Field, model_validator
+
+from batchmill.jobs.endpoints.base import Endpoint, Request
+from batchmill.jobs.records import RESPONSE_FIELD, AnswerUsage
+from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
+from batchmill.jobs.requests.fields import Integer
+from batchmill.jobs.requests.formats import FormatFields
+
+MAX_LOGPROBS = 2_000_000  # in one answer, alternatives included
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+Count = Annotated[Integer, Field(ge=0, lt=2**31)]
+Alternatives = Annotated[Integer, Field(ge=0, le=20)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+# A quote within a text is escaped, so this matches only the body's own fields.
+_COUNTED_FIELDS = re.compile(
+    rb'"(model|system_fingerprint|finish_reason)":("(?:[^"\\]|\\.)*")'
+    rb'|"(usage)":(\{(?:[^{}]|\{[^{}]*\})*\})'
+)
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+def _keyed_by_id(bias: Any) -> Any:
+    if not isinstance(bias, dict):
+        return bias
+    for key in map(str, bias):
+        if not (key.isascii() and key.isdigit() and len(key) < 10):
+            raise refusal(f"has the key {shown(key)}, which is not a token id.")
+    return {int(key): value for key, value in bias.items() if value is not None}
+
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_listed),
+]
+Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_keyed_by_id)]
+
+
+class GenerationRequest(Request, FormatFields):
+    HARMLESS = frozenset(
+        {"user", "metadata", "store", "stream_options", "service_tier", "safety_identifier"}
+        | {"prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        | {"stream", "request_id", "priority", "cache_salt", "guided_decoding_backend"}
+    )
+    NEUTRAL = {  # noqa: RUF012
+        "use_beam_search": (False,),
+        "early_stopping": (False,),
+        "length_penalty": (1,),
+        "typical_p": (1,),
+        "top_a": (0,),
+        "tfs": (1,),
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        "logits_processors": ([],),
+        "prompt_logprobs": (),
+        "guided_whitespace_pattern": (),
+        "spaces_between_special_tokens": (True,),
+        "return_tokens_as_token_ids": (False,),
+    }
+
+    n: Annotated[Integer, Field(ge=1, le=128)] = 1
+    best_of: Integer | None = None
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count = 0
+    stop: Stops | None = None
+    stop_token_ids: list[Count] | None = None
+    ignore_eos: bool = False
+
+    logit_bias: Bias | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    min_p: Probability = 0.0
+    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] = 0
+    top_p: Probability = 1.0
+    mirostat_mode: Annotated[Integer, Field(ge=0, le=2)] | None = None
+    mirostat: Annotated[Integer, Field(ge=0, le=2)] | None = None  # llama.cpp's name for the mode
+    mirostat_tau: Annotated[float, Field(ge=0, le=1000)] = 5.0
+    mirostat_eta: Annotated[float, Field(ge=0, le=1000)] = 0.1
+
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
+    add_special_tokens: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+
+    @property
+    def token_limit(self) -> int | None:
+        """The most tokens that the request allows a choice, under either name."""
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def uses_mirostat(self) -> bool:
+        return 2 in (self.mirostat_mode, self.mirostat)
+
+    @property
+    def wants_json(self) -> bool:
+        answer_format = self.answer_format
+        return answer_format is not None and answer_format.kind == "json"
+
+    @property
+    @abstractmethod
+    def logprobs_per_token(self) -> int: ...
+
+    @property
+    def logprobs_field(self) -> str:
+        """The field to blame for too many log-probabilities."""
+        return "logprobs"
+
+    def too_many_logprobs(self, count: int) -> str:
+        """The rest of a sentence that starts with `logprobs_field`."""
+        return (
+            f"asks for up to {count:,} log-probabilities, {self.logprobs_per_token} for each token "
+            f"of each choice, and one line may have {MAX_LOGPROBS:,}. Ask for fewer alternatives "
+            "or tokens, or spread the choices over lines."
+        )
+
+    def _check_logprobs(self, choices: int) -> None:
+        """The worker checks again, with the length of any echoed prompt."""
+        count = choices * (self.token_limit or self.min_tokens) * self.logprobs_per_token
+        if count > MAX_LOGPROBS:
+            raise field_refusal(self.logprobs_field, self.too_many_logprobs(count))
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise field_refusal("best_of", "is supported only when it equals 'n'.", UNSUPPORTED)
+        if self.truncate_prompt_tokens == 0:
+            raise field_refusal("truncate_prompt_tokens", "should be at least 1, or -1 to fit.")
+        if self.min_tokens and self.token_limit is not None and self.min_tokens > self.token_limit:
+            raise field_refusal("min_tokens", f"is above the limit of {self.token_limit} tokens.")
+        if 1 in (self.mirostat_mode, self.mirostat):
+            field = "mirostat" if self.mirostat == 1 else "mirostat_mode"
+            raise field_refusal(field, "should be 0 or 2: version 1 is not supported.", UNSUPPORTED)
+        if self.mirostat_mode is None and self.mirostat is None:
+            for field in ("mirostat_tau", "mirostat_eta"):
+                if field in self.model_fields_set and getattr(self, field):
+                    raise field_refusal(field, "has no effect without 'mirostat_mode': 2.")
+        return self
+
+
+class GenerationEndpoint(Endpoint):
+    """An endpoint whose answers have `choices`."""
+
+    def count(self, answer: dict[str, Any]) -> AnswerUsage:
+        usage = answer["usage"]
+        return AnswerUsage(
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+            [choice["finish_reason"] for choice in answer["choices"]],
+        )
+
+    def sort_value(self, body: dict[str, Any]) -> Any:
+        return [body.get("tools"), body.get("messages"), body.get("prompt")]
+
+    def outline(self, record: bytes) -> dict[str, Any]:
+        """Log-probabilities can make a record too large to parse, so its text is searched."""
+        answer: dict[str, Any] = {"choices": []}
+        for found in _COUNTED_FIELDS.finditer(record, record.index(RESPONSE_FIELD)):
+            name, value = (found[1] or found[3]).decode(), orjson.loads(found[2] or found[4])
+            if name == "finish_reason":
+                answer["choices"].append({name: value})
+            else:
+                answer[name] = value
+        return answer

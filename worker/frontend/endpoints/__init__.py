@@ -1,0 +1,9 @@
+"""The worker's half of each endpoint. `jobs.endpoints` has the other, under the same URL."""
+
+from typing import Any
+
+from batchmill.worker.frontend.endpoints.base import EndpointHandler
+from batchmill.worker.frontend.endpoints.chat import ChatHandler
+from batchmill.worker.frontend.endpoints.completions import CompletionHandler
+
+HANDLERS: list[type[EndpointHandler[Any]]] = [ChatHandler, CompletionHandler]

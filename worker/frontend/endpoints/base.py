@@ -1,0 +1,62 @@
+"""What the worker asks of an endpoint: to prepare engine requests, and to render their output."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from batchmill.jobs.endpoints.base import Request
+from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
+from batchmill.worker.frontend.processing.prompts import Prompt
+from batchmill.worker.frontend.processing.tools import ToolUse
+from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
+
+RequestT = TypeVar("RequestT", bound=Request)
+
+
+class ServedModel(NamedTuple):
+    folder: Path
+    config: ModelConfig
+    tokenizer: Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A request that is ready for the engine, with what is needed to render its answer."""
+
+    request: Request
+    prompts: list[Prompt]
+    engine_requests: list[EngineRequest]
+    tool_use: ToolUse | None = None
+    usual_tokens: int | None = None  # an output's likely length, if it may be far below its limit
+
+    def expected_logprobs(self, engine_request: EngineRequest) -> int:
+        limit = engine_request.max_tokens
+        return engine_request.count_logprobs(min(limit, self.usual_tokens or limit))
+
+
+class EndpointHandler(ABC, Generic[RequestT]):
+    """Serves one endpoint for one model."""
+
+    url: ClassVar[str]
+
+    def __init__(self, model: ServedModel) -> None:
+        self._tokenizer = model.tokenizer
+
+    @abstractmethod
+    def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared:
+        """`seed` serves if the request has none. Raises RequestFailed."""
+
+    @abstractmethod
+    def render(
+        self, request: RequestT, prepared: Prepared, completions: list[Completion]
+    ) -> dict[str, Any]:
+        """The answer's body, less `id`, `created`, `model` and `system_fingerprint`."""
+
+    def explain(
+        self, request: RequestT, prepared: Prepared, failure: RequestFailed
+    ) -> RequestFailed:
+        """The engine's failure, in terms of the request's own fields."""
+        return failure

@@ -1,0 +1,76 @@
+"""/v1/chat/completions."""
+
+from datetime import date
+from typing import Any
+
+from batchmill.jobs.endpoints.chat import ChatRequest
+from batchmill.jobs.endpoints.generation import MAX_LOGPROBS
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.request import Completion
+from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.generation import (
+    MAX_ANSWER_TOKENS,
+    GenerationHandler,
+    Output,
+)
+from batchmill.worker.frontend.processing.conversation import ChatRenderer
+from batchmill.worker.frontend.processing.prompts import Prompt
+from batchmill.worker.frontend.processing.tools import ToolUse, as_tool_calls
+
+
+class ChatHandler(GenerationHandler[ChatRequest]):
+    url = ChatRequest.url
+    object_name = "chat.completion"
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        self._renderer = ChatRenderer(model.folder, model.tokenizer)
+
+    def prepare(self, request: ChatRequest, seed: int, today: date, job: str) -> Prepared:
+        tool_use = ToolUse.of(request, self._renderer.template_for(request), self._tokenizer)
+        tokens = self._prompts.encode(request, self._renderer.render(request, today)).tokens
+        # A chat that states no limit runs until its answer would be too large to record.
+        width = request.logprobs_per_token
+        return self._prepare_choices(
+            request,
+            [Prompt(tokens)],
+            seed,
+            job,
+            default_max_tokens=(MAX_LOGPROBS // width if width else MAX_ANSWER_TOKENS) // request.n,
+            logprobs=request.top_logprobs if request.logprobs else None,
+            tool_use=tool_use,
+        )
+
+    def render(
+        self, request: ChatRequest, prepared: Prepared, completions: list[Completion]
+    ) -> dict[str, Any]:
+        body = super().render(request, prepared, completions)
+        if request.return_token_ids:
+            body["prompt_token_ids"] = prepared.prompts[0].tokens
+        return body
+
+    def _choice(
+        self,
+        request: ChatRequest,
+        prepared: Prepared,
+        index: int,
+        completion: Completion,
+        output: Output,
+    ) -> dict[str, Any]:
+        text, _, finish_reason = output
+        engine_request, continues = prepared.engine_requests[index], request.continue_final_message
+        if self._tokenizer.pads_start and not continues and engine_request.grammar is None:
+            text = text.removeprefix(" ")
+
+        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+        if prepared.tool_use:
+            message["content"], calls = prepared.tool_use.split(text)
+            if calls:
+                salt = f"{engine_request.sampling.seed}/{hash(tuple(engine_request.prompt))}"
+                message["tool_calls"] = as_tool_calls(calls, salt)
+                finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
+        logprobs = None
+        if engine_request.logprobs is not None:
+            scores = completion.scores or TokenScores()
+            logprobs = self._logprobs.for_chat(completion.tokens, scores)
+        return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}

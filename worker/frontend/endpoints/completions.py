@@ -1,0 +1,61 @@
+"""/v1/completions."""
+
+from datetime import date
+from typing import Any
+
+from batchmill.jobs.endpoints.completions import CompletionRequest
+from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.request import Completion
+from batchmill.worker.frontend.endpoints.base import Prepared
+from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
+from batchmill.worker.frontend.processing.logprobs import text_offsets
+
+
+class CompletionHandler(GenerationHandler[CompletionRequest]):
+    url = CompletionRequest.url
+    object_name = "text_completion"
+
+    def prepare(self, request: CompletionRequest, seed: int, today: date, job: str) -> Prepared:
+        return self._prepare_choices(
+            request,
+            [self._prompts.encode(request, given) for given in request.prompts],
+            seed,
+            job,
+            default_max_tokens=16,  # as OpenAI's
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.echo else None,
+            returns_prompts=request.echo or request.return_token_ids,
+        )
+
+    def _choice(
+        self,
+        request: CompletionRequest,
+        prepared: Prepared,
+        index: int,
+        completion: Completion,
+        output: Output,
+    ) -> dict[str, Any]:
+        prompt = prepared.prompts[index // request.n]
+        echo = prompt.text if request.echo else ""
+        if echo is None:
+            echo = self._tokenizer.decode(prompt.tokens, skip_special_tokens=False)
+        text = echo + output.text
+
+        logprobs = None
+        if request.logprobs is not None:
+            tokens, scores = completion.tokens, completion.scores or TokenScores()
+            offsets = [min(len(echo) + at, len(text)) for at in text_offsets(output.pieces)[:-1]]
+            if request.echo:
+                tokens = prompt.tokens + tokens
+                scores = (completion.prompt_scores or TokenScores()) + scores
+                offsets = self._echo_offsets(prompt.tokens, len(echo)) + offsets
+            logprobs = self._logprobs.for_completion(tokens, scores, offsets)
+
+        choice = {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        return choice | ({"prompt_token_ids": prompt.tokens} if request.return_token_ids else {})
+
+    def _echo_offsets(self, tokens: list[int], length: int) -> list[int]:
+        """Offsets count back from the end, since a tokenizer may prepend a BOS and a space."""
+        offsets = text_offsets(list(map(self._tokenizer.token_bytes.__getitem__, tokens)))
+        added = offsets.pop() - length
+        return [0, *[max(at - added, 0) for at in offsets[1:]]] if added else offsets

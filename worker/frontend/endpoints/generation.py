@@ -1,0 +1,214 @@
+"""What chat and completions share: sampling, stopping, size limits, `choices` and `usage`."""
+
+import hashlib
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from batchmill.jobs.endpoints.generation import MAX_LOGPROBS, GenerationRequest
+from batchmill.worker.engine.request import (
+    Completion,
+    EngineRequest,
+    Mirostat,
+    RequestFailed,
+    SamplingParams,
+)
+from batchmill.worker.engine.sampling.stop_strings import find_stop
+from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, ServedModel
+from batchmill.worker.frontend.processing.grammars import grammar_for
+from batchmill.worker.frontend.processing.logprobs import LogprobWriter
+from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
+from batchmill.worker.frontend.processing.tools import ToolUse
+
+MAX_ANSWER_TOKENS = 1 << 24  # a record is written and read whole, so it must fit in memory
+_USUAL_TOKENS = 1024  # an answer with no limit seldom fills the context
+
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
+
+
+class Output(NamedTuple):
+    text: str
+    pieces: list[bytes]  # what each token adds to the text, before a stop string cuts it
+    finish_reason: str
+
+
+class GenerationHandler(EndpointHandler[RequestT]):
+    object_name: ClassVar[str]
+
+    def __init__(self, model: ServedModel) -> None:
+        super().__init__(model)
+        _, config, tokenizer = model
+        self._vocab_size = config.vocab_size
+        self._end_ids = frozenset(
+            end for end in tokenizer.end_ids(config.eos_token_ids) if end < config.vocab_size
+        )
+        self._prompts = PromptEncoder(tokenizer, config.context_length, config.vocab_size)
+        self._logprobs = LogprobWriter(tokenizer)
+
+    def render(
+        self, request: RequestT, prepared: Prepared, completions: list[Completion]
+    ) -> dict[str, Any]:
+        choices = []
+        for index, completion in enumerate(completions):
+            output = self._detokenize(request, prepared, index, completion)
+            choice = self._choice(request, prepared, index, completion, output)
+            if request.return_token_ids:
+                choice["token_ids"] = completion.tokens
+            choices.append({"index": index, **choice})
+        usage = _usage(prepared, completions, request.n)
+        return {"object": self.object_name, "choices": choices, "usage": usage}
+
+    def explain(
+        self, request: RequestT, prepared: Prepared, failure: RequestFailed
+    ) -> RequestFailed:
+        """The engine blames any grammar on `response_format`; name the field that it came from."""
+        if failure.param != "response_format":
+            return failure
+        answer, tools = request.answer_format, prepared.tool_use
+        param = answer.param if answer and (tools is None or tools.mode == "auto") else "tools"
+        return RequestFailed(failure.code, failure.message, param)
+
+    @abstractmethod
+    def _choice(
+        self,
+        request: RequestT,
+        prepared: Prepared,
+        index: int,
+        completion: Completion,
+        output: Output,
+    ) -> dict[str, Any]:
+        """One of the answer's `choices`, less its `index` and `token_ids`."""
+
+    def _prepare_choices(
+        self,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        seed: int,
+        job: str,
+        *,
+        default_max_tokens: int,
+        logprobs: int | None,
+        prompt_logprobs: int | None = None,
+        returns_prompts: bool = False,
+        tool_use: ToolUse | None = None,
+    ) -> Prepared:
+        """Make `n` engine requests for each prompt in turn."""
+        sampling = self._sampling(request, seed)
+        stop_token_ids = self._stop_token_ids(request)
+        grammar = grammar_for(request.answer_format, tool_use)
+        engine_requests = [
+            EngineRequest(
+                prompt=prompt.tokens,
+                max_tokens=self._prompts.max_tokens(request, prompt, default_max_tokens),
+                # With a seed of its own, a prompt gets the same answers in a list as alone.
+                sampling=_reseeded(sampling, index if request.seed is None else 0, choice),
+                min_tokens=request.min_tokens,
+                stop_token_ids=stop_token_ids,
+                stop_strings=tuple(request.stop or ()),
+                grammar=grammar,
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+                job=job,
+            )
+            for index, prompt in enumerate(prompts)
+            for choice in range(request.n)
+        ]
+        _check_answer_size(request, engine_requests, returns_prompts)
+        is_open_ended = request.token_limit is None and not request.ignore_eos
+        usual_tokens = max(request.min_tokens, _USUAL_TOKENS) if is_open_ended else None
+        return Prepared(request, prompts, engine_requests, tool_use, usual_tokens)
+
+    def _detokenize(
+        self, request: GenerationRequest, prepared: Prepared, index: int, completion: Completion
+    ) -> Output:
+        engine_request = prepared.engine_requests[index]
+        tokenizer, tokens = self._tokenizer, completion.tokens
+        tags = prepared.tool_use.tags.values() if prepared.tool_use else ()
+        table = tokenizer.visible_bytes if request.skip_special_tokens else tokenizer.token_bytes
+        pieces = [(tokenizer.token_bytes if t in tags else table)[t] for t in tokens]
+        finish_reason: str = completion.finish_reason
+        cut = 0  # bytes to leave off the end
+
+        if tokens and tokens[-1] in engine_request.stop_token_ids:
+            if not request.include_stop_str_in_output:
+                pieces[-1] = b""
+        elif engine_request.stop_strings and len(tokens) > engine_request.min_tokens:
+            # The engine stops at the first match, so any match ends in the last token.
+            seen = b"".join(map(tokenizer.visible_bytes.__getitem__, tokens))
+            stops = [stop.encode() for stop in engine_request.stop_strings]
+            if match := find_stop(seen, len(tokenizer.visible_bytes[tokens[-1]]), stops):
+                cut = len(seen) - match[request.include_stop_str_in_output]
+                finish_reason = "stop"
+        text = b"".join(pieces)
+        return Output(text[: len(text) - cut].decode(errors="replace"), pieces, finish_reason)
+
+    def _sampling(self, request: GenerationRequest, seed: int) -> SamplingParams:
+        bias = request.logit_bias or {}
+        check_token_ids(bias, self._vocab_size, "logit_bias")
+        if any(token >= self._tokenizer.size and boost > 0 for token, boost in bias.items()):
+            reason = f"'logit_bias' favours padding: ids from {self._tokenizer.size} have no text."
+            raise RequestFailed("invalid_request", reason, "logit_bias")
+        mirostat = Mirostat(request.mirostat_tau, request.mirostat_eta)
+        return SamplingParams(
+            logit_bias=bias,
+            repetition_penalty=request.repetition_penalty,
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+            temperature=request.temperature,
+            min_p=request.min_p,
+            top_k=max(request.top_k, 0),
+            top_p=request.top_p,
+            mirostat=mirostat if request.uses_mirostat else None,
+            seed=seed if request.seed is None else request.seed,
+        )
+
+    def _stop_token_ids(self, request: GenerationRequest) -> frozenset[int]:
+        asked = list(request.stop_token_ids or ())
+        check_token_ids(asked, self._vocab_size, "stop_token_ids")
+        if not request.skip_special_tokens:  # the engine sees no text in them, but this user does
+            named = map(self._tokenizer.added_id, request.stop or ())
+            asked += self._tokenizer.special_ids.intersection(named)
+        return frozenset(asked) if request.ignore_eos else self._end_ids.union(asked)
+
+
+def _reseeded(sampling: SamplingParams, prompt: int, choice: int) -> SamplingParams:
+    """A choice's own seed. It is hashed, so that seed 1's second choice is not seed 2's first."""
+    if prompt == choice == 0:
+        return sampling
+    digest = hashlib.blake2b(f"{sampling.seed}/{prompt}/{choice}".encode(), digest_size=8).digest()
+    return replace(sampling, seed=int.from_bytes(digest))
+
+
+def _check_answer_size(
+    request: GenerationRequest, engine_requests: list[EngineRequest], returns_prompts: bool
+) -> None:
+    logprobs = sum(each.count_logprobs(each.max_tokens) for each in engine_requests)
+    if logprobs > MAX_LOGPROBS:
+        param, reason = request.logprobs_field, request.too_many_logprobs(logprobs)
+        raise RequestFailed("invalid_request", f"'{param}' {reason}", param)
+    tokens = sum(each.max_tokens for each in engine_requests)
+    if returns_prompts:
+        tokens += sum(len(each.prompt) for each in engine_requests)
+    if tokens > MAX_ANSWER_TOKENS:
+        raise RequestFailed(
+            "invalid_request",
+            f"The answer's choices could hold {tokens:,} tokens, and one line may have "
+            f"{MAX_ANSWER_TOKENS:,}. Lower 'n' or 'max_tokens', or spread the prompts over lines.",
+            "n",
+        )
+
+
+def _usage(prepared: Prepared, completions: list[Completion], n: int) -> dict[str, Any]:
+    """A prompt counts once, however many choices it has."""
+    prompt_tokens = sum(len(prompt.tokens) for prompt in prepared.prompts)
+    completion_tokens = sum(len(completion.tokens) for completion in completions)
+    cached_tokens = sum(
+        min(completion.cached_tokens for completion in completions[first : first + n])
+        for first in range(0, len(completions), n)
+    )
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }

@@ -1,0 +1,1 @@
+"""What endpoints are built from: prompts, chat templates, tools, grammars and logprobs."""
