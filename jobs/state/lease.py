@@ -1,6 +1,16 @@
 """A shard's lease: the one document that says who may work on it and which records count.
 
-Records are first written under a name of their own, and count only once the lease lists them.
+    state    meaning                                     entered by
+    free     Any worker may claim it.                    `release`, `unblock`, or time running out
+    held     One worker runs it, until `until`.          `claim`; each `write` renews it
+    paused   It was handed back, and waits for `until`.  `release` with a pause
+    blocked  The shard's input cannot be read.           `block`
+    done     Every line has a record. This is final.     `stage` of the last records
+
+A holder also records facts, which leave the state as it is: `stage`, `start_over`, `report_loaded`,
+`name_suspects` and `forget_crashes`. No other module can write a lease, as `ShardState` is frozen.
+
+Records are first stored under a name of their own, and count only once the lease lists them.
 Each write of the lease is conditional on the last, so a holder that was replaced is fenced out,
 whatever its clock says.
 """
@@ -10,14 +20,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.records import Line, Recorded, pack_records
 from batchmill.jobs.state import shard_files
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.job import Job
-from batchmill.jobs.state.shard_files import read_shard
+from batchmill.jobs.state.shard_files import read_checkpoint, read_shard
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document, new_token
 
@@ -26,39 +36,41 @@ _LONGEST_DEFAULT_SECONDS = 330  # of a lease or a pause, for a release that stor
 CheckpointName = Annotated[str, Field(pattern=shard_files.CHECKPOINT_NAME.pattern)]
 
 
-def lease_length(seconds: float, latency: float) -> float:
-    """Longer on a slow store, where workers would otherwise oust each other for ever."""
-    return seconds + min(6 * latency, 10 * seconds)
-
-
 class LeaseLost(Exception):
     """Another worker has the shard now, or the job has been deleted."""
 
 
 class Sighting(NamedTuple):
-    """When a reader first saw a lease that is dated too far ahead."""
+    """When a reader first saw a lease that a wrong clock dated too far ahead.
+
+    The lease runs out one length after that, unless a holder that is still alive renews it.
+    """
 
     until: float
     seen_at: float
 
 
 class ShardState(Document):
+    """A lease as it is stored."""
+
+    model_config = ConfigDict(frozen=True)
+
     holder: str | None = None
     token: str = ""  # of the latest claim
     writes: int = 0
     until: float = 0  # when the lease runs out, or a hand-back's pause ends
     done: bool = False
     checkpoints: list[CheckpointName] = Field(default_factory=list)
-    tally: Counts = Field(default_factory=Counts)
+    tally: Counts = Field(default_factory=Counts)  # of the records in those checkpoints
     attempts: int = 0  # claims since the last checkpoint, but for those that were handed back
-    hand_backs: int = 0  # likewise since the last checkpoint
+    hand_backs: int = 0  # those with a reason, since the last checkpoint
     waiting_reason: str | None = None
     # Why the holder is slow, under its name: an earlier release keeps this field when it claims.
     warnings: dict[str, list[str]] = Field(default_factory=dict)
-    narrowing: bool = False
-    suspects: list[int] = Field(default_factory=list)  # while narrowing: the lines running
-    strikes: int = 0  # the deaths of workers that ran just these
-    # The seconds that `until` was meant to lie ahead. It is under the token for the same reason.
+    narrowing: bool = False  # whether the shard runs in isolation, to find a poison line
+    suspects: list[int] = Field(default_factory=list)  # in isolation: the lines that are running
+    strikes: int = 0  # how many workers have died while running just these
+    # The seconds that `until` was meant to lie ahead, under the token for the same reason.
     lengths: dict[str, float] = Field(default_factory=dict)
     sighting: Sighting | None = None
     # Checkpoints that ceased to count after damage. They serve if the job ends before a new run.
@@ -74,18 +86,8 @@ class ShardState(Document):
     def is_blocked(self) -> bool:
         return self.damage is not None and (self.holder, self.waiting_reason) == (None, self.damage)
 
-    def last_for(self, seconds: float) -> None:
-        self.until, self.lengths, self.sighting = time.time() + seconds, {self.token: seconds}, None
-
-    def note_wrong_date(self) -> bool:
-        """Start timing a lease that is dated too far ahead. Returns whether that is a change.
-
-        It then runs out after its length, unless a holder that is still alive renews it.
-        """
-        if self.done or not self._is_far_ahead(self.until) or self._seen_at() is not None:
-            return False
-        self.sighting = Sighting(self.until, time.time())
-        return True
+    def needs_sighting(self) -> bool:
+        return not self.done and self._is_far_ahead(self.until) and self._seen_at() is None
 
     @property
     def _length(self) -> float:
@@ -105,17 +107,26 @@ class ShardState(Document):
         return time.time() >= self.until
 
 
+class _Draft(ShardState):
+    """The writable form of a lease, which never leaves this module."""
+
+    model_config = ConfigDict(frozen=False)
+
+    def expire_in(self, seconds: float) -> None:
+        self.until, self.lengths, self.sighting = time.time() + seconds, {self.token: seconds}, None
+
+
 def read_lease(store: Store, job: Job, shard: int) -> tuple[ShardState | None, str | None]:
-    """The lease and its version. A damaged one is replaced, so that the shard runs again."""
+    """Return the lease and its version. A damaged one is replaced, so that the shard runs again."""
 
     def rebuild() -> ShardState:
-        return ShardState(
-            token=new_token(), salvaged=shard_files.stored_checkpoints(store, job, shard)
-        )
+        salvaged = shard_files.stored_checkpoints(store, job, shard)
+        return ShardState(token=new_token(), salvaged=salvaged)
 
     key = job.lease_key(shard)
     state, version = ShardState.read_versioned(store, key, rebuild)
-    if state and state.note_wrong_date():
+    if state and state.needs_sighting():
+        state = state.model_copy(update={"sighting": Sighting(state.until, time.time())})
         with suppress(StoreError):
             version = store.swap(key, state.encode(), version) or version
     return state, version
@@ -124,29 +135,27 @@ def read_lease(store: Store, job: Job, shard: int) -> tuple[ShardState | None, s
 def unblock(store: Store, job: Job, shard: int) -> None:
     """Let workers claim a shard that could not be read. Raises Damaged if it still cannot."""
 
-    def change(state: ShardState) -> None:
+    def change(state: _Draft) -> None:
         if state.is_blocked():
             state.damage, state.waiting_reason, state.until = None, None, 0
 
     read_shard(store, job, shard)
-    ShardState.update(store, job.lease_key(shard), change)
+    _Draft.update(store, job.lease_key(shard), change)
 
 
 class Lease:
-    """One claim of one shard, for use by one thread. Changes to `state` go out with `write`."""
+    """One claim of one shard, for one thread at a time. Changes take effect with `write`."""
 
-    def __init__(
-        self, store: Store, job: Job, shard: int, state: ShardState, seconds: float
-    ) -> None:
+    def __init__(self, store: Store, job: Job, shard: int, state: _Draft, seconds: float) -> None:
         self.job = job
         self.shard = shard
-        self.state = state
         self.written_at = 0.0
         self._store = store
+        self._state = state
         self._seconds = seconds
         self._version: str | None = None
         self._key = job.lease_key(shard)
-        self._latency = 0.0  # of the latest call
+        self._latency = 0.0  # of the latest call to the store
 
     @classmethod
     def claim(
@@ -162,23 +171,28 @@ class Lease:
         latency: float = 0,
     ) -> Self | None:
         """Take the shard if it is free. `untouched` saves a read; `force` ignores the clock."""
-        state, version = (None, None) if untouched else read_lease(store, job, shard)
-        state = state or ShardState()
+        found, version = (None, None) if untouched else read_lease(store, job, shard)
+        state = _Draft.model_validate(found.model_dump()) if found else _Draft()
         if state.done or not (force or state.is_free()):
             return None
         state.holder, state.token, state.warnings, state.damage = holder, new_token(), {}, None
-        state.last_for(lease_length(seconds, latency))
+        state.expire_in(_lease_length(seconds, latency))
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)
         lease._version = lease._swap(version)
         return lease if lease._version else None
 
+    @property
+    def state(self) -> ShardState:
+        """A copy of the lease, with the changes that are yet to be written."""
+        return ShardState.model_validate(self._state.model_dump())
+
     def unrecorded_lines(self) -> list[Line]:
         """Raises Damaged unless the shard is whole, and the checkpoints are as the lease says."""
-        store, job, state = self._store, self.job, self.state
+        store, job, state = self._store, self.job, self._state
         recorded: set[int] = set()
         for some in shard_files.few_at_a_time((self.shard, name) for name in state.checkpoints):
-            for records in store.map(lambda it: shard_files.read_checkpoint(store, job, *it), some):
+            for records in store.map(lambda place: read_checkpoint(store, job, *place), some):
                 recorded.update(record.number for record in records)
         lines = read_shard(store, job, self.shard)
         left = [line for line in lines if line.number not in recorded]
@@ -187,42 +201,61 @@ class Lease:
         return left
 
     def start_over(self) -> list[Line]:
-        """All the shard's lines. Its checkpoints cease to count with the next write."""
+        """Discount the shard's checkpoints, and return all its lines."""
         lines = read_shard(self._store, self.job, self.shard)
-        self.state.salvaged += self.state.checkpoints
-        self.state.checkpoints, self.state.tally = [], Counts()
+        self._state.salvaged += self._state.checkpoints
+        self._state.checkpoints, self._state.tally = [], Counts()
         return lines
 
-    def stage(self, records: Sequence[Recorded], tally: Counts) -> None:
-        """Store records, which will count from the next write."""
+    def stage(self, records: Sequence[Recorded], counts: Counts) -> None:
+        """Store a checkpoint, and list it in the lease."""
         data = pack_records(records)
         name = shard_files.checkpoint_name(data)
         self._store.put(self.job.checkpoint_key(self.shard, name), data)
-        state = self.state
+        state = self._state
         state.checkpoints.append(name)
-        state.tally.add(tally)
+        state.tally.add(counts)
         state.attempts = state.hand_backs = 0
         state.waiting_reason = None
         state.done = state.tally.lines == self.job.shards[self.shard].lines
         if state.done:
             state.holder = None
 
+    def report_loaded(self, warnings: list[str]) -> None:
+        """Record that the shard no longer waits for its model, and why the model will be slow."""
+        self._state.waiting_reason = None
+        if warnings and self._state.holder:
+            self._state.warnings = {self._state.holder: warnings}
+
+    def name_suspects(self, lines: list[int], strikes: int) -> None:
+        """Record the lines that are about to run, so that the next holder knows if this one dies."""
+        self._state.narrowing, self._state.suspects, self._state.strikes = True, lines, strikes
+
+    def forget_crashes(self) -> None:
+        """Record that the earlier holder was slow and not dead, so that no line is blamed."""
+        self._state.attempts, self._state.suspects = 1, []
+
     def release(self, reason: str | None, pause: float) -> None:
-        """Give the shard up with the next write. That does not count as an attempt."""
-        state = self.state
+        """Hand the shard back. That does not count as an attempt."""
+        state = self._state
         if state.holder is not None:
             state.holder, state.waiting_reason, state.suspects = None, reason, []
-            state.last_for(pause)
+            state.expire_in(pause)
             if not pause:
                 state.until = 0  # which is past by any clock
             state.attempts = max(state.attempts - 1, 0)
             state.hand_backs += reason is not None
 
+    def block(self, damage: str, pause: float) -> None:
+        """Hand back a shard that cannot be read. Only earlier releases retry after the pause."""
+        self._state.damage = damage
+        self.release(damage, pause)
+
     def write(self) -> None:
-        """Publish the state and renew the lease. After a StoreError, just call it again."""
-        self.state.writes += 1
-        if self.state.holder is not None:
-            self.state.last_for(lease_length(self._seconds, self._latency))
+        """Publish the changes and renew the lease. After a StoreError, just call it again."""
+        self._state.writes += 1
+        if self._state.holder is not None:
+            self._state.expire_in(_lease_length(self._seconds, self._latency))
         while not (version := self._swap(self._version)):
             try:
                 current, self._version = ShardState.read_versioned(self._store, self._key)
@@ -232,19 +265,24 @@ class Lease:
             except NewerFormat:
                 raise LeaseLost from None
             # If the token is still ours, an earlier write landed though it seemed to fail.
-            if current is None or current.token != self.state.token:
-                self._remove_strays(current)
+            if current is None or current.token != self._state.token:
+                self._delete_unlisted_checkpoints(current)
                 raise LeaseLost
         self._version = version
 
     def _swap(self, version: str | None) -> str | None:
         self.written_at = time.monotonic()
-        version = self._store.swap(self._key, self.state.encode(), version)
+        version = self._store.swap(self._key, self._state.encode(), version)
         self._latency = time.monotonic() - self.written_at
         return version
 
-    def _remove_strays(self, current: ShardState | None) -> None:
+    def _delete_unlisted_checkpoints(self, current: ShardState | None) -> None:
         listed = [*current.checkpoints, *current.salvaged] if current else []
-        for name in set(self.state.checkpoints).difference(listed):
+        for name in set(self._state.checkpoints).difference(listed):
             with suppress(StoreError):
                 self._store.delete(self.job.checkpoint_key(self.shard, name))
+
+
+def _lease_length(seconds: float, latency: float) -> float:
+    """A lease is longer on a slow store, where workers would otherwise oust each other for ever."""
+    return seconds + min(6 * latency, 10 * seconds)

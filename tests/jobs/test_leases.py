@@ -1,8 +1,9 @@
 import pytest
+from pydantic import ValidationError
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.errors import StoreUnavailable
-from batchmill.jobs.state.lease import LeaseLost
+from batchmill.jobs.state.lease import LeaseLost, read_lease
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
 
@@ -19,6 +20,24 @@ def texts(client, job):
 def test_a_held_shard_cannot_be_claimed(client, job):
     assert claim(client, job)
     assert claim(client, job) is None
+
+
+def test_only_its_transitions_change_a_lease(client, job):
+    lease = claim(client, job)
+    for state in (lease.state, read_lease(client.store, lease.job, 0)[0]):
+        for name in ("attempts", "a_misspelt_field"):
+            with pytest.raises(ValidationError, match="frozen"):
+                setattr(state, name, 9)
+    lease.state.suspects.append(1)
+    lease.write()
+    assert read_lease(client.store, lease.job, 0)[0].suspects == []
+
+
+def test_a_claim_keeps_the_fields_of_a_later_release(client, job):
+    key = claim(client, job).job.lease_key(0)
+    client.store.put(key, b'{"format": 1, "later": [1]}')
+    claim(client, job).write()
+    assert b'"later":[1]' in client.store.get(key).data
 
 
 def test_a_replaced_holder_is_fenced_out(client, job):

@@ -33,11 +33,11 @@ def test_status_list_and_wait_warn_before_the_first_answer(client, tmp_path):
 def test_a_warning_leaves_with_its_holder(client):
     job = client.submit(prompts(2))
     lease = claim(client, job)
-    lease.state.warnings = {lease.state.holder: ["It is slow."]}
+    lease.report_loaded(["It is slow."])
     lease.write()
     assert client.status(job).warnings == ["echo: It is slow."]
-    lease.state.holder = "an earlier release, which keeps the field"
-    lease.write()
+    taken = lease.state.model_copy(update={"holder": "an earlier release, which keeps the field"})
+    client.store.put(lease.job.lease_key(0), taken.encode())
     assert client.status(job).warnings == []
     lease.release(None, 0)
     lease.write()

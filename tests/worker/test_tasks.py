@@ -12,7 +12,7 @@ from celery import Celery
 from celery.worker import state
 
 from batchmill.jobs.broker.queues import Queues
-from batchmill.worker.entrypoints.celery_app import Consumer, broker_settings
+from batchmill.worker.entrypoints.celery_app import Consumer, broker_settings, create_app
 from testkit.services import eventually, free_port, program, redis_server
 
 PASSWORD = "a;b@c/d?%41"
@@ -33,7 +33,7 @@ def server():
 def consuming(url):
     """An event that is set when a message has woken the consumer."""
     woken = threading.Event()
-    consumer = Consumer(url, "small", "test", woken.set)
+    consumer = Consumer(create_app(url, "small", woken.set), "test")
     consumer.start()
     try:
         yield woken

@@ -33,7 +33,7 @@ from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.tick import Tick
 from batchmill.jobs.webhooks import webhook
 from batchmill.worker.engine.settings import FallbackRefused, MachineOptions
-from batchmill.worker.entrypoints.celery_app import Consumer
+from batchmill.worker.entrypoints.celery_app import Consumer, create_app
 from batchmill.worker.entrypoints.metrics import serve_metrics
 from batchmill.worker.errors import UnusableMachine
 from batchmill.worker.runner.context import WorkerContext
@@ -69,7 +69,7 @@ class Worker:
         self._note_presence()
         consumer = None
         if url:
-            consumer = Consumer(url, context.queue, context.name, self._on_wake)
+            consumer = Consumer(create_app(url, context.queue, self._on_wake), context.name)
             consumer.start()
         presence = threading.Thread(target=self._keep_presence, daemon=True)
         presence.start()
@@ -107,7 +107,7 @@ class Worker:
     def _pause(self, shortest: float, longest: float) -> float:
         """Without Redis it polls S3, which charges for each listing, ever less often when idle."""
         is_polling = not self._client.queues and self._client.store.address.startswith("s3://")
-        is_idle = is_polling and not self.runner.claimer.leased_shards
+        is_idle = is_polling and not self.runner.claimer.shards
         idle = time.monotonic() - self._worked_at if is_idle else 0
         return max(shortest, min(idle * _IDLE_SHARE, longest))
 
@@ -219,7 +219,7 @@ class Worker:
         self._client.store.put(note.key, note.encode())
 
     def _describe(self) -> WorkerInfo:
-        leased_shards, loaded = self.runner.claimer.leased_shards, self.runner.loader.loaded
+        leased_shards, loaded = self.runner.claimer.shards, self.runner.loader.loaded
         tally, _ = self.context.totals()
         return WorkerInfo(
             name=self.context.name,

@@ -38,13 +38,13 @@ class _Collector(Collector):
         self._runner = runner
 
     def collect(self) -> Iterator[Metric]:
-        tally, events = self._context.totals()
-        outcomes = {"ok": tally.completed, **tally.error_counts}
+        counts, events = self._context.totals()
+        outcomes = {"ok": counts.completed, **counts.error_counts}
         yield _by_label("lines", "Lines checkpointed, by error code or ok.", "outcome", outcomes)
         tokens = {
-            "prompt": tally.prompt_tokens,
-            "cached": tally.cached_tokens,
-            "completion": tally.completion_tokens,
+            "prompt": counts.prompt_tokens,
+            "cached": counts.cached_tokens,
+            "completion": counts.completion_tokens,
         }
         yield _by_label("tokens", "Tokens of checkpointed results.", "kind", tokens)
         for event, (name, meaning) in _EVENTS.items():
@@ -52,7 +52,7 @@ class _Collector(Collector):
         yield _by_label("webhook_calls", "Calls to the webhook.", "outcome", webhook.calls)
         runner = self._runner
         yield GaugeMetricFamily(
-            "batchmill_shards_held", "Leases held.", len(runner.claimer.leased_shards)
+            "batchmill_shards_held", "Leases held.", len(runner.claimer.shards)
         )
         yield GaugeMetricFamily("batchmill_requests_in_flight", "In the engine.", runner.in_flight)
         meaning = "1 if the engine has fallen back to something slow, or has refused to."

@@ -26,7 +26,7 @@ from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import open_store
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelError, ModelUnavailable
-from batchmill.worker.runner.context import WorkerContext
+from batchmill.worker.runner.context import LOCAL, WorkerContext
 from batchmill.worker.runner.runner import Runner
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import ModelServer, PinnedModel
@@ -55,12 +55,12 @@ def _serve(parent: socket.socket, server: ModelServer, store: str) -> None:
         return
     period = min(settings.checkpoint_seconds, _CHECKPOINT_SECONDS)
     settings = settings.model_copy(update={"checkpoint_seconds": period})
-    context = WorkerContext("run", open_store(store), settings, queue=line, alone=True)
+    context = WorkerContext("run", open_store(store), settings, queue=line, mode=LOCAL)
 
     def stop_with_parent() -> None:
         with suppress(ConnectionError):
             parent.recv(1)
-        context.stopping = True
+        context.stop()
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     runner = Runner(context, server)

@@ -1,1 +1,9 @@
-"""The shard runner: claims shards from the store, feeds a model, and checkpoints its answers."""
+"""The shard runner: claims shards from the store, feeds a model, and checkpoints its answers.
+
+    thread           owns
+    main             `Runner`, `Loader`, the model server, the pending lines, the circuit breakers
+    claimer          `ShardClaimer`, and each `JobHandle`'s list of free shards
+    one for a shard  that `LeasedShard`'s lease, and its writes to the store
+
+Only an object's own methods set its fields. Any thread may read the public ones.
+"""

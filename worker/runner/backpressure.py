@@ -13,9 +13,9 @@ class Backpressure:
     def __init__(self) -> None:
         self._checkpoints: dict[LeasedShard, threading.Event] = {}  # asked for, and not yet stored
 
-    def must_wait(self, leased_shards: Iterable[LeasedShard]) -> bool:
+    def must_wait(self, shards: Iterable[LeasedShard]) -> bool:
         """Whether to take no answers for now. It asks for the checkpoints that end the wait."""
-        sizes = {it: it.unstored_bytes for it in leased_shards if not it.is_settled}
+        sizes = {leased: leased.unstored_bytes for leased in shards if not leased.has_ended}
         is_full = sum(sizes.values()) > MOST_UNSTORED_BYTES
         self._checkpoints = {
             leased: stored
@@ -24,5 +24,5 @@ class Backpressure:
         }
         for leased, size in sizes.items():
             if size > (0 if is_full else CHECKPOINT_BYTES) and leased not in self._checkpoints:
-                self._checkpoints[leased] = leased.save()
+                self._checkpoints[leased] = leased.checkpoint()
         return is_full

@@ -4,11 +4,31 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.progress import JobProgress
 from batchmill.jobs.store import Store
+
+
+class Mode(NamedTuple):
+    """Every way in which a fleet's worker differs from the runner of `batchmill run`."""
+
+    owns_store: bool  # no other process uses the store, so any lease in it is a dead runner's
+    can_wait: bool  # a model that is unavailable now will be tried again
+    logs_fallbacks: bool  # else the parent process prints them
+    first_prefetch_lines: int  # the lines to lease while the first model loads
+    prefetch_share: float  # the lines to lease after that, as a share of what the engine queues
+
+
+# A fleet's worker leases a little over one full batch. More would keep shards from its peers.
+FLEET = Mode(
+    owns_store=False, can_wait=True, logs_fallbacks=True, first_prefetch_lines=0, prefetch_share=0.6
+)
+LOCAL = Mode(
+    owns_store=True, can_wait=False, logs_fallbacks=False, first_prefetch_lines=512, prefetch_share=1
+)
 
 
 @dataclass(eq=False)
@@ -17,20 +37,24 @@ class WorkerContext:
     store: Store
     settings: Settings
     queue: str
-    conclude: Callable[[JobProgress], object] | None = None  # ends a job, if it is over
-    alone: bool = False  # no other process uses the store, so any lease in it is a dead one
-    stopping: bool = False  # a plain flag, so that a signal handler may set it
+    end_job: Callable[[JobProgress], object] | None = None  # does nothing unless the job is over
+    mode: Mode = FLEET
+    stopping: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
-    _tally: Counts = field(default_factory=Counts)
+    _counts: Counts = field(default_factory=Counts)
     _events: Counter[str] = field(default_factory=Counter)
 
-    def count(self, event: str, tally: Counts | None = None) -> None:
+    def stop(self) -> None:
+        """This takes no lock, so that a signal handler may call it."""
+        self.stopping = True
+
+    def count(self, event: str, counts: Counts | None = None) -> None:
         with self._lock:
             self._events[event] += 1
-            if tally:
-                self._tally.add(tally)
+            if counts:
+                self._counts.add(counts)
 
     def totals(self) -> tuple[Counts, Counter[str]]:
         """The records checkpointed so far, and how often each event has happened."""
         with self._lock:
-            return self._tally.model_copy(deep=True), self._events.copy()
+            return self._counts.model_copy(deep=True), self._events.copy()

@@ -1,5 +1,8 @@
-"""A shard in this worker's hands. A thread of its own keeps the lease and writes checkpoints,
-so that a slow store never holds up the engine."""
+"""A shard that this worker has leased.
+
+A thread of its own renews the lease and writes the checkpoints, so that a slow store never holds
+up the engine. Other threads only queue records and changes for it, under a lock.
+"""
 
 import random
 import threading
@@ -11,91 +14,108 @@ from typing import Any
 from batchmill.jobs import logs, records
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.errors import StoreError
-from batchmill.jobs.records import Line, Problem, Recorded
+from batchmill.jobs.records import Line, Problem, Recorded, encodable
+from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.counts import Counts, Provenance
 from batchmill.jobs.state.lease import Lease, LeaseLost
+from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.job_handle import JobHandle
 
-LONGEST_PAUSE_LEASES = 4
+_Change = Callable[[Lease], None]
 
 
 class LeasedShard:
-    def __init__(self, context: WorkerContext, handle: JobHandle, lease: Lease) -> None:
+    def __init__(
+        self, context: WorkerContext, handle: JobHandle, lease: Lease, lines: list[Line]
+    ) -> None:
         self.handle = handle
         self.job = lease.job
         self.shard = lease.shard
+        self.ids: dict[str, Any] = {"job": self.job.id, "shard": self.shard}  # for logs
         self.model_index = self.job.shards[self.shard].model
         self.model = self.job.models[self.model_index]
-        self.health = handle.health[self.model_index]
-        self.history = lease.state.model_copy(deep=True)  # as claimed
-        self.unfed: deque[Line] = deque()
-        self.unanswered = self.job.shards[self.shard].lines - lease.state.tally.lines
+        self.model_label = model_identity.label(self.job.models, self.model_index)
+        self.breaker = handle.breakers[self.model_index]
+        self.claimed = lease.state
+        # The lines that are not yet in the engine. This queue is the main thread's to change.
+        self.pending = deque(policy.suspects_first(self.claimed, lines))
+        self.unanswered = len(lines)
         self.unstored_bytes = 0  # of the records that await a checkpoint
         self.is_open = True  # whether it still takes answers
-        self.is_settled = False  # whether the store has heard the last of it
+        self.has_ended = False  # whether its last write is done, or its lease is lost
         self._context = context
         self._lease = lease
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._records: list[Recorded] = []
-        self._tally = Counts()
-        self._changes: list[tuple[dict[str, Any], threading.Event]] = []
-        self._release: tuple[str | None, float] | None = None
+        self._counts = Counts()
+        self._changes: list[_Change] = []
+        self._waiters: list[threading.Event] = []
+        self._hand_backs = self.claimed.hand_backs
 
-    def start(self, lines: list[Line], then: Callable[["LeasedShard"], None]) -> None:
-        """`then` runs in the holding's thread, once it is settled."""
-        self.unfed.extend(lines)
-        threading.Thread(target=self._keep, args=(then,), daemon=True).start()
+    def start(self, on_end: Callable[["LeasedShard"], None]) -> None:
+        """Start the shard's thread, whose last act is to call `on_end`."""
+        threading.Thread(target=self._run, args=(on_end,), daemon=True).start()
+
+    def model_has_results(self) -> bool:
+        return self.handle.has_results(self.model_index)
 
     def succeed(
-        self, line: Line, body: dict[str, Any], origin: Provenance, wants_json: bool
+        self, line: Line, body: dict[str, Any], provenance: Provenance, wants_json: bool
     ) -> None:
         record = records.result(self.job.token, line, body)
         with self._lock:
             if self.is_open:
-                self._tally.count_result(ENDPOINTS[line.url].count(body), origin, wants_json)
+                self._counts.count_result(ENDPOINTS[line.url].count(body), provenance, wants_json)
                 self._add(record)
 
     def fail(self, line: Line, problem: Problem) -> None:
         record = records.failure(self.job.token, line, problem, ran=True)
         with self._lock:
             if self.is_open:
-                self._tally.count_failure(problem.code)
+                self._counts.count_failure(problem.code)
                 self._add(record)
         request = records.request_id(self.job.token, line)
         facts = {"request": request, "line": line.number, "code": problem.code}
         logs.info("request_failed", "A request failed.", **self.ids, **facts)
 
-    def charge_loading(self, seconds: float) -> None:
+    def add_load_time(self, seconds: float) -> None:
         with self._lock:
-            self._tally.load_seconds += seconds
+            self._counts.load_seconds += seconds
 
-    def save(self, **changes: Any) -> threading.Event:
-        """Checkpoint now, with these changes to the lease. The event says when it is stored."""
-        saved = threading.Event()
+    def checkpoint(self, change: _Change | None = None) -> threading.Event:
+        """Checkpoint now, with one of the lease's transitions. The event is set once it is stored."""
+        stored = threading.Event()
         with self._lock:
-            self._changes.append((changes, saved))
+            if change and self.is_open:
+                self._changes.append(change)
+            self._waiters.append(stored)
         self._wake.set()
-        return saved
+        return stored
 
     def hand_back(self, reason: str | None = None) -> None:
-        """Checkpoint and give the shard up. With a `reason`, nobody tries it for a while."""
-        pause = 0.0
-        if reason:
-            lease_seconds = self._context.settings.lease_seconds
-            pause = lease_seconds * min(
-                2 ** min(self._lease.state.hand_backs, 10) / 4, LONGEST_PAUSE_LEASES
-            )
+        """Checkpoint and release the lease. With a `reason`, no worker claims it for a while."""
+        pause = policy.hand_back_pause(self._hand_backs, self._context.settings.lease_seconds)
+        pause *= random.uniform(1, 1.25) if reason else 0
         with self._lock:
             if self.is_open:
                 self.is_open = False
-                self._release = (reason, pause * random.uniform(1, 1.25))
+                self._changes.append(lambda lease: lease.release(reason, pause))
         self._wake.set()
 
-    @property
-    def ids(self) -> dict[str, Any]:
-        return {"job": self.job.id, "shard": self.shard}
+    def back_off(self, reason: str) -> None:
+        """Hand the shard back, and leave its model's other shards alone too."""
+        reason = encodable(reason)
+        self.handle.back_off(self.model_index, reason)
+        self.hand_back(reason)
+
+    def halt_model(self, problem: Problem) -> None:
+        """Fail all the model's remaining lines, on every worker."""
+        self.handle.halt(self.model_index, problem._replace(message=encodable(problem.message)))
+        self.hand_back()
+        facts = {"model": self.model_label, "code": problem.code}
+        logs.info("model_halted", "A model will run no more lines.", **self.ids, **facts)
 
     def _add(self, record: Recorded) -> None:
         self._records.append(record)
@@ -105,37 +125,36 @@ class LeasedShard:
             self.is_open = False
             self._wake.set()
 
-    def _keep(self, then: Callable[["LeasedShard"], None]) -> None:
+    def _run(self, on_end: Callable[["LeasedShard"], None]) -> None:
         try:
-            self._write_until_settled()
+            self._write_while_held()
         except LeaseLost:
-            self.handle.survived.add(self.shard)
+            self.handle.note_lease_lost(self.shard)
             self._context.count("lease_lost")
             logs.warning("lease_lost", "A shard is no longer this worker's.", **self.ids)
         finally:
-            self.is_open, self.is_settled = False, True
-            then(self)
+            self.is_open, self.has_ended = False, True
+            on_end(self)
 
-    def _write_until_settled(self) -> None:
-        settings, state = self._context.settings, self._lease.state
-        # Early enough that the write has landed when the checkpoint period ends.
+    def _write_while_held(self) -> None:
+        settings, state = self._context.settings, self.claimed
+        # Each write starts early enough to have landed when the checkpoint period ends.
         period = min(settings.checkpoint_seconds * 0.75, settings.lease_seconds / 3)
-        pause, complained = period, False
-        while True:
+        pause, is_retry = period, False
+        while state.holder is not None:
             self._wake.wait(pause)
             self._wake.clear()
             started_at = time.monotonic()
             try:
-                self._write(is_overdue=complained)
+                self._write(is_retry)
             except StoreError as error:
                 self._context.count("store_error")
-                if not complained:
+                if not is_retry:
                     logs.warning("checkpoint_delayed", f"{error} Trying again.", **self.ids)
-                pause, complained = min(period, 0.5), True
-                continue
-            if state.holder is None:
-                break
-            pause, complained = max(period - (time.monotonic() - started_at), period / 4), False
+                pause, is_retry = min(period, 0.5), True
+            else:
+                state = self._lease.state
+                pause, is_retry = max(period - (time.monotonic() - started_at), period / 4), False
         if state.done:
             self.handle.progress_reader.note_done(self.shard, state)
             self._context.count("shard_done")
@@ -144,37 +163,38 @@ class LeasedShard:
             self._context.count("shard_handed_back")
             logs.info("shard_handed_back", state.waiting_reason or "A shard is free.", **self.ids)
 
-    def _write(self, is_overdue: bool) -> None:
+    def _write(self, is_retry: bool) -> None:
         lease = self._lease
-        with self._lock:
-            fresh, self._records = self._records, []
-            tally = self._tally
-            if fresh:
-                self._tally = Counts()
-            changes, release = list(self._changes), self._release
+        with self._lock:  # all at once, so that a release follows every record that came before it
+            fresh, counts = self._records, self._counts
+            self._records, self._counts = [], Counts() if fresh else counts
+            changes, waiters = list(self._changes), list(self._waiters)
         is_due = time.monotonic() - lease.written_at > self._context.settings.lease_seconds / 4
-        if not (fresh or changes or release or is_due or is_overdue):
+        if not (fresh or changes or waiters or is_due or is_retry):
             return
         if fresh:
-            try:
-                lease.stage(fresh, tally)
-            except StoreError:
-                with self._lock:
-                    self._records[:0] = fresh
-                    self._tally.add(tally)
-                lease.write()  # a full store may still take this, and then the shard stays ours
-                raise
-            with self._lock:
-                self.unstored_bytes -= sum(len(record.text) for record in fresh)
-            fresh.clear()
-            self._context.count("checkpoint", tally)
-        for values, _ in changes:
-            for name, value in values.items():
-                setattr(lease.state, name, value)
-        if release:
-            lease.release(*release)
-        lease.write()
+            self._stage(fresh, counts)
+        for change in changes:
+            change(lease)
         with self._lock:
             del self._changes[: len(changes)]
-        for _, saved in changes:
-            saved.set()
+        lease.write()
+        with self._lock:
+            del self._waiters[: len(waiters)]
+        for stored in waiters:
+            stored.set()
+
+    def _stage(self, fresh: list[Recorded], counts: Counts) -> None:
+        try:
+            self._lease.stage(fresh, counts)
+        except StoreError:
+            with self._lock:
+                self._records[:0] = fresh
+                self._counts.add(counts)
+            self._lease.write()  # a full store may still take this, and then the shard stays ours
+            raise
+        with self._lock:
+            self.unstored_bytes -= sum(len(record.text) for record in fresh)
+        fresh.clear()  # their memory is free before the lease's write, which may be slow
+        self._hand_backs = 0
+        self._context.count("checkpoint", counts)

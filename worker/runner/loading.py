@@ -1,4 +1,4 @@
-"""Gets a shard's model ready, and decides what it means when that fails."""
+"""Pins and loads a shard's model. When that fails, it does what the policy decides."""
 
 import hashlib
 import time
@@ -11,13 +11,12 @@ import orjson
 from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Problem, encodable
-from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.counts import Provenance
 from batchmill.worker.engine.settings import Environment, FallbackRefused
-from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
-from batchmill.worker.runner.narrowing import KILLER_MODEL, dies_in_loading
 from batchmill.worker.serving.interface import ModelServer, PinnedModel
 
 
@@ -30,124 +29,107 @@ class Loader:
         self._server = server
 
     def prepare(self, leased: LeasedShard, may_switch: bool) -> Provenance | None:
-        """Whose answers the holding will get. None if it must wait, or has been handed back."""
+        """Return the provenance that the shard's answers will have, once its model is loaded.
+
+        None means that the shard has been handed back, or waits until the model may be switched.
+        """
+        if leased.model_index not in leased.handle.wanted_models():
+            leased.hand_back(leased.handle.back_off_reason(leased.model_index))
+            return None
         try:
-            try:
-                return self._prepare(leased, may_switch)
-            except ModelError as error:
-                self._condemn(leased, Problem(error.code, str(error), "model"))
+            match outcome := self._try(leased, may_switch):
+                case policy.Wait(reason):
+                    self._back_off(leased, reason)
+                case Problem():
+                    leased.halt_model(outcome)
+                case _:
+                    return outcome
         except (ModelUnavailable, StoreError, UnknownFormat) as error:
-            if self._context.stopping or not leased.is_open:  # we gave up ourselves
-                leased.hand_back()
-            else:
-                put_off(leased, str(error))
+            self._back_off(leased, str(error))
         except JobNotFound:
             leased.hand_back()
         return None
 
-    def _prepare(self, leased: LeasedShard, may_switch: bool) -> Provenance | None:
-        model, handle, index = leased.model, leased.handle, leased.model_index
-        if index not in handle.wanted_models():
-            leased.hand_back(handle.excuse(index))
-            return None
-        if may_switch and dies_in_loading(leased.history) and not has_results(leased):
-            halt(leased, KILLER_MODEL)
-            return None
-        if not self._context.settings.allows_model(model.location):
-            raise self._refusal(leased)
-        started_at = time.monotonic()
-        if not (revision := handle.revision(index)):
-            with _blaming_the_right_party(leased):
+    def forget_model(self) -> None:
+        self.loaded = None
+
+    def _try(
+        self, leased: LeasedShard, may_switch: bool
+    ) -> Provenance | policy.Wait | Problem | None:
+        context, handle, has_results = self._context, leased.handle, leased.model_has_results
+        if may_switch and policy.is_poison_model(leased.claimed, has_results):
+            return policy.POISON_MODEL
+        if not context.settings.allows_model(leased.model.location):
+            is_first = handle.note_refusal(leased.model_index)
+            name, can_wait = leased.model.name, context.mode.can_wait
+            return policy.judge_forbidden_model(name, can_wait, is_first, has_results)
+        try:
+            return self._pin_and_load(leased, may_switch)
+        except ModelError as error:
+            holders = handle.progress_reader.snapshot().holders()
+            return policy.judge_load_error(error, context.name, holders, has_results)
+
+    def _pin_and_load(self, leased: LeasedShard, may_switch: bool) -> Provenance | None:
+        model, started_at = leased.model, time.monotonic()
+        if not (revision := leased.handle.revision(leased.model_index)):
+            with _as_model_errors(leased):
                 found = self._server.pin(model.location)
-            revision = handle.pin(index, found)
+            revision = leased.handle.pin(leased.model_index, found)
         pinned = PinnedModel(model.location, revision, model.quantize, model.dtype)
         if self.loaded is None or self.loaded[0] != pinned:
             if not may_switch:
                 return None
-            environment = self._load(leased, pinned)
-            self.loaded = pinned, environment
-            self.load_seconds = time.monotonic() - started_at
-            leased.charge_loading(self.load_seconds)
-            self._context.count("model_loaded")
-            facts = {
-                "model": model.name,
-                "revision": revision,
-                "dtype": environment.dtype,
-                "quantization": environment.quantization,
-                "seconds": round(self.load_seconds, 3),
-                "device": environment.device,
-                "backend": environment.backend,
-                "fallbacks": environment.fallbacks,
-            }
-            logs.info("model_loaded", "A model is ready.", **leased.ids, **facts)
-        if leased.history.waiting_reason:
-            leased.save(waiting_reason=None)
-        if self.warnings:  # a slow engine may take long over its first checkpoint
-            leased.save(warnings={self._context.name: self.warnings})
-        return _provenance(model.name, revision, self.loaded[1], self.warnings)
+            self.loaded = None
+            self.loaded = pinned, self._load(leased, pinned, started_at)
+        warnings = self.warnings
+        if warnings or leased.claimed.waiting_reason:  # the first checkpoint may be far off
+            leased.checkpoint(lambda lease: lease.report_loaded(warnings))
+        return _provenance(model.name, revision, self.loaded[1], warnings)
 
-    def _load(self, leased: LeasedShard, pinned: PinnedModel) -> Environment:
-        self.loaded = None
+    def _load(self, leased: LeasedShard, pinned: PinnedModel, started_at: float) -> Environment:
         try:
-            with _blaming_the_right_party(leased):
-                environment = self._server.load(
-                    pinned, lambda: self._context.stopping or not leased.is_open
-                )
+            with _as_model_errors(leased):
+                environment = self._server.load(pinned, lambda: self._should_give_up(leased))
         except FallbackRefused as refusal:
             self._warn(leased, "fallback_refused", [str(refusal)])
             raise
         self._warn(leased, "fallback", environment.warnings)
+        self.load_seconds = time.monotonic() - started_at
+        leased.add_load_time(self.load_seconds)
+        self._context.count("model_loaded")
+        logs.info(
+            "model_loaded",
+            "A model is ready.",
+            **leased.ids,
+            model=leased.model.name,
+            revision=pinned.revision,
+            dtype=environment.dtype,
+            quantization=environment.quantization,
+            seconds=round(self.load_seconds, 3),
+            device=environment.device,
+            backend=environment.backend,
+            fallbacks=environment.fallbacks,
+        )
         return environment
+
+    def _back_off(self, leased: LeasedShard, reason: str) -> None:
+        if self._should_give_up(leased):  # then the failure is only that the load was abandoned
+            leased.hand_back()
+        else:
+            leased.back_off(reason)
+
+    def _should_give_up(self, leased: LeasedShard) -> bool:
+        return self._context.stopping or not leased.is_open
 
     def _warn(self, leased: LeasedShard, event: str, warnings: list[str]) -> None:
         self.warnings = [encodable(warning) for warning in warnings]
-        if not self._context.alone:  # `run` prints them itself
+        if self._context.mode.logs_fallbacks:
             for warning in self.warnings:
-                logs.warning(event, warning, **leased.ids, model=_label(leased))
-
-    def _refusal(self, leased: LeasedShard) -> Exception:
-        """No living worker may load the model. One that may could be starting, or come back."""
-        message = (
-            f"The model {leased.model.name!r} is not among those that this queue's workers may "
-            "load (BATCHMILL_MODELS)."
-        )
-        is_first = leased.model_index not in leased.handle.refused
-        leased.handle.refused.add(leased.model_index)
-        if not self._context.alone and (is_first or has_results(leased)):
-            return ModelUnavailable(message)
-        return ModelNotFound(message)
-
-    def _condemn(self, leased: LeasedShard, problem: Problem) -> None:
-        """Fail all the model's lines, unless other workers are running it well."""
-        others = leased.handle.progress_reader.snapshot().holders() - {self._context.name}
-        if others and not self._context.alone and has_results(leased):
-            raise ModelUnavailable(f"The worker {self._context.name}: {problem.message}")
-        halt(leased, problem)
-
-
-def has_results(leased: LeasedShard) -> bool:
-    """Whether its model has answered any line of the job, on any worker."""
-    handle = leased.handle
-    tally = handle.progress_reader.snapshot().counts
-    handle.refresh_state(0)  # for the revision that another worker has pinned since
-    return model_identity.has_results(leased.job, handle.state, tally, leased.model_index)
-
-
-def put_off(leased: LeasedShard, reason: str) -> None:
-    reason = encodable(reason)
-    leased.handle.rest(leased.model_index, reason)
-    leased.hand_back(reason)
-
-
-def halt(leased: LeasedShard, problem: Problem) -> None:
-    leased.handle.halt(leased.model_index, problem._replace(message=encodable(problem.message)))
-    leased.hand_back()
-    facts = {"model": _label(leased), "code": problem.code}
-    logs.info("model_halted", "A model will run no more lines.", **leased.ids, **facts)
+                logs.warning(event, warning, **leased.ids, model=leased.model_label)
 
 
 @contextmanager
-def _blaming_the_right_party(leased: LeasedShard) -> Iterator[None]:
+def _as_model_errors(leased: LeasedShard) -> Iterator[None]:
     """Whatever a model's files provoke must cost that model at most, and never the worker."""
     try:
         yield
@@ -155,15 +137,11 @@ def _blaming_the_right_party(leased: LeasedShard) -> Iterator[None]:
         raise
     except (OSError, MemoryError) as error:
         cause = str(error) or "memory is short"
-        raise ModelUnavailable(f"Cannot load {_label(leased)}: {cause}.") from error
+        raise ModelUnavailable(f"Cannot load {leased.model_label}: {cause}.") from error
     except Exception as error:
         logs.fault("model_fault", "A model could not be loaded.", **leased.ids)
         cause = f"{type(error).__name__}: {error}"[:500]
         raise ModelError(f"The worker could not load this model ({cause}).") from error
-
-
-def _label(leased: LeasedShard) -> str:
-    return model_identity.label(leased.job.models, leased.model_index)
 
 
 def _provenance(

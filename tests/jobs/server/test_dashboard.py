@@ -163,7 +163,7 @@ def test_a_slow_worker_shows_on_the_pages_of_jobs_and_of_workers(server):
     warning, escaped = "The <b> kernel failed.", "The &lt;b&gt; kernel failed."
     job = server.client.submit(prompts(2))
     lease = claim(server.client, job)
-    lease.state.warnings = {lease.state.holder: [warning]}
+    lease.report_loaded([warning])
     lease.write()
     numbers = dict.fromkeys(["started_at", "seen_at", "shards", "lines", "completion_tokens"], 0)
     facts = {"name": "w", "queue": "q", "until": time.time() + 600, "device": None, "jobs": []}
