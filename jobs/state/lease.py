@@ -228,7 +228,7 @@ class Lease:
             self._state.warnings = {self._state.holder: warnings}
 
     def name_suspects(self, lines: list[int], strikes: int) -> None:
-        """Record the lines that are about to run, so that the next holder knows if this one dies."""
+        """Record the lines that are about to run, for the next holder if this one dies."""
         self._state.narrowing, self._state.suspects, self._state.strikes = True, lines, strikes
 
     def forget_crashes(self) -> None:

@@ -1,1 +1,1 @@
-"""The processes that the command line starts."""
+"""The programs that jobs/launch.py starts, and the Celery app."""

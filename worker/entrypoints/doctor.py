@@ -1,4 +1,4 @@
-"""The worker's half of `batchmill doctor`: an order as its argument, findings as JSON on stdout."""
+"""The worker's half of `batchmill doctor`: checks the kernels, and prints the result as JSON."""
 
 import json
 import logging
@@ -60,11 +60,11 @@ def describe(backend: CheckedBackend) -> dict[str, Any]:
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    order = json.loads(sys.argv[1])
-    machine, model, dtype = MachineOptions(**order["machine"]), order["model"], order["dtype"]
+    options = json.loads(sys.argv[1])
+    machine, model, dtype = MachineOptions(**options["machine"]), options["model"], options["dtype"]
     try:
         if model:
-            findings = describe(check_model(model, machine, order["quantize"], dtype))
+            findings = describe(check_model(model, machine, options["quantize"], dtype))
         else:
             findings = describe(check_every_kernel(machine, dtype))
     except (ModelError, ModelUnavailable, UnusableDevice) as error:

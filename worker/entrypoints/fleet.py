@@ -1,4 +1,9 @@
-"""The process behind `batchmill worker`: a runner, woken by Celery, with its housekeeping."""
+"""The process behind `batchmill worker`. It adds three threads to the runner's own:
+
+celery     receives the task that wakes the main thread (only with Redis)
+heartbeat  keeps the worker's entry in the store fresh
+tick       takes in the inbox, and does the fleet's periodic work
+"""
 
 import json
 import os
@@ -42,9 +47,9 @@ from batchmill.worker.serving.devices import check_machine
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import ModelServer
 
-_BEAT_SECONDS = 1.0  # how often it looks at the inbox, or without Redis at the store
+_POLL_SECONDS = 1.0  # how often a worker polls the inbox, or without Redis the store
 _WAKE_SECONDS = 0.1  # how soon an idle worker notices a signal
-_IDLE_SHARE = 0.05  # the pause between looks at S3, as a share of the time that it has been idle
+_IDLE_SHARE = 0.05  # the pause between polls of S3, as a share of the time spent idle
 _SLOWEST_TICK_PERIODS = 4
 
 
@@ -52,50 +57,50 @@ class Worker:
     def __init__(self, client: Client, server: ModelServer, queue: str) -> None:
         host = re.sub(r"[^A-Za-z0-9-]", "-", socket.gethostname())
         name = f"{host}-{os.getpid()}-{new_token()[:4]}"
-        self.context = WorkerContext(name, client.store, client.settings, queue, self._conclude)
+        self.context = WorkerContext(name, client.store, client.settings, queue, self._end_job)
         self.runner = Runner(self.context, server)
         self._client = client
         self._period = client.settings.lease_seconds / 2
         self._started_at = time.time()
         self._worked_at = time.monotonic()
         self._woken = threading.Event()
-        self._rested = threading.Event()
+        self._drained = threading.Event()
         self._tick_now = threading.Event()
         self._tick_lock = threading.Lock()
-        self._is_leaving = threading.Event()
+        self._exiting = threading.Event()
 
     def work(self, exit_when_idle: float | None) -> None:
         context, url = self.context, self._client.settings.redis
-        self._note_presence()
+        self._write_heartbeat()
         consumer = None
         if url:
             consumer = Consumer(create_app(url, context.queue, self._on_wake), context.name)
             consumer.start()
-        presence = threading.Thread(target=self._keep_presence, daemon=True)
-        presence.start()
+        heartbeat = threading.Thread(target=self._heartbeat_loop, daemon=True)
+        heartbeat.start()
         self._tick_lock.acquire()  # until the first tick has ended
-        threading.Thread(target=self._keep_house, daemon=True).start()
+        threading.Thread(target=self._tick_loop, daemon=True).start()
         logs.info("worker_started", "The worker is ready.", queue=context.queue)
         self._serve(exit_when_idle)
-        self._is_leaving.set()
-        self._rested.set()
+        self._exiting.set()
+        self._drained.set()
         if consumer:
             consumer.stop(timeout=1.5)
         with self._tick_lock:
             self._tick()
         webhook.finish_calls(lambda: self.context.stopping)
-        presence.join()
+        heartbeat.join()
         logs.info("worker_stopped", "The worker has stopped.")
 
     def _serve(self, exit_when_idle: float | None) -> None:
         idle_since = time.monotonic()
-        look_at = check_at = 0.0
+        poll_at = check_at = 0.0
         while not self.context.stopping:
-            if self._woken.wait(_WAKE_SECONDS) or time.monotonic() >= look_at:
+            if self._woken.wait(_WAKE_SECONDS) or time.monotonic() >= poll_at:
                 if self._drain():
                     idle_since = time.monotonic()
-                shortest = self._period if self._client.queues else _BEAT_SECONDS
-                look_at = time.monotonic() + self._pause(shortest, self._period)
+                shortest = self._period if self._client.queues else _POLL_SECONDS
+                poll_at = time.monotonic() + self._pause(shortest, self._period)
             if exit_when_idle is not None and time.monotonic() >= check_at:
                 is_ticking = self._tick_lock.locked()  # a tick may be about to bring work
                 if self._is_needed():
@@ -105,14 +110,14 @@ class Worker:
                 check_at = time.monotonic() + min(max(exit_when_idle / 4, 0.2), self._period)
 
     def _pause(self, shortest: float, longest: float) -> float:
-        """Without Redis it polls S3, which charges for each listing, ever less often when idle."""
+        """S3 charges for each listing, so an idle worker without Redis polls it ever less often."""
         is_polling = not self._client.queues and self._client.store.address.startswith("s3://")
         is_idle = is_polling and not self.runner.claimer.shards
         idle = time.monotonic() - self._worked_at if is_idle else 0
         return max(shortest, min(idle * _IDLE_SHARE, longest))
 
     def _drain(self) -> bool:
-        """Run what there is, and drop the messages that were there before nothing was left."""
+        """Run every shard that can be claimed, and then drop the tasks that were queued before."""
         queues, context = self._client.queues, self.context
         has_worked, stale = False, 0
         self._mark_busy(True)
@@ -127,15 +132,15 @@ class Worker:
                 break
             has_worked, self._worked_at = True, time.monotonic()
         self._mark_busy(False)
-        self._rested.set()
+        self._drained.set()
         return has_worked
 
     def _on_wake(self) -> None:
         """The Celery task. While it lasts, this worker leaves further messages to others."""
-        self._rested.clear()
+        self._drained.clear()
         self._woken.set()
-        if not self._is_leaving.is_set():
-            self._rested.wait()
+        if not self._exiting.is_set():
+            self._drained.wait()
 
     def _mark_busy(self, is_busy: bool) -> None:
         with suppress(QueueUnavailable):
@@ -143,50 +148,50 @@ class Worker:
                 self._client.queues.mark_busy(self.context.queue, self.context.name, is_busy)
 
     def _is_needed(self) -> bool:
-        """Whether its queue has jobs that can still end, or may be about to."""
+        """Whether the queue has a job that this worker can advance, or the inbox may bring one."""
         store, queues = self._client.store, self._client.queues
         with suppress(QueueUnavailable):
             if queues and inbox.backlog(queues):
                 return True
         try:
-            return any(self._can_help(it) for it, _ in catalog.active(store, self.context.queue))
+            listings = catalog.active(store, self.context.queue)
+            return any(self._can_advance(listing) for listing, _ in listings)
         except StoreError:
             return True
 
-    def _can_help(self, listing: catalog.Listing) -> bool:
+    def _can_advance(self, listing: catalog.Listing) -> bool:
         store, claimer = self._client.store, self.runner.claimer
         with suppress(UnknownFormat, JobNotFound):
             job = None if claimer.has_declined(listing) else catalog.resolve(store, listing)
             if job is None or store.get(job.key(MANIFEST)):
                 return False
             state = read_state(store, job)
-            is_stuck = claimer.was_stuck(listing) and ProgressReader(
-                store, job
-            ).snapshot().is_stuck(state)
+            reader = ProgressReader(store, job)
+            is_stuck = claimer.was_stuck(listing) and reader.snapshot().is_stuck(state)
             return not (is_stuck or state.damage)
         return False
 
-    def _conclude(self, snapshot: JobProgress) -> None:
-        if end_job(self._client, snapshot, lambda: self.context.stopping, retire=True):
+    def _end_job(self, progress: JobProgress) -> None:
+        if end_job(self._client, progress, lambda: self.context.stopping, retire=True):
             self._tick_now.set()  # for the webhook, and for whatever was waiting on this job
 
-    def _keep_house(self) -> None:
+    def _tick_loop(self) -> None:
         self._tick()
         self._tick_lock.release()
         tick_at = time.monotonic() + self._period
-        while not self._is_leaving.is_set():
-            is_wanted = self._tick_now.wait(min(_BEAT_SECONDS, self._period))
+        while not self._exiting.is_set():
+            is_wanted = self._tick_now.wait(min(_POLL_SECONDS, self._period))
             self._tick_now.clear()
             if time.monotonic() >= tick_at:
                 pause = self._pause(self._period, _SLOWEST_TICK_PERIODS * self._period)
                 tick_at = time.monotonic() + pause
                 is_wanted = is_wanted or self._is_our_turn()
-            if is_wanted or self._has_mail():
+            if is_wanted or self._has_inbox_messages():
                 started_at = time.monotonic()
                 with self._tick_lock:
                     self._tick()
-                # A stream of small jobs must not keep it ticking, at the engine's expense.
-                self._is_leaving.wait(min(4 * (time.monotonic() - started_at), self._period))
+                # A stream of small jobs must not keep this thread busy, at the engine's expense.
+                self._exiting.wait(min(4 * (time.monotonic() - started_at), self._period))
 
     def _is_our_turn(self) -> bool:
         """However many workers there are, one of them ticks in each period."""
@@ -195,7 +200,7 @@ class Worker:
                 return self._client.queues.take_turn("tick", self._period * 0.9)
         return True
 
-    def _has_mail(self) -> bool:
+    def _has_inbox_messages(self) -> bool:
         with suppress(QueueUnavailable):
             return bool(self._client.queues and inbox.has_new(self._client.queues))
         return False
@@ -207,20 +212,20 @@ class Worker:
         except Exception:
             logs.fault("tick_fault", "A tick failed.")
 
-    def _keep_presence(self) -> None:
-        while not self._is_leaving.wait(self._period):
+    def _heartbeat_loop(self) -> None:
+        while not self._exiting.wait(self._period):
             with suppress(StoreError):
-                self._note_presence()
+                self._write_heartbeat()
         with suppress(StoreError):
-            self._client.store.delete(self._describe().key)
+            self._client.store.delete(self._info().key)
 
-    def _note_presence(self) -> None:
-        note = self._describe()
-        self._client.store.put(note.key, note.encode())
+    def _write_heartbeat(self) -> None:
+        info = self._info()
+        self._client.store.put(info.key, info.encode())
 
-    def _describe(self) -> WorkerInfo:
-        leased_shards, loaded = self.runner.claimer.shards, self.runner.loader.loaded
-        tally, _ = self.context.totals()
+    def _info(self) -> WorkerInfo:
+        shards, loaded = self.runner.claimer.shards, self.runner.loader.loaded
+        counts, _ = self.context.totals()
         return WorkerInfo(
             name=self.context.name,
             queue=self.context.queue,
@@ -230,25 +235,25 @@ class Worker:
             model=loaded[0].name if loaded else None,
             device=loaded[1].device if loaded else None,
             warnings=self.runner.loader.warnings,
-            jobs=sorted({leased.job.id for leased in leased_shards}),
-            shards=len(leased_shards),
-            lines=tally.lines,
-            completion_tokens=tally.completion_tokens,
+            jobs=sorted({leased.job.id for leased in shards}),
+            shards=len(shards),
+            lines=counts.lines,
+            completion_tokens=counts.completion_tokens,
             may_load=tuple(self.context.settings.model_patterns()),
         )
 
 
 def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) -> NoReturn:
-    order = json.loads(sys.argv[1])
+    options = json.loads(sys.argv[1])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it may hold something
-    machine = MachineOptions(**order["machine"])
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # no lease is held yet
+    machine = MachineOptions(**options["machine"])
     server = make_server(machine)
     status = 0
     try:
         with suppress(FallbackRefused):  # it stays, so that jobs show the reason
             check_machine(machine)
-        _start(server, order).work(order["exit_when_idle"])
+        _start(server, options).work(options["exit_when_idle"])
     except (BatchmillError, UnusableMachine) as error:
         print(error, file=sys.stderr)
         status = 2 if isinstance(error, UsageError) else 1
@@ -256,16 +261,18 @@ def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) ->
         logs.fault("worker_fault", "The worker failed.")
         status = 1
     server.close()
-    os._exit(status)  # threads that wait on a dead server must not keep it alive
+    os._exit(status)  # an orderly exit would wait for threads that hang on a dead server
 
 
-def _start(server: ModelServer, order: dict[str, Any]) -> Worker:
+def _start(server: ModelServer, options: dict[str, Any]) -> Worker:
     client = Client()
-    worker = Worker(client, server, check_name(order["queue"], "queue name"))
+    worker = Worker(client, server, check_name(options["queue"], "queue name"))
     logs.use_json(worker=worker.context.name)
     client.check()
-    if order["metrics_port"]:
-        serve_metrics(order["metrics_host"], order["metrics_port"], worker.context, worker.runner)
+    if options["metrics_port"]:
+        serve_metrics(
+            options["metrics_host"], options["metrics_port"], worker.context, worker.runner
+        )
     worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
     return worker
 

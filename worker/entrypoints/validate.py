@@ -41,7 +41,7 @@ def _prepare(line: GoodLine, today: date) -> Prepared:
     return frontend.prepare(parse_request(line.url, line.body), 0, today)
 
 
-def survey(lines: Iterable[GoodLine], today: date) -> Report:
+def count_tokens(lines: Iterable[GoodLine], today: date) -> Report:
     report = Report()
     totals: dict[str, ModelTotals] = {}
     # A nameless database is a temporary file, and sorts more prompts than memory would hold.
@@ -82,7 +82,7 @@ def _common_bytes(first: bytes, second: bytes) -> int:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        report = survey(map(unpack, sys.stdin.buffer), date.fromisoformat(sys.argv[1]))
+        report = count_tokens(map(unpack, sys.stdin.buffer), date.fromisoformat(sys.argv[1]))
     except (ModelUnavailable, sqlite3.OperationalError) as error:
         sys.stdout.buffer.write(f"The check could not finish: {error}".encode(errors="replace"))
         sys.exit(1)

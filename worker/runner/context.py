@@ -27,7 +27,11 @@ FLEET = Mode(
     owns_store=False, can_wait=True, logs_fallbacks=True, first_prefetch_lines=0, prefetch_share=0.6
 )
 LOCAL = Mode(
-    owns_store=True, can_wait=False, logs_fallbacks=False, first_prefetch_lines=512, prefetch_share=1
+    owns_store=True,
+    can_wait=False,
+    logs_fallbacks=False,
+    first_prefetch_lines=512,
+    prefetch_share=1,
 )
 
 

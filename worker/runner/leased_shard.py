@@ -85,7 +85,7 @@ class LeasedShard:
             self._counts.load_seconds += seconds
 
     def checkpoint(self, change: _Change | None = None) -> threading.Event:
-        """Checkpoint now, with one of the lease's transitions. The event is set once it is stored."""
+        """Checkpoint now, and apply `change` to the lease. The event is set once it is stored."""
         stored = threading.Event()
         with self._lock:
             if change and self.is_open:

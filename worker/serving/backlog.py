@@ -29,7 +29,7 @@ class Backlog:
             self._by_job[job] += weight
             self._total += weight
 
-    def reweigh(self, key: int, weight: int) -> None:
+    def set_weight(self, key: int, weight: int) -> None:
         job, _ = self._requests[key]
         self.discard(key)
         self.add(key, job, weight)

@@ -1,6 +1,6 @@
 """Finds out, before any model is fetched, whether this machine can meet the machine options.
 
-Only torch knows, and only an engine's process imports torch, so a process of its own asks.
+The check needs torch, which the runner's process must not import, so it runs in a subprocess.
 """
 
 import json
@@ -20,7 +20,7 @@ _ERRORS = {_UNUSABLE: UnusableMachine, _REFUSED: FallbackRefused}
 
 @cache  # only a success is cached, so a machine that has been mended is noticed
 def check_machine(machine: MachineOptions) -> None:
-    """Raises if no model could run. It is free if the options can be met on any machine."""
+    """Raises if no model could run. Options that any machine can meet need no subprocess."""
     fits_any = machine.device == "cpu" or (
         machine.device == "auto" and machine.tensor_parallel == 1
     )
@@ -39,6 +39,7 @@ def refuse_early(machine: MachineOptions) -> None:
 
 
 def main() -> None:
+    # These import torch, which takes seconds and which only the subprocess needs.
     from batchmill.kernels.interface import UnusableDevice
     from batchmill.worker.engine.fallbacks import machine_fallbacks, refuse
     from batchmill.worker.engine.rank_startup import group_for

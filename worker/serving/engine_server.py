@@ -1,5 +1,6 @@
 """The real `ModelServer`: a frontend for text, and a supervised engine for tokens."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,17 +24,17 @@ from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.serving.interface import Answer, PinnedModel
 from batchmill.worker.supervision.supervisor import Supervisor
 
-# Generations queued in the engine: two full batches, so that one is always ready to follow.
+# Engine requests that may be queued: two full batches, so that one is always ready to follow.
 _BACKLOG = {"cpu": 512, "gpu": 2048}
-# The backlog is weighed in log-probabilities. A generation counts as this many at least.
-_GENERATION_WEIGHT = 1 << 16
-_LOGPROBS_A_POLL = 200_000  # their JSON takes eight times the memory that they wait in
+# The backlog is weighed in log-probabilities. An engine request counts as this many at least.
+_MIN_WEIGHT = 1 << 16
+_LOGPROBS_PER_POLL = 200_000  # as JSON they take eight times as much memory as packed
 _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
 
 
 @dataclass(slots=True)
 class _Pending:
-    """A request in the engine. `parts` are the keys of its generations."""
+    """A request in the engine. `parts` are the keys of its engine requests."""
 
     prepared: Prepared
     parts: list[int]
@@ -46,14 +47,14 @@ class EngineServer:
         self._machine = machine
         self._command = command
         self._supervisor = Supervisor(machine.hang_seconds, command)
-        self._unused = True
+        self._is_engine_fresh = True  # it starts now, and takes the first model
         self._loaded: tuple[PinnedModel, Environment] | None = None
         self._frontend: Frontend | None = None
         self._part_keys = count()
         self._pending: dict[int, _Pending] = {}
         self._request_of_part: dict[int, int] = {}
-        self._backlog = Backlog(_BACKLOG["cpu"] * _GENERATION_WEIGHT)
-        self._unwritten: dict[int, _Pending] = {}  # requests whose generations have all ended
+        self._backlog = Backlog(_BACKLOG["cpu"] * _MIN_WEIGHT)
+        self._unrendered: dict[int, _Pending] = {}  # requests whose parts have all ended
         self._answers: dict[int, Answer] = {}
 
     def pin(self, name: str) -> str:
@@ -65,10 +66,10 @@ class EngineServer:
         refuse_early(self._machine)
         folder = sources.fetch(model.name, model.revision, give_up=give_up)
         frontend = Frontend(folder, read_config(folder))
-        if not self._unused:
+        if not self._is_engine_fresh:
             self.close()
             self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
-        self._unused = False
+        self._is_engine_fresh = False
         try:
             load = Load(folder, self._machine, model.quantize, model.dtype)
             environment = self._supervisor.load(load, give_up, partial(_confirm_files, model))
@@ -77,11 +78,11 @@ class EngineServer:
             raise
         self._frontend, self._loaded = frontend, (model, environment)
         kind = "cpu" if environment.device == "cpu" else "gpu"
-        self._backlog = Backlog(_BACKLOG[kind] * _GENERATION_WEIGHT)
+        self._backlog = Backlog(_BACKLOG[kind] * _MIN_WEIGHT)
         return environment
 
     def room(self, job: str | None = None) -> int:
-        return -(-self._backlog.room(job) // _GENERATION_WEIGHT)
+        return math.ceil(self._backlog.room(job) / _MIN_WEIGHT)
 
     def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
         assert self._frontend is not None, "no model is loaded"
@@ -95,12 +96,12 @@ class EngineServer:
         for part, engine_request in zip(parts, prepared.engine_requests, strict=True):
             self._request_of_part[part] = key
             logprobs = prepared.expected_logprobs(engine_request)
-            self._backlog.add(part, job, max(logprobs, _GENERATION_WEIGHT))
+            self._backlog.add(part, job, max(logprobs, _MIN_WEIGHT))
             self._supervisor.add(part, engine_request)
 
     def cancel(self, key: int) -> None:
         self._answers.pop(key, None)
-        if pending := self._pending.pop(key, None) or self._unwritten.pop(key, None):
+        if pending := self._pending.pop(key, None) or self._unrendered.pop(key, None):
             for part in pending.parts:
                 self._backlog.discard(part)
                 if self._request_of_part.pop(part, None) is not None:
@@ -110,24 +111,24 @@ class EngineServer:
         if self._loaded is None:
             return []
         try:
-            outcomes = self._supervisor.poll(0 if self._answers or self._unwritten else timeout)
+            outcomes = self._supervisor.poll(0 if self._answers or self._unrendered else timeout)
         except ModelUnavailable:
             self.close()
             raise
         for part, outcome in outcomes:
             if part in self._request_of_part:  # unless a sibling has just failed
                 self._record(self._request_of_part.pop(part), part, outcome)
-        self._write_some()
+        self._render_some()
         answers, self._answers = self._answers, {}
         return list(answers.values())
 
     def close(self) -> None:
         self._supervisor.close()
-        self._unused = False
+        self._is_engine_fresh = False
         self._loaded = self._frontend = None
         self._pending.clear()
         self._request_of_part.clear()
-        self._unwritten.clear()
+        self._unrendered.clear()
         self._backlog.clear()
         self._answers.clear()
 
@@ -141,23 +142,23 @@ class EngineServer:
         pending.completions[part] = outcome
         logprobs = sum(scores.size for scores in (outcome.scores, outcome.prompt_scores) if scores)
         pending.logprobs += logprobs
-        self._backlog.reweigh(part, logprobs)
+        self._backlog.set_weight(part, logprobs)
         if len(pending.completions) == len(pending.parts):
-            self._unwritten[key] = self._pending.pop(key)
+            self._unrendered[key] = self._pending.pop(key)
 
-    def _write_some(self) -> None:
-        """The smallest first. The others wait until the runner has had time to store these."""
-        written = 0
-        for key, pending in sorted(self._unwritten.items(), key=lambda item: item[1].logprobs):
-            if written >= _LOGPROBS_A_POLL:
+    def _render_some(self) -> None:
+        """Render the smallest answers. The others wait until the runner has stored these."""
+        rendered = 0
+        for key, pending in sorted(self._unrendered.items(), key=lambda item: item[1].logprobs):
+            if rendered >= _LOGPROBS_PER_POLL:
                 return
-            written += pending.logprobs
-            del self._unwritten[key]
+            rendered += pending.logprobs
+            del self._unrendered[key]
             for part in pending.parts:
                 self._backlog.discard(part)
-            self._answers[key] = Answer(key, self._write(pending))
+            self._answers[key] = Answer(key, self._render(pending))
 
-    def _write(self, pending: _Pending) -> dict[str, Any] | RequestFailed:
+    def _render(self, pending: _Pending) -> dict[str, Any] | RequestFailed:
         assert self._frontend is not None
         completions = [pending.completions[part] for part in pending.parts]
         try:

@@ -1,4 +1,4 @@
-"""The seam between the shard runner and a model: checked requests in, OpenAI bodies out."""
+"""The interface between the shard runner and a model: checked requests in, OpenAI bodies out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from batchmill.worker.engine.settings import Environment
 
 @dataclass(frozen=True, slots=True)
 class PinnedModel:
-    """A model that cannot move: equal values give equal weights."""
+    """A model at a fixed revision: equal values give equal weights."""
 
     name: str  # a hub id with an optional @revision, a folder, or s3://…
     revision: str  # from `ModelServer.pin`
@@ -41,7 +41,7 @@ class ModelServer(Protocol):
         """The commit or digest that `name` stands for now."""
 
     def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
-        """Make `model` the one served; free if it is already. Nothing may be in flight when the
+        """Make `model` the one served; a no-op if it is already. Nothing may be in flight when the
         model changes. Raises ModelUnavailable soon after `give_up` turns true."""
 
     def room(self, job: str | None = None) -> int:

@@ -15,7 +15,7 @@ from batchmill.worker.sources.source import (
     changed_since_pinned,
     digest,
     in_background,
-    write_whole,
+    write_atomically,
 )
 
 REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
@@ -51,16 +51,16 @@ class FolderSource:
 def _hash(path: Path) -> str:
     """A large file's hash is remembered until the file system says that it was touched."""
     stat = path.stat()
-    note = cache_folder() / "hashes-1" / digest({"path": str(path.resolve())})
+    memo = cache_folder() / "hashes-1" / digest({"path": str(path.resolve())})
     state = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     with suppress(OSError, ValueError):
-        noted_state, noted_hash = note.read_text().splitlines()
-        if noted_state == state:
-            return noted_hash
-    settled = time.time() - stat.st_ctime >= CLOCK_TICK_SECONDS
+        known_state, known_hash = memo.read_text().splitlines()
+        if known_state == state:
+            return known_hash
+    is_stable = time.time() - stat.st_ctime >= CLOCK_TICK_SECONDS
     with path.open("rb") as file:
         result = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled and stat.st_size >= REMEMBERED_BYTES:
+    if is_stable and stat.st_size >= REMEMBERED_BYTES:
         with suppress(OSError):
-            write_whole(note, f"{state}\n{result}")
+            write_atomically(memo, f"{state}\n{result}")
     return result

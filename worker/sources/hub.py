@@ -16,7 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.loader.weight_files import find_weight_files, local_weight_files
 from batchmill.worker.models.config import ADAPTER_FILE, read_config
-from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_whole
+from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_atomically
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 TIMEOUT_SECONDS = 10.0
@@ -33,13 +33,13 @@ class HubSource:
         self._is_known_to_exist = False
 
     def pin(self) -> str:
-        """One request. If the hub is away or refuses, the cached commit, as its own client does."""
+        """Ask the hub once. If it is down or refuses, use the cached commit, as its client does."""
         if COMMIT.fullmatch(self._branch):
             return self._branch
         reference, last_seen = self._cache / "refs" / self._branch, None
         with suppress(OSError):
             last_seen = reference.read_text().strip()
-        usable = last_seen is not None and self._looks_whole(last_seen)
+        usable = last_seen is not None and self._is_cached(last_seen)
         try:
             commit = self._current_commit(TIMEOUT_IF_CACHED_SECONDS if usable else TIMEOUT_SECONDS)
         except (ModelUnavailable, ModelNotFound):
@@ -48,7 +48,7 @@ class HubSource:
             raise
         if commit != last_seen:
             with suppress(OSError):  # the cache may be read-only
-                write_whole(reference, commit)
+                write_atomically(reference, commit)
         return commit
 
     def fetch(self, revision: str, weights: bool) -> Path:
@@ -63,22 +63,22 @@ class HubSource:
             if weights:
                 find_weight_files(config, get)
         except (ModelUnavailable, ModelNotFound):
-            if not self._looks_whole(revision):
+            if not self._is_cached(revision):
                 raise
             return folder
         # Only now is it sure that a 404 meant the file, and not the model.
         with suppress(OSError):
             for name in self._found_absent:
-                write_whole(self._absence(revision, name), "")
+                write_atomically(self._absence_marker(revision, name), "")
         return folder
 
     def _snapshot(self, commit: str) -> Path:
         return self._cache / "snapshots" / commit
 
-    def _absence(self, commit: str, name: str) -> Path:
+    def _absence_marker(self, commit: str, name: str) -> Path:
         return self._cache / ".no_exist" / commit / name
 
-    def _looks_whole(self, commit: str) -> bool:
+    def _is_cached(self, commit: str) -> bool:
         """Weights are fetched last, so a snapshot that has them has the rest."""
         folder = self._snapshot(commit)
         with suppress(ModelError):
@@ -88,7 +88,7 @@ class HubSource:
 
     def _current_commit(self, timeout: float) -> str:
         for name in ("config.json", ADAPTER_FILE):
-            if found := self._ask(self._branch, name, timeout):
+            if found := self._metadata(self._branch, name, timeout):
                 return found[0]
         raise self._not_found(self._branch)
 
@@ -96,22 +96,22 @@ class HubSource:
         path = self._snapshot(commit) / name
         if path.is_file():
             return path
-        if self._absence(commit, name).exists():
+        if self._absence_marker(commit, name).exists():
             return None
         # Asking first tells an absent file from an outage, with no wait for the client's retries.
-        if (found := self._ask(commit, name, TIMEOUT_SECONDS)) is None:
+        if (found := self._metadata(commit, name, TIMEOUT_SECONDS)) is None:
             self._found_absent.append(name)
             return None
         check_room(self._cache, f"{name} of {self._repository}", found[1])
-        with self._faults(commit):
+        with self._as_model_errors(commit):
             hf_hub_download(self._repository, name, revision=commit)
         if not path.is_file():
             raise ModelUnavailable(f"The hub no longer serves {self._repository} at {commit}.")
         return path
 
-    def _ask(self, revision: str, name: str, timeout: float) -> tuple[str, int] | None:
+    def _metadata(self, revision: str, name: str, timeout: float) -> tuple[str, int] | None:
         """A file's commit and size, or None if there is no such file."""
-        with self._faults(revision):
+        with self._as_model_errors(revision):
             url = hf_hub_url(self._repository, name, revision=revision)
             try:
                 file = get_hf_file_metadata(url, timeout=timeout)
@@ -125,7 +125,7 @@ class HubSource:
         return str(file.commit_hash), file.size or 0
 
     @contextmanager
-    def _faults(self, revision: str) -> Iterator[None]:
+    def _as_model_errors(self, revision: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # which HTTP library raises depends on the client's version
@@ -161,5 +161,6 @@ def _reason(error: Exception) -> str:
     if response is None:
         return str(error).partition("\n")[0] or repr(error)
     said = response.headers.get("X-Error-Message", "")[:300].rstrip(".")
-    advice = ". If this lasts, check the worker's HF_TOKEN." * (response.status_code in (401, 403))
+    is_denied = response.status_code in (401, 403)
+    advice = ". If this lasts, check the worker's HF_TOKEN." if is_denied else ""
     return f"HTTP {response.status_code}{f' ({said})' if said else ''}{advice}"

@@ -25,7 +25,7 @@ from batchmill.worker.sources.source import (
     changed_since_pinned,
     check_room,
     digest,
-    write_whole,
+    write_atomically,
 )
 
 if TYPE_CHECKING:
@@ -50,13 +50,15 @@ class S3Source:
         self._prefix = f"{prefix.rstrip('/')}/" if prefix.rstrip("/") else ""
 
     def pin(self) -> str:
-        with self._faults(NOT_FOUND_CODES + DENIED_CODES):
+        with self._as_model_errors(NOT_FOUND_CODES + DENIED_CODES):
             return digest(self._list())
 
     def fetch(self, revision: str, weights: bool) -> Path:
         place = {"bucket": self._bucket, "prefix": self._prefix, "revision": revision}
         folder = cache_folder() / "s3" / digest(place)
-        with self._faults(NOT_FOUND_CODES):  # once it is pinned, a denial is this worker's trouble
+        with self._as_model_errors(
+            NOT_FOUND_CODES
+        ):  # once it is pinned, a denial is this worker's trouble
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
             for name in SMALL_FILES:
                 get(name)
@@ -100,7 +102,7 @@ class S3Source:
         listing = self._list()
         if digest(listing) != revision:
             raise changed_since_pinned(self._name)
-        write_whole(folder / LISTING, json.dumps(listing))
+        write_atomically(folder / LISTING, json.dumps(listing))
         return listing
 
     def _get(self, folder: Path, listing: dict[str, Version], name: str) -> Path | None:
@@ -138,7 +140,7 @@ class S3Source:
             draft.unlink(missing_ok=True)
 
     @contextmanager
-    def _faults(self, not_found_codes: tuple[str, ...]) -> Iterator[None]:
+    def _as_model_errors(self, not_found_codes: tuple[str, ...]) -> Iterator[None]:
         try:
             yield
         except ParamValidationError as error:

@@ -71,7 +71,6 @@ def check_room(folder: Path, name: str, size: int) -> None:
 
 
 def _min_free_percent() -> int:
-    """This is read here because the engine imports this file, and may not import the settings."""
     text = os.environ.get("BATCHMILL_MIN_FREE_PERCENT") or "0"
     if not text.isdecimal() or int(text) > 99:
         raise UnusableMachine(
@@ -80,8 +79,7 @@ def _min_free_percent() -> int:
     return int(text)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Readers see all of it or none."""
+def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     draft.write_text(text)
@@ -97,7 +95,7 @@ def machine_faults(name: str) -> Iterator[None]:
 
 
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """Unlike a pool's threads, this one never keeps the process from ending."""
+    """Run `work` in a daemon thread. A pool's threads would keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -111,7 +109,7 @@ def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
 
 
 def wait_for(future: Future[T], give_up: Callable[[], bool]) -> T:
-    """Work that is given up on goes on, and what it downloads serves the next attempt."""
+    """An abandoned fetch goes on in the background, and its files serve the next attempt."""
     while not wait([future], timeout=0.1).done:
         if give_up():
             raise ModelUnavailable("The worker stopped waiting for the model's files.")

@@ -1,4 +1,4 @@
-"""Answers every generation once, whatever becomes of the engine."""
+"""Restarts an engine that crashes or hangs, and still answers every request exactly once."""
 
 import logging
 import time
@@ -11,11 +11,11 @@ from batchmill.worker.engine.settings import Environment
 from batchmill.worker.errors import ModelError, ModelUnavailable
 from batchmill.worker.supervision.suspects import Suspects
 
-_LONGEST_WAIT = 0.25  # silence is counted in such pieces, so a paused worker sees no hang
+_LONGEST_WAIT = 0.25  # seconds; silence is counted in such waits, so a paused worker sees no hang
 _SLOW_STEP_MARGIN = 10  # a hang is also this many times the longest silence that did end
 _LOAD_MARGIN = 30  # loading may be silent for this many times as long as a step
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("batchmill.worker.supervision.supervisor")  # its name is a log event
 
 
 class Supervisor:
@@ -33,7 +33,7 @@ class Supervisor:
         self._unanswered: dict[int, EngineRequest] = {}
         self._sent: set[int] = set()
         self._started: set[int] = set()
-        self._withdrew = False  # a generation that this process had been sent was cancelled
+        self._has_cancelled = False  # whether a request that this process had was cancelled
         self._suspects = Suspects()
 
     def load(
@@ -55,13 +55,13 @@ class Supervisor:
 
     def add(self, key: int, request: EngineRequest) -> None:
         self._unanswered[key] = request
-        if self._suspects.on_trial is None:
+        if self._suspects.isolated is None:
             self._send(key)
 
     def cancel(self, key: int) -> None:
         if key in self._sent:
             self._process.send(Cancel(key))
-            self._withdrew = True
+            self._has_cancelled = True
         self._forget(key)
 
     def poll(self, timeout: float) -> list[tuple[int, Outcome]]:
@@ -71,10 +71,14 @@ class Supervisor:
         while True:
             wait = 0.0 if outcomes else min(deadline - time.monotonic(), _LONGEST_WAIT)
             try:
-                heard = self._await_load(wait) if self._loading else self._listen(wait, outcomes)
+                received = (
+                    self._await_load(wait)
+                    if self._loading
+                    else self._await_progress(wait, outcomes)
+                )
             except ModelError as error:  # it loaded before, so let a new load judge the model
                 raise ModelUnavailable(str(error)) from error
-            if not heard and (outcomes or time.monotonic() >= deadline):
+            if not received and (outcomes or time.monotonic() >= deadline):
                 return outcomes
 
     def close(self) -> None:
@@ -108,7 +112,7 @@ class Supervisor:
             raise ModelUnavailable(f"The model did not load in {self._silence:.0f} seconds.")
         return False
 
-    def _listen(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
+    def _await_progress(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
         match self._receive(wait):
             case Progress(ended, starting):
                 self._started.update(self._sent.intersection(starting))
@@ -126,8 +130,8 @@ class Supervisor:
         return False
 
     def _restart(self, code: str, what_happened: str) -> list[tuple[int, Outcome]]:
-        # With none started, it fell while taking one in, or on one that has been cancelled since.
-        suspects = sorted(self._started or (() if self._withdrew else self._sent))
+        # If none had started, the engine died while it added one, or on one that is now cancelled.
+        suspects = sorted(self._started or (() if self._has_cancelled else self._sent))
         log.warning("The engine %s with %d in flight; restarting.", what_happened, len(suspects))
         self._process.kill()
         self._process.wait()
@@ -135,12 +139,12 @@ class Supervisor:
         self._confirm_files()
         assert self._load is not None
         self._process.send(self._load)
-        self._loading, self._silence, self._withdrew = True, 0.0, False
+        self._loading, self._silence, self._has_cancelled = True, 0.0, False
         self._sent.clear()
         self._started.clear()
 
         outcomes: list[tuple[int, Outcome]] = []
-        if suspects and (culprit := self._suspects.accuse(suspects)) is not None:
+        if suspects and (culprit := self._suspects.record_crash(suspects)) is not None:
             del self._unanswered[culprit]
             message = (
                 f"The engine {what_happened} on this request, in a batch and again alone. "
@@ -154,11 +158,11 @@ class Supervisor:
         self._unanswered.pop(key, None)
         self._sent.discard(key)
         self._started.discard(key)
-        if self._suspects.clear(key):
+        if self._suspects.discard(key):
             self._send_next()
 
     def _send_next(self) -> None:
-        for key in self._suspects.on_trial or self._unanswered:
+        for key in self._suspects.isolated or self._unanswered:
             self._send(key)
 
     def _send(self, key: int) -> None:
