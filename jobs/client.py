@@ -109,7 +109,8 @@ class Client(Services):
             except UnknownFormat as error:
                 return Unreadable.of("job", job_id, error)
 
-        entries = catalog.created(self.store, catalog.load(self.store, after) if after else None)
+        start = catalog.Listing.of(catalog.load(self.store, after)).created_key if after else ""
+        entries = catalog.created(self.store, start)
         while some := list(islice(entries, 8)):
             yield from filter(None, self.store.map(describe, some))
 

@@ -143,7 +143,7 @@ def _check_copies(store: Store, schedule: book.Schedule) -> None:
 
 def _check_length(store: Store, key: str, size: int, may_be_deleted: bool = False) -> None:
     """A file's content is verified whenever it is used, and may be too large to read here."""
-    found = files.stored_size(store, key)
+    found = store.size_of(key)
     if found != size and not (found is None and may_be_deleted):
         has = "has been deleted" if found is None else f"is damaged: it should have {size:,} bytes"
         raise Damaged(f"{store.address}/{key} {has}.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, parse_item, too_large
-from batchmill.jobs.inputs.streams import Chunks, as_file
+from batchmill.jobs.streams import Chunks, as_file
 
 # Each pattern skips what cannot end an item. Whole strings are skipped in the same stride.
 _IN_STRING = rb'(?:[^"\\\n]++|\\[^\n])*+'

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from batchmill.jobs.inputs.detection import read_items
 from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
-from batchmill.jobs.inputs.streams import Readable, raw_chunks, utf8_chunks
+from batchmill.jobs.inputs.streams import utf8_chunks
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.requests.errors import InvalidRequest, printable
+from batchmill.jobs.streams import Readable, chunks_of
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs.templates import RowTemplate
@@ -37,7 +38,7 @@ def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[Good
         name = printable(file.name)
         try:
             with closing(file.open()) as stream:
-                chunks = raw_chunks(stream) if file.is_decoded else utf8_chunks(stream)
+                chunks = chunks_of(stream) if file.is_decoded else utf8_chunks(stream)
                 items, are_lines = read_items(chunks, name, columns, stated)
                 keeps_numbers = are_lines and not template and len(files) == 1
                 for row, value, problem in map(template.apply, items) if template else items:

@@ -2,18 +2,13 @@
 
 import codecs
 import gzip
-import io
 import re
 import zlib
-from collections.abc import Iterator
 from itertools import chain
-from typing import Any, Protocol
 
 from batchmill.jobs.inputs.items import InputError
+from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of
 
-Chunks = Iterator[bytes]
-
-_CHUNK_BYTES = 1 << 18
 _GZIP = b"\x1f\x8b"
 
 # Tried in order. With no byte-order mark, the zeros among the first letters give it away.
@@ -35,31 +30,6 @@ _OTHER_FORMATS = {
 }
 
 
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-
-    def close(self) -> None: ...
-
-
-class _ChunkStream(io.RawIOBase):
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
-        return size
-
-
-def as_file(chunks: Chunks) -> io.BufferedReader:
-    return io.BufferedReader(_ChunkStream(chunks), _CHUNK_BYTES)
-
-
 def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
     """The first `size` bytes, or all if there are fewer, and the chunks from their start again."""
     taken = bytearray()
@@ -71,7 +41,7 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
 def utf8_chunks(stream: Readable) -> Chunks:
     """The stream's text with no byte-order mark. Bytes that are not UTF-8 pass through, so that
     they fail their own line and no other."""
-    head, chunks = peek(raw_chunks(stream), 512)
+    head, chunks = peek(chunks_of(stream), 512)
     for _ in range(2):  # some uploaders compress a .gz again
         if head.startswith(_GZIP):
             head, chunks = peek(_gunzip(chunks), 512)
@@ -87,14 +57,9 @@ def utf8_chunks(stream: Readable) -> Chunks:
     return chain([re.sub(rb"\A(?:\xef\xbb\xbf)+", b"", next(chunks))], chunks)
 
 
-def raw_chunks(stream: Readable) -> Chunks:
-    while chunk := stream.read(_CHUNK_BYTES):
-        yield chunk
-
-
 def _gunzip(chunks: Chunks) -> Chunks:
     try:
-        yield from raw_chunks(gzip.GzipFile(fileobj=as_file(chunks)))
+        yield from chunks_of(gzip.GzipFile(fileobj=as_file(chunks)))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"its gzip data is damaged or cut short ({error}).") from None
 

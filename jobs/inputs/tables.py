@@ -9,9 +9,10 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
-from batchmill.jobs.inputs.streams import Chunks, as_file, peek
+from batchmill.jobs.inputs.streams import peek
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests.errors import INVALID_REQUEST, printable, shown, suggestion
+from batchmill.jobs.streams import Chunks, as_file
 
 _HEAD_BYTES = 1 << 18
 _TITLE_ROWS = 30  # how far down the header is looked for

@@ -17,7 +17,7 @@ from batchmill.jobs.options import JobOptions
 from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
-from batchmill.jobs.submit.intake import stage, tapped
+from batchmill.jobs.submit.intake import hashed, stage
 
 INPUT_DIGEST = "input_digest"  # in a job's origin
 _WITHOUT_EFFECT = {"shard_size", "queue", "expires_in", "metadata"}
@@ -44,7 +44,7 @@ class Command:
         self._input = hashlib.sha256((options.input_format or "").encode())
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
         self.job = stage(
-            store, job_id, [tapped(it, self._input.update) for it in files], options, {}
+            store, job_id, [hashed(it, self._input.update) for it in files], options, {}
         )
         self._model_files = [_files_of(model.location) for model in self.job.models]
         self.job.origin[INPUT_DIGEST] = self._input.hexdigest()

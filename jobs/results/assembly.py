@@ -18,9 +18,10 @@ from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Ending, Job
 from batchmill.jobs.state.manifest import Manifest, describe, final_manifest, manifest_from_files
 from batchmill.jobs.state.progress import JobProgress
-from batchmill.jobs.state.result_files import Digest, FileFacts, KeepAlive, recount
+from batchmill.jobs.state.result_files import FileDigest, FileFacts, KeepAlive, recount
 from batchmill.jobs.store import Store, Upload
 from batchmill.jobs.store.claim import TimedClaim
+from batchmill.jobs.streams import chunks_of
 
 _FAILURE_BYTES = 1 << 10
 _MANY_TOKENS = 10_000_000  # fewer make no file that is too large for S3's smallest parts
@@ -102,7 +103,7 @@ def _expected_bytes(store: Store, job: Job, counts: Counts) -> int:
 def _write_files(
     store: Store, job: Job, records: Iterable[Recorded], size: int
 ) -> dict[str, FileFacts]:
-    digests = Digest(), Digest()
+    digests = FileDigest(), FileDigest()
     with (
         store.upload(job.key(OUTPUT), size) as output,
         store.upload(job.key(ERRORS), size) as errors,
@@ -132,7 +133,7 @@ def _publish(store: Store, job: Job, name: str, upload: Upload, facts: FileFacts
     if stream := store.open(job.key(name)):
         existing = hashlib.sha256()
         with stream:
-            while block := stream.read(1 << 20):
+            for block in chunks_of(stream):
                 existing.update(block)
         if existing.hexdigest() == facts.sha256:
             return

@@ -14,7 +14,7 @@ from batchmill.jobs.results.salvage import load_or_stand_in
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.result_files import Digest
+from batchmill.jobs.state.result_files import FileDigest
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
@@ -85,7 +85,7 @@ def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
 def download_partial(records: Iterable[Recorded], manifest: Manifest, folder: Path) -> Manifest:
     destination = FolderStore(str(folder))
     destination.delete(MANIFEST)
-    names, digests = (OUTPUT, ERRORS), (Digest(), Digest())
+    names, digests = (OUTPUT, ERRORS), (FileDigest(), FileDigest())
     with ExitStack() as stack:
         drafts = [stack.enter_context(Draft(folder / name)) for name in names]
         for _, failed, text in records:

@@ -17,8 +17,8 @@ from batchmill.jobs.schedules import book, cron
 from batchmill.jobs.schedules.book import Claim, Firing, Schedule
 from batchmill.jobs.schedules.starting import start
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.claim import TimedClaim
-from batchmill.jobs.store.digests import digest
 from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.webhooks import webhook
 

@@ -16,7 +16,7 @@ from batchmill.jobs.schedules.book import Schedule
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import verified
-from batchmill.jobs.store.digests import Hashed
+from batchmill.jobs.streams import Hashed, chunks_of
 from batchmill.jobs.submit.sources import input_files, stored_file
 
 
@@ -24,7 +24,7 @@ def start(client: Client, schedule: Schedule, run_id: str) -> None:
     store = client.store
     if queued.exists(store, run_id) or catalog.find(store, run_id):
         return
-    with suppress(JobConflict):  # a rival was quicker, and the data changed between the two
+    with suppress(JobConflict):  # another tick was quicker, and read other data
         if schedule.kind == "input":
             _submit_input(client, schedule, run_id)
             return
@@ -47,13 +47,13 @@ def _copy(store: Store, schedule: Schedule, key: str, name: str) -> InputFile:
 
 
 def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
-    """By way of a copy, so that the digest in the manifest is of the very bytes that ran."""
+    """Submit a copy of the input, so that the manifest's digest is of the very bytes that ran."""
     digest, copies = hashlib.sha256(), []
     with tempfile.TemporaryDirectory(prefix="batchmill-") as folder:
         for number, file in enumerate(files_at(client.store, schedule, schedule.source)):
             path = Path(folder, str(number))
             with closing(Hashed(file.open(), digest.update)) as source, path.open("wb") as copy:
-                copy.writelines(iter(partial(source.read, 1 << 20), b""))
+                copy.writelines(chunks_of(source))
             copies.append(input_files(path)[0]._replace(name=file.name))
         origin = {
             "via": "schedule",

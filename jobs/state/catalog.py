@@ -1,4 +1,4 @@
-"""Which jobs exist. Two indexes of empty objects spare everyone a scan of finished jobs."""
+"""Creates, finds and deletes jobs. Two indexes of empty objects avoid scans of finished jobs."""
 
 import re
 from collections.abc import Iterator
@@ -38,6 +38,11 @@ def time_of(fragment: str) -> float:
     return (_END_OF_TIME_MS - int(fragment)) / 1000
 
 
+def created_key(created_at: float, token: str, job_id: str) -> str:
+    age = newest_first(created_at)  # in nested folders, so that each stays small
+    return f"{_CREATED}{age[:5]}/{age[5:8]}/{age[8:]}-{token}-{job_id}"
+
+
 class Listing(NamedTuple):
     """A submission's place in the indexes. It is listed before anything else of it is written."""
 
@@ -56,8 +61,7 @@ class Listing(NamedTuple):
 
     @property
     def created_key(self) -> str:
-        age = newest_first(self.created_at)  # in nested folders, so that each stays small
-        return f"{_CREATED}{age[:5]}/{age[5:8]}/{age[8:]}-{self.token}-{self.id}"
+        return created_key(self.created_at, self.token, self.id)
 
 
 def find(store: Store, job_id: str) -> Job | None:
@@ -104,8 +108,8 @@ def active(store: Store, queue: str | None = None) -> Iterator[tuple[Listing, fl
             yield Listing(key[1], int(key[2]) / 1000, key[3], key[4]), entry.modified_at
 
 
-def created(store: Store, after: Job | None = None) -> Iterator[tuple[str, str]]:
-    """The id and token of every job, newest first."""
+def created(store: Store, after: str = "") -> Iterator[tuple[str, str]]:
+    """The id and token of every job, newest first, beyond the `created_key` that is `after`."""
     return ((it.id, it.token) for it in _created(store, after))
 
 
@@ -116,7 +120,7 @@ def listings_of(store: Store, job_id: str) -> list[Listing]:
 
 
 def tokens_of(store: Store, job_id: str) -> list[str]:
-    """Those of the submissions under an id that have a state, by a scan of their work."""
+    """The tokens of the submissions under an id that have a state, by a scan of their folders."""
     keys = (_STATE_KEY.fullmatch(it.key) for it in store.entries(job_key(job_id, "work/")))
     return [key[1] for key in keys if key]
 
@@ -131,35 +135,35 @@ def is_unlisted(store: Store, job: Job) -> bool:
 
 
 def commit(store: Store, job: Job) -> Job:
-    """Make a staged job real. If its twin is there already, return that one instead."""
+    """Make a staged job visible. If an identical submission has the id, return that job."""
     listing = Listing.of(job)
     if store.get(listing.active_key) is None:
         raise InputRefused("The input stalled for so long that its first lines were swept away.")
     store.both(lambda: transitions.create(store, job), lambda: store.put(listing.created_key, b""))
     while not store.create(job.key("job.json"), job.encode()):
         try:
-            rival = find(store, job.id)
+            existing = find(store, job.id)
         except UnknownFormat:
             discard(store, listing)
             raise
-        if rival is None:
+        if existing is None:
             continue
-        if rival.token == job.token:
+        if existing.token == job.token:
             break
-        if not transitions.has_state(store, rival):  # its deletion was cut short
-            delete(store, rival)
+        if not transitions.has_state(store, existing):  # its deletion was cut short
+            delete(store, existing)
             continue
-        if rival.digest == job.digest:
-            shard_files.restore_shards(store, rival, job)
-            if is_unlisted(store, rival):
-                mark_active(store, Listing.of(rival))
+        if existing.digest == job.digest:
+            shard_files.restore_shards(store, existing, job)
+            if is_unlisted(store, existing):
+                mark_active(store, Listing.of(existing))
         discard(store, listing)
-        if rival.digest != job.digest:
+        if existing.digest != job.digest:
             raise JobConflict(
                 f"The job {job.id!r} exists already, with another input or other options: "
                 "choose another id, or delete it first."
             )
-        return rival
+        return existing
     with suppress(StoreError):  # the job exists now, so the caller must not hear otherwise
         store.put(job.work_key("job.json"), job.encode())
     return job
@@ -203,9 +207,9 @@ def _delete_public_files(store: Store, job_id: str) -> None:
         store.delete(job_key(job_id, name))
 
 
-def _created(store: Store, after: Job | None = None) -> Iterator[Listing]:
-    """This index does not hold the queue."""
-    for entry in store.entries(_CREATED, Listing.of(after).created_key if after else ""):
+def _created(store: Store, after: str = "") -> Iterator[Listing]:
+    """The index of creation times does not record the queue, so each listing has the default."""
+    for entry in store.entries(_CREATED, after):
         if (key := _CREATED_KEY.fullmatch(entry.key)) and is_name(key[3]):
             yield Listing("default", time_of(key[1].replace("/", "")), key[2], key[3])
 
@@ -218,7 +222,7 @@ def _from_copy(store: Store, job_id: str) -> Job:
 
 
 def _copy(store: Store, job_id: str, token: str) -> Job | None:
-    """Only the submission that created job.json has one, unless an earlier release made it."""
+    """The backup of job.json. Jobs of the first release have none."""
     with suppress(Damaged):
         job = Job.read(store, f"{work_folder(job_id, token)}job.json")
         return job if job and (job.id, job.token) == (job_id, token) else None

@@ -1,6 +1,5 @@
 """Describes and recounts a job's two result files, output.jsonl and errors.jsonl."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from batchmill.jobs.state.counts import Counts, Provenance
 from batchmill.jobs.state.job import ERRORS, OUTPUT, Job
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import Checksum
 
 KeepAlive = Callable[[Iterable[Any]], Iterable[Any]]  # passes items on, and renews a claim
 
@@ -22,20 +22,17 @@ class FileFacts(BaseModel):
     lines: int
 
 
-class Digest:
+class FileDigest(Checksum):
     """Gathers a file's facts, line by line."""
 
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._bytes = self._lines = 0
+    lines = 0
 
     def add(self, line: bytes) -> None:
-        self._hash.update(line)
-        self._bytes += len(line)
-        self._lines += 1
+        self.update(line)
+        self.lines += 1
 
     def facts(self) -> FileFacts:
-        return FileFacts(sha256=self._hash.hexdigest(), bytes=self._bytes, lines=self._lines)
+        return FileFacts(sha256=self.hash.hexdigest(), bytes=self.length, lines=self.lines)
 
 
 def recount(
@@ -46,7 +43,7 @@ def recount(
     # A retry keeps the ids of the records that it inherits.
     own_id = "batch_req_" + ("" if job.is_retry or job.is_stand_in else job.token)
     for name in (OUTPUT, ERRORS):
-        address, digest = f"{store.address}/{job.key(name)}", Digest()
+        address, digest = f"{store.address}/{job.key(name)}", FileDigest()
         stream = store.open(job.key(name))
         if stream is None:
             raise MissingObject(f"{address} has been deleted.")

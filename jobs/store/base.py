@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 Item = TypeVar("Item")
@@ -21,7 +22,7 @@ class Entry(NamedTuple):
 
 
 class Upload(ABC):
-    """A new object, written in pieces. Leaving the block uncommitted discards it."""
+    """A new object, written in parts. Leaving the block uncommitted discards it."""
 
     @abstractmethod
     def write(self, data: bytes) -> None: ...
@@ -87,6 +88,20 @@ class Store(ABC):
 
     def create(self, key: str, data: bytes) -> bool:
         return self.swap(key, data, None) is not None
+
+    def exists(self, key: str, size: int) -> bool:
+        """Whether an object of a known size is still there. This reads only its last byte."""
+        last_byte = self.open(key, max(size - 1, 0))
+        if last_byte is None:
+            return False
+        with last_byte:
+            last_byte.read()  # so that the connection can be used again
+        return True
+
+    def size_of(self, key: str) -> int | None:
+        entries = self.entries(key.rpartition("/")[0] + "/", after=key[:-1])
+        near = takewhile(lambda entry: entry.key <= key, entries)
+        return next((entry.size for entry in near if entry.key == key), None)
 
     def map(self, call: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Apply a function that uses the store to each item, at once if that is quicker."""

@@ -1,31 +1,30 @@
-"""The length and checksum by which stored bytes are known to be whole."""
+"""Checksums, which show that stored bytes are whole."""
 
 import hashlib
-import io
 import re
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import BinaryIO
+
+import orjson
 
 from batchmill.jobs.errors import Damaged
-
-if TYPE_CHECKING:
-    from batchmill.jobs.inputs.streams import Readable
+from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of
 
 _CHECKSUM = re.compile(r"[0-9]+-[0-9a-f]{16}")
 
 
 class Checksum:
-    """Takes the bytes in blocks. Its text is their length, a hyphen and the start of SHA-256."""
+    """A running checksum. Its text is the length, a hyphen and the start of the SHA-256."""
 
     def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._length = 0
+        self.hash = hashlib.sha256()
+        self.length = 0
 
     def update(self, data: bytes) -> None:
-        self._hash.update(data)
-        self._length += len(data)
+        self.hash.update(data)
+        self.length += len(data)
 
     def __str__(self) -> str:
-        return checksum_text(self._length, self._hash.hexdigest())
+        return checksum_text(self.length, self.hash.hexdigest())
 
 
 def checksum_text(length: int, sha256: str) -> str:
@@ -38,33 +37,24 @@ def checksum(data: bytes) -> str:
     return str(running)
 
 
+def digest(value: object) -> str:
+    """A short hash of a JSON value, which does not depend on the order of its keys."""
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+
+
 def is_checksum(text: str) -> bool:
     return _CHECKSUM.fullmatch(text) is not None
 
 
-def verified(stream: "Readable", expected: str, address: str) -> BinaryIO:
+def verified(stream: Readable, expected: str, address: str) -> BinaryIO:
     """The same stream, which raises Damaged at its end unless its checksum starts as `expected`."""
-    return io.BufferedReader(_Verified(stream, expected, address), 1 << 18)
 
+    def chunks() -> Chunks:
+        running = Checksum()
+        for chunk in chunks_of(stream):
+            running.update(chunk)
+            yield chunk
+        if not str(running).startswith(expected):
+            raise Damaged(f"{address} is damaged: it is not the file that was stored.")
 
-class _Verified(io.RawIOBase):
-    def __init__(self, stream: "Readable", expected: str, address: str) -> None:
-        self._stream = stream
-        self._expected = expected
-        self._address = address
-        self._checksum = Checksum()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
-        self._checksum.update(data)
-        if not data and not str(self._checksum).startswith(self._expected):
-            raise Damaged(f"{self._address} is damaged: it is not the file that was stored.")
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._stream.close()
-        super().close()
+    return as_file(chunks(), stream.close)

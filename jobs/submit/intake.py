@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import BadLine, GoodLine, InputError, InputFile, read_lines
@@ -11,6 +10,7 @@ from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
+from batchmill.jobs.streams import Hashed
 from batchmill.jobs.submit.duplicates import SeenIds
 from batchmill.jobs.submit.sharding import Staging
 
@@ -32,7 +32,7 @@ def stage(
     with Staging(store, job_id, stored, origin) as staging:
         sorter = _Sorter(staging)
         try:
-            for line in read_lines([tapped(file, digest.update) for file in files], options):
+            for line in read_lines([hashed(file, digest.update) for file in files], options):
                 if max_lines is not None and line.line > max_lines:
                     raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
                 sorter.take(line)
@@ -87,22 +87,6 @@ class _Sorter:
         return self._models.get(name)
 
 
-class _Tap:
-    """Shows a listener the bytes that pass."""
-
-    def __init__(self, stream: Any, listener: Callable[[bytes], None]) -> None:
-        self._stream = stream
-        self._listener = listener
-
-    def read(self, size: int = -1, /) -> bytes:
-        data: bytes = self._stream.read(size)
-        self._listener(data)
-        return data
-
-    def close(self) -> None:
-        self._listener(b"\0end of file\0")
-        self._stream.close()
-
-
-def tapped(file: InputFile, listener: Callable[[bytes], None]) -> InputFile:
-    return file._replace(open=lambda: _Tap(file.open(), listener))
+def hashed(file: InputFile, update: Callable[[bytes], None]) -> InputFile:
+    """The same file, which feeds a hash as it is read."""
+    return file._replace(open=lambda: Hashed(file.open(), update, b"\0end of file\0"))

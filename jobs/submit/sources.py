@@ -14,6 +14,7 @@ from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.paths import expand
 from batchmill.jobs.store import Store, open_store
+from batchmill.jobs.streams import as_file, chunks_of
 
 Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
 
@@ -24,7 +25,8 @@ def files_of(input: Input) -> list[InputFile]:
     if isinstance(input, io.TextIOBase) or not hasattr(input, "read"):
         return [inline_file(cast("Iterable[str]", input))]
     name = Path(str(getattr(input, "name", "stream"))).name
-    return [InputFile(name, lambda: _Borrowed(cast("BinaryIO", input)))]
+    # The wrapper leaves it to the caller to close the stream.
+    return [InputFile(name, lambda: as_file(chunks_of(cast("BinaryIO", input))))]
 
 
 def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
@@ -57,37 +59,12 @@ def stored_file(store: Store, key: str, name: str) -> InputFile:
 
 def inline_file(requests: Iterable[Mapping[str, Any] | str]) -> InputFile:
     """Requests held in memory, or made on the fly: each an object, or a line of JSON."""
-    return InputFile("requests.jsonl", lambda: io.BufferedReader(_InlineStream(requests)))
 
+    def encode(request: Mapping[str, Any] | str) -> bytes:
+        text = request if isinstance(request, str) else json.dumps(request)
+        return (text.strip().replace("\n", " ") + "\n").encode(errors="surrogatepass")
 
-class _Borrowed:
-    """A caller's stream, which the caller will close."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self.read = stream.read
-
-    def close(self) -> None:
-        pass
-
-
-class _InlineStream(io.RawIOBase):
-    def __init__(self, requests: Iterable[Mapping[str, Any] | str]) -> None:
-        self._requests = iter(requests)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            for request in self._requests:
-                text = request if isinstance(request, str) else json.dumps(request)
-                line = text.strip().replace("\n", " ") + "\n"
-                self._rest = memoryview(line.encode(errors="surrogatepass"))
-                break
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+    return InputFile("requests.jsonl", lambda: as_file(map(encode, requests)))
 
 
 def _s3_files(address: str) -> list[InputFile]:

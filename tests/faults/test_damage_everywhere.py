@@ -17,6 +17,7 @@ from batchmill.jobs import BatchmillError, Client, JobOptions, files
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.files import uploads
 from batchmill.jobs.state import catalog, leftovers
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.store.checksums import checksum
@@ -118,10 +119,11 @@ def _add_finished_job(client):
 
 
 def _add_small_things(store):
-    file_id, key = files.new_upload()
+    file_id, key = uploads.new_id()
     store.put(key, b"an upload, which has to stay whole\n" * 3)
     data = store.get(key).data
-    files.publish(store, file_id, "upload.jsonl", len(data), 3600, checksum(data))
+    facts = {"bytes": len(data), "lifetime": 3600, "content_checksum": checksum(data)}
+    uploads.publish(store, file_id, uploads.Metadata(filename="upload.jsonl", **facts))
     dead_letters.set_aside(store, "0123456789ab", time.time(), None, "It is no JSON.", b"{")
     store.put(leftovers.Leftover("work", "0123456789ab", "gone").key, b"")
     idle = {"model": None, "device": None, "jobs": [], "shards": 0, "lines": 0}
@@ -283,7 +285,7 @@ def check_that_nothing_is_silently_wrong(client, name, key):
     uses = [
         ("result_file", lambda: check_answers(list(client.results("done")), SMALL)),
         ("result_file", lambda: check_answers(fetched(client, client.retry("done")), SMALL)),
-        ("upload", lambda: read_whole(files.open_content(client.store, upload))),
+        ("upload", lambda: read_whole(upload.open(client.store))),
         ("schedule schedule_copy", lambda: command("schedule", "run-now", "first")),
     ]
     for needs, use in uses:

@@ -26,7 +26,7 @@ from batchmill.jobs.records import Record
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.store import Store
-from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.webhooks import webhook
 
 

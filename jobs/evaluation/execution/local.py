@@ -20,7 +20,7 @@ from batchmill.jobs.local.run import run_job
 from batchmill.jobs.paths import cache_folder
 from batchmill.jobs.state.job import ERRORS, OUTPUT
 from batchmill.jobs.state.manifest import Manifest
-from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import check_store
 from batchmill.jobs.submit.sources import inline_file
 from batchmill.jobs.webhooks import webhook

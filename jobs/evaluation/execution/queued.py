@@ -27,8 +27,8 @@ from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import VIA_EVALUATION
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.claim import TimedClaim
-from batchmill.jobs.store.digests import digest
 from batchmill.jobs.store.versioned import Document, new_token
 
 _PLAN_KEY = re.compile(r"evaluations/[^/]+/plan-[0-9a-f]+\.json")

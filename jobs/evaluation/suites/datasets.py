@@ -16,7 +16,8 @@ from batchmill.jobs.inputs.streams import utf8_chunks
 from batchmill.jobs.inputs.tables import columns_named
 from batchmill.jobs.inputs.templates import RowTemplate
 from batchmill.jobs.requests.errors import shown
-from batchmill.jobs.store.digests import Hashed, digest
+from batchmill.jobs.store.checksums import digest
+from batchmill.jobs.streams import Hashed
 
 Opener = Callable[[str], Sequence[InputFile]]
 

@@ -25,7 +25,7 @@ from batchmill.jobs.evaluation.suites.tasks import (
 )
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
 from batchmill.jobs.options import JobOptions
-from batchmill.jobs.store.digests import digest
+from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import Document
 from batchmill.jobs.submit.sources import input_files
 

@@ -10,16 +10,18 @@ import anyio
 from fastapi import APIRouter, Header, Query, Request
 from starlette.requests import ClientDisconnect
 
-from batchmill.jobs import files
 from batchmill.jobs.errors import Damaged
+from batchmill.jobs.files import results
+from batchmill.jobs.files.file import File
 from batchmill.jobs.inputs import InputError, InputFile
-from batchmill.jobs.inputs.streams import as_file, utf8_chunks
+from batchmill.jobs.inputs.streams import utf8_chunks
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.server.api.files import load, no_such_file
 from batchmill.jobs.server.api.objects import ERROR_RESPONSES, WINDOW, Batch, NewBatch, Page
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.service import Served, Service
 from batchmill.jobs.state.job import RESULTS_LIFETIME, Job
+from batchmill.jobs.streams import as_file
 from batchmill.jobs.submit.submission import submit
 
 MAX_LINES = 20_000_000
@@ -88,7 +90,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
     def admit(job: Job) -> None:
         admission.restrict(job)
         job.expires_at = job.created_at + window  # as at OpenAI, the window counts from creation
-        files.expire_results(client.store, job)
+        results.schedule_expiry(client.store, job)
 
     job_id = f"batch_{hashlib.sha256(key.encode()).hexdigest()[:24]}" if key else None
     job = submit(client, [input], job_id, options, origin, max_lines=MAX_LINES, admit=admit)
@@ -102,9 +104,9 @@ def _seconds(window: str) -> int:
     return int(window[:-1]) * (86_400 if window.endswith("d") else 3600)
 
 
-def _text(service: Service, file: files.File, go_on: Callable[[], None]) -> Iterator[bytes]:
+def _text(service: Service, file: File, go_on: Callable[[], None]) -> Iterator[bytes]:
     """A file's text, within limits that compression does not get around."""
-    content = files.open_content(service.client.store, file)
+    content = file.open(service.client.store)
     if content is None:
         raise no_such_file(file.id, "input_file_id")
     size = 0

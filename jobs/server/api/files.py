@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
 from batchmill.jobs import files
+from batchmill.jobs.files.file import File
 from batchmill.jobs.server.api.objects import ERROR_RESPONSES, FileDeleted, FileObject, Page
 from batchmill.jobs.server.api.uploads import FORM_SCHEMA, receive_file
 from batchmill.jobs.server.errors import ApiError
@@ -31,7 +32,7 @@ def list_files(
     purpose: str = "",
 ) -> Page[FileObject]:
     store = service.client.store
-    cursor = files.place_of(store, after)
+    cursor = files.position_of(store, after)
     if after and cursor is None:
         raise no_such_file(after, "after")
     found = files.listing(store, purpose or None, cursor, oldest=order == "asc")
@@ -50,7 +51,7 @@ def retrieve_file(file_id: str, service: Served) -> FileObject:
 )
 def download_file(file_id: str, service: Served) -> Response:
     file = load(service.client.store, file_id)
-    content = files.open_content(service.client.store, file)
+    content = file.open(service.client.store)
     if content is None:
         raise no_such_file(file_id)
     return Download(blocks_of(content), file.filename, file.bytes)
@@ -62,7 +63,7 @@ def delete_file(file_id: str, service: Served) -> FileDeleted:
     return FileDeleted(id=file_id)
 
 
-def load(store: Store, file_id: str, param: str = "file_id") -> files.File:
+def load(store: Store, file_id: str, param: str = "file_id") -> File:
     if file := files.find(store, file_id):
         return file
     raise no_such_file(file_id, param)

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from batchmill.jobs import files
 from batchmill.jobs.endpoints import ENDPOINTS
+from batchmill.jobs.files import results
+from batchmill.jobs.files.file import File
 from batchmill.jobs.state.manifest import Manifest, RequestCounts
 from batchmill.jobs.state.transitions import Status
 
@@ -62,11 +63,11 @@ class FileObject(BaseModel):
     status_details: None = None
 
     @classmethod
-    def of(cls, file: files.File) -> Self:
+    def of(cls, file: File) -> Self:
         return cls(
             id=file.id,
             bytes=file.bytes,
-            created_at=file.place.created_ms // 1000,
+            created_at=file.position.created_ms // 1000,
             expires_at=_whole(file.expires_at),
             filename=file.filename,
             purpose=file.purpose,
@@ -145,8 +146,8 @@ class Batch(BaseModel):
             input_file_id=origin.get("input_file_id", ""),
             completion_window=origin.get("completion_window") or _window(job),
             status=job.status,
-            output_file_id=files.result_id(job, "output"),
-            error_file_id=files.result_id(job, "errors"),
+            output_file_id=results.id_of(job, "output"),
+            error_file_id=results.id_of(job, "errors"),
             created_at=int(timing.created_at),
             in_progress_at=int(timing.created_at),
             expires_at=_whole(timing.expires_at),
@@ -193,7 +194,7 @@ def _whole(moment: float | None) -> int | None:
 
 
 def _window(job: Manifest) -> str:
-    """Of a job that came in another way."""
+    """The completion window of a job that was not made through the API."""
     if job.timing.expires_at is None:
         return "none"
     return f"{round((job.timing.expires_at - job.timing.created_at) / 3600, 2):g}h"

@@ -9,8 +9,10 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from batchmill.jobs import files
 from batchmill.jobs.errors import StoreError, first_complaint
+from batchmill.jobs.files import uploads
+from batchmill.jobs.files.file import File
+from batchmill.jobs.files.uploads import Metadata
 from batchmill.jobs.server.api.objects import Expiry
 from batchmill.jobs.server.errors import ApiError, too_large
 from batchmill.jobs.server.streaming import BLOCK_BYTES
@@ -34,10 +36,10 @@ FORM_SCHEMA = {
 }
 
 
-async def receive_file(request: Request, store: Store, max_bytes: int) -> files.File:
+async def receive_file(request: Request, store: Store, max_bytes: int) -> File:
     """Nothing is left in the store if the upload is refused or cut short."""
     form = _Form(request.headers.get("content-type"), max_bytes)
-    file_id, key = files.new_upload()
+    file_id, key = uploads.new_id()
     upload = await run_sync(store.upload, key, max_bytes)
 
     def write() -> None:
@@ -58,13 +60,17 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> files.
 
 def _publish(
     store: Store, upload: Upload, names: tuple[str, str], form: "_Form", lifetime: int | None
-) -> files.File:
+) -> File:
     file_id, key = names
     try:
         # The key is ours alone, so a commit loses only to its own first attempt, or to an abort.
-        if not upload.commit() and not files.exists(store, key, form.size):
+        if not upload.commit() and not store.exists(key, form.size):
             raise StoreError(f"The upload of {key} was aborted.")
-        return files.publish(store, file_id, form.filename, form.size, lifetime, str(form.checksum))
+        name, checksum = form.filename, str(form.checksum)
+        metadata = Metadata(
+            filename=name, bytes=form.size, lifetime=lifetime, content_checksum=checksum
+        )
+        return uploads.publish(store, file_id, metadata)
     except StoreError:
         with suppress(StoreError):
             store.delete(key)

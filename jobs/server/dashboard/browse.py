@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.files import exists
 from batchmill.jobs.records import Record, parse_record
 from batchmill.jobs.results.downloads import results_so_far
 from batchmill.jobs.state.job import ERRORS, job_key
@@ -86,7 +85,7 @@ def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[s
 
 def deleted_files(store: Store, job: Manifest) -> list[str]:
     sizes = ((name, facts.bytes) for name, facts in job.files.items())
-    return [name for name, size in sizes if not exists(store, job_key(job.id, name), size)]
+    return [name for name, size in sizes if not store.exists(job_key(job.id, name), size)]
 
 
 def _offset_before(store: Store, key: str, size: int, line: int) -> int:

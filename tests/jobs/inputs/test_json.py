@@ -21,8 +21,8 @@ from batchmill.jobs.inputs import (
     read_lines,
 )
 from batchmill.jobs.inputs.json_items import array_items, pretty_items
-from batchmill.jobs.inputs.streams import as_file
 from batchmill.jobs.options import JobOptions
+from batchmill.jobs.streams import as_file
 from testkit.reading import gist, read
 
 REQUESTS = [
