@@ -19,3 +19,7 @@ class ModelUnavailable(Exception):
 
 class UnusableMachine(ModelUnavailable):
     """The machine options cannot work here, so waiting on this worker will not help."""
+
+
+class ImpossibleSplit(ModelUnavailable):
+    """This worker's --tensor-parallel does not suit the model, which another worker may run."""

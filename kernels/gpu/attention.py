@@ -8,6 +8,8 @@ pass reads a shared prefix once for all the rows of a tile that share it, and sa
 softmax. The second pass continues that softmax over each sequence's own keys.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -49,8 +51,8 @@ class TritonAttention:
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         spec, rows, sequences = self._spec, len(qkv), len(batch.block_tables)
-        batch = AttentionMetadata(
-            **{name: column.contiguous() for name, column in vars(batch).items()}
+        batch = replace(
+            batch, **{name: column.contiguous() for name, column in vars(batch).items()}
         )
         tables = batch.block_tables
         metadata = (batch.positions, batch.sequence_of_row, tables, rows, tables.shape[1])

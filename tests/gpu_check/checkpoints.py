@@ -7,8 +7,8 @@ import zlib
 
 import torch
 
-from batchmill.worker.loader import tensors
-from batchmill.worker.loader.containers import Entry
+from batchmill.worker.checkpoint import tensors
+from batchmill.worker.checkpoint.containers import Entry
 from testkit.models import COMMON, EXPERTS, tensor_shapes, tiny_model, write_tokenizer
 
 LLAMA_3_8B = COMMON | {

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import torch
 from checkpoints import random_checkpoint, small_checkpoint
 
-from batchmill.worker.engine.distributed.group import Group, open_store
+from batchmill.worker.engine.distributed.group import Group, open_rendezvous
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.model_runner.cuda_graphs import record
 from batchmill.worker.engine.startup import start_engine
@@ -36,11 +36,11 @@ def invariance(part, model, weights):
     expected = []
     for generation in generations:
         expected += bits(engine.generate([generation]))
-        engine.scheduler.prefixes.clear()
+        engine.scheduler.cache.prefixes.clear()
 
     crowd = 20 if part.toy else 400  # on the way up and down, the steps take every tile shape
     equal = {"batched": among(engine, crowd) == expected, "cached": among(engine, 0) == expected}
-    engine.scheduler.prefixes.clear()
+    engine.scheduler.cache.prefixes.clear()
     engine.scheduler.token_budget = 19
     equal["chunked, reordered"] = bits(engine.generate(generations[::-1]))[::-1] == expected
     part.note(equal_bits=equal)
@@ -52,7 +52,7 @@ def invariance(part, model, weights):
         part.note(equal_bits=equal)
     assert all(equal.values()), equal
 
-    engine.scheduler.prefixes.clear()
+    engine.scheduler.cache.prefixes.clear()
     forbid_waiting(engine, part.device)
     among(engine, crowd)
     part.note(launches_without_waiting=True)
@@ -91,7 +91,7 @@ def kill(part):
 def gather_in_a_graph(part):
     """One card is enough to show that NCCL starts, and that a graph replays its collectives."""
     group = Group(0, 1, part.device)
-    group.join(open_store())
+    group.join(open_rendezvous())
     own, gathered = torch.zeros(2, 64, 4096, device=part.device)
 
     def step():

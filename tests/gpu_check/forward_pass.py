@@ -4,7 +4,7 @@ import torch
 from checkpoints import small_checkpoint
 
 from batchmill.kernels.check import CheckedBackend
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 from testkit.forward import logits_of, random_tokens, transformers_logits
 from testkit.quantizers import FORMATS, quantize_model
 

@@ -12,9 +12,10 @@ from plan import WEIGHTS
 
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.kernels.ops.sampler import Draws, SamplerSpec
-from batchmill.worker.models.load import load_model
+from batchmill.worker.engine.kv_cache.tensors import KvCache
+from batchmill.worker.layers.block import ForwardBatch
+from batchmill.worker.loader.load import load_model
 
 LAYERS = 4  # their weights and keys outgrow the L2 cache, as a whole model's do
 # For each kind of sequence: how many there are, their new tokens, and their cached ones.
@@ -38,7 +39,7 @@ def measure(part):
         model = load_model(folder, backend, quantize)
         for name, kinds in (TOY_STEPS if part.toy else STEPS).items():
             _time_launches(part, {"weights": weights, "step": name}, _step(model, kinds))
-    width, rows = model.config.vocab_size, 2 if part.toy else 256
+    width, rows = model.info.vocab_size, 2 if part.toy else 256
     sampler, logits = (
         backend.make(SamplerSpec(width, width)),
         3 * torch.randn(rows, width, device=part.device),
@@ -59,17 +60,19 @@ def measure(part):
 def _step(model, kinds):
     sequences = [(new, cached) for count, new, cached in kinds for _ in range(count)]
     blocks = -(-max(map(sum, sequences)) // BLOCK_TOKENS)
-    integers = partial(torch.tensor, dtype=torch.int32, device=model.embeddings.device)
+    integers = partial(torch.tensor, dtype=torch.int32, device=model.device)
     first_rows = integers([0, *(new for new, _ in sequences)]).cumsum(0).int()
-    batch = AttentionMetadata(
-        integers([cached + offset for new, cached in sequences for offset in range(new)]),
+    positions = integers([cached + offset for new, cached in sequences for offset in range(new)])
+    batch = ForwardBatch(
+        positions,
         integers([index for index, (new, _) in enumerate(sequences) for _ in range(new)]),
         first_rows,
         integers(range(len(sequences) * blocks)).view(-1, blocks),
+        tokens=torch.randint_like(positions, model.info.vocab_size),
+        output_rows=first_rows[1:] - 1,
     )
-    caches = [cache.normal_() for cache in model.new_caches(len(sequences) * blocks)]
-    tokens = torch.randint_like(batch.positions, model.config.vocab_size)
-    return lambda: model.logits(model.forward(tokens, batch, caches, first_rows[1:] - 1))
+    caches = [cache.normal_() for cache in KvCache(model, len(sequences) * blocks).tensors]
+    return lambda: model.logits(model.forward(batch, caches))
 
 
 def _time_launches(part, labels, step):

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 
 from batchmill.worker.bench.workloads import Workload
+from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.engine.transfer import fence
-from batchmill.worker.loader.weight_files import local_weight_files
+from batchmill.worker.models.blocks import Attention, Experts, Mlp
 from batchmill.worker.models.config import ModelConfig
 
 _TRIALS = 5
@@ -51,14 +52,14 @@ class Roofline:
     def __init__(
         self, folder: Path, config: ModelConfig, quantize: str | None, dtype: str, peaks: Peaks
     ) -> None:
-        self._config = config
+        self._blocks = config.decoder.blocks
+        self._kv_itemsize = getattr(torch, dtype).itemsize
         self._peaks = peaks
-        self._head = config.width * config.vocab_size
-        self._key_bytes = 2 * config.kv_heads * config.head_dim * getattr(torch, dtype).itemsize
+        self._head = config.decoder.final_norm.size * config.vocab_size
         if config.quantization:
             stored = sum(path.stat().st_size for path in local_weight_files(folder, config))
             self._weight_bytes = stored / (
-                self._body(1 << 30) + (2 - config.tied_head) * self._head
+                self._body(1 << 30) + (2 - config.decoder.tied_embeddings) * self._head
             )
         elif quantize:
             self._weight_bytes = {"int8": 1, "int4": 0.5}[quantize]
@@ -67,17 +68,16 @@ class Roofline:
 
     def seconds(self, workload: Workload) -> float:
         _, requests, shared, own, output = workload
-        config, (flops, bandwidth) = self._config, self._peaks
-        pair_seconds = 4 * config.heads * config.head_dim / flops  # of a query and a key
-        key_seconds = self._key_bytes / bandwidth
-
+        flops, bandwidth = self._peaks
         prompt_flops = self._body(1) * (shared + requests * own) + self._head * requests
         step_flops = (self._body(1) + self._head) * requests
         step_bytes = (self._body(requests) + self._head) * self._weight_bytes
         total = 2 * prompt_flops / flops
         total += (output - 1) * max(2 * step_flops / flops, step_bytes / bandwidth)
-        for window in config.windows:
-            seen = [min(end, window or end) for end in range(1, workload.length)]
+        for block in (block for block in self._blocks if isinstance(block, Attention)):
+            pair_seconds = 4 * block.num_heads * block.head_dim / flops  # of a query and a key
+            key_seconds = 2 * block.num_kv_heads * block.head_dim * self._kv_itemsize / bandwidth
+            seen = [min(end, block.window or end) for end in range(1, workload.length)]
             pairs = sum(seen[:shared]) + requests * sum(seen[shared : shared + own])
             total += pairs * pair_seconds
             for end, keys in enumerate(seen[shared + own :], start=own + 1):
@@ -87,11 +87,15 @@ class Roofline:
 
     def _body(self, tokens: int) -> int:
         """The weights of the layers that a step of this many tokens can meet."""
-        config, experts = self._config, self._config.experts
-        widths = [config.mlp_width] * config.layers
-        if experts:
-            met = min(experts.count, tokens * experts.per_token)
-            for layer in experts.layers:
-                widths[layer] = met * experts.width + (experts.shared_width or 0)
-        attention = 2 * (config.heads + config.kv_heads) * config.head_dim
-        return config.width * (config.layers * attention + 3 * sum(widths))
+        return sum(_weights_met(block, tokens) for block in self._blocks)
+
+
+def _weights_met(block: Attention | Mlp | Experts, tokens: int) -> int:
+    match block:
+        case Attention():
+            return 2 * (block.num_heads + block.num_kv_heads) * block.head_dim * block.hidden_size
+        case Mlp():
+            return 3 * block.hidden_size * block.intermediate_size
+        case Experts():
+            routed = min(block.count, tokens * block.per_token) * _weights_met(block.expert, tokens)
+            return routed + (_weights_met(block.shared.mlp, tokens) if block.shared else 0)

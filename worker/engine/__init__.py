@@ -1,1 +1,1 @@
-"""Continuous batching over token ids: scheduler, block pool, sampler and stops."""
+"""Continuous batching over token ids: scheduler, cache manager, model runner and sampler."""

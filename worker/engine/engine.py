@@ -1,11 +1,11 @@
-"""The engine's loop: generations in, one outcome out for each."""
+"""The engine's loop: requests in, one outcome out for each."""
 
 import logging
 import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchmill.kernels.interface import BLOCK_TOKENS, NO_TOKEN
+from batchmill.kernels.interface import NO_TOKEN
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
 from batchmill.worker.engine.request import (
@@ -18,9 +18,9 @@ from batchmill.worker.engine.request import (
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
-from batchmill.worker.engine.scheduling.scheduler import Chunk, Scheduler
-from batchmill.worker.engine.sequence import Sequence
-from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.engine.scheduling.scheduler import Scheduler
+from batchmill.worker.engine.sequence import Chunk, Sequence
+from batchmill.worker.models.config import ModelInfo
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Engine:
         self,
         scheduler: Scheduler,
         executor: Executor,
-        config: ModelConfig,
+        info: ModelInfo,
         tokenizer: Tokenizer,
         overlap: bool = False,
     ) -> None:
@@ -47,11 +47,11 @@ class Engine:
         self._executor = executor
         self._overlap = overlap
         self._unread: LaunchedStep | None = None
-        self._config = config
+        self._info = info
         self._tokenizer = tokenizer
-        self._grammars = Grammars(tokenizer, config.vocab_size, config.eos_token_ids)
+        self._grammars = Grammars(tokenizer, info.vocab_size, info.eos_token_ids)
         self._sequences: dict[int, Sequence] = {}
-        self._choices: dict[Sequence, SamplingState] = {}
+        self._sampling_states: dict[Sequence, SamplingState] = {}
         self._outcomes: list[tuple[int, Outcome]] = []
 
     @property
@@ -63,7 +63,7 @@ class Engine:
         try:
             self._check_tokens(request)
             self._check_fit(sequence)
-            self._choices[sequence] = SamplingState(
+            self._sampling_states[sequence] = SamplingState(
                 request,
                 StopStrings(self._tokenizer, request) if request.stop_strings else None,
                 self._grammars.start(request.grammar) if request.grammar else None,
@@ -74,7 +74,7 @@ class Engine:
             self.scheduler.add(sequence)
 
     def cancel(self, key: int) -> None:
-        """Forget a generation. Harmless if it has ended."""
+        """Forget a request. Harmless if it has ended."""
         if key in self._sequences:
             self._end(self._sequences[key], None)
 
@@ -83,7 +83,7 @@ class Engine:
         return outcomes
 
     def generate(self, requests: list[EngineRequest]) -> list[Outcome]:
-        """Run generations to their end on an idle engine."""
+        """Run requests to their end on an idle engine."""
         for key, request in enumerate(requests):
             self.add(key, request)
         while self.busy:
@@ -103,7 +103,7 @@ class Engine:
             chunks = self._still_running(chunks)
         if chunks and forwarded:
             self._unread = _unless_out_of_memory(
-                lambda: executor.choose(forwarded, chunks, self._choices)
+                lambda: executor.sample(forwarded, chunks, self._sampling_states)
             )
         if self._unread and self._overlap:
             self.scheduler.launch(chunks)
@@ -128,42 +128,42 @@ class Engine:
 
     def _commit(self, chunk: Chunk, result: StepResult) -> None:
         sequence = chunk.sequence
-        pick = result.picks.get(sequence)
+        sample = result.sampled.get(sequence)
         scores = result.prompt_scores.get(sequence)
-        if (pick and not pick.finite) or (scores and not scores.is_finite):
+        if (sample and not sample.finite) or (scores and not scores.is_finite):
             self._recover_from_non_finite(sequence)
             return
         if scores:
             sequence.prompt_scores.extend(scores)
         self.scheduler.advance(chunk)
-        if pick is None:
+        if sample is None:
             if sequence.computed == len(sequence.tokens):
                 self._complete(sequence, "length")
             return
-        choice = self._choices[sequence]
-        if choice.failure:
-            raise choice.failure
-        if pick.token == NO_TOKEN:
+        state = self._sampling_states[sequence]
+        if state.failure:
+            raise state.failure
+        if sample.token == NO_TOKEN:
             message = "No token is allowed next. Lower min_tokens, or simplify the format."
             raise RequestFailed("invalid_request", message, "min_tokens")
-        sequence.tokens.append(pick.token)
-        if pick.score is not None:
-            choice.scores.extend(pick.score)
-        if reason := choice.accept(pick.token, pick.surprise):
+        sequence.tokens.append(sample.token)
+        if sample.score is not None:
+            state.scores.extend(sample.score)
+        if reason := state.accept(sample.token, sample.surprise):
             self._complete(sequence, reason)
         else:
             self._check_fit(sequence)
 
     def _recover_from_non_finite(self, sequence: Sequence) -> None:
-        """The fault may have come with another's blocks, so try once more without them."""
-        self.scheduler.distrust(sequence)
-        if not sequence.trusts_cache:
+        """The fault may have come from a cached prefix, so try once more without the cache."""
+        self.scheduler.cache.invalidate(sequence)
+        if not sequence.uses_prefix_cache:
             raise RequestFailed(
                 "non_finite_logits",
                 f"The model gave NaN or infinite logits after {sequence.output_length} output "
                 "tokens, twice. Try --dtype float32, or another checkpoint.",
             )
-        sequence.trusts_cache = False
+        sequence.uses_prefix_cache = False
         self.scheduler.remove(sequence)
         self.scheduler.add(sequence)
 
@@ -179,21 +179,21 @@ class Engine:
 
     def _check_tokens(self, request: EngineRequest) -> None:
         """The frontend explains these mistakes; this keeps them from the kernels regardless."""
-        config, prompt = self._config, request.prompt
+        info, prompt = self._info, request.prompt
         ids = [*prompt, *request.sampling.logit_bias, *request.stop_token_ids]
-        if not prompt or min(ids) < 0 or max(ids) >= config.vocab_size:
-            message = f"A prompt needs a token, and token ids lie in 0 to {config.vocab_size - 1}."
+        if not prompt or min(ids) < 0 or max(ids) >= info.vocab_size:
+            message = f"A prompt needs a token, and token ids lie in 0 to {info.vocab_size - 1}."
             raise RequestFailed("invalid_request", message)
-        if len(prompt) + max(request.max_tokens - 1, 0) > config.context_length:
-            message = f"The model's context holds {config.context_length} tokens."
+        if len(prompt) + max(request.max_tokens - 1, 0) > info.context_length:
+            message = f"The model's context holds {info.context_length} tokens."
             raise RequestFailed("context_length_exceeded", message)
 
     def _check_fit(self, sequence: Sequence) -> None:
-        if not self.scheduler.fits(sequence):
+        if len(sequence.tokens) > (capacity := self.scheduler.cache.capacity):
             raise RequestFailed(
                 "out_of_memory",
                 f"The request needs room for {len(sequence.tokens)} tokens and the KV cache holds "
-                f"{self.scheduler.pool.size * BLOCK_TOKENS}. Raise --kv-cache-mb.",
+                f"{capacity}. Raise --kv-cache-mb.",
             )
 
     def _complete(self, sequence: Sequence, reason: FinishReason) -> None:
@@ -202,15 +202,15 @@ class Engine:
             sequence.tokens[sequence.prompt_length :],
             reason,
             sequence.cached_tokens or 0,
-            self._choices[sequence].scores if request.logprobs is not None else None,
+            self._sampling_states[sequence].scores if request.logprobs is not None else None,
             sequence.prompt_scores if sequence.scores_prompt else None,
         )
         self._end(sequence, completion)
 
     def _end(self, sequence: Sequence, outcome: Outcome | None) -> None:
-        """The one way out, whatever the reason."""
+        """Every request leaves the engine here, whatever ended it."""
         self.scheduler.remove(sequence)
-        self._choices.pop(sequence, None)
+        self._sampling_states.pop(sequence, None)
         del self._sequences[sequence.key]
         if outcome is not None:
             self._outcomes.append((sequence.key, outcome))

@@ -1,7 +1,7 @@
 """Runs a scheduled step on the model, in two launches. It changes no sequence.
 
 `forward` needs nothing on the host from the step before, so it can start while that one runs.
-`choose` does: penalties, grammars and Mirostat depend on the last token.
+`sample` does: penalties, grammars and Mirostat depend on the last token.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,24 +14,29 @@ from torch import Tensor
 
 from batchmill.kernels.ops.sampler import Scores
 from batchmill.worker.engine.logprobs import TokenScores
-from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
-from batchmill.worker.engine.sampling.sampler import Pick, Picks, Sampler, needs_draw, read_scores
+from batchmill.worker.engine.model_runner.host_batch import HostBatch
+from batchmill.worker.engine.sampling.sampler import (
+    SampledSlab,
+    SampledToken,
+    Sampler,
+    needs_sampling,
+    read_scores,
+)
 from batchmill.worker.engine.sampling.state import SamplingState
-from batchmill.worker.engine.scheduling.scheduler import Chunk
-from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence import Chunk, Sequence
 from batchmill.worker.engine.transfer import fence, to_device
 
 
-class Forwarded(NamedTuple):
-    """`hidden` has a row for each sequence that picks a token, then the rows to score."""
+class ForwardOutput(NamedTuple):
+    """`hidden` has a row for each sequence that samples a token, then the rows to score."""
 
     hidden: Tensor
-    picking: list[Sequence]
+    sampling: list[Sequence]
     scoring: list[Chunk]  # the positions whose next token is scored
 
 
 class StepResult(NamedTuple):
-    picks: dict[Sequence, Pick]
+    sampled: dict[Sequence, SampledToken]
     prompt_scores: dict[Sequence, TokenScores | None]
 
 
@@ -39,75 +44,78 @@ class LaunchedStep(NamedTuple):
     """A step that the device may still be working on."""
 
     chunks: list[Chunk]
-    picking: list[Sequence]
-    picks: list[Picks]
+    sampling: list[Sequence]
+    sampled: list[SampledSlab]
     scoring: list[Chunk]
     scores: Scores | None
     wait: Callable[[], None]
 
     def read(self) -> StepResult:
         self.wait()
-        picks = chain.from_iterable(slab.read() for slab in self.picks)
+        sampled = chain.from_iterable(slab.read() for slab in self.sampled)
         prompt_scores = {}
         if self.scores is not None:
             spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
             scored = (chunk.sequence for chunk in self.scoring)
             prompt_scores = dict(zip(scored, read_scores(self.scores, spans), strict=True))
-        return StepResult(dict(zip(self.picking, picks, strict=True)), prompt_scores)
+        return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_scores)
 
 
 class Executor:
     def __init__(
-        self, forward: Callable[[Tensor, ForwardBatch], Tensor], head: Sampler, device: torch.device
+        self, forward: Callable[[Tensor, HostBatch], Tensor], sampler: Sampler, device: torch.device
     ) -> None:
         self._forward = forward
-        self._head = head
+        self._sampler = sampler
         self._device = device
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk], unread: LaunchedStep | None) -> Forwarded:
-        """A chunk may take one token more than its sequence has: the one that `unread` picks."""
+    def forward(self, chunks: list[Chunk], unread: LaunchedStep | None) -> ForwardOutput:
+        """A chunk may take one token more than its sequence has: the one that `unread` samples."""
         first_rows = list(accumulate((end - start for _, start, end in chunks), initial=0))
         tokens: list[int] = []
-        promised_row: dict[Sequence, int] = {}
-        row_to_pick: dict[Sequence, int] = {}
+        placeholder_rows: dict[Sequence, int] = {}
+        rows_to_sample: dict[Sequence, int] = {}
         scoring: list[Chunk] = []
         rows_to_score: list[int] = []
         for (sequence, start, end), row in zip(chunks, first_rows, strict=False):
             tokens += sequence.tokens[start:end] or [0]
-            if sequence.promised:
-                promised_row[sequence] = row
+            if sequence.has_placeholder:
+                placeholder_rows[sequence] = row
             if end >= len(sequence.tokens) and sequence.request.max_tokens:
-                row_to_pick[sequence] = row + end - start - 1
+                rows_to_sample[sequence] = row + end - start - 1
             if sequence.scores_prompt and start < (stop := min(end, sequence.prompt_length - 1)):
                 scoring.append(Chunk(sequence, start, stop))
                 rows_to_score += range(row, row + stop - start)
 
         inputs = to_device(tokens, np.int32, self._device)
-        if unread and promised_row:
-            self._feed_back(unread, promised_row, inputs)
-        layout = ForwardBatch.of(chunks, first_rows, [*row_to_pick.values(), *rows_to_score])
-        return Forwarded(self._forward(inputs, layout), list(row_to_pick), scoring)
+        if unread and placeholder_rows:
+            self._feed_back(unread, placeholder_rows, inputs)
+        batch = HostBatch.of(chunks, first_rows, [*rows_to_sample.values(), *rows_to_score])
+        return ForwardOutput(self._forward(inputs, batch), list(rows_to_sample), scoring)
 
     @torch.inference_mode()
-    def choose(
-        self, forwarded: Forwarded, chunks: list[Chunk], choices: Mapping[Sequence, SamplingState]
+    def sample(
+        self,
+        forwarded: ForwardOutput,
+        chunks: list[Chunk],
+        states: Mapping[Sequence, SamplingState],
     ) -> LaunchedStep:
-        """`chunks` and `choices` leave out the sequences that have ended since `forward`."""
+        """`chunks` and `states` leave out the sequences that have ended since `forward`."""
         hidden, candidates, scoring = forwarded
-        rows = [row for row, sequence in enumerate(candidates) if sequence in choices]
-        rows.sort(key=lambda row: needs_draw(choices[candidates[row]]))
-        picking = [candidates[row] for row in rows]
-        picks = self._head.pick(self._take(hidden, rows), [choices[s] for s in picking])
+        rows = [row for row, sequence in enumerate(candidates) if sequence in states]
+        rows.sort(key=lambda row: needs_sampling(states[candidates[row]]))
+        sampling = [candidates[row] for row in rows]
+        sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
         scores = self._score(hidden[len(candidates) :], scoring) if scoring else None
-        return LaunchedStep(chunks, picking, picks, scoring, scores, fence(self._device))
+        return LaunchedStep(chunks, sampling, sampled, scoring, scores, fence(self._device))
 
     def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
-        moves = [(place, rows[s]) for place, s in enumerate(unread.picking) if s in rows]
+        moves = [(place, rows[s]) for place, s in enumerate(unread.sampling) if s in rows]
         sources, targets = to_device(np.array(moves).T, np.int64, self._device)
-        picked = torch.cat([slab.on_device for slab in unread.picks])
+        tokens = torch.cat([slab.on_device for slab in unread.sampled])
         # NO_TOKEN has no embedding. What is computed in its place is never read.
-        inputs.index_copy_(0, targets, picked.index_select(0, sources).clamp(min=0))
+        inputs.index_copy_(0, targets, tokens.index_select(0, sources).clamp(min=0))
 
     def _take(self, hidden: Tensor, rows: list[int]) -> Tensor:
         if rows == list(range(len(rows))):
@@ -117,4 +125,4 @@ class Executor:
     def _score(self, hidden: Tensor, scoring: list[Chunk]) -> Scores:
         targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
         top = max(chunk.sequence.request.prompt_logprobs or 0 for chunk in scoring)
-        return self._head.score(hidden, targets, top)
+        return self._sampler.score(hidden, targets, top)

@@ -17,11 +17,11 @@ from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.select import make_backend
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.distributed.followers import mirror
-from batchmill.worker.engine.distributed.group import reach_store
+from batchmill.worker.engine.distributed.group import join_rendezvous
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.ipc.link import ForwardLogs, Link
-from batchmill.worker.engine.ipc.messages import Add, Cancel, Follow, Load, Loaded, Progress
-from batchmill.worker.engine.rank_startup import BackendFactory, Share, group_for
+from batchmill.worker.engine.ipc.messages import Add, Cancel, Follow, Load, Loaded, StepReport
+from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 
@@ -40,12 +40,12 @@ def main(backend_factory: BackendFactory = make_backend) -> None:
 
     match link.inbox.get():
         case Load() as load:
-            lead(load, link, backend_factory)
-        case Follow() as order:
-            follow(order, link, backend_factory)
+            run_first_rank(load, link, backend_factory)
+        case Follow() as message:
+            run_follower(message, link, backend_factory)
 
 
-def lead(load: Load, link: Link, backend_factory: BackendFactory) -> None:
+def run_first_rank(load: Load, link: Link, backend_factory: BackendFactory) -> None:
     own_command = [sys.executable, *sys.orig_argv[1:-1]]
     with _reporting_refusals(link):
         engine, environment = start_engine(*load, backend_factory, own_command)
@@ -54,22 +54,22 @@ def lead(load: Load, link: Link, backend_factory: BackendFactory) -> None:
     serve(engine, link)
 
 
-def follow(order: Follow, link: Link, backend_factory: BackendFactory) -> None:
+def run_follower(message: Follow, link: Link, backend_factory: BackendFactory) -> None:
     with suppress(AttributeError):  # on Linux, even a rank that is stuck ends with the first
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     with _reporting_refusals(link):
-        group = group_for(order.load.machine, order.rank)
-        share = Share(order.load, group, backend_factory)
-        link.send(Loaded(share.backend.fallbacks, share.warnings))
-        group.join(reach_store(order.port))
+        group = group_for(message.load.machine, message.rank)
+        loaded = LoadedRank(message.load, group, backend_factory)
+        link.send(Loaded(loaded.backend.fallbacks, loaded.warnings))
+        group.join(join_rendezvous(message.port))
         try:
-            forward = share.make_forward_pass()
+            runner = loaded.make_model_runner()
         except ModelUnavailable:  # the first rank has found the same, and says so
             signal.pause()
     gc.freeze()
     with torch.inference_mode():
         while True:
-            mirror(forward, link.inbox.get())
+            mirror(runner, link.inbox.get())
 
 
 def serve(engine: Engine, link: Link) -> None:
@@ -77,21 +77,21 @@ def serve(engine: Engine, link: Link) -> None:
     reported_at = 0.0
     while True:
         while not link.inbox.empty():
-            _obey(link.inbox.get(), engine, unstarted)
+            _apply(link.inbox.get(), engine, unstarted)
         chunks = engine.plan()
         ended = engine.take_outcomes()
         starting = [chunk.sequence.key for chunk in chunks if chunk.sequence.key in unstarted]
         unstarted.difference_update(starting, (key for key, _ in ended))
         if ended or starting or time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
-            link.send(Progress(ended, starting))
+            link.send(StepReport(ended, starting))
             reported_at = time.monotonic()
         if engine.busy:
             engine.run(chunks)
         else:
-            _obey(link.inbox.get(), engine, unstarted)
+            _apply(link.inbox.get(), engine, unstarted)
 
 
-def _obey(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
+def _apply(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
     match message:
         case Add(key, request):
             unstarted.add(key)

@@ -1,4 +1,4 @@
-"""One rank's start: load its share of the model, then size its KV cache and record its graphs."""
+"""One rank's start: load its part of the model, then size its KV cache and record its graphs."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.interface import Backend, UnusableDevice
 from batchmill.kernels.select import choose_device, device_fallback
 from batchmill.worker.engine.distributed.group import Group
-from batchmill.worker.engine.distributed.lockstep import Lockstep
+from batchmill.worker.engine.distributed.lockstep import LockstepRunner
 from batchmill.worker.engine.fallbacks import (
     StrictBackend,
     kernel_fallbacks,
@@ -21,24 +21,25 @@ from batchmill.worker.engine.fallbacks import (
     refuse,
 )
 from batchmill.worker.engine.ipc.messages import Load
+from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.cache_size import cache_blocks, room_for_cache
 from batchmill.worker.engine.model_runner.cuda_graphs import CudaGraphs
-from batchmill.worker.engine.model_runner.prefault import Prefaulter
 from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.settings import MachineOptions
-from batchmill.worker.models.config import ModelConfig, read_config
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
+from batchmill.worker.models.config import ModelInfo, read_config
 
 BackendFactory = Callable[[str, torch.device, torch.dtype, int | None], Backend]
 
 _TOKEN_BUDGET = {"cpu": 768, "cuda": 8192}
 _MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
+_NO_GRAPHS = "CUDA graphs could not be captured, so decoding is slower."
 
 log = logging.getLogger(__name__)
 
 
-class Share:
-    """All of the model, unless it is split."""
+class LoadedRank:
+    """The model on one device: all of it, unless --tensor-parallel splits it."""
 
     def __init__(
         self,
@@ -69,33 +70,35 @@ class Share:
         if before_loading:
             before_loading(self.backend)
         self.model = load_model(folder, self.backend, quantize, group.rank)
+        self._uses_reference = self.backend.name == "reference" or bool(self.backend.fallbacks)
+        self._capture_failed = False
 
     @property
     def warnings(self) -> list[str]:
         """Why this rank is slower than the options ask for."""
-        return [it.warning for it in self._machine_fallbacks + kernel_fallbacks(self.backend)]
+        fallbacks = self._machine_fallbacks + kernel_fallbacks(self.backend)
+        warnings = [fallback.warning for fallback in fallbacks]
+        return [*warnings, _NO_GRAPHS] if self._capture_failed else warnings
 
     @torch.inference_mode()
-    def make_forward_pass(self) -> ModelRunner:
+    def make_model_runner(self) -> ModelRunner:
         """All the ranks call this together, and come to the same pool and the same graphs."""
         model, machine, group = self.model, self._machine, self._group
-        room = group.least(room_for_cache(model, machine, self.token_budget))
-        blocks = cache_blocks(model, machine, room)
+        room = group.minimum(room_for_cache(model, machine, self.token_budget))
+        threads = (_threads(machine) or host.usable_cores()) if group.device.type == "cpu" else None
+        cache = KvCache(model, cache_blocks(model, machine, room), threads)
         is_split = group.rank.count > 1
-        forward = Lockstep(model, blocks, group) if is_split else ModelRunner(model, blocks)
-        if group.device.type == "cpu":
-            forward.pages = Prefaulter(forward.caches, _threads(machine) or host.usable_cores())
-        if group.least(int(self._wants_graphs())):
-            graphs = CudaGraphs(model, forward.caches, self.max_sequences)
-            if group.least(int(graphs.capture())):
-                forward.graphs = graphs
-        return forward
+        runner = LockstepRunner(model, cache, group) if is_split else ModelRunner(model, cache)
+        if group.minimum(int(self._wants_graphs())):
+            graphs = CudaGraphs(model, cache, self.max_sequences)
+            self._capture_failed = not group.minimum(int(graphs.capture()))
+            runner.graphs = None if self._capture_failed else graphs
+        return runner
 
     def _wants_graphs(self) -> bool:
         if self._group.device.type == "cpu" or self._machine.graphs is False:
             return bool(self._machine.graphs)
-        replaced = [kernel for kernel in self.backend.fallbacks if not kernel.startswith("sampler")]
-        if self.backend.name == "reference" or replaced:
+        if self._uses_reference:
             log.warning("CUDA graphs are off: the reference kernels cannot be captured.")
             return False
         return True
@@ -136,8 +139,8 @@ def _threads(machine: MachineOptions) -> int | None:
 
 
 def _default_dtype(
-    config: ModelConfig, quantize: str | None, machine: MachineOptions, device: torch.device
+    info: ModelInfo, quantize: str | None, machine: MachineOptions, device: torch.device
 ) -> str:
-    dtype = "bfloat16" if quantize and config.dtype == "float32" else config.dtype
+    dtype = "bfloat16" if quantize and info.dtype == "float32" else info.dtype
     interpreted = machine.backend == "triton" and device.type == "cpu"
     return "float32" if interpreted and dtype == "bfloat16" else dtype  # it has no bfloat16

@@ -61,7 +61,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A finished generation. `tokens` includes the token that stopped it, if one did."""
+    """A finished request. `tokens` includes the token that stopped it, if one did."""
 
     tokens: list[int]
     finish_reason: FinishReason

@@ -1,8 +1,8 @@
-"""A generation's place in the scheduler."""
+"""A request's place in the scheduler, and the part of it that one step computes."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from batchmill.worker.engine.kv_cache.prefix_cache import Node
 from batchmill.worker.engine.logprobs import TokenScores
 from batchmill.worker.engine.request import EngineRequest
 
@@ -20,13 +20,12 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     computed: int = 0
     in_flight: int = 0  # further tokens, in a step that is launched but not yet read
-    promised: bool = False  # that step picks a token, which the next one may compute
+    has_placeholder: bool = False  # that step samples a token, which the next one may compute
     blocks: list[int] = field(default_factory=list)
-    path: list[Node] = field(default_factory=list)  # a root, then its blocks in the prefix cache
-    copy_from: int | None = None  # a block to copy into its first own block, before it computes
+    pending_copy: tuple[int, int] | None = None  # a partly shared block, and its own copy of it
     cached_tokens: int | None = None  # None until it has started
     started_with: int = 0  # how many tokens it had when it last started
-    trusts_cache: bool = True
+    uses_prefix_cache: bool = True
     prompt_scores: TokenScores = field(default_factory=TokenScores)
 
     @property
@@ -40,3 +39,11 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None
+
+
+class Chunk(NamedTuple):
+    """A step computes the tokens from `start` up to `end` of a sequence."""
+
+    sequence: Sequence
+    start: int
+    end: int

@@ -6,7 +6,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from batchmill.kernels.interface import BLOCK_TOKENS, Backend
+from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel
 from batchmill.kernels.select import device_name, make_backend
 from batchmill.worker.engine.distributed.followers import Followers
@@ -14,13 +14,14 @@ from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load, Loaded
+from batchmill.worker.engine.kv_cache.manager import CacheManager
+from batchmill.worker.engine.kv_cache.tensors import block_bytes
 from batchmill.worker.engine.model_runner.cache_size import MB
-from batchmill.worker.engine.rank_startup import BackendFactory, Share, group_for
+from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
 from batchmill.worker.engine.sampling.sampler import Sampler
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
 from batchmill.worker.engine.settings import Environment, MachineOptions
-from batchmill.worker.models.config import read_config
-from batchmill.worker.models.rank import check_split
+from batchmill.worker.models.config import check_split, read_config
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 # NumPy makes the rotary table, Jinja the prompts of chats, and llguidance the masks of formats.
@@ -50,23 +51,25 @@ def start_engine(
 
     followers = Followers(group, load, follower_command) if group.rank.count > 1 else None
     # With --no-fallback, a wrong sampler is refused before the weights load.
-    share = Share(load, group, backend_factory, make_sampler if machine.no_fallback else None)
-    model, backend = share.model, share.backend
+    loaded = LoadedRank(load, group, backend_factory, make_sampler if machine.no_fallback else None)
+    model, backend = loaded.model, loaded.backend
     sampler = make_sampler(backend)
-    ranks = [Loaded(backend.fallbacks, share.warnings), *(followers.join() if followers else [])]
-    forward = share.make_forward_pass()
-    megabytes = forward.blocks * model.block_bytes / MB
-    log.info("The KV cache holds %d tokens in %.0f MB.", forward.blocks * BLOCK_TOKENS, megabytes)
+    others = followers.join() if followers else []
+    runner = loaded.make_model_runner()
+    ranks = [Loaded(backend.fallbacks, loaded.warnings), *others]
+    cache = CacheManager(runner.cache.blocks)
+    megabytes = runner.cache.blocks * block_bytes(model) / MB
+    log.info("The KV cache holds %d tokens in %.0f MB.", cache.capacity, megabytes)
 
     executor = Executor(
-        partial(followers.forward, forward) if followers else forward,
+        partial(followers.forward, runner) if followers else runner,
         Sampler(model.logits, sampler, config.vocab_size, device),
         device,
     )
-    scheduler = Scheduler(forward.blocks, share.token_budget, share.max_sequences)
+    scheduler = Scheduler(cache, loaded.token_budget, loaded.max_sequences)
     overlap = device.type == "cuda" if machine.overlap is None else machine.overlap
     return Engine(scheduler, executor, config, tokenizer, overlap), Environment(
-        share.dtype,
+        loaded.dtype,
         model.quantization,
         device_name(device),
         backend.isa,

@@ -15,7 +15,7 @@ from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.select import choose_device, device_name, make_backend
 from batchmill.worker import sources
 from batchmill.worker.engine.ipc.messages import Load
-from batchmill.worker.engine.rank_startup import Share, group_for
+from batchmill.worker.engine.rank_startup import LoadedRank, group_for
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelError, ModelUnavailable
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
@@ -33,10 +33,10 @@ def check_model(
     name: str, machine: MachineOptions, quantize: str | None, dtype: str | None
 ) -> CheckedBackend:
     folder = sources.fetch(name, sources.pin(name))
-    share = Share(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
-    width = share.model.config.vocab_size
-    share.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))
-    return share.backend
+    loaded = LoadedRank(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
+    width = loaded.model.info.vocab_size
+    loaded.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))
+    return loaded.backend
 
 
 def describe(backend: CheckedBackend) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The blocks that model families are made of."""
+"""The blocks of a loaded model, as calls to kernels. `models/blocks.py` has their specs."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Weight
-from batchmill.worker.loader.matrix import Matrix, Side
+from batchmill.worker.checkpoint.matrix import Matrix, Side
 
 LARGEST_WHOLE = 512  # up to this size, one product is quicker than two
 

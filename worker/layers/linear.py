@@ -2,17 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from batchmill.kernels.activations import Activation
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
 from batchmill.kernels.ops.rows import GatedActivation, Norm, RowKernel
+from batchmill.worker.checkpoint.matrix import Matrix, can_stack, stack
 from batchmill.worker.errors import ModelError
 from batchmill.worker.layers.hadamard import Rotated
-from batchmill.worker.loader.matrix import Matrix, can_stack, stack
 
 
 def make_linear(
@@ -20,22 +20,21 @@ def make_linear(
     matrices: Sequence[Matrix],
     norm: Norm | None = None,
     *,
-    gated: bool = False,
+    gate: Activation | None = None,
     float32_output: bool = False,
     full_precision: bool = False,
 ) -> Linear:
-    """The matrices share their input, and their outputs lie side by side."""
+    """The matrices share their input, and their outputs lie side by side. With `gate`, there are
+    two, and the result is gate(first) * second."""
     if can_stack(matrices):
         matrix = stack(matrices)
-        projection = Projection(matrix.weight, matrix.bias, norm, gated)
-        return backend.make(
-            replace(projection, float32_output=float32_output, full_precision=full_precision)
-        )
+        options = bool(gate), full_precision, float32_output, gate or Activation.SILU
+        return backend.make(Projection(matrix.weight, matrix.bias, norm, *options))
     parts = [_part(backend, matrix) for matrix in matrices]
     return SeparateLinears(
         parts,
         backend.make(norm) if norm else None,
-        backend.make(GatedActivation(_outputs(matrices[0]))) if gated else None,
+        backend.make(GatedActivation(_outputs(matrices[0]), gate)) if gate else None,
     )
 
 
@@ -72,7 +71,7 @@ class SeparateLinears:
 
 
 def make_grouped(
-    backend: Backend, experts: Sequence[Matrix], slots: int, gated: bool = False
+    backend: Backend, experts: Sequence[Matrix], slots: int, gate: Activation | None = None
 ) -> GroupedLinear:
     if any(expert.bias is not None for expert in experts):
         raise ModelError("Experts with biases are not supported.")
@@ -80,23 +79,26 @@ def make_grouped(
     for index, expert in enumerate(experts):
         ids_by_format[expert.weight.format].append(index)
     if len(ids_by_format) > 1:
-        return MixedFormats(backend, experts, list(ids_by_format.values()), slots, gated)
+        return MixedFormats(backend, experts, list(ids_by_format.values()), slots, gate)
     if experts[0].sides:
         return Rotated(backend, experts)
-    return backend.make(GroupedProjection([expert.weight for expert in experts], gated, slots))
+    weights = [expert.weight for expert in experts]
+    return backend.make(GroupedProjection(weights, bool(gate), slots, gate or Activation.SILU))
 
 
-def make_gated_experts(backend: Backend, pairs: list[list[Matrix]], slots: int) -> GroupedLinear:
+def make_gated_experts(
+    backend: Backend, pairs: list[list[Matrix]], slots: int, activation: Activation
+) -> GroupedLinear:
     """From each expert's gate and up matrices. Empties the list, to free them as it goes."""
     if all(map(can_stack, pairs)):
         stacked = [stack(pairs.pop(0)) for _ in range(len(pairs))]
-        return make_grouped(backend, stacked, slots, gated=True)
+        return make_grouped(backend, stacked, slots, activation)
     gate, up = (make_grouped(backend, half, slots) for half in zip(*pairs, strict=True))
-    activation = backend.make(GatedActivation(_outputs(pairs[0][0])))
+    merge = backend.make(GatedActivation(_outputs(pairs[0][0]), activation))
     pairs.clear()
 
     def separately(x: Tensor, experts: Tensor) -> Tensor:
-        return activation(torch.cat([gate(x, experts), up(x, experts)], dim=1))
+        return merge(torch.cat([gate(x, experts), up(x, experts)], dim=1))
 
     return separately
 
@@ -111,13 +113,13 @@ class MixedFormats:
         experts: Sequence[Matrix],
         groups: list[list[int]],
         slots: int,
-        gated: bool,
+        gate: Activation | None,
     ) -> None:
         self._kernels = []
         for ids in groups:
             places = torch.full((len(experts),), -1, dtype=torch.int32)
             places[ids] = torch.arange(len(ids), dtype=torch.int32)
-            kernel = make_grouped(backend, [experts[index] for index in ids], slots, gated)
+            kernel = make_grouped(backend, [experts[index] for index in ids], slots, gate)
             self._kernels.append((kernel, places.to(backend.device)))
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:

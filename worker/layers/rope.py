@@ -6,20 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.worker.models.config import Rope
+from batchmill.worker.models.rope import Rope
 
 
-def rotary_table(rope: Rope, head_dim: int, positions: int) -> Tensor:
-    """float32 [positions, head_dim], as `AttentionSpec.rotary` describes it."""
+class RotaryTables:
+    """Layers with the same settings share one table."""
+
+    def __init__(self, positions: int, device: torch.device) -> None:
+        self._positions = positions
+        self._device = device
+        self._tables: dict[tuple[Rope | None, int], Tensor] = {}
+
+    def get(self, rope: Rope | None, head_dim: int) -> Tensor:
+        if (key := (rope, head_dim)) not in self._tables:
+            self._tables[key] = _rotary_table(rope, head_dim, self._positions).to(self._device)
+        return self._tables[key]
+
+
+def _rotary_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
+    """float32 [positions, head_dim], as `AttentionSpec.rotary` describes it. With no
+    `rope`, every angle is zero."""
     # Angles are rounded to float32, as they were in training. NumPy works on one thread, so the
     # bits do not depend on the thread count.
     table = np.empty((positions, head_dim), np.float32)
     cosines, angles = np.split(table, 2, axis=1)
-    frequencies = _frequencies(rope, head_dim).numpy()
+    frequencies = _frequencies(rope, head_dim).numpy() if rope else np.float32(0)
     np.multiply(np.arange(positions, dtype=np.float32)[:, None], frequencies, out=angles)
     np.cos(angles, out=cosines)
     np.sin(angles, out=angles)
-    if rope.kind == "yarn":
+    if rope and rope.kind == "yarn":
         table *= _yarn_magnitude(rope)
     return torch.from_numpy(table)
 

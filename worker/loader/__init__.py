@@ -1,1 +1,1 @@
-"""Reads a checkpoint's tensors, in any file type and quantization format."""
+"""Loads a model: builds the layers that its config describes from its checkpoint."""

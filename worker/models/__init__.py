@@ -1,1 +1,1 @@
-"""Model families, checkpoint formats and tokenizers."""
+"""What a model is, read from its config alone. Nothing here imports torch."""

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError, ModelNotFound
-from batchmill.worker.loader.weight_files import local_weight_files
 from batchmill.worker.models.config import read_config
 from batchmill.worker.sources.source import (
     SMALL_FILES,

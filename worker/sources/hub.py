@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
+from batchmill.worker.checkpoint.weight_files import find_weight_files, local_weight_files
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
-from batchmill.worker.loader.weight_files import find_weight_files, local_weight_files
 from batchmill.worker.models.config import ADAPTER_FILE, read_config
 from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_atomically
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND, EngineProcess, Exited
-from batchmill.worker.engine.ipc.messages import Add, Cancel, Load, Progress
+from batchmill.worker.engine.ipc.messages import Add, Cancel, Load, StepReport
 from batchmill.worker.engine.request import EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment
 from batchmill.worker.errors import ModelError, ModelUnavailable
@@ -114,7 +114,7 @@ class Supervisor:
 
     def _await_progress(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
         match self._receive(wait):
-            case Progress(ended, starting):
+            case StepReport(ended, starting):
                 self._started.update(self._sent.intersection(starting))
                 for key, outcome in ended:
                     if key in self._unanswered:

@@ -3,7 +3,8 @@
 import torch
 
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.ops.attention import AttentionMetadata
+from batchmill.worker.engine.kv_cache.tensors import KvCache
+from batchmill.worker.layers.block import ForwardBatch
 
 
 def random_tokens(count, seed=0, below=256):
@@ -12,10 +13,10 @@ def random_tokens(count, seed=0, below=256):
 
 def logits_of(model, prompts, chunk=None):
     """Each prompt's logits [length, V], from steps that take `chunk` tokens of every prompt."""
-    device = model.embeddings.device
+    device = model.device
     longest = max(map(len, prompts))
     blocks = -(-longest // BLOCK_TOKENS)
-    caches = model.new_caches(blocks * len(prompts))
+    caches = KvCache(model, blocks * len(prompts)).tensors
     results = [[] for _ in prompts]
 
     def ints(values):
@@ -25,14 +26,15 @@ def logits_of(model, prompts, chunk=None):
         pieces = {i: p[start : start + (chunk or longest)] for i, p in enumerate(prompts)}
         pieces = {i: piece for i, piece in pieces.items() if piece}
         lengths = [len(piece) for piece in pieces.values()]
-        batch = AttentionMetadata(
+        batch = ForwardBatch(
+            tokens=ints(token for piece in pieces.values() for token in piece),
+            output_rows=ints(range(sum(lengths))),
             positions=ints(start + offset for length in lengths for offset in range(length)),
             sequence_of_row=ints(s for s, length in enumerate(lengths) for _ in range(length)),
             first_rows=ints(sum(lengths[:s]) for s in range(len(lengths) + 1)),
             block_tables=ints(list(range(i * blocks, (i + 1) * blocks)) for i in pieces),
         )
-        tokens = ints(token for piece in pieces.values() for token in piece)
-        logits = model.logits(model.forward(tokens, batch, caches, ints(range(len(tokens)))))
+        logits = model.logits(model.forward(batch, caches))
         for i, rows in zip(pieces, logits.cpu().split(lengths), strict=True):
             results[i].append(rows)
     return [torch.cat(rows) for rows in results]

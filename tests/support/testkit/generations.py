@@ -48,7 +48,7 @@ def bits(outcomes):
 
 
 def assert_nothing_held(engine):
-    pool = engine.scheduler.pool
+    pool = engine.scheduler.cache.pool
     assert not engine.busy and not engine.scheduler.running
     assert pool.available == pool.size
     assert not any(pool.references(block) for block in range(pool.size))

@@ -1,6 +1,7 @@
-"""Tiny random models, written as transformers would write them but without importing it."""
+"""Tiny random models. A family's entry in FAMILIES has it compared with transformers."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -107,64 +108,44 @@ def _random_tensors(config, seed):
 
 
 def tensor_shapes(config):
-    table = (config["vocab_size"], config["hidden_size"])
+    """Llama's are listed here, so that the many tests which need just any model stay quick."""
+    if config["model_type"] != "llama":
+        return _shapes_in_transformers(json.dumps(config))
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim") or width // config["num_attention_heads"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    layer = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
+    matrices = {
+        "self_attn": {
+            "q": (queries, width),
+            "k": (keys, width),
+            "v": (keys, width),
+            "o": (width, queries),
+        },
+        "mlp": {"gate": (inner, width), "up": (inner, width), "down": (width, inner)},
+    }
+    for (block, sizes), bias in zip(matrices.items(), ("attention_bias", "mlp_bias"), strict=True):
+        for name, shape in sizes.items():
+            layer[f"{block}.{name}_proj.weight"] = shape
+            if config.get(bias):
+                layer[f"{block}.{name}_proj.bias"] = shape[:1]
+    table = (config["vocab_size"], width)
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = table
-    for layer in range(config["num_hidden_layers"]):
-        parts = _attention_shapes(config) | _feed_forward_shapes(config, layer)
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in parts.items()}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
 
 
-def _attention_shapes(config):
-    family, width = config["model_type"], config["hidden_size"]
-    head = config.get("head_dim") or width // config["num_attention_heads"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    shapes = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
-    matrices = {
-        "q": (queries, width),
-        "k": (keys, width),
-        "v": (keys, width),
-        "o": (width, queries),
-    }
-    for name, shape in matrices.items():
-        shapes[f"self_attn.{name}_proj.weight"] = shape
-        if config.get("attention_bias") or (family.startswith("qwen2") and name != "o"):
-            shapes[f"self_attn.{name}_proj.bias"] = shape[:1]
-    if family.startswith("qwen3"):
-        shapes |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    return shapes
+@cache
+def _shapes_in_transformers(config_json):
+    """The tensors that `save_pretrained` would write for transformers' own model."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
 
-
-def _feed_forward_shapes(config, layer):
-    family, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    experts = config.get("num_experts") or config.get("num_local_experts")
-
-    def mlp(prefix, inner, names=("gate_proj", "up_proj", "down_proj")):
-        sizes = dict(zip(names, [(inner, width), (inner, width), (width, inner)], strict=True))
-        shapes = {f"{prefix}.{name}.weight": size for name, size in sizes.items()}
-        if config.get("mlp_bias"):
-            shapes |= {f"{prefix}.{name}.bias": size[:1] for name, size in sizes.items()}
-        return shapes
-
-    dense = layer in config.get("mlp_only_layers", [])
-    if not experts or dense or (layer + 1) % config.get("decoder_sparse_step", 1):
-        return mlp("mlp", inner)
-    if family == "granitemoe":
-        return {
-            "block_sparse_moe.router.layer.weight": (experts, width),
-            "block_sparse_moe.input_linear.weight": (experts, 2 * inner, width),
-            "block_sparse_moe.output_linear.weight": (experts, width, inner),
-        }
-    block = "block_sparse_moe" if family == "mixtral" else "mlp"
-    shapes = {f"{block}.gate.weight": (experts, width)}
-    for expert in range(experts):
-        if family == "mixtral":
-            shapes |= mlp(f"{block}.experts.{expert}", inner, ("w1", "w3", "w2"))
-        else:
-            shapes |= mlp(f"{block}.experts.{expert}", config["moe_intermediate_size"])
-    if family == "qwen2_moe":
-        shapes |= mlp("mlp.shared_expert", config["shared_expert_intermediate_size"])
-        shapes["mlp.shared_expert_gate.weight"] = (1, width)
-    return shapes
+    config = AutoConfig.for_model(**json.loads(config_json))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    stored = revert_weight_conversion(model, dict(model.named_parameters()))
+    return {name: tuple(tensor.shape) for name, tensor in sorted(stored.items())}

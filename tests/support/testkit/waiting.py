@@ -29,7 +29,7 @@ def forbid_waiting(engine, device):
         return run
 
     executor = engine._executor
-    executor.forward, executor.choose = guarded(executor.forward), guarded(executor.choose)
+    executor.forward, executor.sample = guarded(executor.forward), guarded(executor.sample)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def alone(engine, generations):
     for generation in generations:
         outcomes += engine.generate([generation])
         assert outcomes[-1].cached_tokens == 0
-        engine.scheduler.prefixes.clear()
+        engine.scheduler.cache.prefixes.clear()
     return bits(outcomes)
 
 

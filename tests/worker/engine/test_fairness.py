@@ -115,7 +115,7 @@ def test_large_jobs_that_fill_the_cache_compute_little_twice(start):
 def test_a_job_that_waits_for_a_time_slice_does_not_hold_up_a_small_one(start, tmp_path):
     model = tiny_model(tmp_path, max_position_embeddings=2048)
     jobs = Jobs(start(model, kv_cache_mb=2))
-    capacity = jobs.engine.scheduler.pool.size * BLOCK_TOKENS
+    capacity = jobs.engine.scheduler.cache.pool.size * BLOCK_TOKENS
     jobs.add("longest", lines(1, prompt=capacity - 400, output=300))
     jobs.step(3)
     jobs.add("waiting", lines(1, prompt=400, output=5, first_seed=1))

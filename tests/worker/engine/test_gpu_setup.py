@@ -13,7 +13,8 @@ from batchmill.worker.engine.model_runner import cache_size, cuda_graphs
 from batchmill.worker.engine.rank_startup import group_for, keep_compiled_kernels
 from batchmill.worker.engine.sampling import sampler
 from batchmill.worker.engine.settings import MachineOptions
-from batchmill.worker.models.load import load_model
+from batchmill.worker.engine.startup import start_engine
+from batchmill.worker.loader.load import load_model
 from testkit.generations import bits, greedy, varied_generations
 from testkit.sabotage import before_attention
 from testkit.waiting import forbid_waiting
@@ -62,7 +63,7 @@ def test_a_wait_inside_a_step_would_be_noticed(start, monkeypatch, read):
         engine.generate(varied_generations(output_tokens=6))
 
 
-def test_a_failed_capture_falls_back_with_a_warning(start, monkeypatch, caplog):
+def test_a_failed_capture_falls_back_with_a_warning(start, llama, monkeypatch, caplog):
     def refuse(steps, device):
         raise RuntimeError("operation not permitted when stream is capturing\nand more")
 
@@ -71,6 +72,8 @@ def test_a_failed_capture_falls_back_with_a_warning(start, monkeypatch, caplog):
     monkeypatch.setattr(cuda_graphs, "record", refuse)
     assert bits(start(graphs=True).generate(generations)) == expected
     assert "graphs are off" in caplog.text and "stream is capturing)" in caplog.text
+    _, environment = start_engine(llama, MachineOptions("cpu", kv_cache_mb=4, graphs=True))
+    assert environment.warnings == ["CUDA graphs could not be captured, so decoding is slower."]
 
 
 def test_a_capture_is_ended_even_if_its_step_fails(cuda):
@@ -86,18 +89,18 @@ def test_a_capture_is_ended_even_if_its_step_fails(cuda):
 def test_the_pool_leaves_room_for_the_measured_peak(cuda, monkeypatch):
     cuda(empty_cache=None, reset_peak_memory_stats=None, synchronize=None)
     cuda(memory_allocated=16 * GB, max_memory_allocated=18 * GB, mem_get_info=(7 * GB, 24 * GB))
-    monkeypatch.setattr(cache_size, "rehearse", create_autospec(cache_size.rehearse))
-    model = SimpleNamespace(embeddings=SimpleNamespace(device=GPU, is_cpu=False), block_bytes=GB)
+    monkeypatch.setattr(cache_size, "profile_run", create_autospec(cache_size.profile_run))
+    model = SimpleNamespace(device=GPU, states=[SimpleNamespace(block_bytes=GB)])
     room = cache_size.room_for_cache(model, MachineOptions(), 8192)
-    cache_size.rehearse.assert_called_once_with(model, 8192)
+    cache_size.profile_run.assert_called_once_with(model, 8192)
     assert cache_size.cache_blocks(model, MachineOptions(), room) == 4
 
 
-def test_the_rehearsal_is_a_step_of_full_size(llama):
+def test_the_profile_run_is_a_step_of_full_size(llama):
     sizes = []
     factory = before_attention(lambda qkv, batch: sizes.append(len(qkv)))
     model = load_model(llama, factory("auto", torch.device("cpu"), torch.float32, 1))
-    cache_size.rehearse(model, 700)
+    cache_size.profile_run(model, 700)
     assert sizes == [700, 700]
 
 

@@ -20,8 +20,8 @@ import sys
 sys.path.insert(0, {sabotage.__file__.rsplit("/", 2)[0]!r})
 from batchmill.worker.engine import process
 from testkit.sabotage import overriding
-follow, wrong = process.follow, overriding(attention=lambda *_: 1 / 0)
-process.follow = lambda order, link, _: follow(order, link, wrong)
+follow, wrong = process.run_follower, overriding(attention=lambda *_: 1 / 0)
+process.run_follower = lambda order, link, _: follow(order, link, wrong)
 process.main()
 """
 

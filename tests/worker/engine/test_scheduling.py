@@ -12,6 +12,7 @@ from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.kernels.ops.sampler import ReferenceSampler
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
+from batchmill.worker.engine.kv_cache.manager import CacheManager
 from batchmill.worker.engine.request import Completion, EngineRequest
 from batchmill.worker.engine.sampling.sampler import Sampler
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
@@ -44,20 +45,22 @@ def following_tokens(prompt, count):
 class ToyModel:
     def __init__(self, scheduler):
         self.scheduler = scheduler
-        self.cache = np.full((scheduler.pool.size, BLOCK_TOKENS), np.nan)
+        self.cache = np.full((scheduler.cache.pool.size, BLOCK_TOKENS), np.nan)
         self.computed_tokens = 0
         self.is_short_of_memory = lambda: False
         self.flips_a_bit = lambda: False
 
-    def forward(self, inputs, layout):
-        for source, target in layout.copies:
+    def forward(self, inputs, batch):
+        for source, target in batch.copies:
             self.cache[target] = self.cache[source]
         readers = Counter(b for sequence in self.scheduler.running for b in sequence.blocks)
         sums = []
-        for token, position, sequence in zip(inputs.tolist(), *layout[:2], strict=True):
-            table = layout.block_tables[sequence]
+        for token, position, sequence in zip(
+            inputs.tolist(), batch.positions, batch.sequence_of_row, strict=True
+        ):
+            table = batch.block_tables[sequence]
             block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-            node = self.scheduler.prefixes._nodes.get(block)
+            node = self.scheduler.cache.prefixes._nodes.get(block)
             assert readers[block] == 1 and not (node and slot < len(node.tokens))
             history = self.cache[table].ravel()[:position]
             value = entry(history[-1] if position else 0, token)
@@ -65,7 +68,7 @@ class ToyModel:
             sums.append(history.sum() + self.cache[block, slot])
         self._allocate()
         self.computed_tokens += len(sums)
-        return torch.tensor(sums)[layout.wanted_rows]
+        return torch.tensor(sums)[batch.output_rows]
 
     def logits(self, sums):
         self._allocate()
@@ -81,10 +84,10 @@ def toy(llama):
     config, tokenizer = read_config(llama), load_tokenizer(llama)
 
     def toy(blocks, budget, max_sequences, overlap):
-        scheduler = Scheduler(blocks, budget, max_sequences)
+        scheduler = Scheduler(CacheManager(blocks), budget, max_sequences)
         model = ToyModel(scheduler)
-        head = Sampler(model.logits, ReferenceSampler(WIDTH), WIDTH, CPU)
-        executor = Executor(model.forward, head, CPU)
+        sampler = Sampler(model.logits, ReferenceSampler(WIDTH), WIDTH, CPU)
+        executor = Executor(model.forward, sampler, CPU)
         return Engine(scheduler, executor, config, tokenizer, overlap), model
 
     return toy
@@ -107,8 +110,8 @@ def random_generation(dice):
 
 def assert_books_balance(scheduler):
     held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-    held.update(s.copy_from for s in scheduler.running if s.copy_from is not None)
-    pool = scheduler.pool
+    held.update(s.pending_copy[0] for s in scheduler.running if s.pending_copy)
+    pool = scheduler.cache.pool
     assert [pool.references(block) for block in range(pool.size)] == [
         held[block] for block in range(pool.size)
     ]

@@ -4,7 +4,7 @@ import pytest
 
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
-from batchmill.worker.models.model import Model
+from batchmill.worker.layers.model import Model
 from testkit.asking import Puppet
 from testkit.models import tiny_model
 

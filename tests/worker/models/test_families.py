@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchmill.kernels.ops.attention import AttentionMetadata
+from batchmill.worker.engine.kv_cache.tensors import KvCache, block_bytes
+from batchmill.worker.layers.block import ForwardBatch
+from batchmill.worker.loader.load import load_model
+from batchmill.worker.models import config
+from batchmill.worker.models.blocks import Attention
 from batchmill.worker.models.config import read_config
-from batchmill.worker.models.load import load_model
 from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model
 from testkit.models import FAMILIES, edit_config, tiny_model
 
@@ -59,6 +62,10 @@ def assert_matches(folder, backend, expected):
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
 
 
+def test_every_family_has_a_tiny_model():
+    assert sorted(FAMILIES) == config.FAMILIES
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, backend, family):
     folder = tiny_model(tmp_path, family)
@@ -92,9 +99,11 @@ def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, reference,
 
     # A short prompt's logits cannot show these.
     ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
-    assert ours.norm_eps == theirs.rms_norm_eps
+    assert ours.decoder.final_norm.eps == theirs.rms_norm_eps
     assert ours.context_length == theirs.max_position_embeddings
-    assert set(ours.windows) == {getattr(theirs, "sliding_window", None) or None}
+    assert {block.window for block in ours.decoder.blocks if isinstance(block, Attention)} == {
+        getattr(theirs, "sliding_window", None) or None
+    }
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"])
@@ -152,18 +161,19 @@ def test_switching_yarn_on_lengthens_the_context(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
-def test_only_the_wanted_rows_are_returned(tmp_path, backend, family):
+def test_only_the_output_rows_are_returned(tmp_path, backend, family):
     model = load_model(tiny_model(tmp_path, family), backend)
     (whole,) = logits_of(model, [PROMPT[:8]])
-    caches = model.new_caches(1)
-    assert sum(cache.nbytes for cache in caches) == model.block_bytes
+    caches = KvCache(model, 1).tensors
+    assert sum(cache.nbytes for cache in caches) == block_bytes(model)
 
     def step(positions, rows):
         def ints(values):
             return torch.tensor(values, dtype=torch.int32)
 
-        batch = AttentionMetadata(ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]]))
-        return model.logits(model.forward(ints(PROMPT)[positions], batch, caches, ints(rows)))
+        places = ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]])
+        batch = ForwardBatch(*places, tokens=ints(PROMPT)[positions], output_rows=ints(rows))
+        return model.logits(model.forward(batch, caches))
 
-    assert step([0, 1, 2, 3], []).shape == (0, model.config.vocab_size)
+    assert step([0, 1, 2, 3], []).shape == (0, model.info.vocab_size)
     assert torch.equal(step([4, 5, 6, 7], [1, 3]), whole[[5, 7]])

@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 from testkit.forward import logits_of, random_tokens, transformers_logits
 from testkit.models import edit_config, tiny_model
 from testkit.quantizers import FORMATS, quantize_model, quip
@@ -110,9 +111,10 @@ def test_an_old_autoawq_folder_loads(tmp_path, reference):
 
 
 def projections_of(folder, backend, quantize=None):
-    made, make = [], backend.linear
-    backend.linear = lambda projection: made.append(projection) or make(projection)
-    return load_model(folder, backend, quantize), made
+    made, make = [], backend.make
+    backend.make = lambda spec: made.append(spec) or make(spec)
+    model = load_model(folder, backend, quantize)
+    return model, [spec for spec in made if isinstance(spec, Projection)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.loader import memory
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 from testkit.models import tiny_model
 
 # A tiny model goes first, so that the code which loading runs is in memory already.
@@ -15,7 +15,7 @@ MEASURE = r"""
 import re, sys, torch
 from pathlib import Path
 from batchmill.kernels.select import make_backend
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 
 def status(field):
     return 1024 * int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])

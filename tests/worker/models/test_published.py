@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 from batchmill.worker.sources import fetch, pin
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.forward import logits_of, prompt_logprobs, transformers_logits

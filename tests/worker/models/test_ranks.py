@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from batchmill.worker.loader.containers import Safetensors
-from batchmill.worker.models.load import load_model
-from batchmill.worker.models.rank import ImpossibleSplit, Rank
+from batchmill.worker.checkpoint.containers import Safetensors
+from batchmill.worker.errors import ImpossibleSplit
+from batchmill.worker.layers.parallel import Rank
+from batchmill.worker.loader.load import load_model
 from testkit.forward import logits_of, random_tokens
 from testkit.models import FAMILIES, tiny_model
 from testkit.quantizers import FORMATS, quantize_model

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchmill.worker.errors import ModelError
-from batchmill.worker.models.load import load_model
+from batchmill.worker.loader.load import load_model
 from testkit.models import edit_config, tiny_model
 from testkit.quantizers import FORMATS, quantize_model
 

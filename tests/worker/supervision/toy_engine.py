@@ -5,7 +5,7 @@ import sys
 import time
 
 from batchmill.worker.engine.ipc.link import Link
-from batchmill.worker.engine.ipc.messages import Add, Progress
+from batchmill.worker.engine.ipc.messages import Add, StepReport
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.engine.settings import Environment
 
@@ -35,11 +35,11 @@ while True:
         else:
             waiting[message.key] = message.request.prompt[0]
     batch = {key: waiting.pop(key) for key in list(waiting)[:BATCH]}
-    link.send(Progress([], list(batch)))
+    link.send(StepReport([], list(batch)))
     if "crash" in batch.values() or {"flint", "steel"} <= set(batch.values()):
         os._exit(9)
     if "hang" in batch.values():
         (state / "has hung").touch()
         (state / "hangs").touch()
         time.sleep(3600)
-    link.send(Progress([(key, Completion([key], "stop")) for key in batch], []))
+    link.send(StepReport([(key, Completion([key], "stop")) for key in batch], []))

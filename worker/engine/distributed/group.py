@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from batchmill.worker.models.rank import Rank
+from batchmill.worker.layers.parallel import Rank
 
 _HOST = "127.0.0.1"
 _INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-_PATIENCE = timedelta(days=1)  # it is the supervisor that notices a hang
-_OBITUARY_SECONDS = 2
+_TIMEOUT = timedelta(days=1)  # it is the supervisor that notices a hang
+_DEATH_NOTICE_SECONDS = 2
 
 
 class Group:
-    """One rank's end. A group of one needs no connection."""
+    """One rank's handle on the process group. A group of one needs no connection."""
 
     def __init__(self, index: int, count: int, device: torch.device) -> None:
         self.rank = Rank(index, count, self.gather)
@@ -38,7 +38,7 @@ class Group:
             store=store,
             rank=self.rank.index,
             world_size=self.rank.count,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
             device_id=self.device if on_gpu else None,
         )
 
@@ -49,12 +49,12 @@ class Group:
         self.history.append((len(tensor), tensor.nbytes))
         return gathered.view(self.rank.count, *tensor.shape)
 
-    def stand_in(self, size: int) -> None:
+    def gather_zeros(self, size: int) -> None:
         """Take part in a gather with this many zero bytes. It takes no memory."""
         gathered = self._room_for(size).zero_()
         _all_gather(gathered, gathered.view(self.rank.count, size)[self.rank.index])
 
-    def least(self, number: int) -> int:
+    def minimum(self, number: int) -> int:
         """The smallest of the ranks' numbers. It passes between the hosts, and waits for no GPU."""
         if self.rank.count == 1:
             return number
@@ -63,7 +63,7 @@ class Group:
         return int(numbers.min())
 
     def _room_for(self, size: int) -> Tensor:
-        """A GPU rehearses its largest step first, so the buffer never moves under a graph."""
+        """A GPU runs its largest step first, so the buffer never moves under a graph."""
         total = self.rank.count * size
         if len(self._buffer) < total:
             self._buffer = self._buffer.new_empty(total, device=self.device)
@@ -74,24 +74,24 @@ def _all_gather(gathered: Tensor, own: Tensor) -> None:
     # torch 2.13 renamed it.
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     try:
-        all_gather(gathered.view(torch.uint8), own.view(torch.uint8))  # as a stand-in's are
+        all_gather(gathered.view(torch.uint8), own.view(torch.uint8))  # as `gather_zeros` sends
     except RuntimeError:
-        time.sleep(_OBITUARY_SECONDS)  # a rank has most likely died: let its cause be reported
+        time.sleep(_DEATH_NOTICE_SECONDS)  # a rank has most likely died: let its cause be reported
         raise
 
 
-def open_store() -> TCPStore:
+def open_rendezvous() -> TCPStore:
     """Where the ranks meet. Left to itself, a TCPStore would listen on every interface."""
     listener = socket.create_server((_HOST, 0))
     return TCPStore(
         _HOST,
         listener.getsockname()[1],
         is_master=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
 
 
-def reach_store(port: int) -> TCPStore:
-    return TCPStore(_HOST, port, timeout=_PATIENCE)
+def join_rendezvous(port: int) -> TCPStore:
+    return TCPStore(_HOST, port, timeout=_TIMEOUT)

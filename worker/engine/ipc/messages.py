@@ -17,7 +17,7 @@ class Load(NamedTuple):
 
 
 class Follow(NamedTuple):
-    """The first message to a further rank. Its reply is `Loaded`, or as Load's; layouts follow."""
+    """The first message to a further rank. Its reply is `Loaded`, or as Load's; batches follow."""
 
     load: Load
     rank: int
@@ -38,7 +38,7 @@ class Cancel(NamedTuple):
     key: int
 
 
-class Progress(NamedTuple):
+class StepReport(NamedTuple):
     """Sent ahead of a step, so that the supervisor knows whom to suspect if it never ends."""
 
     ended: list[tuple[int, Outcome]]

@@ -1,55 +1,52 @@
-"""Who holds which block of the KV cache. Only numbers: the tensors are the executor's."""
+"""Reference counts for the blocks of the KV cache, and the order in which they are evicted."""
 
 from collections import OrderedDict
 from collections.abc import Callable
 
 
 class BlockPool:
-    """Counts references to blocks.
-
-    A block that nobody holds is blank, or idle: it keeps a cached prefix until its room is needed.
-    """
+    """A block with no references is free, or evictable: it keeps a cached prefix for now."""
 
     def __init__(self, size: int, on_evict: Callable[[int], None]) -> None:
         self.size = size
         self._on_evict = on_evict
         self._references = [0] * size
         self._cached: set[int] = set()
-        self._blank = list(reversed(range(size)))  # a stack: pages touched before come first
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._free = list(reversed(range(size)))  # a stack: pages touched before come first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     def references(self, block: int) -> int:
         return self._references[block]
 
     def allocate(self) -> int:
-        if not self._blank:
-            self._on_evict(next(iter(self._idle)))
-        block = self._blank.pop()
+        if not self._free:
+            self._on_evict(next(iter(self._evictable)))
+        block = self._free.pop()
         self._references[block] = 1
         return block
 
-    def hold(self, block: int) -> None:
+    def acquire(self, block: int) -> None:
         self._references[block] += 1
-        self._idle.pop(block, None)
+        self._evictable.pop(block, None)
 
     def release(self, block: int) -> None:
         self._references[block] -= 1
         if self._references[block] == 0:
             if block in self._cached:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._free.append(block)
 
-    def keep(self, block: int) -> None:
-        """Let a held block idle when it is released, until `on_evict` calls `forget` for it."""
+    def mark_cached(self, block: int) -> None:
+        """Keep a block's contents after its release, until `on_evict` unmarks it."""
         self._cached.add(block)
 
-    def forget(self, block: int) -> None:
+    def unmark_cached(self, block: int) -> None:
         self._cached.remove(block)
-        if block in self._idle:
-            del self._idle[block]
-            self._blank.append(block)
+        if block in self._evictable:
+            del self._evictable[block]
+            self._free.append(block)

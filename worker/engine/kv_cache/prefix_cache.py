@@ -23,7 +23,7 @@ class Node:
     scores: TokenScores | None = None  # in a scored tree; a prompt's first token has none
     children: "dict[Tokens, Node]" = field(default_factory=dict)
     sorted_children: list[Tokens] = field(default_factory=list)
-    forgotten: bool = False
+    is_evicted: bool = False
 
 
 class Match(NamedTuple):
@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
 class PrefixCache:
     def __init__(self, blocks: int) -> None:
-        self.pool = BlockPool(blocks, on_evict=lambda block: self.forget(self._nodes[block]))
+        self.pool = BlockPool(blocks, on_evict=lambda block: self.evict(self._nodes[block]))
         self._roots: dict[int | None, Node] = {}  # a tree for each width of scores
         self._nodes: dict[int, Node] = {}
 
@@ -57,26 +57,26 @@ class PrefixCache:
         if tokens not in parent.children:
             parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, scores)
             insort(parent.sorted_children, tokens)
-            self.pool.keep(block)
+            self.pool.mark_cached(block)
         return parent.children[tokens]
 
     def clear(self) -> None:
         for node in list(self._nodes.values()):
-            self.forget(node)
+            self.evict(node)
 
-    def forget(self, node: Node) -> None:
+    def evict(self, node: Node) -> None:
         """Drop a node and all that follows from it. Their holders keep the blocks."""
-        if node.forgotten or node.parent is None:
+        if node.is_evicted or node.parent is None:
             return
         del node.parent.children[node.tokens]
         del node.parent.sorted_children[bisect_left(node.parent.sorted_children, node.tokens)]
-        doomed = [node]
-        while doomed:
-            node = doomed.pop()
-            node.forgotten = True
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            node.is_evicted = True
             del self._nodes[node.block]
-            self.pool.forget(node.block)
-            doomed.extend(node.children.values())
+            self.pool.unmark_cached(node.block)
+            pending.extend(node.children.values())
             node.children.clear()
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.ops.attention import AttentionMetadata
-from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
-from batchmill.worker.engine.transfer import to_device
-from batchmill.worker.models.model import Model
+from batchmill.worker.engine.kv_cache.manager import blocks_for
+from batchmill.worker.engine.kv_cache.tensors import KvCache
+from batchmill.worker.engine.model_runner.host_batch import HostBatch
+from batchmill.worker.layers.block import ForwardBatch
+from batchmill.worker.layers.model import Model
 
 Step = Callable[[], None]
 
@@ -26,59 +26,49 @@ log = logging.getLogger(__name__)
 
 
 class CudaGraphs:
-    def __init__(self, model: Model, caches: list[Tensor], max_sequences: int) -> None:
-        self.largest = min(max_sequences, _SIZES[-1])
-        self._sizes = [*(size for size in _SIZES if size < self.largest), self.largest]
+    def __init__(self, model: Model, cache: KvCache, max_sequences: int) -> None:
+        self.largest = rows = min(max_sequences, _SIZES[-1])
+        self._sizes = [*(size for size in _SIZES if size < rows), rows]
         self._model = model
-        self._caches = caches
-        self._device = model.embeddings.device
+        self._cache = cache
         self._replays: dict[int, Step] = {}
 
-        zeros = partial(torch.zeros, dtype=torch.int32, device=self._device)
-        rows, blocks = self.largest, -(-model.config.context_length // BLOCK_TOKENS)
-        self._tokens, self._wanted_rows = zeros(rows), zeros(rows)
-        tables = zeros(rows, min(blocks, len(caches[0])))
-        self._batch = AttentionMetadata(zeros(rows), zeros(rows), zeros(rows + 1), tables)
-        self._hidden = zeros(rows, model.config.width, dtype=torch.float32)
+        widest = min(blocks_for(model.info.context_length), cache.blocks)
+        largest = HostBatch.dummy(rows)._replace(block_tables=np.zeros((rows, widest), np.int32))
+        tokens = torch.zeros(rows, dtype=torch.int32, device=model.device)
+        self._inputs = largest.on_device(tokens)
+        self._hidden = tokens.new_zeros(rows, model.embeddings.shape[1], dtype=torch.float32)
 
     def capture(self) -> bool:
         """Record each size, while the cache is still empty. Returns whether that worked."""
         steps = {size: partial(self._forward, size) for size in reversed(self._sizes)}
         for size, step in steps.items():  # kernels compile and load when they first run
-            self._fill(self._tokens[:0], ForwardBatch.rehearsal(size))
+            self._fill(self._inputs.tokens[:0], HostBatch.dummy(size))
             step()
         try:
-            self._replays = dict(zip(steps, record([*steps.values()], self._device), strict=True))
+            replays = record([*steps.values()], self._model.device)
+            self._replays = dict(zip(steps, replays, strict=True))
         except Exception as error:
             reason = str(error).partition("\n")[0]
             log.warning("CUDA graphs are off, and decoding is slower: capture failed (%s).", reason)
         return bool(self._replays)
 
-    def replay(self, tokens: Tensor, layout: ForwardBatch) -> Tensor:
+    def replay(self, tokens: Tensor, batch: HostBatch) -> Tensor:
         """As `Model.forward`, for up to `largest` tokens. The next call overwrites the result."""
         size = next(size for size in self._sizes if size >= len(tokens))
-        self._fill(tokens, layout.padded(size))
+        self._fill(tokens, batch.padded(size))
         self._replays[size]()
-        return self._hidden[: len(layout.wanted_rows)]
+        return self._hidden[: len(batch.output_rows)]
 
-    def _fill(self, tokens: Tensor, layout: ForwardBatch) -> None:
+    def _fill(self, tokens: Tensor, batch: HostBatch) -> None:
         """Tokens and table entries that earlier steps left behind are valid, and have no effect."""
-        wanted_rows = to_device(layout.wanted_rows, np.int32, self._device)
-        sources = tokens, wanted_rows, *vars(layout.batch(self._device)).values()
-        buffers = self._tokens, self._wanted_rows, *vars(self._batch).values()
-        for buffer, source in zip(buffers, sources, strict=True):
-            buffer[tuple(map(slice, source.shape))] = source
+        for name, source in vars(batch.on_device(tokens)).items():
+            getattr(self._inputs, name)[tuple(map(slice, source.shape))] = source
 
     def _forward(self, size: int) -> None:
-        whole = self._batch
-        batch = AttentionMetadata(
-            whole.positions[:size],
-            whole.sequence_of_row[:size],
-            whole.first_rows[: size + 1],
-            whole.block_tables[:size],
-        )
-        tokens, wanted_rows = self._tokens[:size], self._wanted_rows[:size]
-        self._hidden[:size] = self._model.forward(tokens, batch, self._caches, wanted_rows)
+        unused = self.largest - size
+        inputs = {name: whole[: len(whole) - unused] for name, whole in vars(self._inputs).items()}
+        self._hidden[:size] = self._model.forward(ForwardBatch(**inputs), self._cache.tensors)
 
 
 def record(steps: list[Step], device: torch.device) -> list[Step]:

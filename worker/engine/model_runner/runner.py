@@ -1,40 +1,29 @@
-"""The forward pass on one device. It owns the KV cache's tensors, and knows no sequence."""
+"""The model runner: the forward pass on one device. It knows no sequence."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.cuda_graphs import CudaGraphs
-from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
-from batchmill.worker.engine.model_runner.prefault import Prefaulter
-from batchmill.worker.engine.transfer import to_device
-from batchmill.worker.models.model import Model
+from batchmill.worker.engine.model_runner.host_batch import HostBatch
+from batchmill.worker.layers.model import Model
 
 
 class ModelRunner:
-    def __init__(self, model: Model, blocks: int) -> None:
-        self.blocks = blocks
-        self.caches = model.new_caches(blocks)
-        self.device = model.embeddings.device
+    def __init__(self, model: Model, cache: KvCache) -> None:
+        self.cache = cache
         self.graphs: CudaGraphs | None = None
-        self.pages: Prefaulter | None = None
         self._model = model
 
-    def __call__(self, tokens: Tensor, layout: ForwardBatch) -> Tensor:
-        """The hidden states of the wanted rows, which last until the next call."""
-        if self.pages:
-            self.pages.reach(int(layout.block_tables.max()) + 1)
-        if layout.copies:
-            sources, targets = to_device(np.array(layout.copies).T, np.int64, self.device)
-            for cache in self.caches:
-                cache.index_copy_(0, targets, cache.index_select(0, sources))
+    def __call__(self, tokens: Tensor, batch: HostBatch) -> Tensor:
+        """The hidden states of the output rows, which last until the next call."""
+        self.cache.prepare(int(batch.block_tables.max()) + 1, batch.copies)
         if self.graphs and self.replays(tokens):
-            return self.graphs.replay(tokens, layout)
-        wanted_rows = to_device(layout.wanted_rows, np.int32, self.device)
-        return self._model.forward(tokens, layout.batch(self.device), self.caches, wanted_rows)
+            return self.graphs.replay(tokens, batch)
+        return self._model.forward(batch.on_device(tokens), self.cache.tensors)
 
     def replays(self, tokens: Tensor) -> bool:
         return self.graphs is not None and len(tokens) <= self.graphs.largest
 
-    def blank_tokens(self, count: int) -> Tensor:
-        return torch.zeros(count, dtype=torch.int32, device=self.device)
+    def dummy_tokens(self, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self._model.device)

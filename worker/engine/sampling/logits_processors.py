@@ -10,30 +10,30 @@ from batchmill.worker.engine.transfer import to_device
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def edit_logits(logits: Tensor, choices: list[SamplingState]) -> None:
-    """Edit in place; there is a row for each choice."""
-    _add_bias(logits, choices)
-    _penalize(logits, choices)
-    _ban(logits, choices)
+def edit_logits(logits: Tensor, states: list[SamplingState]) -> None:
+    """Edit in place; there is a row for each state."""
+    _add_bias(logits, states)
+    _penalize(logits, states)
+    _ban(logits, states)
 
 
-def _add_bias(logits: Tensor, choices: list[SamplingState]) -> None:
+def _add_bias(logits: Tensor, states: list[SamplingState]) -> None:
     biases = {
         row * logits.shape[1] + token: bias
-        for row, choice in enumerate(choices)
-        for token, bias in choice.request.sampling.logit_bias.items()
+        for row, state in enumerate(states)
+        for token, bias in state.request.sampling.logit_bias.items()
     }
     if biases:
         places = to_device(list(biases), np.int64, logits.device)
         logits.view(-1)[places] += to_device(list(biases.values()), np.float32, logits.device)
 
 
-def _penalize(logits: Tensor, choices: list[SamplingState]) -> None:
+def _penalize(logits: Tensor, states: list[SamplingState]) -> None:
     places, divisors, deductions = [], [], []
-    for row, choice in enumerate(choices):
-        if choice.seen:
-            sampling, counts = choice.request.sampling, np.array(choice.seen.counts)
-            places.append(np.array(choice.seen.ids) + row * logits.shape[1])
+    for row, state in enumerate(states):
+        if state.seen:
+            sampling, counts = state.request.sampling, np.array(state.seen.counts)
+            places.append(np.array(state.seen.ids) + row * logits.shape[1])
             divisors.append(np.full(len(counts), sampling.repetition_penalty))
             deductions.append(
                 sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
@@ -49,11 +49,11 @@ def _penalize(logits: Tensor, choices: list[SamplingState]) -> None:
     logits.view(-1)[where] = seen.clamp(-_LARGEST, _LARGEST)
 
 
-def _ban(logits: Tensor, choices: list[SamplingState]) -> None:
+def _ban(logits: Tensor, states: list[SamplingState]) -> None:
     banned: list[int] = []
-    for row, choice in enumerate(choices):
-        if (allowed := choice.allowed()) is None:
-            banned += [row * logits.shape[1] + token for token in choice.banned]
+    for row, state in enumerate(states):
+        if (allowed := state.allowed()) is None:
+            banned += [row * logits.shape[1] + token for token in state.banned]
         else:
             logits[row].masked_fill_(to_device(~allowed.numpy(), bool, logits.device), -torch.inf)
     if banned:

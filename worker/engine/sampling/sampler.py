@@ -1,6 +1,7 @@
-"""From a step's hidden states to tokens and scores, a slab of logits at a time.
+"""The sampler: from a step's hidden states to tokens and log-probabilities.
 
-Launching returns tensors that may still be in the making; `read` them after a fence.
+Logits are computed for a slab of rows at a time, to bound their memory. The device may still be
+working on the results: `read` them after a fence.
 """
 
 import math
@@ -22,8 +23,8 @@ from batchmill.worker.engine.transfer import to_device, to_host
 _SLAB_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 
-class Pick(NamedTuple):
-    """A choice's next token: NO_TOKEN if its logits were not `finite`, or all were banned."""
+class SampledToken(NamedTuple):
+    """A sequence's next token: NO_TOKEN if its logits were not `finite`, or all were banned."""
 
     token: int
     finite: bool
@@ -31,25 +32,25 @@ class Pick(NamedTuple):
     score: TokenScores | None  # of this token alone
 
 
-class Picks(NamedTuple):
-    """A slab's picks, on their way to the host."""
+class SampledSlab(NamedTuple):
+    """The tokens sampled from one slab, on their way to the host."""
 
-    choices: list[SamplingState]
+    states: list[SamplingState]
     on_device: Tensor  # the tokens again
     best: Tensor
     tokens: Tensor
     surprises: Tensor | None
     scores: Scores | None
 
-    def read(self) -> Iterator[Pick]:
-        rows = len(self.choices)
+    def read(self) -> Iterator[SampledToken]:
+        rows = len(self.states)
         finite = [best != NO_TOKEN for best in self.best.tolist()]
         surprises = [0.0] * rows if self.surprises is None else self.surprises.tolist()
         scores: list[TokenScores | None] = [None] * rows
         if self.scores is not None:
-            widths = [choice.request.logprobs for choice in self.choices]
+            widths = [state.request.logprobs for state in self.states]
             scores = list(read_scores(self.scores, [(1, width) for width in widths]))
-        return map(Pick, self.tokens.tolist(), finite, surprises, scores)
+        return map(SampledToken, self.tokens.tolist(), finite, surprises, scores)
 
 
 def read_scores(
@@ -71,8 +72,8 @@ def read_scores(
         start += length
 
 
-def needs_draw(choice: SamplingState) -> bool:
-    return not choice.greedy or choice.edits_logits
+def needs_sampling(state: SamplingState) -> bool:
+    return not state.greedy or state.edits_logits
 
 
 def slab_rows(width: int, device: torch.device) -> int:
@@ -83,12 +84,12 @@ class Sampler:
     def __init__(
         self,
         logits: Callable[[Tensor], Tensor],
-        sampler: SamplingKernel,
+        kernel: SamplingKernel,
         width: int,
         device: torch.device,
     ) -> None:
         self._logits = logits
-        self._sampler = sampler
+        self._kernel = kernel
         self._device = device
         self.slab_rows = slab_rows(width, device)
 
@@ -98,50 +99,47 @@ class Sampler:
             to_device(targets, np.int32, self._device).split(self.slab_rows),
             strict=True,
         )
-        scores = [self._sampler.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
+        scores = [self._kernel.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
         return Scores(*(to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
 
-    def pick(self, hidden: Tensor, choices: list[SamplingState]) -> list[Picks]:
-        """Choose a token for each row. Those that `needs_draw` come last."""
-        return [
-            self._pick(hidden[row : row + self.slab_rows], choices[row : row + self.slab_rows])
-            for row in range(0, len(choices), self.slab_rows)
-        ]
+    def sample(self, hidden: Tensor, states: list[SamplingState]) -> list[SampledSlab]:
+        """Choose a token for each row. Those that `needs_sampling` come last."""
+        slabs = (slice(row, row + self.slab_rows) for row in range(0, len(states), self.slab_rows))
+        return [self._sample_slab(hidden[rows], states[rows]) for rows in slabs]
 
-    def _pick(self, hidden: Tensor, choices: list[SamplingState]) -> Picks:
+    def _sample_slab(self, hidden: Tensor, states: list[SamplingState]) -> SampledSlab:
         logits = self._logits(hidden)
-        widths = [c.request.logprobs for c in choices if c.request.logprobs is not None]
-        tokens = best = self._sampler.best(logits)
+        widths = [s.request.logprobs for s in states if s.request.logprobs is not None]
+        tokens = best = self._kernel.best(logits)
         surprises = scores = None
-        plain = bisect_left(choices, True, key=needs_draw)
-        if drawing := choices[plain:]:
+        plain = bisect_left(states, True, key=needs_sampling)
+        if drawing := states[plain:]:
             edited = logits[plain:]
-            if any(choice.edits_logits for choice in drawing):
+            if any(state.edits_logits for state in drawing):
                 edited = edited.clone() if widths else edited  # scores are the model's own
                 edit_logits(edited, drawing)
-            settings = to_device(
-                np.array(list(map(_settings, drawing))).T, np.float32, self._device
-            )
+            columns = np.array(list(map(_settings, drawing))).T
+            settings = to_device(columns, np.float32, self._device)
             draws = Draws(*settings)._replace(top_k=settings[2].int())
-            drawn, surprises = self._sampler.draw(edited, draws)
+            drawn, surprises = self._kernel.draw(edited, draws)
             tokens = torch.cat([best[:plain], drawn])
             surprises = to_host(torch.nn.functional.pad(surprises, (plain, 0)))
         if widths:
-            scores = self._sampler.score(logits, tokens.clamp(min=0), max(widths))
+            scores = self._kernel.score(logits, tokens.clamp(min=0), max(widths))
             scores = Scores(*map(to_host, scores))
-        return Picks(choices, tokens, to_host(best), to_host(tokens), surprises, scores)
+        return SampledSlab(states, tokens, to_host(best), to_host(tokens), surprises, scores)
 
 
-def _settings(choice: SamplingState) -> tuple[float, ...]:
+def _settings(state: SamplingState) -> tuple[float, ...]:
     """A row of `Draws`."""
-    if choice.greedy:
+    if state.greedy:
         return 1.0, 1.0, 0, 1.0, math.inf, 0.0  # only the best tokens stay, and the first is taken
-    sampling = choice.request.sampling
+    sampling = state.request.sampling
     return (
         min(sampling.temperature, 1e30),
         sampling.min_p,
         min(sampling.top_k, 2**24),
         sampling.top_p,
-        choice.max_surprise,
-        choice.uniform(),
+        state.max_surprise,
+        state.uniform(),
     )

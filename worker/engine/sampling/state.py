@@ -1,4 +1,4 @@
-"""One generation's output so far: what steers its next token, and when it is finished."""
+"""One request's output so far: what steers its next token, and when it is finished."""
 
 import math
 from array import array

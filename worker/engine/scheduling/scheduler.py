@@ -11,27 +11,17 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.worker.engine.kv_cache.prefix_cache import Match, PrefixCache
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.kv_cache.manager import CacheManager, blocks_for, uncached_prefix
+from batchmill.worker.engine.kv_cache.prefix_cache import Match
 from batchmill.worker.engine.scheduling.fairness import FairShares, slice_steps
 from batchmill.worker.engine.scheduling.job_queue import Entry, JobQueue
-from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence import Chunk, Sequence
 
-_WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute
-_MOST_PASSED_OVER = 512  # of one job, in one step
+_MAX_SKIPPED = 512  # of one job, in one step
 _HEADROOM_BLOCKS = 2  # that admission leaves for each sequence to grow into
 _REGROWTH = 1.001  # of `step_limit`, with each step: a shortage of memory may pass
-
-
-class Chunk(NamedTuple):
-    """A step computes the tokens from `start` up to `end` of a sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int
 
 
 @dataclass(slots=True)
@@ -42,7 +32,7 @@ class _Plan:
     shares: FairShares
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     preempted: set[JobQueue] = field(default_factory=set)
-    claims: set[Hashable] | None = None  # those of the running sequences, once they are needed
+    prefilling: set[Hashable] | None = None  # each running prompt's `uncached_prefix`, once needed
 
     def take(self, sequence: Sequence, start: int, end: int) -> None:
         self.chunks[sequence] = Chunk(sequence, start, end)
@@ -54,19 +44,14 @@ class _InFlight(Exception):
 
 
 class Scheduler:
-    def __init__(self, blocks: int, token_budget: int, max_sequences: int) -> None:
+    def __init__(self, cache: CacheManager, token_budget: int, max_sequences: int) -> None:
         self.token_budget = token_budget
         self.step_limit = math.inf  # fewer tokens than the budget, while memory is short
         self.max_sequences = max_sequences
-        self.prefixes = PrefixCache(blocks)
-        self.pool = self.prefixes.pool
+        self.cache = cache
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}  # oldest first
         self._jobs: dict[str, JobQueue] = {}  # in the order in which the next step serves them
-
-    def fits(self, sequence: Sequence) -> bool:
-        """Whether the pool could hold it alone. One that does not fit must be removed."""
-        return len(sequence.tokens) <= self.pool.size * BLOCK_TOKENS
 
     def add(self, sequence: Sequence) -> None:
         job = sequence.request.job
@@ -82,21 +67,16 @@ class Scheduler:
             if not (job.running or job.waiting):
                 del self._jobs[sequence.request.job]
 
-    def distrust(self, sequence: Sequence) -> None:
-        """Take every block that a faulty sequence read or wrote out of the prefix cache."""
-        for node in sequence.path:
-            self.prefixes.forget(node)
-
     def schedule(self) -> list[Chunk]:
         budget = int(min(self.token_budget, self.step_limit))
         self.step_limit *= _REGROWTH
         if not (jobs := list(self._jobs.values())):
             return []
-        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.pool.size))
+        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.cache.pool.size))
         try:
             if len(jobs) == 1:
                 self._continue(jobs[0], plan)
-                self._admit(jobs[0], plan, by_right=False)
+                self._admit(jobs[0], plan, within_share=False)
             else:
                 self._share(jobs, plan)
         except _InFlight:
@@ -109,15 +89,14 @@ class Scheduler:
         for sequence, start, end in chunks:
             sequence.in_flight = end - start
             goes_on = sequence.output_length + 1 < sequence.request.max_tokens
-            sequence.promised = goes_on and end == len(sequence.tokens)
+            sequence.has_placeholder = goes_on and end == len(sequence.tokens)
 
     def advance(self, chunk: Chunk) -> None:
         """Record that a chunk was computed, with its prompt scores."""
         sequence = chunk.sequence
-        sequence.computed, sequence.in_flight, sequence.promised = chunk.end, 0, False
+        sequence.computed, sequence.in_flight, sequence.has_placeholder = chunk.end, 0, False
         if chunk.start < sequence.prompt_length:
-            self._drop_copy_source(sequence)
-            self._publish(sequence)
+            self.cache.cache_prompt(sequence)
 
     def _share(self, jobs: list[JobQueue], plan: _Plan) -> None:
         """Give each job up to its share, and then what is left to those that want more."""
@@ -128,7 +107,7 @@ class Scheduler:
             self._continue(job, plan)
             if is_overdue or (starved and job.running):
                 continue
-            if stuck := self._admit(job, plan, by_right=True):
+            if stuck := self._admit(job, plan, within_share=True):
                 has_room_for_all = False
                 if not job.running:
                     starved.append(job)
@@ -139,7 +118,7 @@ class Scheduler:
                     is_overdue = is_full or job.starved_steps > slice_steps(longest)
         if has_room_for_all:
             for job in sorted(jobs, key=lambda job: len(job.running)):
-                if self._admit(job, plan, by_right=False):
+                if self._admit(job, plan, within_share=False):
                     break
         self._reorder(plan)
 
@@ -157,7 +136,7 @@ class Scheduler:
     def _continue(self, job: JobQueue, plan: _Plan) -> None:
         for sequence in list(job.running):
             start = sequence.computed + sequence.in_flight
-            end = min(len(sequence.tokens) + sequence.promised, start + plan.budget)
+            end = min(len(sequence.tokens) + sequence.has_placeholder, start + plan.budget)
             if start == end or sequence not in job.running:
                 continue
             if end <= len(sequence.blocks) * BLOCK_TOKENS or self._grow(sequence, plan):
@@ -165,12 +144,11 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, plan: _Plan) -> bool:
         """Find a sequence one more block, unless it is pre-empted itself."""
-        while not self.pool.available:
+        while not self.cache.append_block(sequence):
             victim = plan.shares.victim_for_growth() or next(reversed(self.running))
             self._preempt(victim, plan)
             if victim is sequence:
                 return False
-        sequence.blocks.append(self.pool.allocate())
         return True
 
     def _preempt(self, sequence: Sequence, plan: _Plan) -> None:
@@ -184,44 +162,44 @@ class Scheduler:
             plan.budget += chunk.end - chunk.start
         plan.preempted.add(job)
         plan.shares.note_preemption(job)
-        plan.claims = None
+        plan.prefilling = None
 
-    def _admit(self, job: JobQueue, plan: _Plan, by_right: bool) -> Sequence | None:
+    def _admit(self, job: JobQueue, plan: _Plan, within_share: bool) -> Sequence | None:
         """Start a job's waiting sequences. Returns the one that found no room, if any did.
 
-        `by_right` stops at the job's share, and pre-empts other jobs to reach it.
+        `within_share` stops at the job's share, and pre-empts other jobs to reach it.
         """
         if not job.waiting or not plan.budget or (job in plan.preempted and plan.chunks):
             return None
         headroom = sum(map(_headroom, self.running))
-        passed_over: list[Entry] = []
+        skipped: list[Entry] = []
         try:
-            while plan.budget and len(passed_over) < _MOST_PASSED_OVER:
-                if by_right and not plan.shares.is_below_share(job):
+            while plan.budget and len(skipped) < _MAX_SKIPPED:
+                if within_share and not plan.shares.is_below_share(job):
                     break
-                if not by_right and len(self.running) >= self.max_sequences:
+                if not within_share and len(self.running) >= self.max_sequences:
                     break
                 if not (entry := job.pop()):
                     break
-                passed_over.append(entry)
+                skipped.append(entry)
                 sequence = entry[-1]
-                match = self._match(sequence)
-                claim = _claim(sequence, match)
-                if claim is not None and claim in self._claims(plan):
+                match = self.cache.match(sequence)
+                prefix = uncached_prefix(sequence, match)
+                if prefix is not None and prefix in self._prefilling(plan):
                     continue
                 while not self._start(job, sequence, match, headroom):
-                    if not (by_right and (victim := self._victim(job, sequence, match, plan))):
+                    if not (within_share and (victim := self._victim(job, sequence, match, plan))):
                         return sequence
                     headroom -= _headroom(victim)
                     self._preempt(victim, plan)
-                passed_over.pop()
-                self._claims(plan).add(claim)
+                skipped.pop()
+                self._prefilling(plan).add(prefix)
                 plan.shares.note_start(job, sequence)
                 headroom += _headroom(sequence)
                 end = min(len(sequence.tokens), sequence.computed + plan.budget)
                 plan.take(sequence, sequence.computed, end)
         finally:
-            job.put_back(passed_over)
+            job.put_back(skipped)
         return None
 
     def _victim(
@@ -229,51 +207,23 @@ class Scheduler:
     ) -> Sequence | None:
         if len(self.running) >= self.max_sequences:
             return plan.shares.victim_for_place(job)
-        blocks = _blocks_for(len(sequence.tokens)) - match.length // BLOCK_TOKENS
+        blocks = blocks_for(len(sequence.tokens)) - match.length // BLOCK_TOKENS
         return plan.shares.victim_for_blocks(job, blocks)
 
-    def _claims(self, plan: _Plan) -> set[Hashable]:
-        if plan.claims is None:
-            prefilling = (s for s in self.running if s.computed < s.prompt_length)
-            plan.claims = {_claim(sequence, self._match(sequence)) for sequence in prefilling}
-        return plan.claims
-
-    def _match(self, sequence: Sequence) -> Match:
-        prompt = sequence.request.prompt if sequence.trusts_cache else []
-        return self.prefixes.match(prompt, sequence.request.prompt_logprobs)
+    def _prefilling(self, plan: _Plan) -> set[Hashable]:
+        if plan.prefilling is None:
+            sequences = (s for s in self.running if s.computed < s.prompt_length)
+            plan.prefilling = {uncached_prefix(s, self.cache.match(s)) for s in sequences}
+        return plan.prefilling
 
     def _start(self, job: JobQueue, sequence: Sequence, match: Match, headroom: int) -> bool:
-        """Give a sequence blocks for all its tokens. If there is no room, change nothing."""
-        if len(self.running) >= self.max_sequences:
+        """Run a waiting sequence, if the batch and the cache have room for it."""
+        is_full = len(self.running) >= self.max_sequences
+        if is_full or not self.cache.allocate(sequence, match, headroom):
             return False
-        # The token before the first one to score or choose is computed again, for its logits.
-        known = min(match.length, sequence.prompt_length - 1)
-        if sequence.scores_prompt:
-            known = max(match.length - 1, 0)
-        shared = match.path[: known // BLOCK_TOKENS]
-        own = _blocks_for(len(sequence.tokens)) - len(shared)
-        spare = self.pool.available - headroom - own
-        spare -= sum(not self.pool.references(node.block) for node in shared)
-        if spare < 0:
-            return False
-
-        sequence.path = [match.root, *shared]
-        sequence.blocks = [node.block for node in shared]
-        for block in sequence.blocks:
-            self.pool.hold(block)
-        if known % BLOCK_TOKENS and spare:
-            sequence.copy_from = match.path[len(shared)].block
-            self.pool.hold(sequence.copy_from)
-        else:
-            known -= known % BLOCK_TOKENS
-        sequence.blocks += [self.pool.allocate() for _ in range(own)]
-
-        sequence.computed, sequence.started_with = known, len(sequence.tokens)
-        if sequence.scores_prompt:
-            cached = TokenScores.joined(node.scores for node in match.path if node.scores)
-            sequence.prompt_scores = cached[:known]
+        sequence.started_with = len(sequence.tokens)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = known
+            sequence.cached_tokens = sequence.computed
         job.waiting.remove(sequence)
         job.running[sequence] = self.running[sequence] = None
         job.starved_steps = 0
@@ -282,55 +232,10 @@ class Scheduler:
     def _stop(self, job: JobQueue, sequence: Sequence) -> None:
         job.running.pop(sequence, None)
         self.running.pop(sequence, None)
-        self._drop_copy_source(sequence)
-        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
-            self.pool.release(block)
-        sequence.blocks, sequence.path, sequence.computed = [], [], 0
-        sequence.in_flight, sequence.promised = 0, False
-
-    def _publish(self, sequence: Sequence) -> None:
-        """Put newly computed prompt blocks into the prefix cache."""
-        if not sequence.trusts_cache or sequence.path[-1].forgotten:
-            return
-        for start in range(
-            (len(sequence.path) - 1) * BLOCK_TOKENS, sequence.prompt_length, BLOCK_TOKENS
-        ):
-            end = min(start + BLOCK_TOKENS, sequence.prompt_length)
-            if end > sequence.computed:
-                return
-            index = start // BLOCK_TOKENS
-            block = sequence.blocks[index]
-            scores = None
-            if sequence.scores_prompt:
-                scores = sequence.prompt_scores[max(start - 1, 0) : end - 1]
-            tokens = tuple(sequence.tokens[start:end])
-            node = self.prefixes.add(sequence.path[-1], tokens, block, scores)
-            sequence.path.append(node)
-            if node.block != block and len(tokens) == BLOCK_TOKENS:  # the same bits: keep one
-                self.pool.hold(node.block)
-                self.pool.release(block)
-                sequence.blocks[index] = node.block
-
-    def _drop_copy_source(self, sequence: Sequence) -> None:
-        if sequence.copy_from is not None:
-            self.pool.release(sequence.copy_from)
-            sequence.copy_from = None
-
-
-def _blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+        self.cache.free(sequence)
+        sequence.in_flight, sequence.has_placeholder = 0, False
 
 
 def _headroom(sequence: Sequence) -> int:
     longest = sequence.prompt_length + max(sequence.request.max_tokens - 1, 0)
-    return min(_blocks_for(longest) - len(sequence.blocks), _HEADROOM_BLOCKS)
-
-
-def _claim(sequence: Sequence, match: Match) -> Hashable | None:
-    """Names the next uncached prompt tokens. Of two sequences with one claim, the second waits."""
-    end = match.length + _WORTH_WAITING_FOR
-    if end > sequence.prompt_length or not sequence.trusts_cache:
-        return None
-    full_blocks = match.length // BLOCK_TOKENS
-    parent = match.path[full_blocks - 1] if full_blocks else match.root
-    return parent, tuple(sequence.tokens[full_blocks * BLOCK_TOKENS : end])
+    return min(blocks_for(longest) - len(sequence.blocks), _HEADROOM_BLOCKS)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -15,16 +16,18 @@ from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.interface import Backend
-from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.ops.sampler import Draws, SamplerSpec, SamplingKernel
 from batchmill.kernels.weights import Encoding, Format, Weight
+from batchmill.worker.checkpoint.matrix import Matrix, Side
+from batchmill.worker.engine.kv_cache.tensors import KvCache
+from batchmill.worker.layers.block import BuildContext, ForwardBatch
 from batchmill.worker.layers.linear import make_linear
-from batchmill.worker.loader.matrix import Matrix, Side
+from batchmill.worker.layers.model import Model
+from batchmill.worker.layers.parallel import Rank
+from batchmill.worker.loader.load import build_block
+from batchmill.worker.models.blocks import RmsNorm
 from batchmill.worker.models.config import ModelConfig, read_config
-from batchmill.worker.models.layers import LayerBuilder
-from batchmill.worker.models.model import Model
-from batchmill.worker.models.rank import Rank
 
 META = torch.device("meta")
 CACHE_BLOCKS = 1 << 17  # over 2³¹ elements in each layer
@@ -113,8 +116,8 @@ class _Checkpoint:
     def first_of(self, *modules: str) -> str:
         return modules[0]
 
-    def norm(self, module: str, size: int) -> Norm:
-        return Norm(empty(size), 1e-5)
+    def norm(self, spec: RmsNorm, parent: str | None = None) -> Norm:
+        return Norm(empty(spec.size), spec.eps)
 
     def stored(self, name: str, shape: tuple[int, int]) -> Matrix:
         return Matrix(meta_weight(self._format(name), *shape))
@@ -150,13 +153,18 @@ def load(
     backend: Backend, config: ModelConfig, forms: Formats, ranks: int
 ) -> tuple[Model, SamplingKernel]:
     """The layers of the first of `ranks`, the head, and the sampler."""
-    checkpoint = _Checkpoint(forms, config.layers)
+    checkpoint = _Checkpoint(forms, len(config.decoder.layers))
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
-    builder = LayerBuilder(config, checkpoint, backend, rank, empty(8192, config.head_dim))
-    layers = [builder.layer(index) for index in range(config.layers)]
-    table = checkpoint.stored("lm_head", (config.vocab_size, config.width))
-    head = make_linear(backend, [table], checkpoint.norm("norm", config.width), float32_output=True)
-    model = Model(config, None, empty(config.vocab_size, config.width), layers, head)
+    tables = SimpleNamespace(get=lambda rope, head_dim: empty(8192, head_dim))
+    context, decoder = BuildContext(checkpoint, backend, rank, tables), config.decoder
+    blocks = [
+        build_block(residual, layer, context)
+        for layer, residuals in decoder.layers.items()
+        for residual in residuals
+    ]
+    shape, norm = (config.vocab_size, decoder.final_norm.size), checkpoint.norm(decoder.final_norm)
+    head = make_linear(backend, [checkpoint.stored("lm_head", shape)], norm, float32_output=True)
+    model = Model(config, None, empty(*shape), 1.0, blocks, head)
     return model, backend.make(SamplerSpec(config.vocab_size - 3, config.vocab_size))
 
 
@@ -165,11 +173,13 @@ def run_steps(
 ) -> None:
     """A step of each size, with every matrix in one format."""
     model, sampler = load(backend, config, {"": form}, ranks)
-    caches = model.new_caches(CACHE_BLOCKS)
+    caches = KvCache(model, CACHE_BLOCKS).tensors
     for rows in row_counts:
         column, setting = integers(rows), empty(rows)
-        batch = AttentionMetadata(column, column, integers(rows + 1), integers(rows, rows))
-        logits = model.logits(model.forward(column, batch, caches, column))
+        batch = ForwardBatch(
+            column, column, integers(rows + 1), integers(rows, rows), column, column
+        )
+        logits = model.logits(model.forward(batch, caches))
         sampler.best(logits)
         sampler.score(logits, column, rows % 21)
         sampler.draw(logits, Draws(*[setting] * 6)._replace(top_k=column))

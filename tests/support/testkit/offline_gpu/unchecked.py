@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from batchmill.kernels.ops.sampler import SamplingKernel
+from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner import cuda_graphs
-from batchmill.worker.engine.model_runner.forward_batch import ForwardBatch
+from batchmill.worker.engine.model_runner.host_batch import HostBatch
 from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.request import EngineRequest, SamplingParams
 from batchmill.worker.engine.sampling import sampler
 from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.layers.model import Model
 from batchmill.worker.models.config import ModelConfig
-from batchmill.worker.models.model import Model
 from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.models import (
@@ -89,30 +90,30 @@ def checked_and_launched(
 
 
 def _serve(model: Model, kernel: SamplingKernel) -> None:
-    """Steps through the engine's own forward pass, graphs and head, which all pass slices."""
+    """Steps through the engine's own forward pass, graphs and sampler, which all pass slices."""
     with _without_cuda():
-        forward = ModelRunner(model, CACHE_BLOCKS)
-        chooser = sampler.Sampler(model.logits, kernel, model.config.vocab_size, META)
+        forward = ModelRunner(model, KvCache(model, CACHE_BLOCKS))
+        chooser = sampler.Sampler(model.logits, kernel, model.info.vocab_size, META)
         for rows in ROW_COUNTS:
-            hidden = forward(forward.blank_tokens(rows), _layout(rows))
+            hidden = forward(forward.dummy_tokens(rows), _batch(rows))
             chooser.score(
                 hidden[: chooser.slab_rows], [0] * min(rows, chooser.slab_rows), rows % 21
             )
-        forward.graphs = cuda_graphs.CudaGraphs(model, forward.caches, GRAPH_ROWS)
+        forward.graphs = cuda_graphs.CudaGraphs(model, forward.cache, GRAPH_ROWS)
         assert forward.graphs.capture()
-        hidden = forward(forward.blank_tokens(5), _layout(5))
+        hidden = forward(forward.dummy_tokens(5), _batch(5))
         greedy = SamplingState(EngineRequest([0], 1, SamplingParams(temperature=0), logprobs=1))
         for plain in range(4):
             choices = [greedy] * plain + [SamplingState(EngineRequest([0], 1))]
-            chooser.pick(hidden[: len(choices)], choices)
+            chooser.sample(hidden[: len(choices)], choices)
             chooser.score(hidden[plain:], [0] * (len(hidden) - plain), 0)
 
 
-def _layout(rows: int) -> ForwardBatch:
+def _batch(rows: int) -> HostBatch:
     """Every row is wanted. Meta tensors keep only the shapes."""
     sequences = min(rows, 48)
     column, tables = np.zeros(rows, np.int32), np.zeros((sequences, 1 + rows % 32), np.int32)
-    return ForwardBatch(column, column, np.zeros(sequences + 1, np.int32), tables, [0] * rows, [])
+    return HostBatch(column, column, np.zeros(sequences + 1, np.int32), tables, column, [])
 
 
 def _without_cuda() -> ExitStack:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from batchmill.worker.checkpoint.formats.awq import Awq
+from batchmill.worker.checkpoint.formats.gptq import Gptq
+from batchmill.worker.checkpoint.formats.module import Format, unsupported
+from batchmill.worker.checkpoint.formats.quip import Quip
+from batchmill.worker.checkpoint.formats.scaled import compressed_tensors, fp8
 from batchmill.worker.fields import Fields
-from batchmill.worker.loader.formats.awq import Awq
-from batchmill.worker.loader.formats.gptq import Gptq
-from batchmill.worker.loader.formats.module import Format, unsupported
-from batchmill.worker.loader.formats.quip import Quip
-from batchmill.worker.loader.formats.scaled import compressed_tensors, fp8
 
 FORMATS: dict[str, Callable[[Fields], Format]] = {
     "gptq": Gptq,

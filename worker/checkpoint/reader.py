@@ -11,17 +11,17 @@ from torch import Tensor
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Weight
+from batchmill.worker.checkpoint.formats import format_for
+from batchmill.worker.checkpoint.formats.module import Module, span
+from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.checkpoint.tensors import FLOATS, Tensors
+from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError
-from batchmill.worker.loader.formats import format_for
-from batchmill.worker.loader.formats.module import Module, span
-from batchmill.worker.loader.matrix import Matrix
-from batchmill.worker.loader.tensors import FLOATS, Tensors
-from batchmill.worker.loader.weight_files import local_weight_files
+from batchmill.worker.models.blocks import RmsNorm
 from batchmill.worker.models.config import ModelConfig
 
 _WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
 _SCHEME_BITS = {"int8": 8, "int4": 4}
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _NOT_NEEDED = re.compile(
     r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
 )
@@ -55,8 +55,9 @@ class Checkpoint:
         """Which of a module's names is in use."""
         return next(filter(self.has, modules), modules[0])
 
-    def norm(self, module: str, size: int) -> Norm:
-        return Norm(self.tensors.vector(f"{module}.weight", size), self._config.norm_eps)
+    def norm(self, spec: RmsNorm, parent: str | None = None) -> Norm:
+        module = f"{parent}.{spec.name}" if parent else spec.name
+        return Norm(self.tensors.vector(f"{module}.weight", spec.size), spec.eps)
 
     def matrix(
         self,
@@ -122,10 +123,6 @@ class Checkpoint:
             )
 
     def _unread_in_layers(self) -> list[str]:
-        return [
-            name
-            for name in self.tensors.unread
-            if (layer := _LAYER.match(name))
-            and int(layer[1]) < self._config.layers
-            and not _NOT_NEEDED.search(name)
-        ]
+        layers = tuple(f"{layer}." for layer in self._config.decoder.layers)
+        in_layers = (name for name in self.tensors.unread if name.startswith(layers))
+        return [name for name in in_layers if not _NOT_NEEDED.search(name)]

@@ -19,7 +19,7 @@ class Prefaulter:
         self._reached = 0
 
     def reach(self, blocks: int) -> None:
-        """Call it before any of the first `blocks` is written. It spoils only the new ones."""
+        """Fault in the first `blocks`. This writes zeros, but only to blocks not reached before."""
         if blocks <= self._reached:
             return
         page_starts = []

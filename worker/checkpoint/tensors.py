@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from batchmill.worker.checkpoint.containers import Container, Entry, open_container
 from batchmill.worker.errors import ModelError
-from batchmill.worker.loader.containers import Container, Entry, open_container
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -3,10 +3,10 @@
 import torch
 
 from batchmill.kernels.weights import Encoding, Weight
+from batchmill.worker.checkpoint.formats.module import Module, unsupported
+from batchmill.worker.checkpoint.matrix import Matrix, Side
+from batchmill.worker.errors import ImpossibleSplit
 from batchmill.worker.fields import Fields
-from batchmill.worker.loader.formats.module import Module, unsupported
-from batchmill.worker.loader.matrix import Matrix, Side
-from batchmill.worker.models.rank import ImpossibleSplit
 
 LARGEST_FIXED_HADAMARD = 252
 

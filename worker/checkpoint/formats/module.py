@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, Weight
+from batchmill.worker.checkpoint.matrix import Matrix, take_codes, take_groups
+from batchmill.worker.checkpoint.tensors import FLOATS, Tensors
 from batchmill.worker.errors import ModelError
-from batchmill.worker.loader.matrix import Matrix, take_codes, take_groups
-from batchmill.worker.loader.tensors import FLOATS, Tensors
 
 WORDS = (torch.int32, torch.uint32)
 INDICES = (torch.int32, torch.int64)

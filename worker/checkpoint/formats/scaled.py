@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.fields import Fields
-from batchmill.worker.loader.formats.module import (
+from batchmill.worker.checkpoint.formats.module import (
     INDICES,
     WORDS,
     Groups,
@@ -24,8 +23,9 @@ from batchmill.worker.loader.formats.module import (
     unsupported,
     word_count,
 )
-from batchmill.worker.loader.matrix import Matrix
-from batchmill.worker.loader.tensors import FLOATS
+from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.checkpoint.tensors import FLOATS
+from batchmill.worker.fields import Fields
 
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
 PACKED_BITS = (4, 8, 2)

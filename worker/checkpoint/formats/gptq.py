@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.errors import ModelError
-from batchmill.worker.fields import Fields
-from batchmill.worker.loader.formats.module import (
+from batchmill.worker.checkpoint.formats.module import (
     WORDS,
     Groups,
     Module,
@@ -22,7 +20,9 @@ from batchmill.worker.loader.formats.module import (
     unsupported,
     word_count,
 )
-from batchmill.worker.loader.matrix import Matrix
+from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.errors import ModelError
+from batchmill.worker.fields import Fields
 
 BITS = (2, 3, 4, 8)
 # Version 1 stores each zero point less one. Writers subtract from whole words, so a zero point of

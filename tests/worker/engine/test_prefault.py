@@ -1,7 +1,7 @@
 import torch
 
 from batchmill.kernels.host import HUGE_PAGE
-from batchmill.worker.engine.model_runner.prefault import Prefaulter
+from batchmill.worker.engine.kv_cache.prefault import Prefaulter
 
 
 def test_each_page_is_written_once_and_never_in_a_block_already_in_use():

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.fields import Fields
-from batchmill.worker.loader.formats.module import (
+from batchmill.worker.checkpoint.formats.module import (
     WORDS,
     Groups,
     Module,
@@ -13,7 +12,8 @@ from batchmill.worker.loader.formats.module import (
     block_size,
     unsupported,
 )
-from batchmill.worker.loader.matrix import Matrix
+from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.fields import Fields
 
 FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # within a word
 

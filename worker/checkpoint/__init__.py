@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors, in any file type and quantization format."""
