@@ -111,8 +111,8 @@ class Client(Services):
 
         start = catalog.Listing.of(catalog.load(self.store, after)).created_key if after else ""
         entries = catalog.created(self.store, start)
-        while some := list(islice(entries, 8)):
-            yield from filter(None, self.store.map(describe, some))
+        while batch := list(islice(entries, 8)):
+            yield from filter(None, self.store.map(describe, batch))
 
     def wait(
         self,
@@ -163,7 +163,7 @@ class Client(Services):
 
     def cancel(self, id: str) -> Manifest:
         """Keep what is finished and run no more. Harmless if the job has ended."""
-        job = salvage.load_or_stand_in(self.store, id)
+        job = salvage.load_or_salvage(self.store, id)
         state = transitions.cancel(self.store, job)
         try:
             if state.ending and (manifest := final_manifest(self.store, id)):
@@ -171,7 +171,7 @@ class Client(Services):
         except Damaged:  # it has ended, which is all that the caller wants
             return describe_remains(self.store, id)
         if job.is_stand_in:
-            salvage.adopt(self.store, job)
+            salvage.replace_damaged(self.store, job)
         return end_job(self, ProgressReader(self.store, job).snapshot()) or self.status(id)
 
     def retry(self, id: str) -> str:

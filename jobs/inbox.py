@@ -1,4 +1,4 @@
-"""The plain-JSON inbox on Redis. A message leaves Redis only once its fate is in the store."""
+"""The plain-JSON inbox on Redis. A message leaves Redis only once the store has its outcome."""
 
 import json
 import threading
@@ -50,12 +50,13 @@ def drain(client: Client, queues: Queues, give_up: Callable[[], bool]) -> int:
     count = 0
     for ticket in _tickets(queues, give_up):
         with _locked(queues, ticket, client.settings.lease_seconds) as is_ours:
-            count += is_ours and _deal_with(client, queues, ticket)
+            if is_ours and _process(client, queues, ticket):
+                count += 1
     return count
 
 
 def _tickets(queues: Queues, give_up: Callable[[], bool]) -> Iterator[str]:
-    """Those that a crash or an outage left behind, and then one for each new message."""
+    """The tickets that a crash or an outage left behind, and then one for each new message."""
     with queues.connection() as server:
         left_behind = sorted(ticket.decode() for ticket in server.hkeys(_TAKEN))
         yield from (ticket for ticket in left_behind if not give_up())
@@ -68,7 +69,7 @@ def _tickets(queues: Queues, give_up: Callable[[], bool]) -> Iterator[str]:
 
 @contextmanager
 def _locked(queues: Queues, ticket: str, seconds: float) -> Iterator[bool]:
-    """Only saves effort: to submit a message twice is harmless."""
+    """Lock a message in Redis. This only saves effort: submitting one twice is harmless."""
     key, lifetime_ms = f"{_TAKEN}:{ticket}:lock", int(seconds * 1000) + 1
     done = threading.Event()
 
@@ -90,14 +91,14 @@ def _locked(queues: Queues, ticket: str, seconds: float) -> Iterator[bool]:
             server.delete(key)
 
 
-def _deal_with(client: Client, queues: Queues, ticket: str) -> bool:
+def _process(client: Client, queues: Queues, ticket: str) -> bool:
     crashes_key = f"{_TAKEN}:{ticket}:crashes"
     with queues.connection() as server:
         message = server.hget(_TAKEN, ticket)
         if message is None:
             return False
         try:
-            _settle(client, ticket, message, crashes=server.incr(crashes_key) - 1)
+            _accept_or_reject(client, ticket, message, crashes=server.incr(crashes_key) - 1)
         except (StoreError, QueueUnavailable) as error:
             logs.warning("inbox_delayed", str(error))
             server.delete(crashes_key)
@@ -106,7 +107,7 @@ def _deal_with(client: Client, queues: Queues, ticket: str) -> bool:
     return True
 
 
-def _settle(client: Client, ticket: str, message: bytes, crashes: int) -> None:
+def _accept_or_reject(client: Client, ticket: str, message: bytes, crashes: int) -> None:
     """Store the message as a job or as a rejection. Raises only for trouble that is not its own."""
     received_ms, _, token = ticket.partition("-")
     job_id = None
@@ -141,7 +142,7 @@ def _parse(message: bytes) -> dict[str, Any]:
         raise InputRefused(f"The message is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise InputRefused("The message must be a JSON object.")
-    fields = {name.replace("-", "_"): it for name, it in fields.items() if it is not None}
+    fields = {name.replace("-", "_"): value for name, value in fields.items() if value is not None}
     if type(fields.get("id")) is int:
         fields["id"] = str(fields["id"])
     if not isinstance(fields.get("id", ""), str):

@@ -61,5 +61,5 @@ class _JsonFormatter(logging.Formatter):
         if record.exc_info and record.exc_info[0]:  # its type and place, but not its text
             line["exception"] = record.exc_info[0].__name__
             frames = traceback.extract_tb(record.exc_info[2])
-            line["stack"] = [f"{it.filename}:{it.lineno} {it.name}" for it in frames]
+            line["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
         return json.dumps(line, default=str)

@@ -93,7 +93,7 @@ def covers(patterns: Collection[str], name: str) -> bool:
     if ".." in name.split("/"):  # `/models/*` must not cover `/models/../secret`
         return False
     spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
-    return any(fnmatchcase(it, pattern) for it in spellings for pattern in patterns)
+    return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
 
 
 def _variable(name: str) -> str:

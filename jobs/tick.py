@@ -62,10 +62,10 @@ class Tick:
         except NewerFormat as error:
             logs.warning("declined", str(error))
         except BatchmillError as error:
-            self._note(str(error))
+            self._report(str(error))
         except Exception as error:  # a bug that one item provokes must cost only that item
             logs.fault("tick_fault", "A part of a tick failed.")
-            self._note(f"A part of the tick failed ({type(error).__name__}).")
+            self._report(f"A part of the tick failed ({type(error).__name__}).")
 
     def drain_inbox(self) -> None:
         if self.client.queues:
@@ -76,19 +76,20 @@ class Tick:
             from batchmill.jobs.schedules.firing import fire
 
             with self.guarded():
-                self.counts["fired"] += not self.give_up() and fire(self.client, name)
+                if not self.give_up():
+                    self.counts["fired"] += fire(self.client, name)
 
     def requeue(self) -> None:
         """Make each queue as long as it has free shards, and note the jobs that are over."""
         store, queues = self.client.store, self.client.queues
-        lengths: dict[str, int] = {}  # from before the survey, so that no newer message is dropped
+        lengths: dict[str, int] = {}  # read before the store, so that no newer message is dropped
         with self.guarded():
             lengths = {name: queues.length(name) for name in queues.names()} if queues else {}
         free: Counter[str] = Counter()
         busy: defaultdict[str, set[str]] = defaultdict(set)
         for listing, touched_at in catalog.active(store):
             with self.guarded():
-                if progress := self._survey(listing, touched_at):
+                if progress := self._read_or_tidy(listing, touched_at):
                     state = transitions.read_state(store, progress.job)
                     free[listing.queue] += len(progress.free(state))
                     busy[listing.queue] |= progress.holders()
@@ -113,7 +114,8 @@ class Tick:
             from batchmill.jobs.evaluation.execution.queued import finish
 
             with self.guarded():
-                self.counts["evaluated"] += not self.give_up() and finish(self.client, run_id)
+                if not self.give_up():
+                    self.counts["evaluated"] += finish(self.client, run_id)
 
     def call_webhook(self) -> None:
         self.counts["webhooks"] += webhook.deliver(
@@ -127,19 +129,19 @@ class Tick:
             with self.guarded():
                 sweep(self.client.store)
 
-    def _note(self, trouble: str) -> None:
+    def _report(self, trouble: str) -> None:
         if trouble not in self.troubles:
             self.troubles.append(trouble)
 
     def _retry_damaged_shards(self, progress: JobProgress, state: JobState) -> None:
-        """Free those that have been restored. The others are troubles."""
-        shards = list(progress.blocked(state))
+        """Unblock the damaged shards that have been restored, and report the others."""
+        shards = progress.blocked(state)
         for shard in random.sample(shards, min(len(shards), _DAMAGED_SHARDS_TRIED)):
             with self.guarded():
                 unblock(self.client.store, progress.job, shard)
 
-    def _survey(self, listing: catalog.Listing, touched_at: float) -> JobProgress | None:
-        """Of a job that has not ended. Anything else in the index is tidied away."""
+    def _read_or_tidy(self, listing: catalog.Listing, touched_at: float) -> JobProgress | None:
+        """The progress of a job that has not ended. Any other index entry is cleaned up."""
         store = self.client.store
         job = catalog.resolve(store, listing)
         if job is None:

@@ -36,12 +36,12 @@ def set_aside(
 
 
 def keys(store: Store, after: str = "") -> Iterator[str]:
-    """Newest first."""
+    """The keys of the rejections, newest first."""
     return filter(_KEY.fullmatch, (entry.key for entry in store.entries(_FOLDER, after)))
 
 
 def recent(store: Store) -> Iterator[Rejection]:
-    """Newest first. One that cannot be read says so as its reason."""
+    """The rejections, newest first. One that cannot be read says so as its reason."""
     for key in keys(store):
         try:
             rejection = Rejection.read(store, key)

@@ -1,4 +1,4 @@
-"""Redis, as a hint. Each message wakes one worker, which finds its work in the store.
+"""The Redis queues. A message carries no work: it wakes one worker, which looks in the store.
 
 A queue is kept as long as it has free shards, and a second list names its busy workers, so an
 autoscaler wants the sum of the two.
@@ -139,7 +139,7 @@ class Queues:
             yield sleep
 
     def take_turn(self, name: str, seconds: float) -> bool:
-        """True for only one caller in each period."""
+        """Returns True to only one caller in each period."""
         with self.connection() as server:
             return bool(
                 server.set(f"batchmill:turn:{name}", 1, nx=True, px=int(seconds * 1000) + 1)

@@ -104,7 +104,7 @@ def report(
         raise UsageError("--wait and --out need a run's id.")
     summaries = list(islice(runs.recent(client.store), limit))
     if as_json:
-        print(json.dumps([it.model_dump(mode="json") for it in summaries], indent=2))
+        print(json.dumps([summary.model_dump(mode="json") for summary in summaries], indent=2))
     elif summaries:
         print_lines(table.listing_lines(summaries))
     else:
@@ -127,7 +127,7 @@ def compare(
 
     if threshold is not None and not 0 <= threshold <= 1:
         raise UsageError("--threshold is between 0 and 1: 0.02 stands for 2 points.")
-    (before, before_model), (after, after_model) = (_side(it, store) for it in (a, b))
+    (before, before_model), (after, after_model) = (_side(side, store) for side in (a, b))
     judged = compare_runs(before, after, before_model, after_model, threshold)
     if as_json:
         print(judged.model_dump_json(indent=2, ensure_ascii=True))
@@ -184,7 +184,9 @@ def _keep_other_report(run: "Run", out: Path) -> None:
         if other := runs.in_folder(str(out / runs.REPORT)):
             if runs.report(run.store, other.report.id) == other.report:
                 return
-            items = [runs.outcomes_name(it.model, it.task) for it in other.report.results]
+            items = [
+                runs.outcomes_name(result.model, result.task) for result in other.report.results
+            ]
             names[:0] = [name for name in items if all(map(is_name, name.split("/")))]
             owner = other.report.id if is_name(other.report.id) else None
     for folder in previous.move_files(out, names, owner):

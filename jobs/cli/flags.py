@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from enum import StrEnum
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from batchmill.jobs.client import Client
     from batchmill.jobs.options import JobOptions
 
+Command = Callable[..., None]
 MachineOptions = dict[str, Any]
+LazyJobOptions = Callable[[], "JobOptions"]  # lazy, so that `run` can start its engine first
 
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -141,24 +143,6 @@ def machine(
     }
 
 
-def with_machine(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of `machine`, in place of its parameter of that name."""
-    options = inspect.signature(machine).parameters
-
-    @wraps(command)
-    def call(**given: Any) -> None:
-        command(machine=machine(**{name: given.pop(name) for name in options}), **given)
-
-    parameters = [
-        it.replace(kind=it.KEYWORD_ONLY)
-        for own in inspect.signature(command).parameters.values()
-        for it in (options.values() if own.name == "machine" else [own])
-    ]
-    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    call.__annotations__ = {it.name: it.annotation for it in parameters}
-    return call
-
-
 def _engine_settings() -> dict[str, object]:
     """The machine options that are environment variables too. Settings would be slow to import."""
     settings: dict[str, object] = {}
@@ -175,11 +159,19 @@ def _engine_settings() -> dict[str, object]:
 
 
 def job_options(
-    set: list[str] | None,
-    template: str | None,
-    id_column: str | None,
-    metadata: list[str] | None = None,
-    **others: Any,
+    model: Model = None,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    seed: Seed = None,
+    date: Date = None,
+    set: Set = None,
+    template: Template = None,
+    id_column: IdColumn = None,
+    input_format: InputFormat = None,
+    shard_size: ShardSize = None,
+    queue: Queue = None,
+    expires_in: ExpiresIn = None,
+    metadata: Metadata = None,
 ) -> "JobOptions":
     from batchmill.jobs.inputs.defaults import parse_defaults, read_argument
     from batchmill.jobs.options import JobOptions
@@ -196,9 +188,48 @@ def job_options(
     if not all(key and equals for key, equals, _ in labels):
         raise UsageError("--metadata takes KEY=VALUE.")
     return JobOptions.check(
+        model=model,
+        quantize=quantize,
+        dtype=dtype,
+        seed=seed,
+        date=date,
         set=defaults,
         template=template,
         id_column=id_column,
+        input_format=input_format,
+        shard_size=shard_size,
+        queue=queue,
+        expires_in=expires_in,
         metadata={key: value for key, _, value in labels},
-        **others,
     )
+
+
+def with_machine(command: Command) -> Command:
+    """Give a command the flags of `machine`, and pass it their result as `machine`."""
+    return _with_flags(command, "machine", machine, lambda given: machine(**given))
+
+
+def with_job_options(command: Command) -> Command:
+    """Give a command the flags of `job_options`. Its `options` checks them when it is called."""
+    return _with_flags(command, "options", job_options, lambda given: partial(job_options, **given))
+
+
+def _with_flags(
+    command: Command, name: str, group: Callable[..., object], make: Callable[[Any], object]
+) -> Command:
+    """Replace the command's parameter `name` by those of `group`, in the signature Typer reads."""
+    flags = inspect.signature(group).parameters
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        value = make({flag: given.pop(flag) for flag in flags})
+        command(**given, **{name: value})
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (flags.values() if own.name == name else [own])
+    ]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

@@ -12,7 +12,7 @@ from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError, Unreadable
 
 
-class Format(StrEnum):
+class ResultFormat(StrEnum):
     jsonl = "jsonl"
     csv = "csv"
 
@@ -46,7 +46,9 @@ def list_jobs(
             else job.model_dump(mode="json")
             for job in jobs
         ]
-        rows += [it.model_dump(mode="json") | {"status": "rejected"} for it in rejected]
+        rows += [
+            rejection.model_dump(mode="json") | {"status": "rejected"} for rejection in rejected
+        ]
         print(json.dumps(rows, indent=2))
     elif jobs or rejected:
         print(report.listing(jobs, rejected))
@@ -71,7 +73,9 @@ def results(
     id: flags.JobId,
     out: flags.Out,
     partial: Annotated[bool, typer.Option("--partial", help="What is done so far.")] = False,
-    format: Annotated[Format, typer.Option(help="csv also writes results.csv.")] = Format.jsonl,
+    format: Annotated[
+        ResultFormat, typer.Option(help="csv also writes results.csv.")
+    ] = ResultFormat.jsonl,
     store: flags.Store = None,
 ) -> None:
     """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
@@ -81,7 +85,7 @@ def results(
     counts = manifest.request_counts
     for warning in manifest.warnings if partial else ():
         print(plain(f"Warning: {warning}"), file=sys.stderr)
-    if format is Format.csv:
+    if format is ResultFormat.csv:
         _write_table(out)
     print(
         f"{out} holds {counts.completed + counts.failed:,} of {counts.total:,} lines.",

@@ -51,7 +51,7 @@ def _with_warnings(show: Callable[[Manifest], None]) -> Callable[[Manifest], Non
 def conclude(manifest: Manifest, whereabouts: str, open_errors: Callable[[], BinaryIO]) -> NoReturn:
     """Sum a finished job up, and exit with the status that it earned."""
     if manifest.status == "failed":
-        raise BatchmillError(plain(" ".join(it.message for it in manifest.halted_models)))
+        raise BatchmillError(plain(" ".join(model.message for model in manifest.halted_models)))
     print(summary(manifest), file=sys.stderr)
     if not (manifest.request_counts.completed or manifest.halted_models):
         with suppress(BatchmillError), open_errors() as errors:
@@ -77,7 +77,7 @@ def summary(manifest: Manifest) -> str:
         lines.append(
             f"Failures: {', '.join(f'{n:,} {c}' for c, n in manifest.error_counts.items())}."
         )
-    lines += [f"{_variant(it)}: {it.message}" for it in manifest.halted_models]
+    lines += [f"{_variant(model)}: {model.message}" for model in manifest.halted_models]
     if manifest.truncated_json:
         lines.append(
             f"Warning: {manifest.truncated_json:,} JSON answers were cut short by max_tokens and "
@@ -100,9 +100,18 @@ def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence["Rejection
         warning = job.warnings[0] if job.warnings and not job.is_finished else None
         detail = job.waiting_reason or warning or ", ".join(job.models)
         rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, job.queue, detail))
-    for it in rejected:
+    for rejection in rejected:
         rows.append(
-            (it.id or "-", "rejected", _when(it.received_at), "-", "-", "-", "-", it.reason)
+            (
+                rejection.id or "-",
+                "rejected",
+                _when(rejection.received_at),
+                "-",
+                "-",
+                "-",
+                "-",
+                rejection.reason,
+            )
         )
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     return "\n".join(plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
@@ -179,5 +188,5 @@ def _when(moment: float) -> str:
 
 
 def plain(text: str) -> str:
-    """Others wrote some of this text, and it must not steer the terminal."""
+    """Blank out control characters, since text from jobs must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

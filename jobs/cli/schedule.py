@@ -11,7 +11,7 @@ from batchmill.jobs.cli.evaluate import print_lines
 from batchmill.jobs.errors import Unreadable
 
 if TYPE_CHECKING:
-    from batchmill.jobs.schedules.book import Schedule
+    from batchmill.jobs.schedules.registry import Schedule
     from batchmill.jobs.store import Store
 
 app = typer.Typer(help="Run a suite or an input at set times.", no_args_is_help=True)
@@ -20,6 +20,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name."
 
 
 @app.command()
+@flags.with_job_options
 def add(
     name: Name,
     source: Annotated[
@@ -31,32 +32,15 @@ def add(
         bool, typer.Option("--skip-if-running", help="Start no run until the last has ended.")
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite its namesake.")] = False,
-    model: flags.Model = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = None,
-    set: flags.Set = None,
-    template: flags.Template = None,
-    id_column: flags.IdColumn = None,
-    input_format: flags.InputFormat = None,
-    seed: flags.Seed = None,
-    date: flags.Date = None,
-    queue: flags.Queue = None,
-    expires_in: flags.ExpiresIn = None,
-    shard_size: flags.ShardSize = None,
-    metadata: flags.Metadata = None,
+    *,
+    options: flags.LazyJobOptions,
     store: flags.Store = None,
 ) -> None:
     """Add a schedule. The job options are for a plain input."""
     from batchmill.jobs.schedules import editing
 
     draft = editing.draft(name, cron, timezone, source, skip_if_running)
-    reading = {"model": model, "input_format": input_format}
-    running = {"quantize": quantize, "dtype": dtype, "seed": seed, "date": date}
-    queueing = {"queue": queue, "expires_in": expires_in, "shard_size": shard_size}
-    options = flags.job_options(
-        set, template, id_column, metadata, **reading, **running, **queueing
-    )
-    schedule = editing.add(flags.connect(store).store, draft, options, replace)
+    schedule = editing.add(flags.connect(store).store, draft, options(), replace)
     if schedule.copies or schedule.suite:
         note = "Local files were copied into the store; after an edit, add it again with --replace."
         print(note, file=sys.stderr)
@@ -69,26 +53,37 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
     import json
 
     from batchmill.jobs.evaluation.views.table import columns
-    from batchmill.jobs.schedules import book
+    from batchmill.jobs.schedules import registry
 
     opened = flags.connect(store).store
-    schedules = book.listing(opened)
+    schedules = registry.listing(opened)
     if as_json:
-        print(json.dumps([_facts(opened, it) for it in schedules], indent=2))
+        print(json.dumps([_facts(opened, schedule) for schedule in schedules], indent=2))
         return
     if not schedules:
         print("There are no schedules.", file=sys.stderr)
         return
     rows = [["NAME", "CRON", "TIMEZONE", "NEXT", "LAST", "STATUS", "SOURCE"]]
     notes = []
-    for it in schedules:
-        if isinstance(it, Unreadable):
-            rows.append([it.name, "-", "-", "-", "-", it.status, "-"])
-            notes.append(it.message)
+    for schedule in schedules:
+        if isinstance(schedule, Unreadable):
+            rows.append([schedule.name, "-", "-", "-", "-", schedule.status, "-"])
+            notes.append(schedule.message)
             continue
-        last = [[run.id, book.status_of(opened, it, run)] for run in it.runs[:1]] or [["-", "-"]]
-        rows.append([it.name, it.cron, it.timezone, _next(it), *last[0], it.source])
-        notes += [f"{run.id}: {run.reason}" for run in it.runs[:1] if run.reason]
+        last = [
+            [run.id, registry.status_of(opened, schedule, run)] for run in schedule.runs[:1]
+        ] or [["-", "-"]]
+        rows.append(
+            [
+                schedule.name,
+                schedule.cron,
+                schedule.timezone,
+                _next(schedule),
+                *last[0],
+                schedule.source,
+            ]
+        )
+        notes += [f"{run.id}: {run.reason}" for run in schedule.runs[:1] if run.reason]
     print_lines(columns(rows) + notes)
 
 
@@ -138,7 +133,7 @@ def _next(schedule: "Schedule") -> str:
 
 
 def _facts(store: "Store", schedule: "Schedule | Unreadable") -> dict[str, Any]:
-    from batchmill.jobs.schedules.book import status_of
+    from batchmill.jobs.schedules.registry import status_of
 
     if isinstance(schedule, Unreadable):
         return {"name": schedule.name, "status": schedule.status, "reason": schedule.message}

@@ -70,9 +70,11 @@ def serve(
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     message = f"The dashboard is at {url}, and the API at {url}/v1."
     logs.info("server_started", message, url=url, store=client.store.address)
-    for name, it in aliases.items():
-        if with_worker and it.queue != queue:
-            message = f"The alias {name!r} needs a worker of its own, for the queue {it.queue!r}."
+    for name, entry in aliases.items():
+        if with_worker and entry.queue != queue:
+            message = (
+                f"The alias {name!r} needs a worker of its own, for the queue {entry.queue!r}."
+            )
             logs.warning("queue_unserved", message)
     app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
     raise typer.Exit(

@@ -12,29 +12,18 @@ from batchmill.jobs.launch import LocalRunner
 
 
 @flags.with_machine
+@flags.with_job_options
 def run(
     input: flags.Input,
     out: flags.Out,
-    model: flags.Model = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = None,
-    date: flags.Date = None,
-    set: flags.Set = None,
-    template: flags.Template = None,
-    id_column: flags.IdColumn = None,
-    input_format: flags.InputFormat = None,
-    shard_size: flags.ShardSize = None,
-    queue: flags.Queue = None,
-    expires_in: flags.ExpiresIn = None,
-    metadata: flags.Metadata = None,
+    *,
+    options: flags.LazyJobOptions,
     overwrite: Annotated[
         bool,
         typer.Option(
             "--overwrite", help="Discard another job's answers in DIR, rather than move them aside."
         ),
     ] = False,
-    *,
     machine: flags.MachineOptions,
     checkpoint_seconds: flags.CheckpointSeconds = None,
 ) -> None:
@@ -49,25 +38,11 @@ def run(
             from batchmill.jobs.submit.sources import input_files
 
             check_apart(input, out)
-            options = flags.job_options(
-                set,
-                template,
-                id_column,
-                metadata,
-                model=model,
-                input_format=input_format,
-                quantize=quantize,
-                dtype=dtype,
-                seed=seed,
-                date=date,
-                shard_size=shard_size,
-                queue=queue,
-                expires_in=expires_in,
-            )
+            job_options = options()
             with report.progress() as show:
                 files = input_files(input)
                 manifest = run_job(
-                    runner, files, options, show, overwrite=overwrite, on_move=_say_moved
+                    runner, files, job_options, show, overwrite=overwrite, on_move=_say_moved
                 )
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the job.", file=sys.stderr)
@@ -75,49 +50,25 @@ def run(
     report.conclude(manifest, f"The results are in {out}.", lambda: (out / ERRORS).open("rb"))
 
 
+@flags.with_job_options
 def submit(
     input: flags.Input,
     id: Annotated[
         str | None, typer.Option(metavar="NAME", help="The job's id. Makes a repeat harmless.")
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the job has ended.")] = False,
-    model: flags.Model = None,
-    quantize: flags.Quantize = None,
-    dtype: flags.Dtype = None,
-    seed: flags.Seed = None,
-    date: flags.Date = None,
-    set: flags.Set = None,
-    template: flags.Template = None,
-    id_column: flags.IdColumn = None,
-    input_format: flags.InputFormat = None,
-    shard_size: flags.ShardSize = None,
-    queue: flags.Queue = None,
-    expires_in: flags.ExpiresIn = None,
-    metadata: flags.Metadata = None,
+    *,
+    options: flags.LazyJobOptions,
     store: flags.Store = None,
     redis: flags.Redis = None,
 ) -> None:
     """Store and queue a job, and print its id."""
     from batchmill.jobs.cli import report
 
-    options = flags.job_options(
-        set,
-        template,
-        id_column,
-        metadata,
-        model=model,
-        input_format=input_format,
-        quantize=quantize,
-        dtype=dtype,
-        seed=seed,
-        date=date,
-        shard_size=shard_size,
-        queue=queue,
-        expires_in=expires_in,
-    )
+    job_options = options()
     client = flags.connect(store, redis)
     _interrupt_on_signals()
-    job_id = client.submit(input, id=id, options=options)
+    job_id = client.submit(input, id=id, options=job_options)
     print(job_id, flush=True)
     if wait:
         report.follow(client, job_id)
@@ -131,6 +82,6 @@ def _say_moved(folder: Path) -> None:
 
 
 def _interrupt_on_signals() -> None:
-    """So that SIGTERM, like Ctrl-C, leaves time to tidy up."""
+    """Make SIGTERM raise KeyboardInterrupt, as Ctrl-C does, so that there is time to tidy up."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -1,6 +1,5 @@
 """The command that checks an input and runs nothing."""
 
-import datetime
 from typing import TYPE_CHECKING
 
 import typer
@@ -9,7 +8,7 @@ from batchmill.jobs.cli import flags
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs import BadLine
-    from batchmill.jobs.submit.validation import ModelTotals, Report
+    from batchmill.jobs.submit.validation import ModelTotals, ValidationReport
 
 _MAX_PRINTED = 50
 
@@ -25,20 +24,18 @@ def validate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Find the lines that would fail, and count tokens. Needs no weights."""
-    from batchmill.jobs.inputs import read_lines
     from batchmill.jobs.submit import validation
     from batchmill.jobs.submit.sources import input_files
 
     options = flags.job_options(
-        set, template, id_column, model=model, input_format=input_format, date=date
+        model, date=date, set=set, template=template, id_column=id_column, input_format=input_format
     )
-    today = options.date or datetime.date.today()
-    report = validation.validate(read_lines(input_files(input), options), today)
+    report = validation.validate(input_files(input), options)
     print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else _in_words(report))
     raise typer.Exit(1 if report.no_model_loads else 3 if report.failed else 0)
 
 
-def _in_words(report: "Report") -> str:
+def _in_words(report: "ValidationReport") -> str:
     from batchmill.jobs.cli.report import plain
 
     lines = [_finding(error) for error in report.errors[:_MAX_PRINTED]]
@@ -55,7 +52,8 @@ def _in_words(report: "Report") -> str:
 def _finding(error: "BadLine") -> str:
     source = "{file}, row {row}".format(**error.source) if error.source else None
     details = "; ".join(filter(None, [source, error.custom_id and error.custom_id[:64]]))
-    return f"line {error.line}{details and f' ({details})'}: {error.code}: {error.message}"
+    place = f"line {error.line} ({details})" if details else f"line {error.line}"
+    return f"{place}: {error.code}: {error.message}"
 
 
 def _totals(totals: "ModelTotals") -> list[str]:

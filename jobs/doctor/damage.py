@@ -13,7 +13,7 @@ from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.errors import Damaged, InputRefused, JobNotFound, UnknownFormat, Unreadable
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import book
+from batchmill.jobs.schedules import registry
 from batchmill.jobs.schedules.starting import files_at
 from batchmill.jobs.state import catalog, leftovers, shard_files
 from batchmill.jobs.state.job import MANIFEST, Job
@@ -29,9 +29,9 @@ _Check = tuple[str, str, Callable[[], object]]  # a kind, a name, and a call tha
 
 
 def find_damage(store: Store, *, thorough: bool = False) -> Iterator[Unreadable]:
-    """`thorough` also reads unfinished jobs' pieces, and checks the newest finished things."""
-    schedules = book.listing(store)
-    yield from (it for it in schedules if isinstance(it, Unreadable))
+    """`thorough` also reads unfinished jobs' objects, and checks the newest finished things."""
+    schedules = registry.listing(store)
+    yield from (schedule for schedule in schedules if isinstance(schedule, Unreadable))
     for leftover in leftovers.pending(store):
         message = f"{store.address}/{leftover.folder} could not be deleted. Each tick tries again."
         yield Unreadable("clean-up", leftover.job_id, message)
@@ -39,9 +39,9 @@ def find_damage(store: Store, *, thorough: bool = False) -> Iterator[Unreadable]
     if thorough:
         checks += _thorough_checks(store)
         checks += [
-            ("schedule", it.name, partial(_check_copies, store, it))
-            for it in schedules
-            if isinstance(it, book.Schedule)
+            ("schedule", schedule.name, partial(_check_copies, store, schedule))
+            for schedule in schedules
+            if isinstance(schedule, registry.Schedule)
         ]
     yield from dict.fromkeys(filter(None, map(_finding_of, checks)))
 
@@ -64,7 +64,7 @@ def _quick_checks(store: Store) -> Iterator[_Check]:
 
 
 def _thorough_checks(store: Store) -> Iterator[_Check]:
-    job_ids = [it.id for it, _ in catalog.active(store)]
+    job_ids = [listing.id for listing, _ in catalog.active(store)]
     job_ids += [job_id for job_id, _ in islice(catalog.created(store), NEWEST)]
     for job_id in dict.fromkeys(job_ids):
         yield "job", job_id, partial(_check_job, store, job_id)
@@ -99,14 +99,16 @@ def _check_job(store: Store, job_id: str) -> None:
         if catalog.is_unlisted(store, job):
             catalog.mark_active(store, catalog.Listing.of(job))
         try:
-            _check_pieces(store, job)
+            _check_objects(store, job)
         except Damaged:
             read_state(store, job)
-            if store.get(job.key(MANIFEST)) is None:  # else it has ended, and dropped its pieces
+            if (
+                store.get(job.key(MANIFEST)) is None
+            ):  # else it has ended, and dropped its checkpoints
                 raise
 
 
-def _check_pieces(store: Store, job: Job) -> None:
+def _check_objects(store: Store, job: Job) -> None:
     def check_checkpoints(shard: int) -> None:
         lease = read_lease(store, job, shard)[0]
         for name in lease.checkpoints if lease else ():
@@ -130,7 +132,7 @@ def _check_report(store: Store, run_id: str) -> None:
             run.outcomes(result.model, result.task)
 
 
-def _check_copies(store: Store, schedule: book.Schedule) -> None:
+def _check_copies(store: Store, schedule: registry.Schedule) -> None:
     for address in schedule.copies:
         for file in files_at(store, schedule, address):
             try:

@@ -1,4 +1,4 @@
-"""What became of one probe."""
+"""Runs one probe of a service, and reports its result."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from batchmill.jobs.errors import BatchmillError
 
 
-class Outcome(NamedTuple):
+class ProbeResult(NamedTuple):
     name: str
     ok: bool
     detail: str  # starts with ok, warning or FAILED
@@ -21,10 +21,10 @@ def expect(condition: object, otherwise: str) -> None:
         raise Misbehaves(otherwise)
 
 
-def attempt(name: str, probe: Callable[[], str | None]) -> Outcome:
+def attempt(name: str, probe: Callable[[], str | None]) -> ProbeResult:
     """A probe raises if Batchmill cannot work so, and returns a warning if it works less well."""
     try:
         warning = probe()
     except BatchmillError as error:
-        return Outcome(name, False, f"FAILED: {error}")
-    return Outcome(name, True, f"warning: {warning}" if warning else "ok")
+        return ProbeResult(name, False, f"FAILED: {error}")
+    return ProbeResult(name, True, f"warning: {warning}" if warning else "ok")

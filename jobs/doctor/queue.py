@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from batchmill.jobs.broker.queues import Queues
-from batchmill.jobs.doctor.outcomes import Outcome, attempt, expect
+from batchmill.jobs.doctor.outcomes import ProbeResult, attempt, expect
 from batchmill.jobs.errors import QueueUnavailable
 from batchmill.jobs.store.versioned import new_token
 
@@ -14,7 +14,7 @@ _KINDS = ("list", "set", "hash", "lock")
 _PATIENCE_SECONDS = 2
 
 
-def try_redis(queues: Queues) -> list[Outcome]:
+def try_redis(queues: Queues) -> list[ProbeResult]:
     key = f"batchmill:probe:{new_token()}"
 
     def connected(probe: Callable[[Any, str], None]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.doctor.damage import find_damage
-from batchmill.jobs.doctor.outcomes import Outcome, attempt
+from batchmill.jobs.doctor.outcomes import ProbeResult, attempt
 from batchmill.jobs.doctor.queue import try_redis
 from batchmill.jobs.doctor.store import try_store
 from batchmill.jobs.errors import BatchmillError, Unreadable
@@ -16,7 +16,7 @@ from batchmill.jobs.webhooks import outbox
 
 
 def examine(settings: Settings) -> dict[str, Any]:
-    """Has `services`, `webhook`, `damage` and `ok`."""
+    """Check the services. The result has the keys `services`, `webhook`, `damage` and `ok`."""
     store = _service("store", settings.store, _store_outcomes)
     redis = _service("redis", settings.redis, _redis_outcomes)
     webhook: dict[str, Any] = {"name": "webhook", "ok": None, "detail": "not checked"}
@@ -30,7 +30,7 @@ def examine(settings: Settings) -> dict[str, Any]:
             damage += find_damage(opened, thorough=True)
         except BatchmillError as error:
             store |= {"ok": False, "detail": f"FAILED: {error}"}
-    has_failed = any(it["ok"] is False for it in (store, redis, webhook))
+    has_failed = any(part["ok"] is False for part in (store, redis, webhook))
     return {
         "services": [store, redis],
         "webhook": webhook,
@@ -39,31 +39,33 @@ def examine(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _store_outcomes(address: str) -> list[Outcome]:
+def _store_outcomes(address: str) -> list[ProbeResult]:
     store = open_store(address)
     check_store(store)
     return try_store(store)
 
 
-def _redis_outcomes(url: str) -> list[Outcome]:
+def _redis_outcomes(url: str) -> list[ProbeResult]:
     queues = Queues(url)
     queues.check()
     return try_redis(queues)
 
 
-def _service(name: str, address: str | None, run: Callable[[str], list[Outcome]]) -> dict[str, Any]:
+def _service(
+    name: str, address: str | None, run: Callable[[str], list[ProbeResult]]
+) -> dict[str, Any]:
     if address is None:
         detail = f"not set (BATCHMILL_{name.upper()})"
         return {"name": name, "ok": None, "detail": detail, "operations": []}
-    outcomes: list[Outcome] = []
+    outcomes: list[ProbeResult] = []
     whole = attempt(name, lambda: outcomes.extend(run(address)))
-    if failed := [it.name for it in outcomes if not it.ok]:
-        whole = Outcome(name, False, f"FAILED: {'; '.join(failed)}")
-    return {**whole._asdict(), "operations": [it._asdict() for it in outcomes]}
+    if failed := [probe.name for probe in outcomes if not probe.ok]:
+        whole = ProbeResult(name, False, f"FAILED: {'; '.join(failed)}")
+    return {**whole._asdict(), "operations": [probe._asdict() for probe in outcomes]}
 
 
-def _webhook(settings: Settings, events: outbox.Contents) -> dict[str, Any]:
-    """It is not called, since its owner would take any call for an event."""
+def _webhook(settings: Settings, events: outbox.Backlog) -> dict[str, Any]:
+    """Judge the webhook by its backlog, since its owner would take a test call for an event."""
     if failure := events.failure():
         return {"ok": False, "detail": f"FAILED: {failure}"}
     if events.waiting:

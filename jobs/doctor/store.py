@@ -4,7 +4,7 @@ import random
 from contextlib import suppress
 from functools import partial
 
-from batchmill.jobs.doctor.outcomes import Outcome, attempt, expect
+from batchmill.jobs.doctor.outcomes import ProbeResult, attempt, expect
 from batchmill.jobs.errors import StoreError
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.s3 import PART_BYTES
@@ -13,7 +13,7 @@ from batchmill.jobs.store.versioned import new_token
 _RIVALS = 4
 
 
-def try_store(store: Store) -> list[Outcome]:
+def try_store(store: Store) -> list[ProbeResult]:
     folder = f"probe-{new_token()}/"
     try:
         return [attempt(name, partial(probe, store, folder)) for name, probe in _PROBES.items()]
@@ -74,7 +74,7 @@ def _read_range(store: Store, folder: str) -> None:
 
 
 def _upload(store: Store, folder: str) -> str | None:
-    """Three parts, since some servers have rules for all parts but the last."""
+    """Upload three parts, since some servers have rules for all parts but the last."""
     key, data = f"{folder}uploaded", random.randbytes(2 * PART_BYTES + 1000)
 
     def upload(content: bytes) -> bool:

@@ -50,7 +50,7 @@ class LocalJob(NamedTuple):
         )
 
     def has_answers(self) -> bool:
-        """True as well if damage makes it impossible to tell."""
+        """Whether the job has results, or is too damaged to tell."""
         try:
             manifest = self.manifest()
         except BatchmillError:  # only a submission that was cut short has none of these
@@ -63,7 +63,7 @@ class LocalJob(NamedTuple):
 
 
 def jobs_in(out: Path) -> list[LocalJob]:
-    """They are found by their folders, since a crash in a move can leave the indexes behind."""
+    """Find jobs by their folders, since a crash in a move can leave the indexes out of date."""
     folders = sorted(out.glob(f"{STATE_FOLDER}/jobs/*/"))
     return [LocalJob(out, folder.name) for folder in folders if is_name(folder.name)]
 
@@ -163,7 +163,7 @@ def _set_aside(job: LocalJob) -> Path:
 
 def _free_folder(out: Path, owner: str, names: Sequence[str | Path]) -> Path:
     folders = (out / PREVIOUS / (f"{owner}-{n}" if n > 1 else owner) for n in count(1))
-    return next(it for it in folders if not any((it / name).exists() for name in names))
+    return next(folder for folder in folders if not any((folder / name).exists() for name in names))
 
 
 def _owner_of_files(out: Path) -> str | None:

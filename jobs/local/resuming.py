@@ -44,7 +44,7 @@ class Command:
         self._input = hashlib.sha256((options.input_format or "").encode())
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
         self.job = stage(
-            store, job_id, [hashed(it, self._input.update) for it in files], options, {}
+            store, job_id, [hashed(file, self._input.update) for file in files], options, {}
         )
         self._model_files = [_files_of(model.location) for model in self.job.models]
         self.job.origin[INPUT_DIGEST] = self._input.hexdigest()
@@ -96,12 +96,9 @@ class Command:
         return earlier.digest in self._digests_of_first_release(earlier)
 
     def _digests_of_first_release(self, earlier: Job) -> Iterator[str]:
-        """It kept one digest of the input and the flags together, so each spelling is tried."""
-        models = [
-            {"name": it.name, "location": it.location, "quantize": it.quantize, "dtype": it.dtype}
-            for it in earlier.models
-        ]
-        models = [{name: it for name, it in model.items() if it is not None} for model in models]
+        """That release hashed the input and the flags together, so each spelling is tried."""
+        fields = {"name", "location", "quantize", "dtype"}
+        models = [model.model_dump(include=fields, exclude_none=True) for model in earlier.models]
         for omitted in ({"aliases"}, {"aliases", "date"}):  # a retry has a date that was not given
             options = earlier.options.model_dump(
                 mode="json", exclude=omitted, exclude_defaults=True
@@ -126,6 +123,6 @@ def _choices(job: Job) -> list[object]:
 def _files_of(model: str) -> list[tuple[str, int, int]]:
     """The name, size and time of each file, if the model is a folder."""
     with suppress(OSError, ValueError), os.scandir(model) as entries:
-        files = [it for it in entries if it.is_file() and not it.name.endswith(".jsonl")]
-        return sorted((it.name, it.stat().st_size, it.stat().st_mtime_ns) for it in files)
+        files = [file for file in entries if file.is_file() and not file.name.endswith(".jsonl")]
+        return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     return []

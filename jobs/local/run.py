@@ -101,7 +101,7 @@ def _run_to_end(
             status = runner.wait(_PROGRESS_SECONDS)
         if status >= 0:
             break
-        # A signal killed it. If a request did that, the next runners will narrow down on it.
+        # A signal killed it. If a request did that, the next runners will isolate it.
         before, recorded = recorded, reader.snapshot().counts.lines
         fruitless = 0 if recorded > before else fruitless + 1
         if fruitless > _MAX_FRUITLESS_RESTARTS:
@@ -121,9 +121,10 @@ def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
         with suppress(BatchmillError):  # a damaged job is set aside like any other
             job = catalog.load(found.store, found.id)
             if command.repeats(job) or command.has_requests_of(job):
-                candidates.append((found, job, found.manifest().provenance))
-    candidates.sort(key=lambda it: (not it[2], not command.repeats(it[1]), -it[1].created_at))
-    for found, job, origins in candidates:
+                origins = found.manifest().provenance
+                rank = not origins, not command.repeats(job), -job.created_at
+                candidates.append((rank, found, job, origins))
+    for _, found, job, origins in sorted(candidates, key=lambda candidate: candidate[0]):
         if command.repeats(job) or (origins and command.answers_like(job, origins, runner.ask)):
             with suppress(UnknownFormat, FileNotFoundError):
                 shard_files.restore_shards(found.store, job, command.job)
@@ -133,7 +134,7 @@ def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
 
 
 def _is_whole(store: Store, job: Job) -> bool:
-    """Whether it can still give each line its answer, whatever has happened to the folder."""
+    """Whether the job can still give each line its answer, whatever has happened to the folder."""
     manifest = final_manifest(store, job.id)
     if manifest is None:
         return shard_files.has_whole_input(store, job) and not read_state(store, job).damage

@@ -28,7 +28,7 @@ _MANY_TOKENS = 10_000_000  # fewer make no file that is too large for S3's small
 
 
 class _Abandoned(Exception):
-    """We were told to stop, or someone else has finished."""
+    """This process was told to stop, or another has finished the job."""
 
 
 def assemble(

@@ -1,4 +1,4 @@
-"""A job's three files, into a folder. Each appears whole, and the manifest last."""
+"""Reads a job's results, or downloads them. Each file appears whole, and the manifest last."""
 
 import hashlib
 import heapq
@@ -10,7 +10,7 @@ from typing import BinaryIO
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import Record, Recorded, parse_record
 from batchmill.jobs.results.merge import OrderedRecords
-from batchmill.jobs.results.salvage import load_or_stand_in
+from batchmill.jobs.results.salvage import load_or_salvage
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
@@ -19,6 +19,7 @@ from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import Draft, FolderStore
+from batchmill.jobs.streams import chunks_of
 
 
 def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
@@ -63,8 +64,8 @@ def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:
 
 
 def results_so_far(store: Store, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
-    """Of an unfinished job. The records raise MissingPiece if it ends while they are read."""
-    job = load_or_stand_in(store, job_id)
+    """An unfinished job's manifest and records. The records raise MissingObject if it ends."""
+    job = load_or_salvage(store, job_id)
     progress, state = ProgressReader(store, job).snapshot(), read_state(store, job)
     return current_manifest(progress, state), iter(OrderedRecords(store, progress, state.ending))
 
@@ -74,7 +75,7 @@ def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
     for name in (OUTPUT, ERRORS, MANIFEST):
         digest = hashlib.sha256()
         with open_result(store, manifest.id, name) as stream, Draft(folder / name) as draft:
-            while block := stream.read(1 << 20):
+            for block in chunks_of(stream):
                 digest.update(block)
                 draft.write(block)
             if name != MANIFEST and digest.hexdigest() != manifest.files[name].sha256:

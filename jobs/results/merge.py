@@ -32,7 +32,7 @@ class OrderedRecords:
     """
 
     def __init__(self, store: Store, progress: JobProgress, ending: Ending | None) -> None:
-        self.damage: list[str] = []  # what was found wrong with the pieces
+        self.damage: list[str] = []  # what was found wrong with the stored records
         self.has_losses = False  # whether a line got a failure in place of a lost record
         self._store = store
         self._job = progress.job
@@ -60,8 +60,8 @@ class OrderedRecords:
         lines: dict[int, tuple[Line, int | None]] = {}
         for section in sections if self._ending else ():
             lines |= shard_files.read_line_list(store, job, section)
-        total = sum(job.sections[it].settled_lines for it in sections)
-        total += sum(job.shards[it].lines for it in shards)
+        total = sum(job.sections[section].settled_lines for section in sections)
+        total += sum(job.shards[shard].lines for shard in shards)
         unlisted = total - len(lines)  # the lines whose numbers are not known
         recorded: set[int] = set()
         for record in self._stored(sections, shards):
@@ -72,7 +72,11 @@ class OrderedRecords:
                 yield record
         if self._ending:
             yield from self._failures(self._ending, lines, recorded)
-            unused = (it for it in count(after + 1) if it not in lines and it not in recorded)
+            unused = (
+                number
+                for number in count(after + 1)
+                if number not in lines and number not in recorded
+            )
             for number in islice(unused, unlisted):
                 self.has_losses = True
                 yield failure(job.token, Line(number, None, None), _LINE_LOST)
@@ -95,16 +99,16 @@ class OrderedRecords:
         for section in sections:
             if job.sections[section].settled_lines:
                 yield from self._if_whole(shard_files.read_settled, section)
-        store.map(self._read_lease, [it for it in shards if it not in self._checkpoints])
+        store.map(self._read_lease, [shard for shard in shards if shard not in self._checkpoints])
         names = ((shard, name) for shard in shards for name in self._checkpoints[shard])
-        for some in shard_files.few_at_a_time(names):
+        for group in shard_files.few_at_a_time(names):
             for records in store.map(
-                lambda it: self._if_whole(shard_files.read_checkpoint, *it), some
+                lambda pair: self._if_whole(shard_files.read_checkpoint, *pair), group
             ):
                 yield from records
 
     def _read_lease(self, shard: int) -> None:
-        """The shard is known to have finished, so a lease that denies it has been lost since."""
+        """Find a finished shard's checkpoints. If its lease denies that, the lease was lost."""
         lease = read_lease(self._store, self._job, shard)[0]
         if lease and lease.done:
             self._checkpoints[shard] = lease.checkpoints
@@ -123,7 +127,7 @@ class OrderedRecords:
             return []
 
     def _check_still_running(self) -> None:
-        """Pieces also vanish when the job ends or is deleted, and that is no damage."""
+        """Checkpoints also vanish when the job ends or is deleted, and that is no damage."""
         read_state(self._store, self._job)
         if self._store.get(self._job.key(MANIFEST)):
             raise shard_files.MissingObject(

@@ -1,4 +1,4 @@
-"""A stand-in for a job whose job.json is lost. It runs nothing, but can give up its answers."""
+"""Salvages a job whose job.json is lost. It can run nothing more, but its answers are kept."""
 
 import datetime
 import re
@@ -9,35 +9,37 @@ from batchmill.jobs.errors import Damaged
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts
-from batchmill.jobs.state.job import Job, JobModel, Section, Shard, work_folder
+from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel, Section, Shard, work_folder
 from batchmill.jobs.store import Store
 
-_UNKNOWN_MODEL = JobModel(name="unknown", location="", revision=None, quantize=None, dtype=None)
+_UNKNOWN = JobModel(name="unknown", location=NO_LOCATION, revision=None, quantize=None, dtype=None)
 
 
-def load_or_stand_in(store: Store, job_id: str) -> Job:
+def load_or_salvage(store: Store, job_id: str) -> Job:
     try:
         return catalog.load(store, job_id)
     except Damaged:
         tokens = catalog.tokens_of(store, job_id)
-        listings = [it for it in catalog.listings_of(store, job_id) if it.token in tokens]
+        listings = [
+            listing for listing in catalog.listings_of(store, job_id) if listing.token in tokens
+        ]
         if not listings:
             raise
     # A submission that was killed before it took effect has no leases.
-    return _stand_in(store, max(listings, key=lambda it: _has_leases(store, it)))
+    return _infer_job(store, max(listings, key=lambda listing: _has_leases(store, listing)))
 
 
-def adopt(store: Store, stand_in: Job) -> None:
-    """Store it in place of the damaged job.json, so that `tick` and `status` can read the job."""
+def replace_damaged(store: Store, salvaged: Job) -> None:
+    """Store a salvaged job as job.json, so that `tick` and `status` can read it."""
     with suppress(Damaged):
-        Job.read(store, stand_in.key("job.json"), lambda: stand_in)
+        Job.read(store, salvaged.key("job.json"), lambda: salvaged)
 
 
 def _has_leases(store: Store, listing: catalog.Listing) -> bool:
     return any(store.entries(f"{work_folder(listing.id, listing.token)}leases/"))
 
 
-def _stand_in(store: Store, listing: catalog.Listing) -> Job:
+def _infer_job(store: Store, listing: catalog.Listing) -> Job:
     folder = work_folder(listing.id, listing.token)
     shards = _row_counts(store, f"{folder}shards/", r"([0-9]{8})")
     settled = _row_counts(store, f"{folder}records/", r"intake-([0-9]{6})")
@@ -51,7 +53,7 @@ def _stand_in(store: Store, listing: catalog.Listing) -> Job:
         options=JobOptions(queue=listing.queue),
         origin={},
         endpoints=[],
-        models=[_UNKNOWN_MODEL],
+        models=[_UNKNOWN],
         sections=[*(Section(0, lines) for lines in settled), Section(len(shards), 0)],
         shards=[Shard(0, lines) for lines in shards],
         total=sum(shards) + sum(settled),
@@ -61,7 +63,7 @@ def _stand_in(store: Store, listing: catalog.Listing) -> Job:
 
 
 def _row_counts(store: Store, folder: str, name: str) -> list[int]:
-    """The rows in each piece of one kind, by the number in its name."""
+    """The rows in each object of one kind, by the number in its name."""
 
     def rows_in(key: str) -> int:
         found = store.get(key)
@@ -69,7 +71,9 @@ def _row_counts(store: Store, folder: str, name: str) -> list[int]:
 
     pattern = re.compile(re.escape(folder) + name)
     keys = {
-        int(key[1]): key[0] for it in store.entries(folder) if (key := pattern.fullmatch(it.key))
+        int(key[1]): key[0]
+        for entry in store.entries(folder)
+        if (key := pattern.fullmatch(entry.key))
     }
     counts = dict(zip(keys, store.map(rows_in, keys.values()), strict=True))
     return [counts.get(number, 0) for number in range(max(keys, default=-1) + 1)]

@@ -26,7 +26,7 @@ def zone(name: str) -> ZoneInfo:
 
 
 def due_times(cron: str, timezone: str, after: float) -> Iterator[float]:
-    """As Unix times, each later than the last."""
+    """The due times after `after`, as strictly increasing Unix times."""
     fields = _SHORTHANDS.get(cron.strip().lower(), cron)
     try:
         if len(fields.split()) != 5:

@@ -15,15 +15,16 @@ from batchmill.jobs.errors import (
 from batchmill.jobs.evaluation.execution.conclusion import check_baseline
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
-from batchmill.jobs.inputs import GoodLine, InputError, read_lines
+from batchmill.jobs.inputs import GoodLine, read_lines
 from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name
 from batchmill.jobs.paths import expand
-from batchmill.jobs.schedules import book, cron
-from batchmill.jobs.schedules.book import Schedule
+from batchmill.jobs.schedules import cron, registry
+from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.schedules.starting import files_at
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import Checksum
 from batchmill.jobs.store.versioned import check_store, new_token
+from batchmill.jobs.streams import chunks_of
 from batchmill.jobs.submit.sources import input_files
 
 
@@ -48,7 +49,7 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
     """Check the work, and copy whatever of it lies on this machine: a tick may run on any."""
     check_store(store)
     taken = BatchmillError(f"The schedule {schedule.name!r} exists already: pass --replace.")
-    if not replace and store.get(book.key_of(schedule.name)):
+    if not replace and store.get(registry.key_of(schedule.name)):
         raise taken
     try:
         if schedule.kind == "suite":
@@ -61,7 +62,7 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
         raise
     while True:
         try:
-            old, version = book.read(store, schedule.name)
+            old, version = registry.read(store, schedule.name)
         except Damaged as damage:
             old, version = None, damage.version
         if old and old.token == schedule.token:
@@ -72,7 +73,7 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
         schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, time.time())
         if old:
             _inherit(schedule, old)
-        if store.swap(book.key_of(schedule.name), schedule.encode(), version):
+        if store.swap(registry.key_of(schedule.name), schedule.encode(), version):
             if old:
                 store.delete_folder(old.files_folder)
             elif version:
@@ -81,33 +82,35 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
 
 
 def remove(store: Store, name: str) -> None:
-    """Its runs stay, and those under way go on."""
-    folder = book.files_folder_of(name)
+    """Remove a schedule. Its runs stay, and those under way go on."""
+    folder = registry.files_folder_of(name)
     with suppress(UnknownFormat):
-        schedule = book.read(store, name)[0]
+        schedule = registry.read(store, name)[0]
         if schedule is None:
-            raise book.ScheduleNotFound(name)
+            raise registry.ScheduleNotFound(name)
         folder = schedule.files_folder
-    store.delete(book.key_of(name))
+    store.delete(registry.key_of(name))
     store.delete_folder(folder)
 
 
 def pause(store: Store, name: str) -> Schedule:
-    return book.update(store, name, lambda schedule: setattr(schedule, "next_at", None))
+    return registry.update(store, name, lambda schedule: setattr(schedule, "next_at", None))
 
 
 def resume(store: Store, name: str) -> Schedule:
-    """The due times of the pause are not made up for."""
+    """End a pause. The due times that passed during it get no runs."""
 
-    def change(it: Schedule) -> None:
-        it.next_at = it.next_at or cron.next_due(it.cron, it.timezone, time.time())
+    def change(schedule: Schedule) -> None:
+        schedule.next_at = schedule.next_at or cron.next_due(
+            schedule.cron, schedule.timezone, time.time()
+        )
 
-    return book.update(store, name, change)
+    return registry.update(store, name, change)
 
 
 def _delete_other_copies(store: Store, schedule: Schedule) -> None:
-    """Those of a damaged namesake, which no longer says where they are."""
-    for entry in store.entries(book.files_folder_of(schedule.name)):
+    """Delete the files of a damaged schedule of this name, which cannot say where they are."""
+    for entry in store.entries(registry.files_folder_of(schedule.name)):
         if not entry.key.startswith(schedule.files_folder):
             store.delete(entry.key)
 
@@ -137,24 +140,21 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
     schedule.options = options.model_copy(update={"model": located})
     _copy_local(store, schedule, [schedule.source])
     reason = "it holds no requests."
-    try:
-        for line in read_lines(files_at(store, schedule, schedule.source), options):
-            if isinstance(line, GoodLine):
-                return
-            reason = f"line {line.line}: {line.message}"
-    except InputError as error:
-        raise InputRefused(str(error)) from None
+    for line in read_lines(files_at(store, schedule, schedule.source), options):
+        if isinstance(line, GoodLine):
+            return
+        reason = f"line {line.line}: {line.message}"
     raise InputRefused(f"Nothing in {schedule.source} could run: {reason}")
 
 
 def _copy_local(store: Store, schedule: Schedule, addresses: Iterable[str]) -> None:
-    for number, address in enumerate(it for it in addresses if not it.startswith("s3://")):
+    for number, address in enumerate(each for each in addresses if not each.startswith("s3://")):
         keys = schedule.copies[address] = {}
         for file in input_files(address):
             key = keys[file.name] = f"{schedule.files_folder}{number}-{len(keys)}"
             checksum = Checksum()
             with closing(file.open()) as stream, store.upload(key) as upload:
-                while block := stream.read(1 << 20):
+                for block in chunks_of(stream):
                     upload.write(block)
                     checksum.update(block)
                 upload.commit()

@@ -13,8 +13,8 @@ from itertools import takewhile
 from batchmill.jobs import logs
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
-from batchmill.jobs.schedules import book, cron
-from batchmill.jobs.schedules.book import Claim, Firing, Schedule
+from batchmill.jobs.schedules import cron, registry
+from batchmill.jobs.schedules.registry import Firing, FiringClaim, Schedule
 from batchmill.jobs.schedules.starting import start
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import digest
@@ -35,11 +35,11 @@ def fire(client: Client, name: str) -> int:
 
 
 def run_now(client: Client, name: str) -> str:
-    """An extra run, even while the schedule is paused. Returns its id."""
+    """Start an extra run, even while the schedule is paused. Returns its id."""
     now = time.time()
     firing = Firing(id=f"{_run_id(name, now)}-{new_token()[:6]}", due_at=now)
-    start(client, book.load(client.store, name), firing.id)
-    book.update(client.store, name, lambda schedule: schedule.note(firing))
+    start(client, registry.load(client.store, name), firing.id)
+    registry.update(client.store, name, lambda schedule: schedule.record_run(firing))
     return firing.id
 
 
@@ -48,9 +48,9 @@ def _run_id(name: str, due_at: float) -> str:
 
 
 def _claim(client: Client, name: str) -> Schedule | None:
-    """The schedule, if it has something due and no rival is at it."""
+    """Claim the schedule's due firing, if it has one and no other tick has claimed it."""
     store, now = client.store, time.time()
-    schedule, version = book.read(store, name)
+    schedule, version = registry.read(store, name)
     if schedule is None:
         return None
     stale = schedule.claim
@@ -61,14 +61,14 @@ def _claim(client: Client, name: str) -> Schedule | None:
             return None
         firing = stale.firing
     elif schedule.next_at is not None and schedule.next_at <= now:
-        firing = _move_on(store, schedule, schedule.next_at, now)
+        firing = _advance(store, schedule, schedule.next_at, now)
     else:
         _correct_next_time(store, schedule, version, now)
         return None
-    schedule.claim = Claim(
+    schedule.claim = FiringClaim(
         firing=firing, holder=claim.holder, until=claim.deadline(), attempts=attempts
     )
-    return schedule if store.swap(book.key_of(name), schedule.encode(), version) else None
+    return schedule if store.swap(registry.key_of(name), schedule.encode(), version) else None
 
 
 def _correct_next_time(store: Store, schedule: Schedule, version: str | None, now: float) -> None:
@@ -77,16 +77,16 @@ def _correct_next_time(store: Store, schedule: Schedule, version: str | None, no
     if schedule.next_at is not None and schedule.next_at > latest:
         times = cron.due_times(schedule.cron, schedule.timezone, now)
         fired = {run.due_at for run in schedule.runs}
-        next_at = next(it for it in times if it not in fired)
+        next_at = next(due_at for due_at in times if due_at not in fired)
         if next_at < schedule.next_at:
             schedule.next_at = next_at
-            store.swap(book.key_of(schedule.name), schedule.encode(), version)
+            store.swap(registry.key_of(schedule.name), schedule.encode(), version)
 
 
-def _move_on(store: Store, schedule: Schedule, due_at: float, now: float) -> Firing:
-    """To the first due time after `now`. Those that were missed make one run between them."""
+def _advance(store: Store, schedule: Schedule, due_at: float, now: float) -> Firing:
+    """Move the schedule to its first due time after `now`. All missed times share one run."""
     later = cron.due_times(schedule.cron, schedule.timezone, due_at)
-    passed = [due_at, *takewhile(lambda it: it <= now, later)]
+    passed = [due_at, *takewhile(lambda moment: moment <= now, later)]
     schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, now)
     firing = Firing(
         id=_run_id(schedule.name, passed[-1]), due_at=passed[-1], missed=len(passed) - 1
@@ -98,7 +98,9 @@ def _move_on(store: Store, schedule: Schedule, due_at: float, now: float) -> Fir
 
 def _still_running(store: Store, schedule: Schedule) -> str | None:
     last = schedule.last_started
-    return last.id if last and book.status_of(store, schedule, last) == book.RUNNING else None
+    return (
+        last.id if last and registry.status_of(store, schedule, last) == registry.RUNNING else None
+    )
 
 
 def _carry_out(client: Client, schedule: Schedule) -> Firing:
@@ -110,7 +112,9 @@ def _carry_out(client: Client, schedule: Schedule) -> Firing:
             firing.outcome, firing.reason = "failed", reason
     except (StoreUnavailable, QueueUnavailable):
         with suppress(StoreError):
-            Schedule.update(store, book.key_of(schedule.name), lambda it: _release(it, claim))
+            Schedule.update(
+                store, registry.key_of(schedule.name), lambda stored: _release(stored, claim)
+            )
         raise
 
     facts = {"schedule": schedule.name, "id": firing.id, "missed": firing.missed}
@@ -121,17 +125,17 @@ def _carry_out(client: Client, schedule: Schedule) -> Firing:
         event_id, kind = f"evt_{digest(firing.id)}", f"schedule.{firing.outcome}"
         webhook.announce(store, client.settings, event_id, kind, facts | {"reason": firing.reason})
 
-    def settle(it: Schedule) -> None:
-        if it.claim and it.claim.firing.id == firing.id:
-            it.claim = None
-            it.note(firing)
+    def settle(stored: Schedule) -> None:
+        if stored.claim and stored.claim.firing.id == firing.id:
+            stored.claim = None
+            stored.record_run(firing)
 
-    Schedule.update(store, book.key_of(schedule.name), settle)
+    Schedule.update(store, registry.key_of(schedule.name), settle)
     return firing
 
 
-def _try_to_start(client: Client, schedule: Schedule, claim: Claim) -> str | None:
-    """Why the run cannot start, if waiting would not help."""
+def _try_to_start(client: Client, schedule: Schedule, claim: FiringClaim) -> str | None:
+    """Start the run. Returns why it cannot start, if waiting would not help."""
     if claim.attempts >= MAX_ATTEMPTS:
         return f"{MAX_ATTEMPTS} ticks died or stalled while they read its input."
     try:
@@ -146,7 +150,7 @@ def _try_to_start(client: Client, schedule: Schedule, claim: Claim) -> str | Non
     return None
 
 
-def _release(schedule: Schedule, claim: Claim) -> None:
+def _release(schedule: Schedule, claim: FiringClaim) -> None:
     """An outage is nobody's fault: the next tick tries again, and the attempt does not count."""
     if schedule.claim and schedule.claim.holder == claim.holder:
         schedule.claim.until, schedule.claim.attempts = 0, claim.attempts - 1

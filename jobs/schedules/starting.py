@@ -12,7 +12,7 @@ from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
-from batchmill.jobs.schedules.book import Schedule
+from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import verified

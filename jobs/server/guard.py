@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: any other name may resolve to something else tomorrow."""
+    """This judges by the spelling alone, since DNS may later resolve a name differently."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,7 +1,7 @@
 """Health for probes, and metrics for Prometheus."""
 
+import collections
 import time
-from collections import Counter as Counts
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -123,7 +123,7 @@ class _StoreCollector(Collector):
     def _troubles(self) -> Iterator[Metric]:
         events = outbox.read(self._client.store)
         failing = max(time.time() - events.failing_since, 0.001) if events.failing_since else 0
-        damaged = sum(not it.is_newer for it in find_damage(self._client.store))
+        damaged = sum(not finding.is_newer for finding in find_damage(self._client.store))
         for name, meaning, value in (
             ("webhook_events_waiting", "Events that are yet to arrive.", events.waiting),
             ("webhook_failing_seconds", "The age of the oldest event whose call failed.", failing),
@@ -132,11 +132,11 @@ class _StoreCollector(Collector):
             yield GaugeMetricFamily(f"batchmill_{name}", meaning, value)
 
     def _queues(self) -> Iterator[Metric]:
-        jobs, lines = Counts[str](), Counts[str]()
+        jobs, lines = collections.Counter[str](), collections.Counter[str]()
         for progress in unfinished(self._client):
             jobs[progress.manifest.queue] += 1
             lines[progress.manifest.queue] += progress.lines_left
-        workers = Counts(worker.queue for worker in self._client.workers())
+        workers = collections.Counter(worker.queue for worker in self._client.workers())
         for name, meaning, counts in (
             ("active_jobs", "Jobs that have not ended.", jobs),
             ("lines_left", "Their lines that have no record yet.", lines),

@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def run(app: FastAPI, listener: socket.socket, worker: Sequence[str] | None) -> int:
-    """Until SIGTERM or SIGINT. Returns the exit status."""
+    """Serve until SIGTERM or SIGINT. Returns the exit status."""
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -61,7 +61,7 @@ async def _serve(
 
 async def _keep_worker(command: Sequence[str], server: uvicorn.Server) -> int:
     """Start the worker again whenever it dies, and stop it when the server stops."""
-    environment = {name: it for name, it in os.environ.items() if name != "BATCHMILL_API_KEY"}
+    environment = {name: value for name, value in os.environ.items() if name != "BATCHMILL_API_KEY"}
     first_at = time.monotonic()
     while not server.should_exit:
         worker = await asyncio.create_subprocess_exec(

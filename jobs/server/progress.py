@@ -14,17 +14,17 @@ _UNRUN = ("batch_cancelled", "batch_expired", "batch_aborted")
 
 
 @dataclass(frozen=True)
-class Progress:
-    """Speeds are averages since a worker first took the job.
+class JobStats:
+    """A job with its speeds, which are averages since a worker first took it.
 
-    They leave out the records that it was born with: refused lines, and a retry's kept results.
+    They leave out the records made at submission: refused lines, and a retry's kept results.
     """
 
     job: Job
     manifest: Manifest
 
     @classmethod
-    def read(cls, client: Client, job_id: str) -> "Progress":
+    def read(cls, client: Client, job_id: str) -> "JobStats":
         return cls(catalog.load(client.store, job_id), client.status(job_id))
 
     @property
@@ -33,7 +33,7 @@ class Progress:
 
     @property
     def lines_unrun(self) -> int:
-        """Those that have a record only because the job ended early."""
+        """The lines that have a record only because the job ended early."""
         return sum(self.manifest.error_counts.get(code, 0) for code in _UNRUN)
 
     @property
@@ -67,14 +67,16 @@ class Progress:
         return amount / seconds if seconds and amount > 0 else None
 
 
-def unfinished(client: Client) -> list[Progress]:
-    """Oldest first."""
+def unfinished(client: Client) -> list[JobStats]:
+    """The jobs that have not ended, oldest first."""
 
-    def read(listing: catalog.Listing) -> Progress | None:
+    def read(listing: catalog.Listing) -> JobStats | None:
         with suppress(JobNotFound, UnknownFormat):
-            if job := catalog.resolve(client.store, listing):
-                return Progress(job, client.status(job.id))
+            job = catalog.resolve(client.store, listing)
+            if job and not (manifest := client.status(job.id)).is_finished:
+                return JobStats(job, manifest)
         return None
 
-    listings = sorted((it for it, _ in catalog.active(client.store)), key=lambda it: it.created_at)
-    return [it for it in client.store.map(read, listings) if it and not it.manifest.is_finished]
+    listings = [listing for listing, _ in catalog.active(client.store)]
+    listings.sort(key=lambda listing: listing.created_at)
+    return list(filter(None, client.store.map(read, listings)))

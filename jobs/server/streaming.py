@@ -14,7 +14,7 @@ Blocks = Generator[bytes, None, None]
 
 
 class Download(StreamingResponse):
-    """Never shown by a browser, whatever it holds.
+    """A file that a browser saves and never displays, whatever it holds.
 
     Damage is often known only at the end, so each block is held back until the next is read. A
     small file then gets an error, and a large one a reply that the caller sees to be cut short.

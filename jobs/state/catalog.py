@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from batchmill.jobs.errors import (
@@ -110,18 +111,18 @@ def active(store: Store, queue: str | None = None) -> Iterator[tuple[Listing, fl
 
 def created(store: Store, after: str = "") -> Iterator[tuple[str, str]]:
     """The id and token of every job, newest first, beyond the `created_key` that is `after`."""
-    return ((it.id, it.token) for it in _created(store, after))
+    return ((listing.id, listing.token) for listing in _created(store, after))
 
 
 def listings_of(store: Store, job_id: str) -> list[Listing]:
     """The submissions under an id, by a scan: for a job whose job.json cannot be read."""
-    found = {it.token: it for it in _created(store) if it.id == job_id}
-    return list((found | {it.token: it for it, _ in active(store) if it.id == job_id}).values())
+    listings = chain(_created(store), (listing for listing, _ in active(store)))
+    return list({listing.token: listing for listing in listings if listing.id == job_id}.values())
 
 
 def tokens_of(store: Store, job_id: str) -> list[str]:
     """The tokens of the submissions under an id that have a state, by a scan of their folders."""
-    keys = (_STATE_KEY.fullmatch(it.key) for it in store.entries(job_key(job_id, "work/")))
+    keys = (_STATE_KEY.fullmatch(entry.key) for entry in store.entries(job_key(job_id, "work/")))
     return [key[1] for key in keys if key]
 
 

@@ -1,4 +1,4 @@
-"""Who is working: each worker keeps a note in the store while it lives."""
+"""Who is working: each worker keeps a heartbeat in the store while it lives."""
 
 import re
 import time
@@ -19,7 +19,7 @@ class WorkerInfo(Document):
     queue: str
     started_at: float
     seen_at: float
-    until: float  # without a newer note by then, it is taken for dead
+    until: float  # without a newer heartbeat by then, it is taken for dead
     model: str | None
     device: str | None
     jobs: list[str]
@@ -35,17 +35,17 @@ class WorkerInfo(Document):
 
 
 def headcount(store: Store, queue: str) -> int:
-    """Quick, and too high until `sweep` has seen to the dead."""
+    """Count a queue's workers with one listing. Dead ones count until `sweep` removes them."""
     return sum(1 for entry in store.entries(f"{_FOLDER}{queue}/") if _KEY.fullmatch(entry.key))
 
 
 def living(store: Store, queue: str | None = None) -> list[WorkerInfo]:
-    """A worker whose note cannot be read is left out until it writes the next."""
+    """A worker whose heartbeat cannot be read is left out until it writes the next."""
 
     def read(entry: Entry) -> WorkerInfo | None:
         with suppress(UnknownFormat):
-            note = WorkerInfo.read(store, entry.key)
-            return note if note and note.key == entry.key and _is_fresh(note, entry) else None
+            info = WorkerInfo.read(store, entry.key)
+            return info if info and info.key == entry.key and _is_fresh(info, entry) else None
         return None
 
     entries = store.entries(f"{_FOLDER}{queue}/" if queue else _FOLDER)
@@ -53,20 +53,20 @@ def living(store: Store, queue: str | None = None) -> list[WorkerInfo]:
 
 
 def sweep(store: Store, lease_seconds: float) -> None:
-    """Delete the notes of dead workers, and damaged ones."""
+    """Delete the heartbeats of dead workers, and damaged ones."""
     for entry in store.entries(_FOLDER):
         if _KEY.fullmatch(entry.key) and abs(time.time() - entry.modified_at) > lease_seconds:
             with suppress(NewerFormat):
                 with suppress(Damaged):
-                    note = WorkerInfo.read(store, entry.key)
-                    if note is None or _is_fresh(note, entry):
+                    info = WorkerInfo.read(store, entry.key)
+                    if info is None or _is_fresh(info, entry):
                         continue
                 store.delete(entry.key)
 
 
-def _is_fresh(note: WorkerInfo, entry: Entry) -> bool:
-    """A note that is dated too far ahead is judged by the store's clock."""
-    lifetime = note.until - note.seen_at
-    if note.seen_at <= time.time() + lifetime:
-        return time.time() < note.until
+def _is_fresh(info: WorkerInfo, entry: Entry) -> bool:
+    """A heartbeat that is dated too far ahead is judged by the store's clock."""
+    lifetime = info.until - info.seen_at
+    if info.seen_at <= time.time() + lifetime:
+        return time.time() < info.until
     return abs(time.time() - entry.modified_at) < lifetime

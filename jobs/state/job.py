@@ -46,7 +46,7 @@ class Section(NamedTuple):
     """A stretch of the input that is sorted, and put back in order, on its own."""
 
     shard_count: int
-    settled_lines: int  # those that had their record at intake
+    settled_lines: int  # those that got their record at submission, and so are in no shard
 
 
 class Ending(BaseModel):
@@ -94,7 +94,7 @@ class Job(CheckedDocument):
     sections: list[Section]
     shards: list[Shard]
     total: int
-    settled: Counts
+    settled: Counts  # of the records made at submission: invalid lines, and what a retry keeps
     checksums: dict[str, str] = Field(default_factory=dict)  # by key within the work folder
     # The models that were halted before it began. A rebuilt state must not let them run.
     barred: dict[int, Problem] = Field(default_factory=dict)
@@ -102,10 +102,11 @@ class Job(CheckedDocument):
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
-        lines = sum(it.lines for it in self.shards) + sum(it.settled_lines for it in self.sections)
-        counts = lines, sum(it.shard_count for it in self.sections)
-        has_models = all(0 <= it.model < len(self.models) for it in self.shards)
-        if counts != (self.total, len(self.shards)) or not has_models:
+        lines = sum(shard.lines for shard in self.shards)
+        lines += sum(section.settled_lines for section in self.sections)
+        shards = sum(section.shard_count for section in self.sections)
+        has_models = all(0 <= shard.model < len(self.models) for shard in self.shards)
+        if (lines, shards) != (self.total, len(self.shards)) or not has_models:
             raise ValueError("its tables do not agree")
         return self
 
@@ -145,7 +146,7 @@ class Job(CheckedDocument):
         return self.work_key(f"lines/{section:06d}")
 
     def checksum_of(self, key: str) -> str | None:
-        """None if an earlier release stored the job."""
+        """The checksum of one of the job's objects. Jobs of the first release have none."""
         return self.checksums.get(key.removeprefix(self.work_key("")))
 
     @property
@@ -156,7 +157,7 @@ class Job(CheckedDocument):
         return self.expires_at is not None and time.time() >= self.expires_at
 
     def why_not_run(self, state: JobState, model: int) -> Problem | None:
-        """What a model's unrun lines get, if they are never to run."""
+        """The failure for a model's remaining lines, or None if they are still to run."""
         if model in state.halted:
             return state.halted[model]
         advice = "before this line ran. Use `batchmill retry` to run it."

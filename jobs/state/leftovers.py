@@ -1,4 +1,4 @@
-"""Folders that the store refused to delete. Each is noted for `tick`, so that no job waits."""
+"""Folders that the store refused to delete. Each is listed for `tick`, so that no job waits."""
 
 import re
 from collections.abc import Iterator

@@ -25,7 +25,7 @@ class RequestCounts(BaseModel):
     failed: int
 
 
-class Usage(BaseModel):
+class TokenUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -33,7 +33,7 @@ class Usage(BaseModel):
 
 
 class Timing(BaseModel):
-    """Moments are Unix times."""
+    """Each `_at` field is a Unix time."""
 
     created_at: float
     started_at: float | None  # when a worker first took a shard
@@ -64,7 +64,7 @@ class Manifest(Document):
     finish_reasons: dict[str, int]
     truncated_json: int  # answers that were to be JSON, and that max_tokens cut short
     halted_models: list[HaltedModel]
-    usage: Usage
+    usage: TokenUsage
     timing: Timing
     files: dict[str, FileFacts]
     provenance: list[Provenance]
@@ -80,7 +80,9 @@ class Manifest(Document):
     def _warn_of_fallbacks(self) -> Self:
         """This runs on reading too, since an earlier release's manifest has no `warnings`."""
         recorded = [
-            f"{it.model}: {why}" for it in self.provenance for why in it.explain_fallbacks()
+            f"{entry.model}: {why}"
+            for entry in self.provenance
+            for why in entry.explain_fallbacks()
         ]
         self.warnings = distinct_warnings(self.warnings + recorded)
         return self
@@ -164,7 +166,7 @@ def describe(
             for index, model in enumerate(job.models)
             if (problem := state.halted.get(index))
         ],
-        usage=Usage(
+        usage=TokenUsage(
             prompt_tokens=counts.prompt_tokens,
             completion_tokens=counts.completion_tokens,
             total_tokens=counts.prompt_tokens + counts.completion_tokens,
@@ -181,7 +183,7 @@ def describe(
         ),
         files=files or {},
         provenance=sorted(
-            counts.provenance.values(), key=lambda it: (it.model, it.system_fingerprint)
+            counts.provenance.values(), key=lambda entry: (entry.model, entry.system_fingerprint)
         ),
         models=[model.name for model in job.models],
         endpoints=job.endpoints,

@@ -17,32 +17,35 @@ def label(models: Sequence[JobModel], index: int) -> str:
     return f"{model.name} ({settings or 'as stored'})"
 
 
-def may_have_results(job: Job, state: JobState, tally: Counts, index: int) -> bool:
+def may_have_results(job: Job, state: JobState, counts: Counts, index: int) -> bool:
     """Whether any result has the model's name, revision and settings."""
-    return any(_fits(job, state, index, origin) for origin in tally.provenance.values())
+    return any(_fits(job, state, index, provenance) for provenance in counts.provenance.values())
 
 
-def has_results(job: Job, state: JobState, tally: Counts, index: int) -> bool:
+def has_results(job: Job, state: JobState, counts: Counts, index: int) -> bool:
     """Whether the model has certainly answered a line.
 
     A model that leaves its dtype to the worker gets no credit for results in a dtype that another
     model of the job asks for: its own default may be the very one that fails.
     """
-    rivals = [] if job.models[index].dtype else [i for i, it in enumerate(job.models) if it.dtype]
+    with_dtype = [other for other, model in enumerate(job.models) if model.dtype]
+    others = [] if job.models[index].dtype else with_dtype
     return any(
-        _fits(job, state, index, origin)
-        and not any(_fits(job, state, rival, origin) for rival in rivals)
-        for origin in tally.provenance.values()
+        _fits(job, state, index, provenance)
+        and not any(_fits(job, state, other, provenance) for other in others)
+        for provenance in counts.provenance.values()
     )
 
 
-def _fits(job: Job, state: JobState, index: int, origin: Provenance) -> bool:
+def _fits(job: Job, state: JobState, index: int, provenance: Provenance) -> bool:
     model = job.models[index]
     # Any other quantization is the checkpoint's own, which its revision stands for.
-    quantize = origin.quantization if origin.quantization in get_args(Quantization) else None
+    quantize = (
+        provenance.quantization if provenance.quantization in get_args(Quantization) else None
+    )
     return (
-        origin.model == model.name
-        and origin.revision == (model.revision or state.pins.get(index))
+        provenance.model == model.name
+        and provenance.revision == (model.revision or state.pins.get(index))
         and quantize == model.quantize
-        and model.dtype in (None, origin.dtype)
+        and model.dtype in (None, provenance.dtype)
     )

@@ -18,8 +18,8 @@ _SUMMARY_WORTH_SHARDS = 16
 _LEASE_NAME = re.compile(r"[0-9]{8}")
 
 
-class Summary(CheckedDocument):
-    """The sum of some finished shards. Any version is true, so the last writer may win."""
+class ShardSummary(CheckedDocument):
+    """The stored sum of some finished shards. Every version is true, so any writer may win."""
 
     done: list[tuple[int, int]]  # half-open ranges
     tally: Counts
@@ -33,7 +33,8 @@ class JobProgress:
     finished: Mapping[int, list[str]]  # the checkpoints of those finished shards that were read
 
     def holders(self) -> set[str]:
-        return {it.holder for it in self.unfinished.values() if it and it.holder and it.is_held()}
+        leases = filter(None, self.unfinished.values())
+        return {lease.holder for lease in leases if lease.holder and lease.is_held()}
 
     def runnable(self, state: JobState) -> list[int]:
         """The unfinished shards that are still meant to run."""
@@ -44,13 +45,13 @@ class JobProgress:
 
     def free(self, state: JobState) -> list[int]:
         """The shards that a worker could claim now."""
-        leases = self.unfinished
-        return [it for it in self.runnable(state) if not (lease := leases[it]) or lease.is_free()]
-
-    def blocked(self, state: JobState) -> dict[int, str]:
-        """The shards that are meant to run and cannot be read, each with its damage."""
         leases = ((shard, self.unfinished[shard]) for shard in self.runnable(state))
-        return {shard: it.damage for shard, it in leases if it and it.damage and it.is_blocked()}
+        return [shard for shard, lease in leases if lease is None or lease.is_free()]
+
+    def blocked(self, state: JobState) -> list[int]:
+        """The shards that are meant to run and cannot be read."""
+        leases = ((shard, self.unfinished[shard]) for shard in self.runnable(state))
+        return [shard for shard, lease in leases if lease and lease.is_blocked()]
 
     def is_stuck(self, state: JobState) -> bool:
         """Whether only damaged shards are left, so that no worker can help."""
@@ -61,11 +62,13 @@ class JobProgress:
         return state.ending is not None or not (self.runnable(state) or self.holders())
 
     def checkpoints(self) -> dict[int, list[str]]:
-        """Those of the unfinished shards."""
-        return {shard: it.checkpoints if it else [] for shard, it in self.unfinished.items()}
+        """The names of each unfinished shard's checkpoints."""
+        return {
+            shard: lease.checkpoints if lease else [] for shard, lease in self.unfinished.items()
+        }
 
     def waiting_reason(self) -> str | None:
-        reasons = (it.waiting_reason for it in self.unfinished.values() if it)
+        reasons = (lease.waiting_reason for lease in self.unfinished.values() if lease)
         return next(filter(None, reasons), None)
 
     def warnings(self) -> list[str]:
@@ -91,12 +94,12 @@ class ProgressReader:
         self._first_untouched = 0
 
     def untouched(self) -> list[int]:
-        """The shards that nobody has ever claimed, for the price of one listing."""
+        """The shards that nobody has ever claimed. This costs one listing and no reads."""
         start = self._first_untouched
         while start in self._done:
             start += 1
         claimed = self._claimed(start)
-        shards = [it for it in range(start, len(self.job.shards)) if it not in claimed]
+        shards = [shard for shard in range(start, len(self.job.shards)) if shard not in claimed]
         self._first_untouched = shards[0] if shards else len(self.job.shards)
         return shards
 
@@ -104,7 +107,7 @@ class ProgressReader:
         with self._lock:
             if len(self.job.shards) - len(self._done) > _SUMMARY_WORTH_SHARDS:
                 self._adopt_summary()
-            unknown = [it for it in range(len(self.job.shards)) if it not in self._done]
+            unknown = [shard for shard in range(len(self.job.shards)) if shard not in self._done]
             claimed = sorted(self._claimed(unknown[0]) - self._done) if unknown else []
             unfinished: dict[int, ShardState | None] = dict.fromkeys(unknown)
             counts = self.job.settled.model_copy(deep=True)
@@ -119,18 +122,20 @@ class ProgressReader:
             return JobProgress(self.job, counts, unfinished, dict(self._checkpoints))
 
     def note_done(self, shard: int, state: ShardState) -> None:
-        """Spare later surveys a finished shard whose lease the caller has just written."""
+        """Count a shard that the caller has just finished, so that its lease need not be read."""
         with self._lock:
             self._count_done(shard, state)
 
     def summarise(self) -> None:
-        """Spare later surveys the shards that this one found finished."""
+        """Store the sum of the finished shards, so that others need not read their leases."""
         with self._lock:
             if len(self._done) - self._summarised < _SUMMARY_WORTH_SHARDS:
                 return
             runs = groupby(enumerate(sorted(self._done)), key=lambda pair: pair[1] - pair[0])
             spans = [[shard for _, shard in run] for _, run in runs]
-            summary = Summary(done=[(it[0], it[-1] + 1) for it in spans], tally=self._done_counts)
+            summary = ShardSummary(
+                done=[(span[0], span[-1] + 1) for span in spans], tally=self._done_counts
+            )
             self._store.put(self._summary_key, summary.encode())
             self._summarised = len(self._done)
 
@@ -141,8 +146,8 @@ class ProgressReader:
         self._checkpoints[shard] = state.checkpoints
 
     def _adopt_summary(self) -> None:
-        empty = partial(Summary, done=[], tally=Counts())
-        if summary := Summary.read(self._store, self._summary_key, rebuild=empty):
+        empty = partial(ShardSummary, done=[], tally=Counts())
+        if summary := ShardSummary.read(self._store, self._summary_key, rebuild=empty):
             shards = range(len(self.job.shards))
             done = {shard for start, end in summary.done for shard in shards[start:end]}
             self._summarised = len(done)

@@ -1,13 +1,13 @@
 """Reads a job's shards, checkpoints and line lists, and checks each against its checksum.
 
-The checksums are in job.json and in the checkpoints' names, so the pieces' own bytes are as an
-earlier release expects them. What that release wrote has no checksum, and is checked row by row.
+The checksums are in job.json and in the checkpoints' names, so the first release can still read
+the objects themselves. What that release wrote has no checksum, and is checked row by row.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import count, takewhile
+from itertools import takewhile
 from typing import TypeVar
 
 import orjson
@@ -43,7 +43,7 @@ class MissingObject(Damaged):
 def sections(job: Job) -> Iterator[tuple[int, range]]:
     """Each section's index and shards."""
     start = 0
-    for index, section in zip(count(), job.sections):
+    for index, section in enumerate(job.sections):
         yield index, range(start, start + section.shard_count)
         start += section.shard_count
 
@@ -80,7 +80,7 @@ def read_settled(store: Store, job: Job, section: int) -> Iterator[Recorded]:
 def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line, int | None]]:
     """Each line of a section by its number, with its shard, or None if it was settled at intake.
 
-    Without a whole list they come from the pieces, and those of a damaged piece are left out.
+    Without a whole list they are read from the shards and records, and damaged ones are left out.
     """
     key = job.line_list_key(section)
     with suppress(Damaged):
@@ -94,7 +94,7 @@ def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line
                 return [(Line(*line[:3]), shard) for line in read_shard(store, job, shard)]
             if job.sections[section].settled_lines:
                 settled = read_settled(store, job, section)
-                return [(Line.of(parse_head(it.text)), None) for it in settled]
+                return [(Line.of(parse_head(record.text)), None) for record in settled]
         return []
 
     found = store.map(lines_of, [None, *dict(sections(job))[section]])
@@ -108,26 +108,28 @@ def checkpoint_name(data: bytes) -> str:
 
 def few_at_a_time(checkpoints: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
     """Groups of shards and checkpoint names that may be in memory together."""
-    some: list[tuple[int, str]] = []
+    group: list[tuple[int, str]] = []
     for checkpoint in checkpoints:
-        size = sum(_length_in(name) for _, name in (*some, checkpoint))
-        if len(some) == _READS_AT_ONCE or size > _BYTES_AT_ONCE:
-            yield some
-            some = []
-        some.append(checkpoint)
-    yield some
+        size = sum(_length_in(name) for _, name in (*group, checkpoint))
+        if len(group) == _READS_AT_ONCE or size > _BYTES_AT_ONCE:
+            yield group
+            group = []
+        group.append(checkpoint)
+    yield group
 
 
 def stored_checkpoints(store: Store, job: Job, shard: int) -> list[str]:
     """The names of all the shard's checkpoints, whether or not a lease lists them."""
     prefix = job.checkpoint_key(shard, "")
     keys = (entry.key for entry in store.entries(job.work_key("records/"), prefix))
-    names = (key.removeprefix(prefix) for key in takewhile(lambda it: it.startswith(prefix), keys))
+    names = (
+        key.removeprefix(prefix) for key in takewhile(lambda key: key.startswith(prefix), keys)
+    )
     return list(filter(CHECKPOINT_NAME.fullmatch, names))
 
 
 def damaged_shards(store: Store, job: Job) -> dict[int, Damaged]:
-    """This reads the job's whole input."""
+    """Find the shards that cannot be read, by reading the job's whole input."""
 
     def damage_of(shard: int) -> Damaged | None:
         try:
@@ -156,10 +158,10 @@ def has_whole_input(store: Store, job: Job) -> bool:
     return False
 
 
-def restore_shards(store: Store, job: Job, twin: Job) -> None:
+def restore_shards(store: Store, job: Job, resubmitted: Job) -> None:
     """Replace damaged shards with those of a second submission of the same input."""
     for shard in damaged_shards(store, job):
-        key, found = job.shard_key(shard), store.get(twin.shard_key(shard))
+        key, found = job.shard_key(shard), store.get(resubmitted.shard_key(shard))
         if found and checksum(found.data) == job.checksum_of(key):
             store.put(key, found.data)
 
@@ -172,7 +174,7 @@ def _read(
     check_rows: Callable[[bytes], None] = lambda _: None,
     remedy: str = "",
 ) -> T:
-    """`check_rows` stands in for the checksum where there is none."""
+    """Read and parse an object. One without a checksum must pass `check_rows` instead."""
     found = store.get(key)
     if found is None:
         raise MissingObject(f"{store.address}/{key} has been deleted.{remedy}")

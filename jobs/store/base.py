@@ -33,7 +33,7 @@ class Upload(ABC):
 
     @abstractmethod
     def discard(self) -> None:
-        """Harmless after `commit`."""
+        """Drop what was written. This does nothing after `commit`."""
 
     def __enter__(self) -> Self:
         return self
@@ -64,13 +64,13 @@ class Store(ABC):
     def swap(self, key: str, data: bytes, version: str | None) -> str | None:
         """Write only if the object is at `version`, or absent if that is None.
 
-        Returns the new version, or None if the condition failed. Rival writers must not write
+        Returns the new version, or None if the condition failed. Racing writers must not write
         equal bytes if they need to know who won.
         """
 
     @abstractmethod
     def upload(self, key: str, expected_bytes: int = 0) -> Upload:
-        """S3 fixes the size of parts beforehand: it has room for 78 GiB, or twice the expected."""
+        """Begin a new object. On S3 it can hold 78 GiB, or twice `expected_bytes` if more."""
 
     @abstractmethod
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
@@ -81,7 +81,7 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """Harmless if there is no such object."""
+        """Delete an object, if it exists."""
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...

@@ -21,15 +21,18 @@ _CONFIG = Config(
     connect_timeout=3,
     read_timeout=20,
     max_pool_connections=64,
-    retries={"mode": "standard", "total_max_attempts": 1},  # `persist` also covers reading bodies
+    retries={
+        "mode": "standard",
+        "total_max_attempts": 1,
+    },  # `with_retries` also covers reading bodies
     request_checksum_calculation="when_required",  # some S3 servers refuse the default
     response_checksum_validation="when_required",
 )
 _ATTEMPTS = 9
 _ATTEMPTS_AT_FIRST_CONTACT = 4  # a wrong address should be reported quickly
 _PATIENCE_SECONDS = 45
-_ANSWERS = {"NoSuchKey", "NoSuchUpload", "PreconditionFailed", "InvalidRange"}
-_PASSING = {
+_DECLINED = {"NoSuchKey", "NoSuchUpload", "PreconditionFailed", "InvalidRange"}
+_TRANSIENT = {
     "BadDigest",
     "ConditionalRequestConflict",
     "IncompleteBody",
@@ -85,10 +88,10 @@ class Bucket:
             raise StoreError(f"The AWS settings are wrong: {error}.") from None
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        return self.persist(lambda: self.once(operation, **arguments))
+        return self.with_retries(lambda: self.once(operation, **arguments))
 
     def once(self, operation: str, **arguments: Any) -> Any:
-        """A single attempt, for use within `persist`."""
+        """A single attempt, for use within `with_retries`."""
         try:
             reply = getattr(self._client, operation)(Bucket=self.name, **arguments)
         except exceptions.ClientError as error:
@@ -97,7 +100,7 @@ class Bucket:
         self._has_answered = True
         return reply
 
-    def persist(self, attempt: Callable[[], Result]) -> Result:
+    def with_retries(self, attempt: Callable[[], Result]) -> Result:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for number in count(1):
             try:
@@ -127,16 +130,17 @@ class Bucket:
     def _explain(self, error: exceptions.ClientError) -> Exception:
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if code in _ANSWERS:
+        if code in _DECLINED:
             return Declined(code)
         if code == "NoSuchBucket":
             return StoreError(f"The bucket {self.name!r} does not exist.")
         answer = described(error.response.get("Error", {}))
         sentence = f"S3 answered {answer} to {error.operation_name} in the bucket {self.name!r}"
-        if code in _PASSING or status in (200, 408, 429) or (status >= 500 and status != 501):
+        if code in _TRANSIENT or status in (200, 408, 429) or (status >= 500 and status != 501):
             return StoreUnavailable(f"{sentence}.")
-        advice = ": check the address, the credentials and their policy" * (status in (401, 403))
-        return StoreError(f"{sentence}{advice}.")
+        if status in (401, 403):
+            sentence += ": check the address, the credentials and their policy"
+        return StoreError(f"{sentence}.")
 
 
 def described(error: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from batchmill.jobs.errors import StoreError, StoreUnavailable
 from batchmill.jobs.paths import expand
 from batchmill.jobs.store.base import Entry, Store, Upload, Versioned
 
-_LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
+_PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
 _ABSENT = FileNotFoundError, NotADirectoryError  # as on S3, no object lies under another
 _LOCK_PATIENCE_SECONDS = 5
 
@@ -26,7 +26,7 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = StoreError if error.errno in _LASTING else StoreUnavailable
+        kind = StoreError if error.errno in _PERMANENT else StoreUnavailable
         raise kind(f"Cannot use {path}: {error.strerror}.") from error
 
 
@@ -71,7 +71,9 @@ class FolderStore(Store):
         path = self._path(folder)
         children: list[tuple[str, os.DirEntry[str]]] = []
         with _explained(path), suppress(*_ABSENT), os.scandir(path) as scan:
-            children = [(folder + it.name + "/" * it.is_dir(), it) for it in scan]
+            children = [
+                (folder + each.name + ("/" if each.is_dir() else ""), each) for each in scan
+            ]
         for key, child in sorted(children, key=lambda pair: pair[0]):
             if key.endswith("/"):
                 if key > after or after.startswith(key):
@@ -100,7 +102,7 @@ class FolderStore(Store):
 
 
 class Draft(Upload):
-    """A hidden file beside its destination."""
+    """A file that is written under a hidden name beside its destination, and then renamed."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

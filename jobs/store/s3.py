@@ -30,7 +30,7 @@ class S3Store(Store):
             return Versioned(reply["Body"].read(), reply["ETag"])
 
         with suppress(Declined):
-            return self._bucket.persist(fetch)
+            return self._bucket.with_retries(fetch)
         return None
 
     def open(self, key: str, start: int = 0) -> BinaryIO | None:
@@ -99,14 +99,14 @@ class _Download(io.RawIOBase):
         self._position = start
         self._condition: dict[str, str] = {}
         self._body: Any = None
-        bucket.persist(self._connect)
+        bucket.with_retries(self._connect)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            data = self._bucket.persist(lambda: self._read(len(buffer)))
+            data = self._bucket.with_retries(lambda: self._read(len(buffer)))
         except Declined:
             address = f"s3://{self._bucket.name}/{self._key}"
             raise StoreError(f"{address} changed while it was being read.") from None

@@ -74,7 +74,7 @@ class Document(BaseModel):
         change: Callable[[Self], object],
         rebuild: Callable[[], Self] | None = None,
     ) -> Self | None:
-        """Apply `change` in place and write the result, again and again until no rival is quicker.
+        """Apply `change` in place and write the result, starting over whenever another write wins.
 
         Returns the document as stored, or None if there is none.
         """
@@ -112,7 +112,7 @@ class CheckedDocument(Document):
 def _is_newer(error: ValueError) -> bool:
     """Whether the JSON is whole, and its format is a later number than ours."""
     complaints = error.errors() if isinstance(error, ValidationError) else []
-    formats = [it["input"] for it in complaints if it["loc"] == ("format",)]
+    formats = [complaint["input"] for complaint in complaints if complaint["loc"] == ("format",)]
     return any(isinstance(number, int) and number > 1 for number in formats)
 
 

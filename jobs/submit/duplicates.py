@@ -3,6 +3,8 @@
 from collections import defaultdict
 from hashlib import blake2b
 
+from batchmill.jobs.inputs import BadLine, GoodLine
+
 _KEY_BYTES = 12
 _LINE_BYTES = 4
 
@@ -10,6 +12,13 @@ _LINE_BYTES = 4
 class SeenIds:
     def __init__(self) -> None:
         self._buckets: defaultdict[bytes, bytearray] = defaultdict(bytearray)
+
+    def check(self, line: GoodLine) -> GoodLine | BadLine:
+        """The line itself, or its failure if an earlier line has its custom_id."""
+        if (first := self.first_line(line.custom_id, line.line)) == line.line:
+            return line
+        message = f"Line {first} has this custom_id already: give each line its own."
+        return BadLine(*line[:3], "duplicate_custom_id", message, "custom_id")
 
     def first_line(self, custom_id: str, line: int) -> int:
         """The line on which `custom_id` first appeared: `line` itself if it is new."""

@@ -1,4 +1,4 @@
-"""Stages a finished job again: its records stay, but for the failures that are to run anew."""
+"""Stages a retry: a new job with the old one's records, whose retryable failures run again."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -21,25 +21,26 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
         raise Damaged(f"The options of the job {old.id!r} were lost: submit its input again.")
     state, manifest = read_state(store, old), final_manifest(store, old.id)
     assert state.ending and manifest, "the job has not ended"
-    tally = state.ending.tally
+    counts = state.ending.tally
     options = old.options.model_copy(update={"date": old.date, "expires_in": None})
     with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
         staging.job.endpoints = list(old.endpoints)
-        kept_errors = {code: n for code, n in tally.error_counts.items() if code not in codes}
-        staging.job.settled = tally.model_copy(
+        kept_errors = {code: n for code, n in counts.error_counts.items() if code not in codes}
+        staging.job.settled = counts.model_copy(
             update={"error_counts": kept_errors, "load_seconds": 0}, deep=True
         )
-        # A model that gave results must not move; one that gave none may have been mended.
+        # A model that gave results keeps its revision; one that gave none may have been fixed.
         staging.job.models = [
             model.model_copy(update={"revision": state.pins.get(index, model.revision)})
-            if model_identity.may_have_results(old, state, tally, index)
+            if model_identity.may_have_results(old, state, counts, index)
             else model
             for index, model in enumerate(old.models)
         ]
         records = final_records(store, manifest, parse_head)
         for section, shards in sections(old):
             requests = None
-            count = old.sections[section].settled_lines + sum(old.shards[it].lines for it in shards)
+            count = old.sections[section].settled_lines
+            count += sum(old.shards[shard].lines for shard in shards)
             for head, text in islice(records, count):
                 line, error = Line.of(head), head["error"]
                 if not error or error["code"] not in codes:

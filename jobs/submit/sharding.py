@@ -25,7 +25,7 @@ SHARD_BYTES = 8 << 20
 
 
 def default_shard_size(lines: int) -> int:
-    """Small enough that a modest job spreads over several workers."""
+    """Shards are kept small enough that a modest job spreads over several workers."""
     return min(max(math.ceil(lines / 16), 32), 1000)
 
 
@@ -54,7 +54,7 @@ class Staging:
         )
         self._requests: defaultdict[int, list[tuple[bytes, Line]]] = defaultdict(list)
         self._settled: list[Recorded] = []
-        self._line_list: list[tuple[object, ...]] = []  # as `pieces.read_line_list` reads it
+        self._line_list: list[tuple[object, ...]] = []  # as `read_line_list` reads it
         self._lines = self._bytes = 0
 
     def __enter__(self) -> Self:
@@ -81,7 +81,7 @@ class Staging:
         self.add_record(line, failure(self.job.token, line, problem))
 
     def add_record(self, line: Line, record: Recorded) -> None:
-        """The caller counts it in `job.settled`."""
+        """Add a line that needs no run. The caller counts it in `job.settled`."""
         self._settled.append(record)
         self._line_list.append((*line[:3], None))
         self._count(len(record.text))
@@ -119,7 +119,9 @@ class Staging:
         objects.append((job.line_list_key(section), orjson.dumps(self._line_list)))
         for key, data in objects:
             job.checksums[key.removeprefix(job.work_key(""))] = checksum(data)
-        catalog.mark_active(self._store, catalog.Listing.of(job))  # also a sign of life
+        catalog.mark_active(
+            self._store, catalog.Listing.of(job)
+        )  # so `tick` sees it is not abandoned
         self._store.map(lambda pair: self._store.put(*pair), objects)
         self._requests.clear()
         self._settled.clear()

@@ -1,7 +1,7 @@
 """Checking an input without running it. What needs a tokenizer is done in a worker's process."""
 
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from typing import Annotated
@@ -10,10 +10,11 @@ import orjson
 from pydantic import BaseModel, PlainSerializer
 
 from batchmill.jobs import launch
-from batchmill.jobs.errors import BatchmillError, InputRefused
-from batchmill.jobs.inputs import BadLine, GoodLine, InputError
+from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.inputs import BadLine, GoodLine, InputFile
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import LOAD_FAILURES
-from batchmill.jobs.submit.duplicates import SeenIds
+from batchmill.jobs.submit.intake import read_input
 
 MAX_LISTED = 1000
 
@@ -27,7 +28,7 @@ class ModelTotals(BaseModel):
     max_completion_tokens: int = 0
 
 
-class Report(BaseModel):
+class ValidationReport(BaseModel):
     total: int = 0
     failed: int = 0
     error_counts: dict[str, int] = {}
@@ -40,7 +41,7 @@ class Report(BaseModel):
         if len(self.errors) < MAX_LISTED:
             self.errors.append(bad)
 
-    def absorb(self, other: "Report") -> None:
+    def absorb(self, other: "ValidationReport") -> None:
         self.failed += other.failed
         for code, lines in other.error_counts.items():
             self.error_counts[code] = self.error_counts.get(code, 0) + lines
@@ -52,42 +53,29 @@ class Report(BaseModel):
         return not self.models and not LOAD_FAILURES.isdisjoint(self.error_counts)
 
 
-def validate(lines: Iterable[GoodLine | BadLine], today: date) -> Report:
+def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationReport:
     """Find every line that would fail before it reached the engine, and count the others."""
-    report, seen = Report(), SeenIds()
-    command = [*launch.VALIDATOR, today.isoformat()]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as snapshot:
-        assert snapshot.stdin is not None
+    report = ValidationReport()
+    command = [*launch.VALIDATOR, (options.date or date.today()).isoformat()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tokenizer:
+        assert tokenizer.stdin is not None
         try:
             with suppress(BrokenPipeError):  # it has given up, and its reply says why
-                for line in lines:
+                for line in read_input(files, options):
                     report.total += 1
-                    if isinstance(line := _unless_repeated(line, seen), BadLine):
+                    if isinstance(line, BadLine):
                         report.add(line)
                     else:
-                        snapshot.stdin.write(_pack(line))
-            reply, _ = snapshot.communicate()
-        except InputError as error:
-            raise InputRefused(str(error)) from None
+                        tokenizer.stdin.write(_pack(line))
+            reply, _ = tokenizer.communicate()
         finally:
-            snapshot.kill()
+            tokenizer.kill()
             with suppress(BrokenPipeError):  # or unsent lines would hide the real error
-                snapshot.stdin.close()
-    if snapshot.returncode:
+                tokenizer.stdin.close()
+    if tokenizer.returncode:
         raise BatchmillError(reply.decode() or "The process that counts tokens ended early.")
-    if not report.total:
-        raise InputRefused("The input is empty: it holds no requests.")
-    report.absorb(Report.model_validate_json(reply))
+    report.absorb(ValidationReport.model_validate_json(reply))
     return report
-
-
-def _unless_repeated(line: GoodLine | BadLine, seen: SeenIds) -> GoodLine | BadLine:
-    if isinstance(line, BadLine):
-        return line
-    if (first := seen.first_line(line.custom_id, line.line)) == line.line:
-        return line
-    reason = f"Line {first} has this custom_id already: give each line its own."
-    return BadLine(*line[:3], "duplicate_custom_id", reason, "custom_id")
 
 
 def _pack(line: GoodLine) -> bytes:

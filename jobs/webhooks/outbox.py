@@ -52,29 +52,29 @@ class OutboxEvent(Document):
         return f"{_FOLDER}{self.id}.json"
 
 
-class Contents(NamedTuple):
+class Backlog(NamedTuple):
     waiting: int
-    letters: list[tuple[OutboxEvent, str]]  # with their versions; only some of a long backlog
+    events: list[tuple[OutboxEvent, str]]  # with their versions; only some of a long backlog
     damaged: list[Entry]
 
     @property
     def failing_since(self) -> float | None:
-        return min((it.created_at for it, _ in self.letters if it.trouble), default=None)
+        return min((event.created_at for event, _ in self.events if event.trouble), default=None)
 
     def failure(self) -> str | None:
-        """A sentence, if the latest call for some event has failed."""
-        failed = [letter for letter, _ in self.letters if letter.trouble]
+        """A message for the operator, if the latest call for some event has failed."""
+        failed = [event for event, _ in self.events if event.trouble]
         if not failed:
             return None
-        latest = max(failed, key=lambda letter: letter.created_at)
+        latest = max(failed, key=lambda event: event.created_at)
         waiting = "1 event waits" if self.waiting == 1 else f"{self.waiting:,} events wait"
         return f"The webhook is failing ({latest.trouble}), and {waiting}."
 
     def damage(self) -> list[Unreadable]:
         what = "is damaged, so its event cannot be sent. Delete it, or it goes after three days."
         return [
-            Unreadable("webhook", it.key.removeprefix(_FOLDER), f"{it.key} {what}")
-            for it in self.damaged
+            Unreadable("webhook", entry.key.removeprefix(_FOLDER), f"{entry.key} {what}")
+            for entry in self.damaged
         ]
 
 
@@ -88,28 +88,28 @@ def add(store: Store, event: OutboxEvent) -> None:
     store.create(event.key, event.encode())
 
 
-def read(store: Store) -> Contents:
-    """A long backlog must not slow a tick. Its ends hold the new events and the overdue ones."""
+def read(store: Store) -> Backlog:
+    """Read only the oldest and the newest events, so that a long backlog does not slow a tick."""
     ours = (entry for entry in store.entries(_FOLDER) if _KEY.fullmatch(entry.key))
     entries = sorted(ours, key=lambda entry: entry.modified_at)
-    contents = Contents(len(entries), [], [])
+    backlog = Backlog(len(entries), [], [])
     del entries[_READ_AT_EACH_END:-_READ_AT_EACH_END]
 
     def read_one(entry: Entry) -> None:
         try:
-            letter, version = OutboxEvent.read_versioned(
+            event, version = OutboxEvent.read_versioned(
                 store, entry.key, rebuild=lambda: _rebuild(store, entry.key)
             )
         except Damaged:
-            contents.damaged.append(entry)
+            backlog.damaged.append(entry)
         except NewerFormat:
             pass
         else:
-            if letter and version and letter.key == entry.key:
-                contents.letters.append((letter, version))
+            if event and version and event.key == entry.key:
+                backlog.events.append((event, version))
 
     store.map(read_one, entries)
-    return contents
+    return backlog
 
 
 def _rebuild(store: Store, key: str) -> OutboxEvent:

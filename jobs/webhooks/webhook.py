@@ -48,52 +48,51 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
     """
     if not settings.webhook_url:
         return 0
-    contents = outbox.read(store)
-    deliveries = [
-        _Delivery(store, settings, letter, version)
-        for letter, version in sorted(contents.letters, key=lambda it: it[0].next_at)
-    ]
+    backlog = outbox.read(store)
+    deliveries = (_Delivery(store, settings, *stored) for stored in backlog.events)
     due = [delivery for delivery in deliveries if delivery.is_due]
-    new = sorted((it for it in due if it.is_new), key=lambda it: -it.letter.created_at)
+    due.sort(key=lambda delivery: delivery.event.next_at)
+    new = [delivery for delivery in due if delivery.is_new]
+    new.sort(key=lambda delivery: -delivery.event.created_at)
     for start in range(0, len(new), _AT_ONCE):
         if give_up() or not _start(store, new[start : start + _AT_ONCE], _WAIT_FOR_NEW_SECONDS):
             break
-    retries = [it for it in due if not it.is_new]
+    retries = [delivery for delivery in due if not delivery.is_new]
     deadline = time.monotonic() + _WAIT_FOR_RETRIES_SECONDS
     while retries and not give_up() and time.monotonic() < deadline:
         _start(store, retries[:_AT_ONCE], _WAIT_FOR_RETRIES_SECONDS)
         del retries[:_AT_ONCE]
-    for entry in contents.damaged:
+    for entry in backlog.damaged:
         if entry.modified_at < time.time() - outbox.KEPT_SECONDS:
             store.delete(entry.key)
-    if damage := contents.damage():
+    if damage := backlog.damage():
         raise Damaged(damage[0].message)
-    return sum(it.has_arrived for it in due)
+    return sum(delivery.has_arrived for delivery in due)
 
 
 def finish_calls(give_up: Callable[[], bool]) -> None:
-    """For a process that is about to leave without waiting for its threads."""
+    """Wait for the calls under way, in a process that will exit without joining its threads."""
     for thread in threading.enumerate():
         while isinstance(thread, _Delivery) and thread.is_alive() and not give_up():
             thread.join(0.1)
 
 
 def _start(store: Store, deliveries: list["_Delivery"], seconds: float) -> bool:
-    """Whether the first call of each has ended, well or badly, within `seconds`."""
-    ours = [it for it in store.map(_Delivery.claim, deliveries) if it]
+    """Claim and start deliveries. Returns whether each first call ended within `seconds`."""
+    ours = list(filter(None, store.map(_Delivery.claim, deliveries)))
     for delivery in ours:
         delivery.start()
     deadline = time.monotonic() + seconds
-    return all(it.has_tried.wait(max(deadline - time.monotonic(), 0)) for it in ours)
+    return all(each.has_tried.wait(max(deadline - time.monotonic(), 0)) for each in ours)
 
 
 class _Delivery(threading.Thread):
-    def __init__(self, store: Store, settings: Settings, letter: OutboxEvent, version: str) -> None:
+    def __init__(self, store: Store, settings: Settings, event: OutboxEvent, version: str) -> None:
         super().__init__(name="webhook", daemon=False)
-        self.letter = letter
-        self._claim = TimedClaim(settings.patience(letter.attempts), _LONGEST_PAUSE_SECONDS)
-        self.is_due = self._claim.may_replace(letter.next_at)
-        self.is_new = letter.attempts == 0
+        self.event = event
+        self._claim = TimedClaim(settings.patience(event.attempts), _LONGEST_PAUSE_SECONDS)
+        self.is_due = self._claim.may_replace(event.next_at)
+        self.is_new = event.attempts == 0
         self.has_tried = threading.Event()
         self.has_arrived = False
         self._store = store
@@ -101,9 +100,9 @@ class _Delivery(threading.Thread):
         self._version = version
 
     def claim(self) -> "_Delivery | None":
-        """Put off the next attempt first, so that rivals leave the event alone."""
-        self.letter.sender, self.letter.next_at = self._claim.holder, self._claim.deadline()
-        self.letter.attempts += 1
+        """Put off the next attempt first, so that other ticks leave the event alone."""
+        self.event.sender, self.event.next_at = self._claim.holder, self._claim.deadline()
+        self.event.attempts += 1
         return self if self._save() else None
 
     def run(self) -> None:
@@ -114,31 +113,31 @@ class _Delivery(threading.Thread):
                     break
                 self.has_tried.set()
         except StoreError as error:
-            logs.warning("webhook_unrecorded", str(error), webhook=self.letter.id)
+            logs.warning("webhook_unrecorded", str(error), webhook=self.event.id)
         finally:
             self.has_tried.set()
 
     def _attempt(self) -> bool:
-        """Whether there is nothing more to do for now."""
-        letter, settings = self.letter, self._settings
+        """Make one call. Returns whether there is nothing more to do for now."""
+        event, settings = self.event, self._settings
         started_at = time.monotonic()
-        trouble = _send(str(settings.webhook_url), settings.webhook_key(), letter)
+        trouble = _send(str(settings.webhook_url), settings.webhook_key(), event)
         calls["failed" if trouble else "ok"] += 1
-        if trouble and time.time() < letter.created_at + outbox.KEPT_SECONDS:
+        if trouble and time.time() < event.created_at + outbox.KEPT_SECONDS:
             is_slow = time.monotonic() - started_at > _WAIT_FOR_NEW_SECONDS
-            logs.warning("webhook_delayed", f"The webhook failed: {trouble}.", webhook=letter.id)
-            is_news, letter.trouble = trouble != letter.trouble, trouble
+            logs.warning("webhook_delayed", f"The webhook failed: {trouble}.", webhook=event.id)
+            is_news, event.trouble = trouble != event.trouble, trouble
             return (is_news and not self._save()) or is_slow
-        self._store.delete(letter.key)
+        self._store.delete(event.key)
         if trouble:
-            logs.warning("webhook_dropped", f"The webhook failed: {trouble}.", webhook=letter.id)
+            logs.warning("webhook_dropped", f"The webhook failed: {trouble}.", webhook=event.id)
         else:
-            logs.info("webhook_sent", "The webhook was called.", webhook=letter.id)
+            logs.info("webhook_sent", "The webhook was called.", webhook=event.id)
             self.has_arrived = True
         return True
 
     def _save(self) -> bool:
-        version = self._store.swap(self.letter.key, self.letter.encode(), self._version)
+        version = self._store.swap(self.event.key, self.event.encode(), self._version)
         self._version = version or self._version
         return version is not None
 
@@ -148,19 +147,19 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def _send(url: str, key: bytes, letter: OutboxEvent) -> str | None:
-    """What went wrong, in words that do not give the address away."""
+def _send(url: str, key: bytes, event: OutboxEvent) -> str | None:
+    """POST the event. Returns what went wrong, in words that do not give the address away."""
     now = int(time.time())
-    signature = hmac.digest(key, f"{letter.id}.{now}.{letter.body}".encode(), "sha256")
+    signature = hmac.digest(key, f"{event.id}.{now}.{event.body}".encode(), "sha256")
     headers = {
         "content-type": "application/json",
         "user-agent": "batchmill",
-        "webhook-id": letter.id,
+        "webhook-id": event.id,
         "webhook-timestamp": str(now),
         "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
     try:
-        request = urllib.request.Request(url, letter.body.encode(), headers)
+        request = urllib.request.Request(url, event.body.encode(), headers)
         urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
     except urllib.error.HTTPError as error:
         error.close()

@@ -10,7 +10,7 @@ import pytest
 
 from batchmill.jobs import Client, JobOptions
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import book
+from batchmill.jobs.schedules import registry
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.tick import Tick
@@ -142,7 +142,7 @@ def test_a_tick_whose_clock_ran_ahead_does_not_put_a_schedule_off(client, tmp_pa
     with clock_ahead(HOUR), dying_in("batchmill.jobs.schedules.firing.start"):
         Tick(client).run()
     assert Tick(client).run().counts["fired"] == 1  # the one that the dead tick had claimed
-    assert book.load(client.store, "n").next_at <= time.time() + 60
+    assert registry.load(client.store, "n").next_at <= time.time() + 60
     with clock_ahead(60):
         assert Tick(client).run().counts["fired"] == 1
 

@@ -13,7 +13,7 @@ from functools import lru_cache
 from batchmill.jobs.endpoints import parse_request
 from batchmill.jobs.inputs import BadLine, GoodLine
 from batchmill.jobs.paths import expand
-from batchmill.jobs.submit.validation import ModelTotals, Report, unpack
+from batchmill.jobs.submit.validation import ModelTotals, ValidationReport, unpack
 from batchmill.worker import sources
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError, ModelUnavailable
@@ -41,8 +41,8 @@ def _prepare(line: GoodLine, today: date) -> Prepared:
     return frontend.prepare(parse_request(line.url, line.body), 0, today)
 
 
-def count_tokens(lines: Iterable[GoodLine], today: date) -> Report:
-    report = Report()
+def count_tokens(lines: Iterable[GoodLine], today: date) -> ValidationReport:
+    report = ValidationReport()
     totals: dict[str, ModelTotals] = {}
     # A nameless database is a temporary file, and sorts more prompts than memory would hold.
     with closing(sqlite3.connect("")) as prompts:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 
 from batchmill.jobs.errors import InputRefused
-from batchmill.jobs.inputs import GoodLine, InputError, InputFile, read_lines
+from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
 from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.server.api.aliases import Alias, is_hub_id
@@ -26,20 +26,17 @@ class Admission:
         """The queue of the first line that will run. Staging needs it before reading the input."""
         if all(alias.queue == self.queue for alias in self.aliases.values()):
             return self.queue
-        try:
-            for line in islice(read_lines([file], JobOptions()), _LINES_TO_PEEK_AT):
-                if isinstance(line, GoodLine) and line.model in self.aliases:
-                    return self.aliases[line.model].queue
-                if isinstance(line, GoodLine) and not self._refusal(line.model):
-                    break
-        except InputError as error:
-            raise InputRefused(str(error)) from None
+        for line in islice(read_lines([file], JobOptions()), _LINES_TO_PEEK_AT):
+            if isinstance(line, GoodLine) and line.model in self.aliases:
+                return self.aliases[line.model].queue
+            if isinstance(line, GoodLine) and not self._refusal(line.model):
+                break
         return self.queue
 
     def restrict(self, job: Job) -> None:
         """Bar the staged job's models that callers may not use, so that no worker loads them."""
         for index, model in enumerate(job.models):
-            queues = {it.queue for it in self.aliases.values() if _matches(model, it)}
+            queues = {alias.queue for alias in self.aliases.values() if _matches(model, alias)}
             if not queues:
                 if refusal := self._refusal(model.name):
                     job.barred[index] = Problem("model_not_found", refusal, "model")
@@ -63,8 +60,10 @@ class Admission:
                 return None
             advice = "it is outside BATCHMILL_MODELS"
         else:
-            places = [it for it in self.settings.models if it.startswith(_PLACES)]
-            if ".." not in name.split("/") and any(fnmatchcase(name, it) for it in places):
+            places = [pattern for pattern in self.settings.models if pattern.startswith(_PLACES)]
+            if ".." not in name.split("/") and any(
+                fnmatchcase(name, pattern) for pattern in places
+            ):
                 return None
             advice = "a folder or an S3 address needs an alias, or a pattern in BATCHMILL_MODELS"
             advice += " that starts with / or s3://"

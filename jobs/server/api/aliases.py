@@ -25,7 +25,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def parse_aliases(entries: Iterable[str], queue: str, settings: Settings) -> dict[str, Alias]:
-    """`queue` is for those that name none."""
+    """`queue` is for the aliases that name no queue."""
     aliases = {}
     for entry in entries:
         pairs = [[half.strip() for half in part.split("=", 1)] for part in entry.split(",")]

@@ -136,7 +136,7 @@ class Batch(BaseModel):
     def of(cls, job: Manifest) -> Self:
         timing, usage, origin = job.timing, job.usage, job.origin
         ended_at = {job.status: _whole(timing.finished_at)}
-        errors = [BatchError(code=it.code, message=it.message) for it in job.halted_models]
+        errors = [BatchError(code=model.code, message=model.message) for model in job.halted_models]
         is_finalized = job.status in ("finalizing", "completed")
         return cls(
             id=job.id,

@@ -20,7 +20,7 @@ _SEARCH_SECONDS = 2.0
 _NEAR_BYTES = 256 << 10
 
 
-class Page(NamedTuple):
+class RecordPage(NamedTuple):
     records: list[Record]
     next_line: int | None  # where the next page starts
 
@@ -48,7 +48,9 @@ def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[
             yield from stream
 
 
-def page(client: Client, job: Manifest, name: str, line: int, code: str | None = None) -> Page:
+def page(
+    client: Client, job: Manifest, name: str, line: int, code: str | None = None
+) -> RecordPage:
     """A search for a rare `code` gives up after a while, and says where to go on from."""
     found: list[Record] = []
     deadline = None
@@ -59,11 +61,11 @@ def page(client: Client, job: Manifest, name: str, line: int, code: str | None =
             is_wanted = code is None or _code_of(record) == code
             is_late = deadline is not None and time.monotonic() > deadline
             if is_late or (is_wanted and len(found) == PAGE_RECORDS):
-                return Page(found, record["line"])
+                return RecordPage(found, record["line"])
             if is_wanted:
                 found.append(record)
             deadline = deadline or time.monotonic() + _SEARCH_SECONDS
-    return Page(found, None)
+    return RecordPage(found, None)
 
 
 def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[str, list[Record]]:

@@ -8,7 +8,7 @@ from starlette.responses import HTMLResponse, Response
 
 from batchmill.jobs.errors import Unreadable
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import book
+from batchmill.jobs.schedules import registry
 from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
 from batchmill.jobs.server.dashboard.templates import html
 from batchmill.jobs.server.errors import ApiError
@@ -27,15 +27,17 @@ router = APIRouter(include_in_schema=False)
 def schedules(service: Served) -> Response:
     store = service.client.store
 
-    def with_runs(schedule: book.Schedule) -> object:
+    def with_runs(schedule: registry.Schedule) -> object:
         latest = schedule.runs[:_RUNS_SHOWN]
-        return schedule, [(run, book.status_of(store, schedule, run)) for run in latest]
+        return schedule, [(run, registry.status_of(store, schedule, run)) for run in latest]
 
-    found = book.listing(store)
+    found = registry.listing(store)
     return html(
         "schedules.html",
-        schedules=store.map(with_runs, [it for it in found if isinstance(it, book.Schedule)]),
-        unreadable=[it for it in found if isinstance(it, Unreadable)],
+        schedules=store.map(
+            with_runs, [each for each in found if isinstance(each, registry.Schedule)]
+        ),
+        unreadable=[each for each in found if isinstance(each, Unreadable)],
         overdue_at=time.time() - _OVERDUE_SECONDS,
     )
 
@@ -58,7 +60,7 @@ def report(run_id: str, service: Served) -> Response:
 @router.get("/evaluations/{run_id}/report.json")
 def report_data(run_id: str, service: Served) -> Response:
     if found := runs.report(service.client.store, run_id):
-        return Download((it for it in [found.encode()]), f"{run_id}_report.json")
+        return Download((block for block in [found.encode()]), f"{run_id}_report.json")
     raise _no_report(run_id)
 
 

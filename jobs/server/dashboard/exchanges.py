@@ -47,9 +47,11 @@ class Exchange(NamedTuple):
 
 
 def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, Exchange]:
-    """By line."""
+    """Each record with its prompt, by line number."""
     prompts = _prompts(store, job, {record["line"] for record in records})
-    return {it["line"]: _exchange(it, prompts.get(it["line"], [])) for it in records}
+    return {
+        record["line"]: _exchange(record, prompts.get(record["line"], [])) for record in records
+    }
 
 
 def _exchange(record: Record, prompt: list[Passage]) -> Exchange:

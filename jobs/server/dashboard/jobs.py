@@ -20,7 +20,7 @@ from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.exchanges import Exchange, exchanges
 from batchmill.jobs.server.dashboard.templates import html
 from batchmill.jobs.server.errors import ApiError
-from batchmill.jobs.server.progress import Progress
+from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Blocks, Download, blocks_of
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
@@ -38,7 +38,7 @@ FirstLine = Annotated[int, Query(alias="from", ge=1)]
 @router.get("/jobs/{job_id}")
 def overview(job_id: str, service: Served, live: bool = True) -> Response:
     client = service.client
-    progress = Progress.read(client, job_id)
+    progress = JobStats.read(client, job_id)
     job = progress.manifest
     deleted = browse.deleted_files(client.store, job)
     wanted = tuple((code, min(count, _EXAMPLES)) for code, count in job.error_counts.items())
@@ -72,7 +72,7 @@ def failures(job_id: str, service: Served, line: FirstLine = 1, code: str = "") 
 
 @router.get("/jobs/{job_id}/files/{name}")
 def download(job_id: str, name: str, service: Served) -> Response:
-    """Before the job has ended: what is done so far."""
+    """Before the job has ended, a file holds what is done so far."""
     client = service.client
     job = client.status(job_id)
     filename = f"{job.id}_{name}" if job.is_finished else f"{job.id}_partial_{name}"
@@ -88,9 +88,11 @@ def download(job_id: str, name: str, service: Served) -> Response:
             )
             return Download(blocks_of(stream), filename, facts.bytes)
     elif name == MANIFEST:
-        return Download((it for it in [job.encode()]), filename)
+        return Download((block for block in [job.encode()]), filename)
     elif name in (OUTPUT, ERRORS):
-        return Download((b"".join(it) for it in _some(browse.texts(client, job, name))), filename)
+        return Download(
+            (b"".join(group) for group in _batched(browse.texts(client, job, name))), filename
+        )
     raise ApiError(404, f"The job {job.id!r} has no file {name[:100]!r}.", "not_found")
 
 
@@ -98,15 +100,15 @@ def download(job_id: str, name: str, service: Served) -> Response:
 def _examples(
     client: Client, job_id: str, wanted: tuple[tuple[str, int], ...], stage: Hashable
 ) -> dict[str, list[Exchange]]:
-    """Remembered for each `stage` of a job, or a live page would search it every few seconds."""
-    progress = Progress.read(client, job_id)
+    """Cached for each `stage` of a job, or a live page would search it every few seconds."""
+    progress = JobStats.read(client, job_id)
     examples = browse.examples(client, progress.manifest, dict(wanted))
     shown = exchanges(client.store, progress.job, list(chain(*examples.values())))
-    return {code: [shown[it["line"]] for it in some] for code, some in examples.items()}
+    return {code: [shown[record["line"]] for record in some] for code, some in examples.items()}
 
 
 def _records(client: Client, job_id: str, name: str, line: int, code: str | None) -> Response:
-    progress = Progress.read(client, job_id)
+    progress = JobStats.read(client, job_id)
     job = progress.manifest
     page = browse.page(client, job, name, line, code)
     return html(
@@ -131,7 +133,7 @@ def _table(client: Client, job: Manifest) -> Blocks:
         records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
     header = _as_csv([])
     yield header
-    for some in _some(records):
+    for some in _batched(records):
         yield _as_csv(some).removeprefix(header)
 
 
@@ -141,7 +143,7 @@ def _as_csv(records: list[bytes]) -> bytes:
     return table.getvalue().encode()
 
 
-def _some(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
+def _batched(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
     rest = iter(texts)
     while some := list(islice(rest, _RECORDS_IN_A_BLOCK)):
         yield some

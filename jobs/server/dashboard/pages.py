@@ -8,7 +8,7 @@ from starlette.responses import Response
 from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
 from batchmill.jobs.server.dashboard.templates import html, render
-from batchmill.jobs.server.progress import Progress, unfinished
+from batchmill.jobs.server.progress import JobStats, unfinished
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import Manifest
@@ -27,9 +27,9 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
 
     unreadable = [] if after else list(find_damage(client.store))
 
-    def with_speed(manifest: Manifest) -> Progress | None:
+    def with_speed(manifest: Manifest) -> JobStats | None:
         try:
-            return Progress(catalog.load(client.store, manifest.id), manifest)
+            return JobStats(catalog.load(client.store, manifest.id), manifest)
         except UnknownFormat as error:
             unreadable.append(Unreadable.of("job", manifest.id, error))
         except JobNotFound:
@@ -37,7 +37,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
         return None
 
     running = [] if after else unfinished(client)
-    shown = {it.job.id for it in running}
+    shown = {stats.job.id for stats in running}
     ended: list[Manifest] = []
     for job in client.listing(after or None):
         if isinstance(job, Unreadable):
@@ -67,7 +67,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
 @router.get("/workers")
 def workers(service: Served, live: bool = True) -> Response:
     living = service.client.workers()
-    waiting = [it.manifest.queue for it in unfinished(service.client)]
+    waiting = [stats.manifest.queue for stats in unfinished(service.client)]
     unserved = sorted(set(waiting) - {worker.queue for worker in living})
     return html("workers.html", workers=living, unserved=unserved, live=live)
 

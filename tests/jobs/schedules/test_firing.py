@@ -6,7 +6,7 @@ import pytest
 
 from batchmill.jobs import BatchmillError, Client, JobOptions
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import book, editing, firing
+from batchmill.jobs.schedules import editing, firing, registry
 from batchmill.jobs.tick import Tick
 from testkit.crashes import Crash, crash_at_write
 from testkit.evaluating import DOUBLING, answer_job, command, doubler, tick, write_suite
@@ -32,8 +32,8 @@ def jobs(client):
 
 
 def history(client):
-    schedule = book.load(client.store, "n")
-    return [(book.status_of(client.store, schedule, run), run.missed) for run in schedule.runs]
+    schedule = registry.load(client.store, "n")
+    return [(registry.status_of(client.store, schedule, run), run.missed) for run in schedule.runs]
 
 
 def test_each_due_time_starts_one_run_even_if_the_last_is_still_going(client, requests, clock):
@@ -57,7 +57,7 @@ def test_downtime_is_made_up_for_by_one_run(client, requests, clock):
 
 
 def test_a_schedule_may_skip_while_its_last_run_is_going(hooked, requests, clock, monkeypatch):
-    monkeypatch.setattr(book, "RUNS_KEPT", 3)
+    monkeypatch.setattr(registry, "RUNS_KEPT", 3)
     client = hooked.client
     add(client, requests, skip=True)
     for day in range(1, 6):

@@ -12,7 +12,7 @@ import pytest
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.broker import dead_letters
-from batchmill.jobs.schedules import book, editing
+from batchmill.jobs.schedules import editing, registry
 from batchmill.jobs.server.dashboard import templates
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
@@ -46,11 +46,11 @@ def site(tmp_path_factory):
 
         nightly = editing.draft("nightly", "0 2 * * *", "UTC", write_suite(folder), False)
         editing.add(client.store, nightly, JobOptions())
-        book.update(
+        registry.update(
             client.store, "nightly", lambda it: setattr(it, "next_at", time.time() - 86_400)
         )
         Tick(client).run()
-        run = book.load(client.store, "nightly").runs[0]
+        run = registry.load(client.store, "nightly").runs[0]
         answer_job(client, run.id, doubler(wrong=range(10), mistake=MARKUP))
         Tick(client).run()
 

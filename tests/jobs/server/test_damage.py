@@ -12,7 +12,7 @@ import pytest
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.broker import dead_letters
-from batchmill.jobs.schedules import book, editing
+from batchmill.jobs.schedules import editing, registry
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.tick import Tick
 from batchmill.jobs.webhooks import webhook
@@ -36,9 +36,9 @@ def fill(server, folder):
     answer_all(client, client.submit([*prompts(3), "{no"], id="done"))
     nightly = editing.draft("nightly", "0 2 * * *", "UTC", write_suite(folder), False)
     editing.add(store, nightly, JobOptions())
-    book.update(store, "nightly", lambda it: setattr(it, "next_at", time.time() - 86_400))
+    registry.update(store, "nightly", lambda it: setattr(it, "next_at", time.time() - 86_400))
     Tick(client).run()
-    run = book.load(store, "nightly").runs[0].id
+    run = registry.load(store, "nightly").runs[0].id
     answer_job(client, run, doubler())
     Tick(client).run()
     lease = claim(client, client.submit([*prompts(3), "{no"], id="running"))

@@ -11,7 +11,7 @@ from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.reports.report import RunSummary
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.templates import duration
-from batchmill.jobs.server.progress import Progress
+from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
@@ -63,10 +63,10 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
     JobState.update(
         client.store, lease.job.state_key, lambda it: setattr(it, "started_at", time.time() - 1e6)
     )
-    assert Progress.read(client, again).seconds_left is None
+    assert JobStats.read(client, again).seconds_left is None
 
     answer(lease, lease.unrecorded_lines()[:1])
-    progress = Progress.read(client, again)
+    progress = JobStats.read(client, again)
     assert progress.tokens_per_second == pytest.approx(1e-6, rel=0.01)
     assert progress.seconds_left == pytest.approx(3e6, rel=0.01)
     done = {it["line"]: it["line"] for it in client.results(again, partial=True)}

@@ -57,7 +57,9 @@ _pages = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_pages.filters |= {it.__name__: it for it in (number, size, duration, distance, utc)}
+_pages.filters |= {
+    function.__name__: function for function in (number, size, duration, distance, utc)
+}
 _pages.globals |= {"nothing": _NOTHING, "live": None}
 
 

@@ -25,7 +25,7 @@ class ScheduleNotFound(BatchmillError):
 
 
 class Firing(BaseModel):
-    """What became of one due time."""
+    """The run that a schedule started, skipped or failed to start at one due time."""
 
     id: str  # of its evaluation or job
     due_at: float
@@ -34,7 +34,7 @@ class Firing(BaseModel):
     reason: str | None = None
 
 
-class Claim(BaseModel):
+class FiringClaim(BaseModel):
     """A firing that is decided, and not yet known to have happened."""
 
     firing: Firing
@@ -56,7 +56,7 @@ class Schedule(Document):
     checksums: dict[str, str] = Field(default_factory=dict)  # of the copies, by key
     skip_if_running: bool = False
     next_at: float | None  # None while it is paused
-    claim: Claim | None = None
+    claim: FiringClaim | None = None
     runs: list[Firing] = Field(default_factory=list)  # newest first
 
     @property
@@ -71,7 +71,7 @@ class Schedule(Document):
     def files_folder(self) -> str:
         return f"{files_folder_of(self.name)}{self.token}/"
 
-    def note(self, firing: Firing) -> None:
+    def record_run(self, firing: Firing) -> None:
         if all(run.id != firing.id for run in self.runs):
             self.runs = sorted([firing, *self.runs], key=lambda run: -run.due_at)
             if len(self.runs) > RUNS_KEPT:  # no number of skips may hide the run that caused them
@@ -113,11 +113,6 @@ def listing(store: Store) -> list[Schedule | Unreadable]:
             return Unreadable("schedule", name, f"The schedule {name!r} cannot run: {error}")
 
     return list(filter(None, store.map(describe, names(store))))
-
-
-def every(store: Store) -> list[Schedule]:
-    """Those that can be read."""
-    return [it for it in listing(store) if isinstance(it, Schedule)]
 
 
 def load(store: Store, name: str) -> Schedule:
