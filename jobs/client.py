@@ -1,7 +1,7 @@
 """The Python client, which the CLI, the inbox, schedules and the HTTP server also use."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -41,7 +41,6 @@ from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
-    from batchmill.jobs.inputs import InputFile
     from batchmill.jobs.submit.sources import Input
 
 
@@ -67,22 +66,10 @@ class Client(Services):
 
         `input` is a path, "-" or s3://…; an open binary file; or the requests themselves.
         """
-        from batchmill.jobs.submit.sources import files_of  # the readers are slow to import
+        from batchmill.jobs.submit import sources, submission  # the readers are slow to import
 
-        return self.submit_files(files_of(input), id=id, options=options, origin=origin)
-
-    def submit_files(
-        self,
-        files: Sequence["InputFile"],
-        *,
-        id: str | None = None,
-        options: JobOptions | None = None,
-        origin: Mapping[str, str] | None = None,
-    ) -> str:
-        """As `submit`, for callers within Batchmill that open the files themselves."""
-        from batchmill.jobs.submit.submission import submit
-
-        return submit(self, files, id, options or JobOptions(), origin or {}).id
+        files = sources.files_of(input)
+        return submission.submit(self, files, id, options or JobOptions(), origin or {}).id
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""

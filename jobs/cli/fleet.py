@@ -67,8 +67,8 @@ def tick(
         done = Tick(client).run()
         if every is None:
             webhook.finish_calls(lambda: False)
-        if every is None and done.troubles:
-            raise BatchmillError("\n".join(done.troubles[:_TROUBLES_SHOWN]))
+            if done.troubles:
+                raise BatchmillError("\n".join(done.troubles[:_TROUBLES_SHOWN]))
         for trouble in done.troubles:
             logs.warning("tick_incomplete", trouble)
         logs.info("tick", "A tick has ended.", **done.counts)

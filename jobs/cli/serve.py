@@ -50,8 +50,8 @@ def serve(
     from batchmill.jobs.client import Client
     from batchmill.jobs.options import check_name
     from batchmill.jobs.server import process
-    from batchmill.jobs.server.api.admission import Admission
-    from batchmill.jobs.server.api.aliases import parse_aliases
+    from batchmill.jobs.server.admission import Admission
+    from batchmill.jobs.server.aliases import parse_aliases
     from batchmill.jobs.server.app import create_app
 
     api_key = _api_key(host)

@@ -44,10 +44,10 @@ class LocalJob(NamedTuple):
         return self.out / STATE_FOLDER / "jobs" / self.id
 
     def manifest(self) -> Manifest:
-        store = self.store
-        return final_manifest(store, self.id) or read_current_manifest(
-            store, ProgressReader(store, catalog.load(store, self.id))
-        )
+        if manifest := final_manifest(self.store, self.id):
+            return manifest
+        reader = ProgressReader(self.store, catalog.load(self.store, self.id))
+        return read_current_manifest(self.store, reader)
 
     def has_answers(self) -> bool:
         """Whether the job has results, or is too damaged to tell."""

@@ -134,10 +134,11 @@ def _find_earlier(command: Command, runner: LocalRunner) -> LocalJob | None:
 
 
 def _is_whole(store: Store, job: Job) -> bool:
-    """Whether the job can still give each line its answer, whatever has happened to the folder."""
+    """Whether the job can still give each line its answer. Damage may raise instead."""
     manifest = final_manifest(store, job.id)
     if manifest is None:
-        return shard_files.has_whole_input(store, job) and not read_state(store, job).damage
+        shard_files.check_input(store, job)
+        return not read_state(store, job).damage
     for name, facts in manifest.files.items():
         with Path(store.address, job.key(name)).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != facts.sha256:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
 
 from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.results.ending import end_job
@@ -14,9 +13,6 @@ from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.state.transitions import read_state
-
-if TYPE_CHECKING:
-    from batchmill.jobs.broker.queues import Queues
 
 PROGRESS_SECONDS = 2.0
 _QUICKEST_POLL_SECONDS = 0.1
@@ -51,7 +47,7 @@ def wait_for_end(
     reader = ProgressReader(store, job)
     report_at = time.monotonic()
     deadline = math.inf if timeout is None else report_at + timeout
-    with closing(_poll_times(services.queues, job, deadline)) as poll_times:
+    with closing(_poll_times(services, job, deadline)) as poll_times:
         for now in poll_times:
             with suppress(StoreUnavailable):
                 if manifest := final_manifest(store, job.id):
@@ -70,14 +66,14 @@ def wait_for_end(
     raise TimeoutError(f"The job {job.id!r} has not ended after {timeout:g} seconds.")
 
 
-def _poll_times(queues: "Queues | None", job: Job, deadline: float) -> Generator[float, None, None]:
+def _poll_times(services: Services, job: Job, deadline: float) -> Generator[float, None, None]:
     """Sleep until each next poll. A message on Redis cuts the sleep short, but may be lost."""
     started_at = time.monotonic()
 
     def within_deadline(seconds: float) -> float:
         return max(min(seconds, deadline - time.monotonic()), 0)
 
-    if queues:
+    if queues := services.queues:
         with suppress(QueueUnavailable), queues.listening_for_end(job.token) as sleep:
             while True:
                 yield time.monotonic()

@@ -12,12 +12,14 @@ from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import verified
 from batchmill.jobs.streams import Hashed, chunks_of
 from batchmill.jobs.submit.sources import input_files, stored_file
+from batchmill.jobs.submit.submission import submit
 
 
 def start(client: Client, schedule: Schedule, run_id: str) -> None:
@@ -61,4 +63,4 @@ def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
             "input": schedule.source,
             "input_sha256": digest.hexdigest(),
         }
-        client.submit_files(copies, id=job_id, options=schedule.options, origin=origin)
+        submit(client, copies, job_id, schedule.options or JobOptions(), origin)

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.server import monitoring
+from batchmill.jobs.server.admission import Admission
 from batchmill.jobs.server.api import batches, files
-from batchmill.jobs.server.api.admission import Admission
 from batchmill.jobs.server.dashboard import evaluations, jobs, pages
 from batchmill.jobs.server.errors import respond
 from batchmill.jobs.server.guard import Guard

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from batchmill.jobs import errors, logs
-from batchmill.jobs.server.dashboard.templates import REFRESH_SECONDS, render
+from batchmill.jobs.server.templates import REFRESH_SECONDS, render
 
 _MESSAGE_LENGTH = 1000  # it may quote the caller
 

@@ -7,7 +7,7 @@ from anyio import CapacityLimiter
 from fastapi import Depends, Request
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.server.api.admission import Admission
+from batchmill.jobs.server.admission import Admission
 
 
 @dataclass(frozen=True)

@@ -151,13 +151,6 @@ def check_input(store: Store, job: Job) -> None:
             read_settled(store, job, section)
 
 
-def has_whole_input(store: Store, job: Job) -> bool:
-    with suppress(Damaged):
-        check_input(store, job)
-        return True
-    return False
-
-
 def restore_shards(store: Store, job: Job, resubmitted: Job) -> None:
     """Replace damaged shards with those of a second submission of the same input."""
     for shard in damaged_shards(store, job):

@@ -10,11 +10,11 @@ from batchmill.jobs.errors import Unreadable
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import registry
 from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
-from batchmill.jobs.server.dashboard.templates import html
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.guard import REPORT_POLICY
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Download
+from batchmill.jobs.server.templates import html
 
 _RUNS_SHOWN = 5
 _OVERDUE_SECONDS = 180

@@ -18,11 +18,11 @@ from batchmill.jobs.results.downloads import final_records
 from batchmill.jobs.results.export import write_csv
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.exchanges import Exchange, exchanges
-from batchmill.jobs.server.dashboard.templates import html
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Blocks, Download, blocks_of
+from batchmill.jobs.server.templates import html
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.store.checksums import checksum_text, verified

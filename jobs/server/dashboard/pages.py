@@ -7,9 +7,9 @@ from starlette.responses import Response
 
 from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
-from batchmill.jobs.server.dashboard.templates import html, render
 from batchmill.jobs.server.progress import JobStats, unfinished
 from batchmill.jobs.server.service import Served
+from batchmill.jobs.server.templates import html, render
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.webhooks import outbox

@@ -13,7 +13,7 @@ import pytest
 from batchmill.jobs import JobOptions
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.schedules import editing, registry
-from batchmill.jobs.server.dashboard import templates
+from batchmill.jobs.server import templates
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
 from batchmill.jobs.tick import Tick

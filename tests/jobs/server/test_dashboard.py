@@ -10,8 +10,8 @@ from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.reports.report import RunSummary
 from batchmill.jobs.server.dashboard import browse
-from batchmill.jobs.server.dashboard.templates import duration
 from batchmill.jobs.server.progress import JobStats
+from batchmill.jobs.server.templates import duration
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState

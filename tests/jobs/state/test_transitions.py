@@ -10,7 +10,7 @@ from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.store.claim import TimedClaim
 from testkit.fleet import prompts
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def touches_the_state(node):

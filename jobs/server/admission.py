@@ -8,7 +8,7 @@ from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
 from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions
 from batchmill.jobs.records import Problem
-from batchmill.jobs.server.api.aliases import Alias, is_hub_id
+from batchmill.jobs.server.aliases import Alias, is_hub_id
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel
 
