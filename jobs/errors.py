@@ -34,7 +34,7 @@ class JobUnfinished(BatchmillError):
 
 
 class UnknownFormat(BatchmillError):
-    """Something in the store cannot be read. It is raised as one of the two classes below."""
+    """An object in the store cannot be read. It is raised as one of the two classes below."""
 
 
 class NewerFormat(UnknownFormat):

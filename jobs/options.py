@@ -75,7 +75,7 @@ class ModelChoice(BaseModel):
     dtype: Dtype = None
 
     def located(self) -> str:
-        """The name, made absolute if it is a folder here: workers run in other directories."""
+        """The model as workers load it. A folder is made absolute, as they run elsewhere."""
         try:
             folder = expand(self.model)
             return os.path.normpath(folder.absolute()) if folder.is_dir() else self.model

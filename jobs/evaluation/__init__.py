@@ -10,4 +10,6 @@ ACTIVE = "index/evaluations/active/"
 
 
 def unfinished(store: Store) -> list[str]:
-    return list(filter(is_name, (it.key.removeprefix(ACTIVE) for it in store.entries(ACTIVE))))
+    return list(
+        filter(is_name, (entry.key.removeprefix(ACTIVE) for entry in store.entries(ACTIVE)))
+    )

@@ -51,9 +51,7 @@ class _Collector(Collector):
             yield CounterMetricFamily(f"batchmill_{name}", meaning, events[event])
         yield _by_label("webhook_calls", "Calls to the webhook.", "outcome", webhook.calls)
         runner = self._runner
-        yield GaugeMetricFamily(
-            "batchmill_shards_held", "Leases held.", len(runner.claimer.shards)
-        )
+        yield GaugeMetricFamily("batchmill_shards_held", "Leases held.", len(runner.claimer.shards))
         yield GaugeMetricFamily("batchmill_requests_in_flight", "In the engine.", runner.in_flight)
         meaning = "1 if the engine has fallen back to something slow, or has refused to."
         yield GaugeMetricFamily("batchmill_fallback", meaning, int(bool(runner.loader.warnings)))

@@ -1,4 +1,4 @@
-"""The scoring step. Any number of processes may take it at once: one report results."""
+"""Scores a run and publishes its report. Concurrent attempts are safe: one report wins."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -48,17 +48,19 @@ def score_run(
         report.results.append(result)
         known = report.models[result.model].provenance
         known += [
-            it
-            for it in manifest.provenance
-            if it.system_fingerprint in fingerprints and it not in known
+            origin
+            for origin in manifest.provenance
+            if origin.system_fingerprint in fingerprints and origin not in known
         ]
 
-    halted = {(it.model, it.quantize, it.dtype): it.message for it in manifest.halted_models}
-    stopped = {it.model for it in report.results if it.failed}
+    halted = {
+        (halt.model, halt.quantize, halt.dtype): halt.message for halt in manifest.halted_models
+    }
+    stopped = {result.model for result in report.results if result.failed}
     doubts = [
         f"models.{name}.model: {message}"
-        for name, it in plan.suite.models.items()
-        if name in stopped and (message := halted.get((it.model, it.quantize, it.dtype)))
+        for name, model in plan.suite.models.items()
+        if name in stopped and (message := halted.get((model.model, model.quantize, model.dtype)))
     ]
     if manifest.status in ("cancelled", "expired"):
         doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")
@@ -75,7 +77,7 @@ def failed_run(store: Store, start: RunSummary, plan: Plan, reason: str) -> RunR
 
 
 def publish(store: Store, report: RunReport) -> RunReport:
-    """Store the report, unless a rival's is there, and then all that follows from it."""
+    """Store the report, unless another process has, and then its page, history and index entry."""
     folder = runs.folder_of(report.id)
     if not store.create(folder + runs.REPORT, report.encode()):
         report = runs.report(store, report.id) or report
@@ -116,8 +118,8 @@ def _unscored(store: Store, start: RunSummary, plan: Plan) -> RunReport:
         },
         max_failed=baseline.max_failed,
         models={
-            name: ModelVersion(model=it.model, quantize=it.quantize, provenance=[])
-            for name, it in suite.models.items()
+            name: ModelVersion(model=model.model, quantize=model.quantize, provenance=[])
+            for name, model in suite.models.items()
         },
         tasks={name: task.version for name, task in plan.tasks.items()},
         results=[],
@@ -134,19 +136,21 @@ def _in_words(baseline: Baseline) -> str:
 
 
 def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Comparison]:
-    """A named run that lacks a result is added to the `doubts`."""
+    """Each result against its baselines. A missing or unreadable one is added to `doubts`."""
     find, wanted = cache(partial(runs.find, run.store)), baseline.earlier_run
     is_named, now = wanted not in (PREVIOUS, BEST, NONE), run.report.as_past()
     past = run.report.history if wanted in (PREVIOUS, BEST) else []
     if is_named and (named := find(wanted)):
         past = [named.report.as_past()]
     max_failed = 1 if is_named else baseline.max_failed
-    for result in (it for it in now.results if it.is_answered):
+    for result in now.results:
+        if not result.is_answered:
+            continue
         here = ModelRun(run, result.model)
         if baseline.model and baseline.model != result.model:
             yield compare(ModelRun(run, baseline.model), here, result.task)
         earlier = history.baselines(past, now, result, max_failed, by_score=wanted == BEST)
-        comparison, damage = _with_first_whole(earlier, find, here, result.task)
+        comparison, damage = _compare_with_first_readable(earlier, find, here, result.task)
         if comparison:
             yield comparison
         elif damage:
@@ -155,13 +159,13 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
             doubts.append(f"{result.model} on {result.task}: the run {wanted} has no such result.")
 
 
-def _with_first_whole(
+def _compare_with_first_readable(
     earlier: Iterable[tuple[PastRun, Result]],
     find: Callable[[str], Run | None],
     here: ModelRun,
     task: str,
 ) -> tuple[Comparison | None, UnknownFormat | None]:
-    """The comparison with the first run that is still there and whole, and any damage before it."""
+    """Compare with the first run that can still be read. Also returns any damage met before it."""
     damage = None
     for past, result in earlier:
         try:

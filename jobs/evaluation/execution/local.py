@@ -33,7 +33,7 @@ def run_here(
     run_id: str | None = None,
     on_progress: Callable[[Manifest], None] = lambda _: None,
 ) -> RunReport:
-    """After an interruption, the same call resumes the job."""
+    """Run a plan to its report. After an interruption, the same call resumes the job."""
     store = client.store
     start = queued.new_start(plan, run_id)
     check_store(store)

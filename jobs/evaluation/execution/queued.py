@@ -118,7 +118,7 @@ def read_active_run(store: Store, run_id: str) -> ActiveRun | None:
 
 
 def read_plan(store: Store, run_id: str, key: str) -> Plan | None:
-    """Its key holds its digest."""
+    """Read a plan, and verify it against the digest in its key."""
     found = store.get(key)
     if found and _plan_key(run_id, found.data) != key:
         raise Damaged(
@@ -129,7 +129,7 @@ def read_plan(store: Store, run_id: str, key: str) -> Plan | None:
 
 
 def finish(client: Client, run_id: str) -> bool:
-    """The tick's part: `advance`, and then call the webhook and strike the run off."""
+    """For `tick`: `advance`, then call the webhook and remove the run from the active index."""
     report = advance(client, run_id)
     if report is None or not runs.is_active(client.store, run_id):
         return False
@@ -156,7 +156,7 @@ def advance(client: Client, run_id: str) -> RunReport | None:
 
 
 def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -> RunReport:
-    """Outlasts an outage of the store. The webhook is left to the ticks, which have its address."""
+    """Wait for the report, through any outage. Ticks call the webhook: they have its address."""
     if not exists(client.store, run_id):
         raise runs.RunNotFound(client.store, run_id)
     while True:

@@ -33,7 +33,7 @@ class ModelRun(NamedTuple):
 
 
 def counterpart(model: str, models: Collection[str], others: Collection[str]) -> str | None:
-    """Which of the `others` stands for `model`: its namesake, or the only one."""
+    """The model among `others` that pairs with `model`: the same name, or else the only one."""
     if model in others:
         return model
     return next(iter(others)) if len(models) == len(others) == 1 else None
@@ -46,7 +46,7 @@ def compare_runs(
     after_model: str | None = None,
     threshold: float | None = None,
 ) -> Judged:
-    """Every task that the two have in common. A model that is named stands for its whole run."""
+    """Compare two runs on every task that they share. A named model is the only one compared."""
     for report in (before.report, after.report):
         if not report.results:
             raise BatchmillError(f"{report.id} has no scores: {' '.join(report.reasons)}")
@@ -62,8 +62,8 @@ def compare_runs(
     if not comparisons:
         lack = "model; choose them as RUN:MODEL" if tasks else "task"
         raise UsageError(f"{before.report.id} and {after.report.id} have no common {lack}.")
-    compared = {(it.model, it.task) for it in comparisons}
-    results = [it for it in after.report.results if (it.model, it.task) in compared]
+    compared = {(c.model, c.task) for c in comparisons}
+    results = [r for r in after.report.results if (r.model, r.task) in compared]
     judged = judge(results, comparisons, after.report.max_failed)
     alone = [model for baseline, model in pairs if not baseline]
     if alone := alone + sorted(before.report.tasks.keys() ^ after.report.tasks.keys()):
@@ -77,11 +77,11 @@ def judge(
     max_failed: float,
     doubts: Sequence[str] = (),
 ) -> Judged:
-    """The worst of the comparisons. Too many failed requests, or any doubt, rule out a pass."""
-    doubts = [*doubts, *(describe_failures(it) for it in results if not is_sound(it, max_failed))]
-    ranked = sorted(comparisons, key=lambda it: -VERDICTS.index(it.verdict))
-    reasons = [f"{it.model} on {it.task}: {it.reason}" for it in ranked if it.reason]
-    verdict = _worst([*(it.verdict for it in comparisons), "inconclusive" if doubts else "pass"])
+    """The worst comparison's verdict. Too many failed requests, or any doubt, rule out a pass."""
+    doubts = [*doubts, *(describe_failures(r) for r in results if not is_sound(r, max_failed))]
+    ranked = sorted(comparisons, key=lambda c: -VERDICTS.index(c.verdict))
+    reasons = [f"{c.model} on {c.task}: {c.reason}" for c in ranked if c.reason]
+    verdict = _worst([*(c.verdict for c in comparisons), "inconclusive" if doubts else "pass"])
     return Judged(verdict=verdict, reasons=doubts + reasons, comparisons=comparisons)
 
 
@@ -97,15 +97,14 @@ def compare(
     pairs = _pair(before.run.outcomes(before.model, task), items)
     changes = {metric: _change(metric, pairs, threshold) for metric in _common_metrics(pairs)}
     metrics = {metric: change for metric, change in changes.items() if change}
-    verdict, reason = _worst(it.verdict for it in metrics.values()), None
+    verdict, reason = _worst(change.verdict for change in metrics.values()), None
     if verdict != "pass":
-        metric = next(name for name, it in metrics.items() if it.verdict == verdict)
+        metric = next(name for name, change in metrics.items() if change.verdict == verdict)
         reason = describe_change(metric, metrics[metric], threshold)
     elif not metrics or 2 * len(pairs) < len(items):
         verdict = "inconclusive"
-        reason = (
-            f"only {len(pairs) * bool(metrics)} of {len(items)} items pair with the baseline's."
-        )
+        paired = len(pairs) if metrics else 0
+        reason = f"only {paired} of {len(items)} items pair with the baseline's."
     flipped, flips = _flips(pairs, list(metrics))
     return Comparison(
         model=after.model,
@@ -137,11 +136,11 @@ def _worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 def _pair(before: Sequence[Outcome], after: Sequence[Outcome]) -> list[Pair]:
     """The items that both answered, matched by the cells that were used, or else by whole rows."""
-    by_key = {it.key: it for it in before}
-    pairs = [(by_key[it.key], it) for it in after if it.key in by_key]
+    by_key = {item.key: item for item in before}
+    pairs = [(by_key[item.key], item) for item in after if item.key in by_key]
     if not pairs:
-        by_row = {it.row_key: it for it in before}
-        pairs = [(by_row[it.row_key], it) for it in after if it.row_key in by_row]
+        by_row = {item.row_key: item for item in before}
+        pairs = [(by_row[item.row_key], item) for item in after if item.row_key in by_row]
     return [(old, new) for old, new in pairs if not (old.error or new.error)]
 
 
@@ -164,27 +163,27 @@ def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> MetricChang
     verdict: Verdict = "pass"
     if (change.value if statistics.is_loss(metric) else -change.value) > threshold + _ROUNDING:
         verdict = "regressed" if p_value < statistics.SIGNIFICANCE else "inconclusive"
-    harms = [_harm(metric, pair) for pair in pairs]
+    deltas = [_worsening(metric, pair) for pair in pairs]
     return MetricChange(
         before=old.value,
         after=new.value,
         change=Score(**change._asdict()),
         p_value=p_value,
-        worse=sum(harm > 0 for harm in harms),
-        better=sum(harm < 0 for harm in harms),
+        worse=sum(delta > 0 for delta in deltas),
+        better=sum(delta < 0 for delta in deltas),
         verdict=verdict,
     )
 
 
-def _harm(metric: str, pair: Pair) -> float:
+def _worsening(metric: str, pair: Pair) -> float:
     old, new = (side.measures[metric].total for side in pair)
     return new - old if statistics.is_loss(metric) else old - new
 
 
 def _flips(pairs: Sequence[Pair], metrics: list[str]) -> tuple[int, list[Flip]]:
-    harms = (next(filter(None, (_harm(it, pair) for it in metrics)), 0) for pair in pairs)
-    moved = [(harm, pair) for harm, pair in zip(harms, pairs, strict=True) if harm]
-    moved.sort(key=lambda it: -abs(it[0]))
+    deltas = (next(filter(None, (_worsening(name, pair) for name in metrics)), 0) for pair in pairs)
+    moved = [(delta, pair) for delta, pair in zip(deltas, pairs, strict=True) if delta]
+    moved.sort(key=lambda entry: -abs(entry[0]))
     most = _MAX_MOVED_LOSSES if any(map(statistics.is_loss, metrics)) else MAX_FLIPS
     return len(moved), [
         Flip(
@@ -196,7 +195,7 @@ def _flips(pairs: Sequence[Pair], metrics: list[str]) -> tuple[int, list[Flip]]:
             after=_clipped(new.answer),
         )
         for worse in (True, False)
-        for old, new in [pair for harm, pair in moved if (harm > 0) == worse][:most]
+        for old, new in [pair for delta, pair in moved if (delta > 0) == worse][:most]
     ]
 
 

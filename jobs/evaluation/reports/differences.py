@@ -33,17 +33,17 @@ def described(model: ModelVersion, describe: Callable[[Provenance], str]) -> str
     return " and ".join(sorted(set(map(describe, model.provenance))))
 
 
-def weights(it: Provenance) -> str:
-    facts = [it.revision.rpartition(":")[2][:12], it.dtype, it.quantization]
-    return f"{it.model} ({', '.join(filter(None, facts))})"
+def weights(origin: Provenance) -> str:
+    facts = [origin.revision.rpartition(":")[2][:12], origin.dtype, origin.quantization]
+    return f"{origin.model} ({', '.join(filter(None, facts))})"
 
 
-def hardware(it: Provenance) -> str:
-    count = f"{it.tensor_parallel} x " if it.tensor_parallel > 1 else ""
-    return f"{count}{it.device}" + (f" ({it.isa})" if it.isa else "")
+def hardware(origin: Provenance) -> str:
+    count = f"{origin.tensor_parallel} x " if origin.tensor_parallel > 1 else ""
+    return f"{count}{origin.device}" + (f" ({origin.isa})" if origin.isa else "")
 
 
-def backend(it: Provenance) -> str:
-    facts = [f"{name} {version}" for name, version in sorted(it.versions.items())]
-    facts += [f"reference {kernel}" for kernel in it.fallbacks]
-    return it.backend + (f" ({', '.join(facts)})" if facts else "")
+def backend(origin: Provenance) -> str:
+    facts = [f"{name} {version}" for name, version in sorted(origin.versions.items())]
+    facts += [f"reference {kernel}" for kernel in origin.fallbacks]
+    return origin.backend + (f" ({', '.join(facts)})" if facts else "")

@@ -27,7 +27,7 @@ def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun
 
 
 def record(store: Store, report: RunReport) -> None:
-    """Harmless to repeat."""
+    """Add a run to its suite's history. To repeat this is harmless."""
 
     def add(history: History) -> None:
         runs = {run.id: run for run in [*history.runs, report.as_past()]}
@@ -54,13 +54,13 @@ def baselines(
     """
     sound = [pair for pair in series(past, run, result) if is_sound(pair[1], max_failed)][::-1]
     alike = [pair for pair in sound if pair[0].digests[result.task] == run.digests[result.task]]
-    return sorted(alike, key=lambda pair: _badness(pair[1])) if by_score and alike else sound
+    return sorted(alike, key=lambda pair: _sort_key(pair[1])) if by_score and alike else sound
 
 
 def series(
     past: Sequence[PastRun], run: PastRun, result: Result
 ) -> Iterator[tuple[PastRun, Result]]:
-    """What stands for `result` in each run that has anything."""
+    """The counterpart of `result` in each past run that has one."""
     for other in past:
         model = counterpart(result.model, run.by_model, other.by_model)
         if model and (found := other.by_model[model].get(result.task)):
@@ -68,7 +68,7 @@ def series(
 
 
 def _rebuild(store: Store, suite: str) -> History:
-    """From every report of the suite that can be read. The next `record` trims it."""
+    """Rebuild a history from the suite's readable reports. The next `record` trims it."""
     history = History()
     for summary in stored.recent(store):
         with suppress(UnknownFormat):
@@ -77,7 +77,7 @@ def _rebuild(store: Store, suite: str) -> History:
     return history
 
 
-def _badness(result: Result) -> list[float]:
+def _sort_key(result: Result) -> list[float]:
     scores = [(metric, score) for metric, score in result.scores.items() if score]
     return [score.value if is_loss(metric) else -score.value for metric, score in scores]
 

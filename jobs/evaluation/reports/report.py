@@ -122,7 +122,7 @@ class PastRun(BaseModel):
 
     @cached_property
     def by_model(self) -> dict[str, dict[str, Result]]:
-        """And then by task."""
+        """The results by model, and then by task."""
         table: dict[str, dict[str, Result]] = {}
         for result in self.results:
             table.setdefault(result.model, {})[result.task] = result
@@ -130,7 +130,7 @@ class PastRun(BaseModel):
 
 
 class Judged(Document):
-    """A verdict, with its grounds. `compare --json` prints one."""
+    """A verdict, with its reasons. `compare --json` prints one."""
 
     verdict: Verdict
     reasons: list[str]

@@ -1,4 +1,4 @@
-"""Where runs lie in the store, and how to read them. Nothing here scans the finished ones."""
+"""The keys of runs in the store, and their readers. None of them scans all finished runs."""
 
 import os
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ class Run(NamedTuple):
 
     def copied_to(self, folder: Path) -> "Run":
         target = FolderStore(str(folder))
-        names = [outcomes_name(it.model, it.task) for it in self.report.results]
+        names = [outcomes_name(result.model, result.task) for result in self.report.results]
         files = ((name, self.store.get(self.folder + name)) for name in [*names, PAGE])
         target.delete(REPORT)
         for name, found in files:
@@ -81,14 +81,14 @@ def index_key(summary: RunSummary) -> str:
 
 
 def recent(store: Store, after: str = "") -> Iterator[RunSummary]:
-    """Every run, newest first, beyond the one whose cursor is `after`. Lazy."""
+    """Yield runs lazily, newest first, starting past the one whose cursor is `after`."""
     entries = store.entries(_CREATED, _CREATED + after if after else "")
     while some := list(islice(entries, 8)):
-        yield from filter(None, store.map(lambda it: _summary_at(store, it.key), some))
+        yield from filter(None, store.map(lambda entry: _summary_at(store, entry.key), some))
 
 
 def _summary_at(store: Store, key: str) -> RunSummary | None:
-    """A damaged one is rebuilt from its report. That of an unfinished run is, when it ends."""
+    """Read an index entry. A damaged one is rebuilt from its run's report, once there is one."""
 
     def rebuild() -> RunSummary:
         found = report(store, key.removeprefix(_CREATED).partition("-")[2])
@@ -117,7 +117,7 @@ def find(store: Store, run_id: str) -> Run | None:
 
 
 def in_folder(path: str) -> Run | None:
-    """A run that was copied out, by its folder or its report.json."""
+    """Open a run that `--out` copied, given its folder or its report.json."""
     folder = os.path.expanduser(path).removesuffix(REPORT) or "."  # noqa: PTH111
     if not os.path.isfile(f"{folder}/{REPORT}"):  # noqa: PTH113 (os.path never raises)
         return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from batchmill.jobs.evaluation.reports import statistics
 from batchmill.jobs.evaluation.reports.report import Failure, Result, Score
 from batchmill.jobs.evaluation.reports.runs import Outcome
-from batchmill.jobs.evaluation.suites.plan import Item, Plan
+from batchmill.jobs.evaluation.suites.plan import Plan, TaskItem
 from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Task
 from batchmill.jobs.records import Record
 
@@ -26,7 +26,7 @@ def score_all(plan: Plan, records: Iterable[Record]) -> Iterator[Scored]:
             yield _score(model, name, task, ((item, next(records)) for item in items))
 
 
-def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[Item, Record]]) -> Scored:
+def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Record]]) -> Scored:
     outcomes: list[Outcome] = []
     failures: dict[str, Failure] = {}
     fingerprints = set()
@@ -63,12 +63,12 @@ def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[Item, Record
         failed=sum(failure.count for failure in failures.values()),
         failures=failures,
         truncated=truncated,
-        scores={metric: _over(metric, outcomes) for metric in task.METRICS},
+        scores={metric: _aggregate(metric, outcomes) for metric in task.METRICS},
     )
     return Scored(result, outcomes, fingerprints)
 
 
-def _over(metric: str, outcomes: list[Outcome]) -> Score | None:
-    measures = [it.measures[metric] for it in outcomes]
-    estimate = statistics.score(metric, [it for it in measures if it.weight])
+def _aggregate(metric: str, outcomes: list[Outcome]) -> Score | None:
+    measures = [outcome.measures[metric] for outcome in outcomes]
+    estimate = statistics.score(metric, [measure for measure in measures if measure.weight])
     return estimate and Score(**estimate._asdict())

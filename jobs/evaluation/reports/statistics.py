@@ -33,7 +33,7 @@ def score(metric: str, measures: Sequence[Measure]) -> Estimate | None:
     margin, _ = _t_test(mean, influences)
     if margin is None:
         return Estimate(_shown(metric, mean), None, None)
-    return Estimate(*(_shown(metric, max(mean + it, 0)) for it in (0, -margin, margin)))
+    return Estimate(*(_shown(metric, max(mean + shift, 0)) for shift in (0, -margin, margin)))
 
 
 def change(
@@ -54,7 +54,7 @@ def change(
 
     if margin is None:
         return Estimate(relative(new_mean), None, None), p_value
-    return Estimate(*(relative(new_mean + it) for it in (0, -margin, margin))), p_value
+    return Estimate(*(relative(new_mean + shift) for shift in (0, -margin, margin))), p_value
 
 
 def _shown(metric: str, mean: float) -> float:
@@ -63,9 +63,9 @@ def _shown(metric: str, mean: float) -> float:
 
 def _ratio(measures: Sequence[Measure]) -> tuple[float, list[float]]:
     """The weighted mean, and how far each item pulls it (the delta method)."""
-    weight = math.fsum(it.weight for it in measures)
-    mean = math.fsum(it.total for it in measures) / weight
-    return mean, [(it.total - mean * it.weight) / weight for it in measures]
+    weight = math.fsum(item.weight for item in measures)
+    mean = math.fsum(item.total for item in measures) / weight
+    return mean, [(item.total - mean * item.weight) / weight for item in measures]
 
 
 def _t_test(mean: float, influences: Sequence[float]) -> tuple[float | None, float]:
@@ -75,7 +75,7 @@ def _t_test(mean: float, influences: Sequence[float]) -> tuple[float | None, flo
     freedom = len(influences) - 1
     if not freedom:
         return None, 1.0
-    error = math.sqrt(math.fsum(it * it for it in influences) * len(influences) / freedom)
+    error = math.sqrt(math.fsum(pull * pull for pull in influences) * len(influences) / freedom)
     if not error:
         return 0.0, float(not mean)
     margin = error * float(stdtrit(freedom, 1 - SIGNIFICANCE / 2))

@@ -18,11 +18,11 @@ def interval(metric: str, score: Score) -> str:
     return f"{figure(metric, score.low)} to {figure(metric, score.high)}"
 
 
-def score(metric: str, it: Score | None) -> str:
-    if it is None:
+def score(metric: str, estimate: Score | None) -> str:
+    if estimate is None:
         return "-"
-    span = interval(metric, it)
-    return figure(metric, it.value) + (f" ({span})" if span else "")
+    span = interval(metric, estimate)
+    return figure(metric, estimate.value) + (f" ({span})" if span else "")
 
 
 def difference(metric: str, value: float) -> str:
@@ -35,37 +35,40 @@ def difference_interval(change: Score) -> str:
     return f"{_signed(change.low)} to {_signed(change.high)}"
 
 
-def chance(p_value: float) -> str:
+def significance(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.3f}"
 
 
-def moment(at: float) -> str:
+def timestamp(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def against(it: Comparison, own_run: str | None) -> str:
-    """The baseline, by as much of its name as sets it apart."""
-    if it.baseline_run == own_run:
-        return it.baseline_model
-    return it.baseline_run + ("" if it.baseline_model == it.model else f":{it.baseline_model}")
+def against(comparison: Comparison, own_run: str | None) -> str:
+    """The baseline's name, less the run or the model if both sides share it."""
+    run, model = comparison.baseline_run, comparison.baseline_model
+    if run == own_run:
+        return model
+    return run if model == comparison.model else f"{run}:{model}"
 
 
-def notes(it: Comparison) -> list[str]:
-    left_out = f"The test leaves out {it.unpaired:,} items that are new, or failed on either side."
-    return [*it.flags.values(), *[left_out] * bool(it.unpaired)]
+def notes(comparison: Comparison) -> list[str]:
+    unpaired = comparison.unpaired
+    left_out = f"The test leaves out {unpaired:,} items that are new, or failed on either side."
+    return [*comparison.flags.values(), *([left_out] if unpaired else [])]
 
 
-def describe_change(metric: str, it: MetricChange, threshold: float) -> str:
-    doubt = "" if it.verdict == "regressed" else ", but chance could explain it"
+def describe_change(metric: str, change: MetricChange, threshold: float) -> str:
+    doubt = "" if change.verdict == "regressed" else ", but chance could explain it"
     return (
-        f"{metric} went from {figure(metric, it.before)} to {figure(metric, it.after)} "
-        f"({difference(metric, it.change.value)}, {chance(it.p_value)}), past the threshold of "
-        f"{threshold:g}{doubt}."
+        f"{metric} went from {figure(metric, change.before)} to {figure(metric, change.after)} "
+        f"({difference(metric, change.change.value)}, {significance(change.p_value)}), "
+        f"past the threshold of {threshold:g}{doubt}."
     )
 
 
 def describe_failures(result: Result) -> str:
-    causes = " ".join(f"{it.count:,} {code}: {it.message}" for code, it in result.failures.items())
+    failures = result.failures.items()
+    causes = " ".join(f"{cause.count:,} {code}: {cause.message}" for code, cause in failures)
     counts = f"{result.failed:,} of {result.items:,} requests failed"
     return f"{result.model} on {result.task}: {counts}. {causes}"
 

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Templates:
-    """Some keys of a task, ready to be filled in."""
+    """A task's templates by key, compiled."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._texts = texts
@@ -41,10 +41,12 @@ class Templates:
                 raise Mistake(key, str(error).replace("--template", "it")) from None
         if "prompt" not in self._compiled:
             raise Mistake("prompt", "it uses no column; write one as {{ name }}")
-        self.columns = sorted({name for it in self._compiled.values() for name in it.columns})
+        self.columns = sorted(
+            {name for compiled in self._compiled.values() for name in compiled.columns}
+        )
 
     def key_using(self, column: str) -> str:
-        return next(key for key, it in self._compiled.items() if column in it.columns)
+        return next(key for key, compiled in self._compiled.items() if column in compiled.columns)
 
     def fill(self, row: Row) -> dict[str, str]:
         filled = dict(self._texts)
@@ -85,7 +87,7 @@ class DataSet:
             raise
         except InputError as error:
             reason = str(error)
-            lacking = [it for it in templates.columns if f"no column {shown(it)}" in reason]
+            lacking = [name for name in templates.columns if f"no column {shown(name)}" in reason]
             key = templates.key_using(lacking[0]) if lacking else self._key
             raise Mistake(key, f"cannot use {self._address}: {reason}") from None
         except (InputRefused, StoreError) as error:
@@ -105,7 +107,7 @@ def whole_content(row: Row) -> str:
 
 
 def _as_text(cell: Any) -> str:
-    """The same for a number in JSON as for that number in CSV."""
+    """A cell as text, so that a number in JSON equals that number in CSV."""
     if isinstance(cell, str):
         return cell
     return "" if cell is None else orjson.dumps(cell, option=orjson.OPT_SORT_KEYS).decode()

@@ -32,7 +32,7 @@ _MATCH_SECONDS = 10  # scoring is part of a tick, which a runaway pattern must n
 _SET_BY_THE_SUITE = ("model", "prompt", "messages", "n", "echo")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"((?<![\w)])[-\u2212])?[$€£]?((?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)")
-_BOOKKEEPERS_MINUS = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
+_ACCOUNTING_MINUS = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
 _NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # from full-width forms
 _UNCLEAR_NUMBER = re.compile(r"\d,(?!\d{3}(?!\d))\d|\d\.\d+[.,]\d|\d[\s'\u2019/]\d")
 
@@ -54,7 +54,7 @@ class GenerationTask(FewShotTask):
 
     @field_validator("generation")
     @classmethod
-    def _leaves_the_rest_alone(cls, generation: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _has_no_reserved_field(cls, generation: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := [name for name in _SET_BY_THE_SUITE if name in generation]:
             raise ValueError(f"'{taken[0]}' cannot be set here")
         return generation
@@ -102,7 +102,7 @@ class ExactMatch(GenerationTask):
     def _plain(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text.casefold() if self.ignore_case else text)
         if self.ignore_punctuation:
-            text = "".join(it for it in text if not unicodedata.category(it).startswith("P"))
+            text = "".join(char for char in text if not unicodedata.category(char).startswith("P"))
         return " ".join(text.split())
 
 
@@ -116,7 +116,7 @@ class Number(GenerationTask):
         if last_number(answer) is None:
             raise Mistake("answer", f"{shown(answer)} holds no number")
         ending = re.findall(r"\d(?:[\d.,'\u2019/]|[^\S\n](?=\d{3}\b))*", answer)[-1]
-        if _UNCLEAR_NUMBER.search(ending) or _BOOKKEEPERS_MINUS.fullmatch(answer):
+        if _UNCLEAR_NUMBER.search(ending) or _ACCOUNTING_MINUS.fullmatch(answer):
             raise Mistake("answer", f"{shown(answer)} is unclear; write a number as -1234.5")
         return super().question(filled)
 
@@ -187,7 +187,10 @@ def listed(text: str) -> list[str]:
     for parse in (orjson.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             if isinstance(values := parse(text.strip()), list):
-                return [it if isinstance(it, str) else orjson.dumps(it).decode() for it in values]
+                return [
+                    item if isinstance(item, str) else orjson.dumps(item).decode()
+                    for item in values
+                ]
     return []
 
 

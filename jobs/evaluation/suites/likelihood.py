@@ -34,7 +34,7 @@ class MultipleChoice(FewShotTask):
     def templates(self) -> dict[str, str]:
         if isinstance(self.choices, str):
             return super().templates() | {"choices": self.choices}
-        return super().templates() | {f"choices[{n}]": it for n, it in enumerate(self.choices)}
+        return super().templates() | {f"choices[{n}]": text for n, text in enumerate(self.choices)}
 
     def question(self, filled: Mapping[str, str]) -> Question:
         if isinstance(self.choices, str):
@@ -49,7 +49,9 @@ class MultipleChoice(FewShotTask):
 
     def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
         prompt = self.full_prompt(examples, question)
-        return _SCORE_ONLY | {"prompt": ["".join(continued(prompt, it)) for it in question.choices]}
+        return _SCORE_ONLY | {
+            "prompt": ["".join(continued(prompt, text)) for text in question.choices]
+        }
 
     def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
         likelihoods = {
@@ -99,9 +101,11 @@ class Perplexity(Task):
 
 
 def _ending_logprob(choice: CompletionChoice, length: int) -> float:
-    """Of the tokens that hold any part of the text's last `length` characters."""
+    """The summed log-probability of the tokens that overlap the last `length` characters."""
     scores, size = choice["logprobs"], len(choice["text"])
     starts = scores["text_offset"]
     spans = zip(scores["token_logprobs"], starts, [*starts[1:], size], strict=True)
     boundary = size - length
-    return math.fsum(it or 0 for it, start, end in spans if start >= boundary or end > boundary)
+    return math.fsum(
+        logprob or 0 for logprob, start, end in spans if start >= boundary or end > boundary
+    )

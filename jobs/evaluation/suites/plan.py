@@ -33,14 +33,14 @@ _ABOUT_THE_DATA = {"data", "limit", "examples", "shots", "threshold"}
 _ABOUT_THE_PROMPT = {"prompt", "instructions", "example_answer", "chat", "choices"}
 
 
-class Item(NamedTuple):
+class TaskItem(NamedTuple):
     key: str  # pairs it with the same item in another run
     row_key: str  # does so when that run's templates read other columns
     question: Question
 
 
 class TaskVersion(BaseModel):
-    """What a task consisted of. Scores are alike in kind where the digests are equal."""
+    """What a task consisted of. Two scores are comparable if these digests are equal."""
 
     scorer: str
     data: str
@@ -58,7 +58,7 @@ class TaskVersion(BaseModel):
 class TaskPlan(BaseModel):
     version: TaskVersion
     examples: list[Question]
-    items: list[Item]
+    items: list[TaskItem]
 
 
 class Plan(Document):
@@ -66,7 +66,7 @@ class Plan(Document):
     tasks: dict[str, TaskPlan]
 
     def requests(self) -> Iterator[dict[str, Any]]:
-        """Model by model, then task by task. Every model draws an item with the same seed."""
+        """Every request, by model and then by task. An item has one seed for all the models."""
         for model in self.suite.models:
             for name, task in self.suite.tasks.items():
                 for key, _, question in self.tasks[name].items:
@@ -92,8 +92,10 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
     for name, task in suite.tasks.items():
         try:
             tasks[name] = _plan_task(suite, task, opener)
-        except Mistake as it:
-            raise SuiteError(suite.name, Mistake(f"tasks.{name}.{it.key}", it.message)) from None
+        except Mistake as mistake:
+            raise SuiteError(
+                suite.name, Mistake(f"tasks.{name}.{mistake.key}", mistake.message)
+            ) from None
     return Plan(suite=suite, tasks=tasks)
 
 
@@ -104,7 +106,7 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
     examples = _examples(task, rows, opener) if isinstance(task, FewShotTask) else []
     keys, row_keys = _Numbering(), _Numbering()
     items = [
-        Item(keys(templates.content_of(row)), row_keys(whole_content(row)), question)
+        TaskItem(keys(templates.content_of(row)), row_keys(whole_content(row)), question)
         for row in islice(rows, task.limit or MAX_ITEMS)
         for question, _ in [_ask(task, templates, row)]
     ]
@@ -112,7 +114,8 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
         if task.limit is None:
             raise Mistake("data", f"it has over {MAX_ITEMS:,} rows; set 'limit', or split it")
     if not items:
-        raise Mistake("data", f"{task.data} has no rows{' but the examples' * bool(examples)}")
+        besides = " but the examples" if examples else ""
+        raise Mistake("data", f"{task.data} has no rows{besides}")
     _check_request(task.request(examples, items[0].question))
 
     settings = task.model_dump(mode="json", exclude=_ABOUT_THE_DATA, exclude_defaults=True)
@@ -130,7 +133,7 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
 
 
 def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> list[Question]:
-    """The first of the `examples`, or else the first rows of the data, which are then not asked."""
+    """The few-shot examples: from `examples`, or else the data's first rows, which it consumes."""
     own = {"example_answer": task.example_answer} if task.example_answer else {}
     templates = Templates(task.templates() | own)
     if isinstance(task.examples, str):
@@ -171,7 +174,7 @@ def _check_request(body: dict[str, Any]) -> None:
 
 
 class _Numbering:
-    """Keeps equal rows apart: the second pairs with the second."""
+    """Numbers repeated keys, so that the nth of some equal rows pairs with the nth elsewhere."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()

@@ -92,7 +92,9 @@ class Suite(Section):
     def data_addresses(self) -> set[str]:
         tasks = self.tasks.values()
         examples = (getattr(task, "examples", None) for task in tasks)
-        return {task.data for task in tasks} | {it for it in examples if isinstance(it, str)}
+        return {task.data for task in tasks} | {
+            source for source in examples if isinstance(source, str)
+        }
 
 
 class SuiteError(UsageError):
@@ -103,10 +105,12 @@ class SuiteError(UsageError):
 
 
 def load_suite(address: str) -> Suite:
-    """From a file or an S3 object. The paths in it count from there."""
+    """Read a suite from a file or an S3 object. Its paths are relative to that."""
     name, table = _read_table(address)
     try:
-        return _anchored(Suite.model_validate({"name": _as_name(Path(name).stem)} | table), address)
+        return _with_absolute_paths(
+            Suite.model_validate({"name": _as_name(Path(name).stem)} | table), address
+        )
     except ValidationError as error:
         raise SuiteError(address, _explain(error.errors())) from None
     except Mistake as mistake:
@@ -135,11 +139,11 @@ def _read_table(address: str) -> tuple[str, dict[str, Any]]:
 
 
 def _as_name(stem: str) -> str:
-    words = "".join(it if it.isascii() and (it.isalnum() or it == "_") else " " for it in stem)
+    words = "".join(c if c.isascii() and (c.isalnum() or c == "_") else " " for c in stem)
     return "-".join(words.split()).lstrip("_-")[:MAX_SHORT_NAME] or "suite"
 
 
-def _anchored(suite: Suite, address: str) -> Suite:
+def _with_absolute_paths(suite: Suite, address: str) -> Suite:
     in_bucket = address.startswith("s3://")
 
     def place(path: str) -> str:
@@ -167,7 +171,7 @@ def _anchored(suite: Suite, address: str) -> Suite:
 
 def _explain(errors: list[ErrorDetails]) -> Mistake:
     """A misspelt key comes first: it is also why another is missing."""
-    error = min(errors, key=lambda it: it["type"] != "extra_forbidden")
+    error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     section: type[Section] = Suite
     steps = [str(step) for step in error["loc"] if step != "[key]"]
     if steps[0] == "tasks" and len(steps) > 2:

@@ -15,7 +15,7 @@ CompletionChoice = dict[str, Any]  # one of the `choices` of an OpenAI completio
 
 
 class Mistake(Exception):
-    """Something that the suite's author must mend. `key` is relative to whoever raises it."""
+    """An error in a suite, at `key`. Callers prefix the key with their own section's."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(key, message)
@@ -38,7 +38,7 @@ class Question(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """An item's part in a score, which is the sum of the totals over the sum of the weights."""
+    """An item's share of a score. The score is the sum of totals over the sum of weights."""
 
     total: float
     weight: float = 1
@@ -93,7 +93,7 @@ class FewShotTask(Task):
         return example.answer
 
     def full_prompt(self, examples: Sequence[Question], question: Question) -> str:
-        solved = ["".join(continued(it.prompt, it.answer)) for it in examples]
+        solved = ["".join(continued(example.prompt, example.answer)) for example in examples]
         return "\n\n".join(filter(None, [self.instructions.strip(), *solved, question.prompt]))
 
 

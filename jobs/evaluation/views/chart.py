@@ -1,4 +1,4 @@
-"""Where everything lies in the chart of one score over a suite's runs."""
+"""The geometry of the chart of one score over a suite's runs."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from batchmill.jobs.evaluation.reports.statistics import is_loss
 
 WIDTH, HEIGHT = 320, 150
 LEFT, RIGHT, TOP, BOTTOM = 52, 312, 10, 124
-_MARGIN, _SIDESTEP = 22, 5
+_MARGIN, _DODGE = 22, 5
 
 
 class Point(NamedTuple):
@@ -42,13 +42,13 @@ def chart(report: RunReport, task: str, metric: str) -> Chart | None:
         if result.task == task
     }
     scores = [score for line in series.values() for _, score in line]
-    values = [it for s in scores for it in (s.value, s.low, s.high) if it is not None]
+    values = [value for s in scores for value in (s.value, s.low, s.high) if value is not None]
     if not values:
         return None
     levels = _round_levels(min(values), max(values), math.inf if is_loss(metric) else 1)
     step = (RIGHT - LEFT - 2 * _MARGIN) / max(len(runs) - 1, 1)
     start = LEFT + _MARGIN if len(runs) > 1 else (LEFT + RIGHT) / 2
-    sidestep = min(_SIDESTEP, min(step, 2 * _MARGIN) / (len(series) + 1))
+    dodge = min(_DODGE, min(step, 2 * _MARGIN) / (len(series) + 1))
 
     def height(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - levels[0]) / (levels[-1] - levels[0]), 1)
@@ -56,18 +56,18 @@ def chart(report: RunReport, task: str, metric: str) -> Chart | None:
     lines = [
         [
             Point(
-                round(start + step * places[run.id] + sidestep * (n - (len(series) - 1) / 2), 1),
-                height(it.value),
-                height(it.value if it.low is None else it.low),
-                height(it.value if it.high is None else it.high),
-                f"{model}, {run.id}: {wording.score(metric, it)}",
+                round(start + step * places[run.id] + dodge * (n - (len(series) - 1) / 2), 1),
+                height(score.value),
+                height(score.value if score.low is None else score.low),
+                height(score.value if score.high is None else score.high),
+                f"{model}, {run.id}: {wording.score(metric, score)}",
             )
-            for run, it in line
+            for run, score in line
         ]
         for n, (model, line) in enumerate(series.items())
     ]
-    ticks = [(height(it), f"{it:.4g}" if is_loss(metric) else f"{100 * it:.4g}%") for it in levels]
-    first = wording.moment(runs[0].created_at) if len(runs) > 1 else ""
+    ticks = [(height(y), f"{y:.4g}" if is_loss(metric) else f"{100 * y:.4g}%") for y in levels]
+    first = wording.timestamp(runs[0].created_at) if len(runs) > 1 else ""
     return Chart(task, metric, lines, ticks, first)
 
 

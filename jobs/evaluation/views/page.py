@@ -11,15 +11,15 @@ from batchmill.jobs.evaluation.views import chart
 
 
 def render_page(report: RunReport) -> str:
-    results = {(it.task, it.model): it for it in report.results}
-    metrics = {it.task: list(it.scores) for it in report.results}
+    results = {(result.task, result.model): result for result in report.results}
+    metrics = {result.task: list(result.scores) for result in report.results}
     charts = (chart.chart(report, task, metric) for task in metrics for metric in metrics[task])
     return _template().render(
         report=report,
         results=results,
         metrics=metrics,
         charts=list(filter(None, charts)),
-        comparisons=sorted(report.comparisons, key=lambda it: -VERDICTS.index(it.verdict)),
+        comparisons=sorted(report.comparisons, key=lambda entry: -VERDICTS.index(entry.verdict)),
     )
 
 

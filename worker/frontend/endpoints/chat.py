@@ -49,16 +49,9 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             body["prompt_token_ids"] = prepared.prompts[0].tokens
         return body
 
-    def _choice(
-        self,
-        request: ChatRequest,
-        prepared: Prepared,
-        index: int,
-        completion: Completion,
-        output: Output,
-    ) -> dict[str, Any]:
-        text, _, finish_reason = output
-        engine_request, continues = prepared.engine_requests[index], request.continue_final_message
+    def _choice(self, request: ChatRequest, prepared: Prepared, output: Output) -> dict[str, Any]:
+        engine_request, completion, _, text, _, finish_reason = output
+        continues = request.continue_final_message
         if self._tokenizer.pads_start and not continues and engine_request.grammar is None:
             text = text.removeprefix(" ")
 

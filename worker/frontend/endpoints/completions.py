@@ -5,7 +5,6 @@ from typing import Any
 
 from batchmill.jobs.endpoints.completions import CompletionRequest
 from batchmill.worker.engine.logprobs import TokenScores
-from batchmill.worker.engine.request import Completion
 from batchmill.worker.frontend.endpoints.base import Prepared
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.logprobs import text_offsets
@@ -28,14 +27,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         )
 
     def _choice(
-        self,
-        request: CompletionRequest,
-        prepared: Prepared,
-        index: int,
-        completion: Completion,
-        output: Output,
+        self, request: CompletionRequest, prepared: Prepared, output: Output
     ) -> dict[str, Any]:
-        prompt = prepared.prompts[index // request.n]
+        prompt, completion = output.prompt, output.completion
         echo = prompt.text if request.echo else ""
         if echo is None:
             echo = self._tokenizer.decode(prompt.tokens, skip_special_tokens=False)

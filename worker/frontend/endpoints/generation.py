@@ -27,6 +27,11 @@ RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 class Output(NamedTuple):
+    """One choice, detokenized."""
+
+    engine_request: EngineRequest
+    completion: Completion
+    prompt: Prompt
     text: str
     pieces: list[bytes]  # what each token adds to the text, before a stop string cuts it
     finish_reason: str
@@ -51,7 +56,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         choices = []
         for index, completion in enumerate(completions):
             output = self._detokenize(request, prepared, index, completion)
-            choice = self._choice(request, prepared, index, completion, output)
+            choice = self._choice(request, prepared, output)
             if request.return_token_ids:
                 choice["token_ids"] = completion.tokens
             choices.append({"index": index, **choice})
@@ -69,14 +74,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         return RequestFailed(failure.code, failure.message, param)
 
     @abstractmethod
-    def _choice(
-        self,
-        request: RequestT,
-        prepared: Prepared,
-        index: int,
-        completion: Completion,
-        output: Output,
-    ) -> dict[str, Any]:
+    def _choice(self, request: RequestT, prepared: Prepared, output: Output) -> dict[str, Any]:
         """One of the answer's `choices`, less its `index` and `token_ids`."""
 
     def _prepare_choices(
@@ -140,7 +138,9 @@ class GenerationHandler(EndpointHandler[RequestT]):
                 cut = len(seen) - match[request.include_stop_str_in_output]
                 finish_reason = "stop"
         text = b"".join(pieces)
-        return Output(text[: len(text) - cut].decode(errors="replace"), pieces, finish_reason)
+        kept = text[: len(text) - cut].decode(errors="replace")
+        prompt = prepared.prompts[index // request.n]
+        return Output(engine_request, completion, prompt, kept, pieces, finish_reason)
 
     def _sampling(self, request: GenerationRequest, seed: int) -> SamplingParams:
         bias = request.logit_bias or {}
