@@ -35,6 +35,12 @@ COMMON = {
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": None},
@@ -43,13 +49,7 @@ FAMILIES = {
     "mixtral": EXPERTS,
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 128},
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
-    "granitemoe": EXPERTS
-    | {
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.125,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-    },
+    "granitemoe": EXPERTS | MULTIPLIERS,
 }
 
 
