@@ -50,6 +50,7 @@ FAMILIES = {
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 128},
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "granitemoe": EXPERTS | MULTIPLIERS,
+    "granite": MULTIPLIERS,
 }
 
 
