@@ -51,6 +51,7 @@ FAMILIES = {
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "granitemoe": EXPERTS | MULTIPLIERS,
     "granite": MULTIPLIERS,
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
 }
 
 
