@@ -46,6 +46,8 @@ VARIANTS = {
     ),
     "YaRN with mscale": ("llama", {"rope_scaling": YARN | {"mscale": 2, "mscale_all_dim": 0.5}}),
     "mistral window": ("mistral", {"sliding_window": 9}),
+    "smollm3 window": ("smollm3", WINDOW),
+    "smollm3 listed layers": ("smollm3", {"no_rope_layers": [0, 1]}),
     "mixtral window": ("mixtral", {"sliding_window": 9}),
     "qwen2 window": ("qwen2", WINDOW | {"max_window_layers": 1}),
     "qwen2 window off": ("qwen2", {"sliding_window": 9, "max_window_layers": 0}),
@@ -88,9 +90,8 @@ def test_old_and_new_configs_match_transformers(tmp_path, backend, family, chang
 def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, reference, family):
     from transformers import AutoConfig
 
-    head_dim = getattr(
-        AutoConfig.for_model(family, hidden_size=64, num_attention_heads=4), "head_dim", None
-    )
+    default = AutoConfig.for_model(family, hidden_size=64, num_attention_heads=4)
+    head_dim = getattr(default, "head_dim", None) or 16
     path = tiny_model(tmp_path, family, head_dim=head_dim) / "config.json"
     optional = ("rope_theta", "rms_norm_eps", "max_position", "sliding", "head_dim", "norm_topk")
     settings = json.loads(path.read_text())
