@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
+from batchmill.jobs.inputs.decoding import peek
 from batchmill.jobs.inputs.items import InputError, Item, parse_item
 from batchmill.jobs.inputs.json_items import array_items, line_items, pretty_items
-from batchmill.jobs.inputs.streams import peek
 from batchmill.jobs.inputs.tables import table_items
 from batchmill.jobs.options import InputFormat
 from batchmill.jobs.streams import Chunks

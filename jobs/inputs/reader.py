@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from batchmill.jobs.inputs.decoding import utf8_chunks
 from batchmill.jobs.inputs.detection import read_items
 from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
-from batchmill.jobs.inputs.streams import utf8_chunks
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.requests.errors import InvalidRequest, printable
 from batchmill.jobs.streams import Readable, chunks_of

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import NamedTuple
 
+from batchmill.jobs.inputs.decoding import peek
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
-from batchmill.jobs.inputs.streams import peek
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests.errors import INVALID_REQUEST, printable, shown, suggestion
 from batchmill.jobs.streams import Chunks, as_file

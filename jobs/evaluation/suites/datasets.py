@@ -10,9 +10,9 @@ import orjson
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.evaluation.suites.tasks import Mistake
 from batchmill.jobs.inputs import InputError, InputFile
+from batchmill.jobs.inputs.decoding import utf8_chunks
 from batchmill.jobs.inputs.detection import read_items
 from batchmill.jobs.inputs.items import Item
-from batchmill.jobs.inputs.streams import utf8_chunks
 from batchmill.jobs.inputs.tables import columns_named
 from batchmill.jobs.inputs.templates import RowTemplate
 from batchmill.jobs.requests.errors import shown

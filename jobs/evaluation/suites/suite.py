@@ -15,7 +15,7 @@ from batchmill.jobs.evaluation.suites.generation import ExactMatch, JsonSchema, 
 from batchmill.jobs.evaluation.suites.likelihood import MultipleChoice, Perplexity
 from batchmill.jobs.evaluation.suites.tasks import Mistake, Proportion, Section, Task
 from batchmill.jobs.inputs import InputError
-from batchmill.jobs.inputs.streams import peek, utf8_chunks
+from batchmill.jobs.inputs.decoding import peek, utf8_chunks
 from batchmill.jobs.options import (
     DEFAULT_QUEUE,
     MAX_SHORT_NAME,

@@ -14,7 +14,7 @@ from batchmill.jobs.errors import Damaged
 from batchmill.jobs.files import results
 from batchmill.jobs.files.file import File
 from batchmill.jobs.inputs import InputError, InputFile
-from batchmill.jobs.inputs.streams import utf8_chunks
+from batchmill.jobs.inputs.decoding import utf8_chunks
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.server.api.files import load, no_such_file
 from batchmill.jobs.server.api.objects import ERROR_RESPONSES, WINDOW, Batch, NewBatch, Page
