@@ -28,30 +28,13 @@ STATE_FOLDER = ".batchmill"
 _LOCK_TIMEOUT_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
 
 
-def command(program: Sequence[str], **options: object) -> list[str]:
-    return [*program, json.dumps(options)]
+def command(program: Sequence[str], machine: Mapping[str, Any], **options: object) -> list[str]:
+    return [*program, json.dumps({"machine": machine, **options})]
 
 
 def replace_process(command: Sequence[str]) -> NoReturn:
     """The program keeps this process's id, so that signals reach it directly."""
     os.execv(command[0], list(command))
-
-
-def worker_command(
-    machine: Mapping[str, Any],
-    queue: str = "default",
-    exit_when_idle: float | None = None,
-    metrics_host: str = "127.0.0.1",
-    metrics_port: int | None = None,
-) -> list[str]:
-    return command(
-        FLEET_WORKER,
-        machine=machine,
-        queue=queue,
-        exit_when_idle=exit_when_idle,
-        metrics_host=metrics_host,
-        metrics_port=metrics_port,
-    )
 
 
 class LocalRunner:
@@ -103,7 +86,7 @@ class LocalRunner:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                command(LOCAL_RUNNER, machine=self.machine, store=str(self.store)),
+                command(LOCAL_RUNNER, self.machine, store=str(self.store)),
                 stdin=theirs.fileno(),
                 stdout=2,
                 pass_fds=[self._lock],  # the runner may outlive this process

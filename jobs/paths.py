@@ -12,6 +12,5 @@ def expand(path: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """The engine may not import this package, so `worker.sources` has a twin of this rule."""
     usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/batchmill"
     return expand(os.environ.get("BATCHMILL_CACHE") or usual)

@@ -36,7 +36,7 @@ def doctor(
     raise typer.Exit(0 if findings["ok"] else 1)
 
 
-def _check_kernels(**options: object) -> dict[str, Any]:
+def _check_kernels(**options: Any) -> dict[str, Any]:
     command = launch.command(launch.DOCTOR, **options)
     ended = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     nothing: dict[str, Any] = {"problem": None, "kernels": []}

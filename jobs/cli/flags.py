@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from batchmill.jobs.errors import UsageError
+from batchmill.jobs.paths import cache_folder
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
@@ -138,6 +139,7 @@ def machine(
         "kv_cache_mb": kv_cache_mb,
         "max_batch_tokens": max_batch_tokens,
         "no_fallback": no_fallback,
+        "kernel_cache": str(cache_folder() / "triton"),
         **_engine_settings(),
         **{name: is_on for name, is_on in switches.items() if is_on is not None},
     }

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.launch import replace_process, worker_command
 
 _TROUBLES_SHOWN = 20
 
@@ -41,7 +41,9 @@ def worker(
         checkpoint_seconds=checkpoint_seconds,
         models=models,
     )
-    replace_process(worker_command(machine, queue, exit_when_idle, metrics_host, metrics_port))
+    options = {"queue": queue, "exit_when_idle": exit_when_idle}
+    metrics = (metrics_host, metrics_port) if metrics_port else None
+    launch.replace_process(launch.command(launch.FLEET_WORKER, machine, **options, metrics=metrics))
 
 
 def tick(

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError
-from batchmill.jobs.launch import worker_command
 from batchmill.jobs.paths import LOCAL_STORE
 
 
@@ -77,9 +77,8 @@ def serve(
             )
             logs.warning("queue_unserved", message)
     app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
-    raise typer.Exit(
-        process.run(app, listener, worker_command(machine, queue) if with_worker else None)
-    )
+    worker = launch.command(launch.FLEET_WORKER, machine, queue=queue)
+    raise typer.Exit(process.run(app, listener, worker if with_worker else None))
 
 
 def _api_key(host: str) -> str | None:

@@ -32,7 +32,7 @@ from batchmill.jobs.submit.submission import start
 
 _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
-_MAX_FRUITLESS_RESTARTS = 15
+_MAX_FRUITLESS_RESTARTS = 15  # above MAX_LOAD_ATTEMPTS in worker/runner/policy.py
 
 
 def check_apart(input: str, out: Path) -> None:

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from batchmill.jobs.cli import flags
 from batchmill.jobs.inputs.defaults import read_argument
 from batchmill.jobs.paths import cache_folder, expand
 from batchmill.jobs.store import open_store
-from batchmill.worker.sources import source
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
@@ -33,4 +33,5 @@ def test_a_name_that_only_starts_with_a_tilde_is_that_name(monkeypatch, tmp_path
 def test_jobs_and_workers_agree_on_the_cache_folder(monkeypatch, chosen, xdg, expected):
     for name, value in ("HOME", "/home/me"), ("BATCHMILL_CACHE", chosen), ("XDG_CACHE_HOME", xdg):
         monkeypatch.setenv(name, value)
-    assert cache_folder() == source.cache_folder() == Path(expected)
+    assert cache_folder() == Path(expected)
+    assert flags.machine()["kernel_cache"] == f"{expected}/triton"

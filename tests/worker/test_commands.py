@@ -50,12 +50,12 @@ def test_a_replaced_kernel_is_on_stderr_and_in_the_manifest(tmp_path):
 
 
 def test_flags_and_variables_reach_the_machine(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"BATCHMILL_GRAPHS": "1", "BATCHMILL_HANG_SECONDS": "2.5"})
-    assert MachineOptions(**flags.machine()) == MachineOptions(graphs=True, hang_seconds=2.5)
+    variables = {"BATCHMILL_GRAPHS": "1", "BATCHMILL_HANG_SECONDS": "2.5", "BATCHMILL_CACHE": "/c"}
+    monkeypatch.setattr(os, "environ", variables)
+    others = {"hang_seconds": 2.5, "kernel_cache": "/c/triton"}
+    assert MachineOptions(**flags.machine()) == MachineOptions(graphs=True, **others)
     switches = {"graphs": False, "overlap": False}
-    assert MachineOptions(**flags.machine(**switches)) == MachineOptions(
-        **switches, hang_seconds=2.5
-    )
+    assert MachineOptions(**flags.machine(**switches)) == MachineOptions(**switches, **others)
 
 
 @pytest.mark.parametrize(

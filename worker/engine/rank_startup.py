@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -62,7 +63,7 @@ class LoadedRank:
             log.warning("%s", unexpected_cpu.warning)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            keep_compiled_kernels()
+            keep_compiled_kernels(machine.kernel_cache)
         checked = StrictBackend if machine.no_fallback else CheckedBackend
         self.backend = checked(
             backend_factory(machine.backend, device, getattr(torch, self.dtype), _threads(machine))
@@ -116,17 +117,14 @@ def group_for(machine: MachineOptions, index: int) -> Group:
     return Group(index, count, device)
 
 
-def keep_compiled_kernels() -> None:
+def keep_compiled_kernels(folder: str | None) -> None:
     """Put Triton's cache beside the models', where it can outlive a container."""
-    from batchmill.worker.sources.source import cache_folder
-
-    if os.environ.get("TRITON_CACHE_DIR"):
+    if folder is None or os.environ.get("TRITON_CACHE_DIR"):
         return
-    folder = cache_folder() / "triton"
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        Path(folder).mkdir(parents=True, exist_ok=True)
     if os.access(folder, os.W_OK):
-        os.environ["TRITON_CACHE_DIR"] = str(folder)
+        os.environ["TRITON_CACHE_DIR"] = folder
     else:  # with nowhere to write, Triton compiles nothing
         log.warning("Cannot write to %s, so each start compiles the kernels anew.", folder)
         os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="batchmill-triton-")

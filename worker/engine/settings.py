@@ -19,6 +19,7 @@ class MachineOptions:
     overlap: bool | None = None  # launch each step before the last is read; likewise
     hang_seconds: float = 120.0  # an engine that finishes no step for this long is restarted
     no_fallback: bool = False  # refuse a model rather than run it on something slower
+    kernel_cache: str | None = None  # the folder for compiled kernels; by default, Triton's own
 
 
 class FallbackRefused(UnusableMachine):

@@ -15,9 +15,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from batchmill.jobs import inbox, logs
+from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import (
     BatchmillError,
@@ -46,6 +47,8 @@ from batchmill.worker.runner.runner import Runner
 from batchmill.worker.serving.devices import check_machine
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import ModelServer
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 1.0  # how often a worker polls the inbox, or without Redis the store
 _WAKE_SECONDS = 0.1  # how soon an idle worker notices a signal
@@ -118,20 +121,18 @@ class Worker:
 
     def _drain(self) -> bool:
         """Run every shard that can be claimed, and then drop the tasks that were queued before."""
-        queues, context = self._client.queues, self.context
-        has_worked, stale = False, 0
-        self._mark_busy(True)
-        while not context.stopping:
+        queue, name = self.context.queue, self.context.name
+        has_worked = False
+        self._try_redis(lambda queues: queues.mark_busy(queue, name, True))
+        while not self.context.stopping:
             self._woken.clear()
-            with suppress(QueueUnavailable):
-                stale = queues.length(context.queue) if queues else 0
+            stale = self._try_redis(lambda queues: queues.length(queue))
             if not self.runner.drain():
-                with suppress(QueueUnavailable):
-                    if queues and not context.stopping:
-                        queues.drop(context.queue, stale)
                 break
             has_worked, self._worked_at = True, time.monotonic()
-        self._mark_busy(False)
+        if not self.context.stopping:
+            self._try_redis(lambda queues: queues.drop(queue, stale or 0))
+        self._try_redis(lambda queues: queues.mark_busy(queue, name, False))
         self._drained.set()
         return has_worked
 
@@ -142,19 +143,18 @@ class Worker:
         if not self._exiting.is_set():
             self._drained.wait()
 
-    def _mark_busy(self, is_busy: bool) -> None:
+    def _try_redis(self, call: Callable[[Queues], T]) -> T | None:
+        """Returns None if there is no Redis or it is down: a worker can do without it."""
         with suppress(QueueUnavailable):
-            if self._client.queues:
-                self._client.queues.mark_busy(self.context.queue, self.context.name, is_busy)
+            return call(self._client.queues) if self._client.queues else None
+        return None
 
     def _is_needed(self) -> bool:
         """Whether the queue has a job that this worker can advance, or the inbox may bring one."""
-        store, queues = self._client.store, self._client.queues
-        with suppress(QueueUnavailable):
-            if queues and inbox.backlog(queues):
-                return True
+        if self._try_redis(inbox.backlog):
+            return True
         try:
-            listings = catalog.active(store, self.context.queue)
+            listings = catalog.active(self._client.store, self.context.queue)
             return any(self._can_advance(listing) for listing, _ in listings)
         except StoreError:
             return True
@@ -186,7 +186,7 @@ class Worker:
                 pause = self._pause(self._period, _SLOWEST_TICK_PERIODS * self._period)
                 tick_at = time.monotonic() + pause
                 is_wanted = is_wanted or self._is_our_turn()
-            if is_wanted or self._has_inbox_messages():
+            if is_wanted or self._try_redis(inbox.has_new):
                 started_at = time.monotonic()
                 with self._tick_lock:
                     self._tick()
@@ -195,15 +195,8 @@ class Worker:
 
     def _is_our_turn(self) -> bool:
         """However many workers there are, one of them ticks in each period."""
-        with suppress(QueueUnavailable):
-            if self._client.queues:
-                return self._client.queues.take_turn("tick", self._period * 0.9)
-        return True
-
-    def _has_inbox_messages(self) -> bool:
-        with suppress(QueueUnavailable):
-            return bool(self._client.queues and inbox.has_new(self._client.queues))
-        return False
+        seconds = self._period * 0.9
+        return self._try_redis(lambda queues: queues.take_turn("tick", seconds)) is not False
 
     def _tick(self) -> None:
         try:
@@ -253,7 +246,7 @@ def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) ->
     try:
         with suppress(FallbackRefused):  # it stays, so that jobs show the reason
             check_machine(machine)
-        _start(server, options).work(options["exit_when_idle"])
+        _start(server, options).work(options.get("exit_when_idle"))
     except (BatchmillError, UnusableMachine) as error:
         print(error, file=sys.stderr)
         status = 2 if isinstance(error, UsageError) else 1
@@ -269,10 +262,8 @@ def _start(server: ModelServer, options: dict[str, Any]) -> Worker:
     worker = Worker(client, server, check_name(options["queue"], "queue name"))
     logs.use_json(worker=worker.context.name)
     client.check()
-    if options["metrics_port"]:
-        serve_metrics(
-            options["metrics_host"], options["metrics_port"], worker.context, worker.runner
-        )
+    if address := options.get("metrics"):
+        serve_metrics(address, worker.context, worker.runner)
     worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
     return worker
 

@@ -22,7 +22,8 @@ _EVENTS = {
 }
 
 
-def serve_metrics(host: str, port: int, context: WorkerContext, runner: Runner) -> None:
+def serve_metrics(address: tuple[str, int], context: WorkerContext, runner: Runner) -> None:
+    host, port = address
     registry = CollectorRegistry()
     registry.register(_Collector(context, runner))
     ProcessCollector(registry=registry)

@@ -5,5 +5,5 @@
     claimer          `ShardClaimer`, and each `JobHandle`'s list of free shards
     one for a shard  that `LeasedShard`'s lease, and its writes to the store
 
-Only an object's own methods set its fields. Any thread may read the public ones.
+Only an object's own methods assign its fields. Any thread may read the public ones.
 """

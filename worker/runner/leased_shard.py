@@ -94,6 +94,9 @@ class LeasedShard:
         self._wake.set()
         return stored
 
+    def is_checkpointing(self) -> bool:
+        return bool(self._waiters)
+
     def hand_back(self, reason: str | None = None) -> None:
         """Checkpoint and release the lease. With a `reason`, no worker claims it for a while."""
         pause = policy.hand_back_pause(self._hand_backs, self._context.settings.lease_seconds)

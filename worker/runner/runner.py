@@ -19,13 +19,14 @@ from batchmill.jobs.state.counts import Provenance
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.runner import policy
-from batchmill.worker.runner.backpressure import Backpressure
 from batchmill.worker.runner.claimer import ShardClaimer
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
 from batchmill.worker.runner.loading import Loader
 from batchmill.worker.serving.interface import ModelServer
 
+MAX_UNSTORED_BYTES = 32 << 20  # of the records that await a checkpoint
+_CHECKPOINT_BYTES = 8 << 20  # a shard with so much is checkpointed ahead of its time
 _HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
 _EXIT_SECONDS = 8.5
 _POLL_SECONDS = 0.05
@@ -49,7 +50,6 @@ class Runner:
         self._keys = count()
         self._running: dict[int, _RunningLine] = {}
         self._ready: dict[LeasedShard, Provenance] = {}  # the shards whose model is loaded
-        self._backpressure = Backpressure()
 
     @property
     def in_flight(self) -> int:
@@ -64,7 +64,7 @@ class Runner:
             self._forget_closed_shards()
             self._prepare_models()
             self._feed()
-            if self._backpressure.must_wait(claimer.shards):
+            if self._apply_backpressure():
                 self._changed.wait(_POLL_SECONDS)
             elif self._running:
                 self._collect()
@@ -203,6 +203,16 @@ class Runner:
             self._server.cancel(key)
             message = f"The worker could not start this request ({type(error).__name__})."
             self._fail(self._running.pop(key), Problem("engine_crashed", message))
+
+    def _apply_backpressure(self) -> bool:
+        """Checkpoint the shards that hold much. Returns whether to take no answers for now."""
+        shards = [leased for leased in self.claimer.shards if not leased.has_ended]
+        is_full = sum(leased.unstored_bytes for leased in shards) > MAX_UNSTORED_BYTES
+        limit = 0 if is_full else _CHECKPOINT_BYTES
+        for leased in shards:
+            if leased.unstored_bytes > limit and not leased.is_checkpointing():
+                leased.checkpoint()
+        return is_full
 
     def _collect(self) -> None:
         try:

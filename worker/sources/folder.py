@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError, ModelNotFound
 from batchmill.worker.models.config import read_config
 from batchmill.worker.sources.source import (
     SMALL_FILES,
-    cache_folder,
     changed_since_pinned,
     digest,
     in_background,

@@ -15,13 +15,13 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from s3transfer.exceptions import S3DownloadFailedError
 
+from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import find_weight_files
 from batchmill.worker.errors import ModelNotFound, ModelUnavailable
 from batchmill.worker.models.config import read_config
 from batchmill.worker.sources.source import (
     SMALL_FILES,
     TEMPLATE_FOLDER,
-    cache_folder,
     changed_since_pinned,
     check_room,
     digest,

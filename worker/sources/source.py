@@ -40,12 +40,6 @@ class Source(Protocol):
     def fetch(self, revision: str, weights: bool) -> Path: ...
 
 
-def cache_folder() -> Path:
-    """The twin of `jobs.paths.cache_folder`, which the engine may not import."""
-    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/batchmill"
-    return Path(os.path.expanduser(os.environ.get("BATCHMILL_CACHE") or usual))  # noqa: PTH111
-
-
 def digest(facts: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

@@ -8,6 +8,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
+from batchmill.jobs.cli import flags
 from batchmill.kernels.interface import UnusableDevice
 from batchmill.worker.engine.model_runner import cache_size, cuda_graphs
 from batchmill.worker.engine.rank_startup import group_for, keep_compiled_kernels
@@ -120,7 +121,7 @@ def test_compiled_kernels_are_kept_in_the_cache_folder(monkeypatch, tmp_path, ca
     def folder_with(cache, chosen=""):
         monkeypatch.setenv("BATCHMILL_CACHE", str(cache))
         monkeypatch.setenv("TRITON_CACHE_DIR", chosen)
-        keep_compiled_kernels()
+        keep_compiled_kernels(flags.machine()["kernel_cache"])
         return triton.knobs.cache.dir
 
     assert folder_with(tmp_path / "cache") == str(tmp_path / "cache/triton")

@@ -4,7 +4,7 @@ import threading
 
 from batchmill.jobs import JobOptions
 from batchmill.worker.engine.settings import MachineOptions
-from batchmill.worker.runner.backpressure import MOST_UNSTORED_BYTES
+from batchmill.worker.runner.runner import MAX_UNSTORED_BYTES
 from batchmill.worker.serving.engine_server import EngineServer
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
@@ -85,7 +85,7 @@ def test_answers_wait_in_the_engine_while_the_store_is_behind(client, monkeypatc
 
     for name in ("put", "create"):
         monkeypatch.setattr(client.store, name, slowly(getattr(client.store, name)))
-    most = MOST_UNSTORED_BYTES >> 20
+    most = MAX_UNSTORED_BYTES >> 20
     with running(client, server, lease_seconds=3000, checkpoint_seconds=3000) as until:
         try:
             until(lambda: is_writing.is_set() and server.answered >= most)
