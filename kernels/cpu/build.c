@@ -20,5 +20,5 @@
 #include "native/shorts.c"
 #include "native/softmax.c"
 #include "native/tile.c"
-#include "native/visits.c"
+#include "native/traversal.c"
 #include "native/widen.c"

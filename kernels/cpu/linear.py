@@ -14,7 +14,7 @@ from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 Storage = IntEnum(
-    "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 MULTIPLIED_INT4", start=0
+    "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 TWO_LEVEL_INT4", start=0
 )
 Arithmetic = IntEnum(
     "Arithmetic", "FLOAT_PRODUCTS SHORT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0
@@ -98,7 +98,7 @@ def _storage(weight: Weight) -> Storage:
         case Encoding.FLOAT:
             return Storage[str(weight.codes.dtype).removeprefix("torch.").upper()]
         case Encoding.INT if weight.row_scales is not None:
-            return Storage.MULTIPLIED_INT4
+            return Storage.TWO_LEVEL_INT4
         case Encoding.INT:
             return Storage.INT8 if weight.bits == 8 else Storage.INT4
         case Encoding.FP8:

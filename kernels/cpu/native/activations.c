@@ -3,27 +3,27 @@
 #include "shorts.h"
 
 static void put_words(const Matrix *m, const float *x, word *tile, int row) {
-    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += FLOAT_STEP)
-        memcpy(tile + j * TILE_ROWS + row * FLOAT_STEP, x + j, sizeof(word) * FLOAT_STEP);
+    for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += SLICE_WORDS)
+        memcpy(tile + j * TILE_ROWS + row * SLICE_WORDS, x + j, sizeof(word) * SLICE_WORDS);
 }
 
 #ifdef INTRINSIC
 static float pack_integers(const Matrix *m, float *x, word *tile, int row) {
     float size = 1, squares = sum_of_squares(x, m->padded_inputs);
-    if (!(squares > 1e-20f && squares < 1e30f)) { /* scaled to 1, nothing overflows or vanishes */
-        size = largest_magnitude(x, m->padded_inputs); /* NaN spoils every result, as it should */
+    if (!(squares > 1e-20f && squares < 1e30f)) {      /* rescale, to avoid overflow or underflow */
+        size = largest_magnitude(x, m->padded_inputs); /* a NaN reaches every result */
         for (int k = 0; k < m->inputs; k++) x[k] = size > 0 ? x[k] / size : 0;
         squares = fmaxf(sum_of_squares(x, m->padded_inputs), 1);
     }
-    float length = sqrtf(squares);
-    if (m->arithmetic == BYTE_PRODUCTS) return size * round_to_bytes(m, x, length, tile, row);
-    float step = round_to_shorts(x, m->padded_inputs, length);
+    float l2_norm = sqrtf(squares);
+    if (m->arithmetic == BYTE_PRODUCTS) return size * round_to_bytes(m, x, l2_norm, tile, row);
+    float scale = round_to_shorts(x, m->padded_inputs, l2_norm);
     put_words(m, x, tile, row);
-    return size * step;
+    return size * scale;
 }
 #endif
 
-/* To the nearest bfloat16, ties to even, in the low half. NaN stays NaN. */
+/* Rounds to the nearest bfloat16, ties to even, in the low half. NaN stays NaN. */
 INLINE words nearest_bfloats(floats x) {
     words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     return (words)choose(x == x, (floats)rounded, splat(NAN)) >> 16;
@@ -37,20 +37,20 @@ static void round_to_bfloats(float *x, int count) {
 }
 
 float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, word *tile, int row,
-                       float *room) {
-    normalize(norm, x, room, m->inputs);
+                       float *scratch) {
+    normalize(norm, x, scratch, m->inputs);
     if (m->reordered) {
         const int32_t *order = m->order + (ptrdiff_t)expert * m->inputs;
-        const float *unordered = room;
-        room += swept_inputs(m);
-        for (int k = 0; k < m->inputs; k++) room[k] = unordered[order[k]];
+        const float *unordered = scratch;
+        scratch += scratch_inputs(m);
+        for (int k = 0; k < m->inputs; k++) scratch[k] = unordered[order[k]];
     }
-    memset(room + m->inputs, 0, sizeof(float) * (swept_inputs(m) - m->inputs));
+    memset(scratch + m->inputs, 0, sizeof(float) * (scratch_inputs(m) - m->inputs));
 #ifdef INTRINSIC
     if (m->arithmetic == BYTE_PRODUCTS || m->arithmetic == SHORT_PRODUCTS)
-        return pack_integers(m, room, tile, row);
+        return pack_integers(m, scratch, tile, row);
 #endif
-    if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats(room, m->padded_inputs);
-    put_words(m, room, tile, row);
+    if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats(scratch, m->padded_inputs);
+    put_words(m, scratch, tile, row);
     return 1;
 }

@@ -37,13 +37,13 @@ typedef enum { READ, WRITE, OPTIONAL } Access;
 void *take(Call *call, PyObject *array, const char *name, Element element, Access access, int *rows,
            int *columns);
 
-/* Raises ValueError unless `condition` holds. Returns whether all is still well. */
+/* Raises ValueError unless `condition` holds. Returns false after any failure. */
 bool require(Call *call, bool condition, const char *message);
 
 /* Requires 0 <= id < end of each id. */
 void require_ids(Call *call, const int32_t *ids, ptrdiff_t count, int end, const char *message);
 
-/* If all is well, lets go of the interpreter and waits for the pool. */
+/* Unless a check failed, releases the GIL, locks the thread pool and returns true. */
 bool begin(Call *call);
 
 /* Returns None, or NULL with the error set. */

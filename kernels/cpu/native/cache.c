@@ -8,10 +8,10 @@ static const float *head_of(const Attention *a, int row, int head) {
     return a->qkv + ((ptrdiff_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
 }
 
-/* Rounds a head so that `size`, its length or its peak, becomes INT16_MAX. Returns the scale. */
-static float narrow_head(const Attention *a, word *head, float size) {
+/* Quantizes a head so that `size`, its L2 norm or maximum, is INT16_MAX. Returns the scale. */
+static float quantize_head(const Attention *a, word *head, float size) {
     float scale = isfinite(size) ? MAX(size, 1e-15f) * (1.0f / (INT16_MAX - 1)) : NAN;
-    narrow_in_place(head, padded_dim(a), 1 / scale);
+    round_to_int16(head, padded_dim(a), 1 / scale);
     return scale;
 }
 
@@ -19,24 +19,24 @@ static void clear_padding(const Attention *a, word *head) {
     for (int d = a->head_dim; d < padded_dim(a); d++) head[d] = 0;
 }
 
-/* Returns the sum of the squares. */
-INLINE float rotate(const float *x, const float *cosines, int half, float *turned) {
+/* Applies RoPE, and returns the sum of the squares. */
+INLINE float rotate(const float *x, const float *cosines, int half, float *rotated) {
     floats squares = {0};
     for (int j = 0, left = half; left > 0; j += LANES, left -= LANES) {
         floats a = load_first(x + j, left, 0), b = load_first(x + half + j, left, 0);
         floats cosine = load_first(cosines + j, left, 0);
         floats sine = load_first(cosines + half + j, left, 0);
         floats first = a * cosine - b * sine, second = b * cosine + a * sine;
-        store_first(turned + j, left, first), store_first(turned + half + j, left, second);
+        store_first(rotated + j, left, first), store_first(rotated + half + j, left, second);
         squares += multiply_add(first, first, second * second);
     }
     return sum_of_lanes(squares);
 }
 
-void fetch_heads(const Attention *a, int row, int head, int count) {
+void prefetch_heads(const Attention *a, int row, int head, int count) {
     size_t bytes = sizeof(float) * a->head_dim;
-    fetch(head_of(a, row, head), count * bytes);
-    fetch(a->rotary + (ptrdiff_t)MAX(a->positions[row], 0) * a->head_dim, bytes);
+    prefetch(head_of(a, row, head), count * bytes);
+    prefetch(a->rotary + (ptrdiff_t)MAX(a->positions[row], 0) * a->head_dim, bytes);
 }
 
 float encode_head(const Attention *a, int row, int head, word *encoded) {
@@ -48,14 +48,14 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     const float *cosines = a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim;
     float squares = rotate(x, cosines, a->head_dim / 2, (float *)encoded);
     clear_padding(a, encoded);
-    /* With both lengths at 2^15, no product of a query and a key overflows 32 bits. */
-    return a->narrow ? narrow_head(a, encoded, sqrtf(squares)) : 1;
+    /* With both L2 norms at 2^15, no product of a query and a key overflows 32 bits. */
+    return a->is_int16 ? quantize_head(a, encoded, sqrtf(squares)) : 1;
 }
 
 static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
     ALIGNED word key[MAX_HEAD_DIM];
     key_scales(a, page)[slot] = encode_head(a, row, a->heads + kv_head, key);
-    int lines = padded_dim(a) >> a->narrow;
+    int lines = padded_dim(a) >> a->is_int16;
     word *lane = page + slot / STRIP * lines * STRIP + slot % STRIP;
     for (int line = 0; line < lines; line++) lane[line * STRIP] = key[line];
 }
@@ -66,19 +66,19 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     memcpy(value, x, sizeof(float) * a->head_dim);
     clear_padding(a, value);
     value_scales(a, page)[slot] =
-        a->narrow ? narrow_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
-    word *line = page + half_page(a) + (slot >> a->narrow) * STRIP;
-    for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->narrow) * STRIP) {
-        if (!a->narrow) memcpy(line, value + d, sizeof(word) * STRIP);
+        a->is_int16 ? quantize_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
+    word *line = page + half_page(a) + (slot >> a->is_int16) * STRIP;
+    for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->is_int16) * STRIP) {
+        if (!a->is_int16) memcpy(line, value + d, sizeof(word) * STRIP);
         else /* another thread may be writing the other halves */
             UNROLLED for (int lane = 0; lane < STRIP; lane++)
                 ((half_word *)line)[2 * lane + slot % 2] = ((half_word *)value)[d + lane];
     }
 }
 
-void fetch_token(const Attention *a, int row, int kv_head) {
-    fetch_heads(a, row, a->heads + kv_head, 1);
-    fetch(head_of(a, row, a->heads + a->kv_heads + kv_head), sizeof(float) * a->head_dim);
+void prefetch_token(const Attention *a, int row, int kv_head) {
+    prefetch_heads(a, row, a->heads + kv_head, 1);
+    prefetch(head_of(a, row, a->heads + a->kv_heads + kv_head), sizeof(float) * a->head_dim);
 }
 
 void store_token(const Attention *a, int row, int kv_head) {
@@ -91,16 +91,16 @@ void store_token(const Attention *a, int row, int kv_head) {
 static void store_task(const void *argument, int first, int end, int thread) {
     const Attention *a = argument;
     for (int row = first; row < end; row++) {
-        if (a->positions[row] < 0 || is_alone(a, row)) continue;
+        if (a->positions[row] < 0 || is_decode_row(a, row)) continue;
         for (int kv_head = 0; kv_head < a->kv_heads; kv_head++) {
-            if (row + 1 < end) fetch_token(a, row + 1, kv_head);
+            if (row + 1 < end) prefetch_token(a, row + 1, kv_head);
             store_token(a, row, kv_head);
         }
     }
 }
 
-void store_prompts(const Attention *a) {
+void store_prefill_rows(const Attention *a) {
     int row = 0;
-    while (row < a->rows && is_alone(a, row)) row++;
+    while (row < a->rows && is_decode_row(a, row)) row++;
     if (row < a->rows) pool_run(store_task, a, a->rows, a->rows);
 }

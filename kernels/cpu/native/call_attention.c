@@ -2,14 +2,14 @@
 #include "arguments.h"
 #include "attention.h"
 
-/* Reads (heads, kv_heads, head_dim, window, narrow, scale). */
+/* Reads (heads, kv_heads, head_dim, window, is_int16, scale). */
 static int as_attention(PyObject *shape, void *attention) {
     Attention *a = attention;
-    int narrow;
+    int is_int16;
     if (!PyArg_ParseTuple(shape, "iiiipf", &a->heads, &a->kv_heads, &a->head_dim, &a->window,
-                          &narrow, &a->scale))
+                          &is_int16, &a->scale))
         return false;
-    a->narrow = narrow;
+    a->is_int16 = is_int16;
     Call call = {0};
     require(&call, within(a->head_dim, 2, MAX_HEAD_DIM) && a->head_dim % 2 == 0,
             "the head size must be even and at most 256");
@@ -26,7 +26,7 @@ static PyObject *py_block_words(PyObject *module, PyObject *arguments) {
                                                                : NULL;
 }
 
-static void require_places(Call *call, const Attention *a, int sequences, int blocks, int reach) {
+static void require_slots(Call *call, const Attention *a, int sequences, int blocks, int reach) {
     require_ids(call, a->sequence_of_row, a->rows, sequences, "a row names no sequence");
     for (int row = 0; row < a->rows && !call->failed; row++) {
         int position = a->positions[row], used = position / BLOCK_TOKENS + 1;
@@ -58,6 +58,6 @@ static PyObject *py_attend(PyObject *module, PyObject *arguments) {
     a.block_tables = take(&call, tables, "tables", INTS, READ, &sequence_count, &a.table_width);
     a.cache = take(&call, cache, "cache", INTS, WRITE, &blocks, &(int){block_words(&a)});
     a.output = take(&call, output, "output", FLOATS, WRITE, &a.rows, &(int){a.heads * a.head_dim});
-    require_places(&call, &a, sequence_count, blocks, reach);
+    require_slots(&call, &a, sequence_count, blocks, reach);
     return finish(&call, begin(&call) && !attend(&a));
 }

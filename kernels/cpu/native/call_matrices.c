@@ -40,8 +40,8 @@ static PyObject *py_new_matrix(PyObject *module, PyObject *arguments) {
 static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     Matrix *m;
     int expert;
-    PyObject *codes, *scales, *zeros, *units, *order, *bias;
-    PARSE("O&iOOOOOO", as_matrix, &m, &expert, &codes, &scales, &zeros, &units, &order, &bias);
+    PyObject *codes, *scales, *zeros, *row_scales, *order, *bias;
+    PARSE("O&iOOOOOO", as_matrix, &m, &expert, &codes, &scales, &zeros, &row_scales, &order, &bias);
     int row_bytes = CEIL_DIV(m->inputs * bits_of(m->storage), 8);
     int groups = CEIL_DIV(m->inputs, plain_group_size(m));
     PlainWeights plain = {take(&call, codes, "codes", BYTES, READ, &m->outputs, &row_bytes)};
@@ -49,8 +49,8 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
         plain.scales = take(&call, scales, "scales", FLOATS, READ, &m->outputs, &groups);
     if (m->storage >= INT8)
         plain.zeros = take(&call, zeros, "zeros", BYTES, READ, &m->outputs, &groups);
-    if (m->storage == MULTIPLIED_INT4)
-        plain.units = take(&call, units, "units", FLOATS, READ, &m->outputs, &(int){1});
+    if (m->storage == TWO_LEVEL_INT4)
+        plain.row_scales = take(&call, row_scales, "units", FLOATS, READ, &m->outputs, &(int){1});
     if (m->reordered) plain.order = take(&call, order, "order", INTS, READ, &m->inputs, NULL);
     plain.bias = take(&call, bias, "bias", FLOATS, OPTIONAL, &m->outputs, NULL);
     require(&call, within(expert, 0, m->experts - 1), "no such expert");
@@ -61,30 +61,30 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_to_int8(PyObject *module, PyObject *arguments) {
-    PyObject *matrix, *codes, *units;
+    PyObject *matrix, *codes, *row_scales;
     Quantization q = {.rows = ANY, .width = ANY};
-    PARSE("OffOO", &matrix, &q.peak, &q.run_length, &codes, &units);
+    PARSE("OffOO", &matrix, &q.max, &q.max_norm, &codes, &row_scales);
     q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
     q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &q.width);
-    q.units = take(&call, units, "units", FLOATS, WRITE, &q.rows, &(int){1});
-    require(&call, q.width % RUN == 0, "the width must be a whole number of runs");
+    q.row_scales = take(&call, row_scales, "units", FLOATS, WRITE, &q.rows, &(int){1});
+    require(&call, q.width % SUB_BLOCK == 0, "the width must be a whole number of runs");
     if (begin(&call)) quantize_int8(&q);
     return finish(&call, false);
 }
 
 static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
-    PyObject *matrix, *importance, *codes, *scales, *zeros, *units;
+    PyObject *matrix, *importance, *codes, *scales, *zeros, *row_scales;
     Quantization q = {.rows = ANY, .width = ANY};
-    PARSE("OOffOOOO", &matrix, &importance, &q.peak, &q.run_length, &codes, &scales, &zeros,
-          &units);
+    PARSE("OOffOOOO", &matrix, &importance, &q.max, &q.max_norm, &codes, &scales, &zeros,
+          &row_scales);
     q.matrix = take(&call, matrix, "matrix", FLOATS, READ, &q.rows, &q.width);
-    int runs = q.width / RUN;
+    int sub_blocks = q.width / SUB_BLOCK;
     q.importance = take(&call, importance, "importance", FLOATS, READ, &q.width, NULL);
     q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &(int){q.width / 2});
-    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &runs);
-    q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &runs);
-    q.units = take(&call, units, "units", FLOATS, WRITE, &q.rows, &(int){1});
-    require(&call, q.width % RUN == 0, "the width must be a whole number of runs");
+    q.scales = take(&call, scales, "scales", FLOATS, WRITE, &q.rows, &sub_blocks);
+    q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &sub_blocks);
+    q.row_scales = take(&call, row_scales, "units", FLOATS, WRITE, &q.rows, &(int){1});
+    require(&call, q.width % SUB_BLOCK == 0, "the width must be a whole number of runs");
     if (begin(&call)) quantize_int4(&q);
     return finish(&call, false);
 }

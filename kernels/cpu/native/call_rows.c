@@ -1,4 +1,4 @@
-/* The module's functions that work row by row: norms, gates, experts' shares and sampling. */
+/* The module's functions that work row by row: norms, gates, routing and sampling. */
 #include "arguments.h"
 #include "rows.h"
 #include "sampler.h"
@@ -25,29 +25,29 @@ static PyObject *py_gate(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_route(PyObject *module, PyObject *arguments) {
-    PyObject *logits, *chosen, *shares;
+    PyObject *logits, *chosen, *weights;
     RouteJob job = {.rows = ANY, .experts = ANY, .slots = ANY};
     int renormalize;
-    PARSE("OOOp", &logits, &chosen, &shares, &renormalize);
+    PARSE("OOOp", &logits, &chosen, &weights, &renormalize);
     job.renormalize = renormalize;
     job.logits = take(&call, logits, "logits", FLOATS, READ, &job.rows, &job.experts);
     job.chosen = take(&call, chosen, "experts", INTS, WRITE, &job.rows, &job.slots);
-    job.shares = take(&call, shares, "shares", FLOATS, WRITE, &job.rows, &job.slots);
+    job.weights = take(&call, weights, "shares", FLOATS, WRITE, &job.rows, &job.slots);
     require(&call, within(job.slots, 1, job.experts), "there are more slots than experts, or none");
     if (begin(&call)) route(&job);
     return finish(&call, false);
 }
 
 static PyObject *py_mix(PyObject *module, PyObject *arguments) {
-    PyObject *residual, *outputs, *shares;
-    MixJob job = {.rows = ANY, .slots = ANY, .width = ANY};
+    PyObject *residual, *outputs, *weights;
+    SumJob job = {.rows = ANY, .slots = ANY, .width = ANY};
     int pairs = ANY;
-    PARSE("OOOf", &residual, &outputs, &shares, &job.scale);
+    PARSE("OOOf", &residual, &outputs, &weights, &job.scale);
     job.residual = take(&call, residual, "residual", FLOATS, WRITE, &job.rows, &job.width);
-    job.shares = take(&call, shares, "shares", FLOATS, READ, &job.rows, &job.slots);
+    job.weights = take(&call, weights, "shares", FLOATS, READ, &job.rows, &job.slots);
     job.outputs = take(&call, outputs, "outputs", FLOATS, READ, &pairs, &job.width);
     require(&call, pairs == (int64_t)job.rows * job.slots, "each share needs one row of outputs");
-    if (begin(&call)) mix(&job);
+    if (begin(&call)) sum_experts(&job);
     return finish(&call, false);
 }
 

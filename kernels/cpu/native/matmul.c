@@ -1,5 +1,5 @@
-/* Rows are sorted by expert and packed into tiles. Then each thread takes panels, and passes a band
- * of tiles over a piece of the panel while that lies in the first-level cache.
+/* Rows are sorted by expert and packed into tiles. Then each thread takes panels, and multiplies a
+ * band of tiles by one chunk of the panel's inputs at a time, while that chunk is in the L1 cache.
  *
  * Each output is one lane's sum over the inputs in order, whatever the tile, band or thread. */
 #include "matmul.h"
@@ -9,10 +9,10 @@
 #include "tile.h"
 
 #define BAND_TILES 32
-#define OWN_BAND_ROWS 48 /* enough to hide a thread's reading of all the weights */
-#define FEW_TILES 8      /* too few to repay widening bfloats in a pass of its own */
+#define OWN_BAND_ROWS 48 /* from here on, a band repays its own read of all the weights */
+#define FEW_TILES 8      /* up to here, widening bfloats in a separate pass does not pay */
 
-/* Rows that one expert multiplies. They fill tiles from `first_tile` on. */
+/* A block of rows that one expert multiplies. They fill tiles from `first_tile` on. */
 typedef struct {
     int expert, first_tile, rows;
 } Band;
@@ -21,48 +21,48 @@ typedef struct {
     const Product *product;
     Band *bands;
     int band_count, tiles;
-    int32_t *pairs; /* [tiles][TILE_ROWS] the pair in each row of a tile, or -1 */
-    float *factors; /* likewise, for its results */
-    word *packed;   /* [tiles][tile_words] */
+    int32_t *pairs;    /* [tiles][TILE_ROWS] the pair in each row of a tile, or -1 */
+    float *row_scales; /* likewise, the scale of its activations */
+    word *packed;      /* [tiles][tile_words] */
     ptrdiff_t tile_words;
-    float *rooms; /* [threads][activation_room] */
+    float *scratch; /* [threads][scratch_floats] */
 } Plan;
 
-/* Where a panel's results go. */
+/* What a panel's results need: their scales, biases and destination. */
 typedef struct {
     float *y; /* of pair 0 */
     ptrdiff_t stride;
     int width; /* at most; the last panel may be narrower */
     floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
-} Outlet;
+} Epilogue;
 
-static Outlet open_outlet(const Product *product, int expert, int panel) {
+static Epilogue new_epilogue(const Product *product, int expert, int panel) {
     const Matrix *m = product->matrix;
     int first = panel * (PANEL >> m->gated);
-    Outlet outlet = {product->y + first, result_width(m), result_width(m) - first};
+    Epilogue out = {product->y + first, result_width(m), result_width(m) - first};
     for (int v = 0; v < PANEL_VECTORS; v++) {
         ptrdiff_t column = panel * PANEL + v * LANES;
-        outlet.biases[v] = load(m->bias + column);
-        outlet.scales[v] = splat(1);
+        out.biases[v] = load(m->bias + column);
+        out.scales[v] = splat(1);
         if (scales_last(m))
-            outlet.scales[v] = load(m->scales + (ptrdiff_t)expert * m->panels * PANEL + column);
+            out.scales[v] = load(m->scales + (ptrdiff_t)expert * m->panels * PANEL + column);
     }
-    return outlet;
+    return out;
 }
 
-INLINE void finish_rows(bool gated, int width, const Plan *plan, const Outlet *outlet, int tile,
+INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue *out, int tile,
                         int rows, Totals totals) {
     const bool integers = totals_are_integers(plan->product->matrix), adds = plan->product->adds;
-    const float scale = plan->product->scale, *factors = plan->factors + tile * TILE_ROWS;
+    const float scale = plan->product->scale, *row_scales = plan->row_scales + tile * TILE_ROWS;
     const int32_t *pairs = plan->pairs + tile * TILE_ROWS;
     for (int r = 0; r < rows; r++) {
         floats y[PANEL_VECTORS];
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             y[v] = (floats)totals[r][v];
             if (integers) y[v] = to_floats(totals[r][v]);
-            y[v] = multiply_add(y[v] * outlet->scales[v], splat(factors[r]), outlet->biases[v]);
+            y[v] = multiply_add(y[v] * out->scales[v], splat(row_scales[r]), out->biases[v]);
         }
-        float *to = outlet->y + pairs[r] * outlet->stride;
+        float *to = out->y + pairs[r] * out->stride;
         UNROLLED for (int v = 0; v < PANEL_VECTORS >> gated; v++, to += LANES) {
             if (gated) y[v] = gate(y[v], y[v + PANEL_VECTORS / 2]);
             if (adds) y[v] = load_first(to, width - v * LANES, 0) + y[v] * scale;
@@ -71,62 +71,62 @@ INLINE void finish_rows(bool gated, int width, const Plan *plan, const Outlet *o
     }
 }
 
-INLINE void finish_tile(const Plan *plan, const Outlet *outlet, int tile, int rows, Totals totals) {
+INLINE void finish_tile(const Plan *plan, const Epilogue *out, int tile, int rows, Totals totals) {
     bool gated = plan->product->matrix->gated;
-    bool whole = outlet->width >= PANEL;
-    if (gated && whole) finish_rows(true, PANEL, plan, outlet, tile, rows, totals);
-    else if (whole) finish_rows(false, PANEL, plan, outlet, tile, rows, totals);
-    else if (gated) finish_rows(true, outlet->width, plan, outlet, tile, rows, totals);
-    else finish_rows(false, outlet->width, plan, outlet, tile, rows, totals);
+    bool whole = out->width >= PANEL;
+    if (gated && whole) finish_rows(true, PANEL, plan, out, tile, rows, totals);
+    else if (whole) finish_rows(false, PANEL, plan, out, tile, rows, totals);
+    else if (gated) finish_rows(true, out->width, plan, out, tile, rows, totals);
+    else finish_rows(false, out->width, plan, out, tile, rows, totals);
 }
 
-static void open_piece(const Matrix *m, ptrdiff_t panel, int first, int end, int tiles, word *room,
-                       Piece *piece) {
-    piece->is_first = first == 0;
-    piece->holds_bfloats =
+static void open_chunk(const Matrix *m, ptrdiff_t panel, int first, int end, int tiles,
+                       word *scratch, Chunk *chunk) {
+    chunk->is_first = first == 0;
+    chunk->holds_bfloats =
         m->storage == BFLOAT16 && m->arithmetic == FLOAT_PRODUCTS && tiles <= FEW_TILES;
-    piece->weights =
-        piece->holds_bfloats ? codes_at(m, panel, first) : open_panel(m, panel, first, end, room);
-    piece->lines = (end - first) / inputs_per_word(m->arithmetic) >> piece->holds_bfloats;
+    chunk->weights = chunk->holds_bfloats ? codes_at(m, panel, first)
+                                          : open_panel(m, panel, first, end, scratch);
+    chunk->lines = (end - first) / inputs_per_word(m->arithmetic) >> chunk->holds_bfloats;
     if (m->arithmetic != BYTE_PRODUCTS || scales_last(m)) return;
     const float *scales = m->scales + (panel * m->groups + first / m->group_size) * PANEL;
-    for (int span = 0, used = first % m->group_size; first < end; first += m->span) {
-        piece->scales[span++] = scales;
-        if ((used += m->span) == m->group_size) scales += PANEL, used = 0;
+    for (int act_group = 0, used = first % m->group_size; first < end; first += m->act_group) {
+        chunk->scales[act_group++] = scales;
+        if ((used += m->act_group) == m->group_size) scales += PANEL, used = 0;
     }
 }
 
 static void multiply_band(const Plan *plan, const Band *band, int panel) {
     const Matrix *m = plan->product->matrix;
     ALIGNED Totals totals[BAND_TILES];
-    ALIGNED word room[PIECE_LINES * PANEL];
-    ptrdiff_t place = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
+    ALIGNED word scratch[CHUNK_LINES * PANEL];
+    ptrdiff_t index = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
     int tiles = CEIL_DIV(band->rows, TILE_ROWS);
-    int piece_inputs = PIECE_LINES * inputs_per_word(m->arithmetic);
-    Outlet outlet = open_outlet(plan->product, band->expert, panel);
-    fetch(m->scales + (place + 1) * groups, sizeof(float) * groups);
-    fetch(m->zeros + (place + 1) * groups, groups);
+    int chunk_inputs = CHUNK_LINES * inputs_per_word(m->arithmetic);
+    Epilogue out = new_epilogue(plan->product, band->expert, panel);
+    prefetch(m->scales + (index + 1) * groups, sizeof(float) * groups);
+    prefetch(m->zeros + (index + 1) * groups, groups);
 
     for (int first = 0, end; first < m->padded_inputs; first = end) {
-        end = MIN(first + piece_inputs, m->padded_inputs);
+        end = MIN(first + chunk_inputs, m->padded_inputs);
         bool last = end == m->padded_inputs;
-        Piece piece;
-        open_piece(m, place, first, end, tiles, room, &piece);
-        piece.activations = plan->packed + band->first_tile * plan->tile_words +
+        Chunk chunk;
+        open_chunk(m, index, first, end, tiles, scratch, &chunk);
+        chunk.activations = plan->packed + band->first_tile * plan->tile_words +
                             activation_words(m, first) * TILE_ROWS;
 
-        /* The tiles fetch a piece ahead at an even pace: a processor drops requests in a burst. */
-        piece.ahead = (const char *)codes_at(m, place, first + piece_inputs);
-        int bytes = sizeof(word) * (codes_at(m, place, end) - codes_at(m, place, first));
-        piece.ahead_stride = CEIL_DIV(bytes, count_beats(m, &piece, band->rows));
+        /* Prefetch the next chunk at an even pace: a processor drops requests in a burst. */
+        chunk.ahead = (const char *)codes_at(m, index, first + chunk_inputs);
+        int bytes = sizeof(word) * (codes_at(m, index, end) - codes_at(m, index, first));
+        chunk.ahead_stride = CEIL_DIV(bytes, count_prefetches(m, &chunk, band->rows));
 
-        for (int t = 0; t < tiles; t++, piece.activations += plan->tile_words) {
+        for (int t = 0; t < tiles; t++, chunk.activations += plan->tile_words) {
             int tile = band->first_tile + t, rows = MIN(band->rows - t * TILE_ROWS, TILE_ROWS);
             for (int r = 0; last && r < rows; r++)
-                fetch(outlet.y + plan->pairs[tile * TILE_ROWS + r] * outlet.stride,
-                      sizeof(float) * PANEL >> m->gated);
-            add_piece(m, rows, &piece, totals[t]);
-            if (last) finish_tile(plan, &outlet, tile, rows, totals[t]);
+                prefetch(out.y + plan->pairs[tile * TILE_ROWS + r] * out.stride,
+                         sizeof(float) * PANEL >> m->gated);
+            add_chunk(m, rows, &chunk, totals[t]);
+            if (last) finish_tile(plan, &out, tile, rows, totals[t]);
         }
     }
 }
@@ -154,11 +154,11 @@ static void pack_tiles(const void *argument, int first, int end, int thread) {
         int pair = plan->pairs[row];
         if (pair < 0) continue;
         if (row + 1 < end * TILE_ROWS && plan->pairs[row + 1] >= 0)
-            fetch(input_of(product, plan->pairs[row + 1]), sizeof(float) * MIN(m->inputs, 1024));
-        plan->factors[row] = pack_activations(
+            prefetch(input_of(product, plan->pairs[row + 1]), sizeof(float) * MIN(m->inputs, 1024));
+        plan->row_scales[row] = pack_activations(
             m, expert_of(product, pair), product->norm, input_of(product, pair),
             plan->packed + row / TILE_ROWS * plan->tile_words, row % TILE_ROWS,
-            plan->rooms + thread * activation_room(m));
+            plan->scratch + thread * scratch_floats(m));
     }
 }
 
@@ -196,12 +196,13 @@ bool multiply(const Product *product) {
     const Matrix *m = product->matrix;
     Plan plan = {product, .tile_words = activation_words(m, m->padded_inputs) * TILE_ROWS};
     size_t tiles = product->pairs / TILE_ROWS + m->experts; /* at most; and no more bands */
-    size_t rooms = pool_threads() * activation_room(m), rows = tiles * TILE_ROWS;
-    size_t all_words = rooms + tiles * plan.tile_words + 2 * rows + m->experts;
-    if (!(plan.rooms = pool_scratch(sizeof(word) * all_words + sizeof(Band) * tiles))) return false;
-    plan.packed = (word *)(plan.rooms + rooms);
-    plan.factors = (float *)(plan.packed + tiles * plan.tile_words);
-    plan.pairs = (int32_t *)(plan.factors + rows);
+    size_t scratch = pool_threads() * scratch_floats(m), rows = tiles * TILE_ROWS;
+    size_t all_words = scratch + tiles * plan.tile_words + 2 * rows + m->experts;
+    if (!(plan.scratch = pool_scratch(sizeof(word) * all_words + sizeof(Band) * tiles)))
+        return false;
+    plan.packed = (word *)(plan.scratch + scratch);
+    plan.row_scales = (float *)(plan.packed + tiles * plan.tile_words);
+    plan.pairs = (int32_t *)(plan.row_scales + rows);
     plan.bands = (Band *)(plan.pairs + rows);
 
     arrange(&plan, (int32_t *)(plan.bands + tiles));

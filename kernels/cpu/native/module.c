@@ -1,5 +1,5 @@
 /* The Python module, named MODULE. The wrappers beside this folder are its only callers.
- * It follows the call_ files, whose functions it lists. */
+ * build.c includes it after the call_ files, whose functions it lists. */
 #include "arguments.h"
 #include "pool.h"
 

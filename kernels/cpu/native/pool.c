@@ -1,7 +1,7 @@
-/* Each thread, the caller too, is dealt an even run of the items, so that from kernel to kernel it
- * meets the rows that its own cache holds. When that is done it takes from the ends of the others'.
- * Nobody waits for a thread that has not started, so a core lost to another process costs only its
- * share. */
+/* A work-stealing thread pool. Each thread, the caller too, starts with an equal range of the
+ * items, so that from kernel to kernel it gets the rows in its own cache. Then it steals from the
+ * ends of the other ranges. No thread waits for one that has not started, so a core lost to another
+ * process costs only that core's part of the work. */
 #include "pool.h"
 
 #include <pthread.h>
@@ -22,7 +22,7 @@
 typedef struct {
     _Alignas(8) int first;
     int end;
-} Run;
+} Range;
 
 static struct {
     Task *task;
@@ -32,12 +32,12 @@ static struct {
     ALIGNED atomic_int unfinished;
     ALIGNED atomic_int sleepers;
     struct {
-        _Alignas(2 * CACHE_LINE) _Atomic Run untaken; /* lines are fetched in pairs */
-    } hands[MAX_THREADS];
+        _Alignas(2 * CACHE_LINE) _Atomic Range untaken; /* lines are fetched in pairs */
+    } queues[MAX_THREADS];
 } pool = {.threads = 1, .started = 1};
 
-static pthread_mutex_t bedroom = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t alarm_bell = PTHREAD_COND_INITIALIZER;
+static pthread_mutex_t sleep_mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake_up = PTHREAD_COND_INITIALIZER;
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -45,63 +45,63 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-static void relax(void) {
+static void cpu_relax(void) {
 #ifdef __SSE__
     _mm_pause();
 #endif
 }
 
-/* Empties the hand of `owner`, in shrinking runs. Returns how many items this thread did. */
-static int work_off(int owner, int thread) {
-    _Atomic Run *hand = &pool.hands[owner].untaken;
+/* Empties the queue of `owner`, in shrinking ranges. Returns how many items this thread did. */
+static int drain_queue(int owner, int thread) {
+    _Atomic Range *queue = &pool.queues[owner].untaken;
     int done = 0;
-    for (Run left = *hand; left.first < left.end;) {
+    for (Range left = *queue; left.first < left.end;) {
         int count = MIN(CEIL_DIV(left.end - left.first, 3), pool.most);
-        Run taken = left, rest = left;
+        Range taken = left, rest = left;
         if (owner == thread) taken.end = rest.first = left.first + count;
         else taken.first = rest.end = left.end - count;
-        if (!atomic_compare_exchange_weak(hand, &left, rest)) continue;
+        if (!atomic_compare_exchange_weak(queue, &left, rest)) continue;
         pool.task(pool.job, taken.first, taken.end, thread);
         done += count;
-        left = *hand;
+        left = *queue;
     }
     return done;
 }
 
-static void take_part(int thread) {
+static void run_job(int thread) {
 #ifdef __SSE__
     unsigned modes = _mm_getcsr(); /* the same on every thread, and no slow subnormal results */
     _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON);
 #endif
     int done = 0, threads = pool.threads;
-    for (int i = 0; i < threads; i++) done += work_off((thread + i) % threads, thread);
-    if (done) pool.unfinished -= done; /* until now the job could not end, nor the next begin */
+    for (int i = 0; i < threads; i++) done += drain_queue((thread + i) % threads, thread);
+    if (done) pool.unfinished -= done; /* only now may the job end, and the next begin */
 #ifdef __SSE__
     _mm_setcsr(modes);
 #endif
 }
 
 static bool has_work(int thread) {
-    Run left = pool.hands[thread].untaken;
+    Range left = pool.queues[thread].untaken;
     return left.first < left.end;
 }
 
 static void await_job(int thread) {
-    int64_t bedtime = nanoseconds() + WORKER_SPIN_NANOSECONDS;
+    int64_t deadline = nanoseconds() + WORKER_SPIN_NANOSECONDS;
     while (!has_work(thread)) {
-        relax();
-        if (nanoseconds() < bedtime) continue;
-        pthread_mutex_lock(&bedroom);
+        cpu_relax();
+        if (nanoseconds() < deadline) continue;
+        pthread_mutex_lock(&sleep_mutex);
         pool.sleepers++;
-        while (!has_work(thread)) pthread_cond_wait(&alarm_bell, &bedroom);
+        while (!has_work(thread)) pthread_cond_wait(&wake_up, &sleep_mutex);
         pool.sleepers--;
-        pthread_mutex_unlock(&bedroom);
+        pthread_mutex_unlock(&sleep_mutex);
         return;
     }
 }
 
 static void *work(void *number) {
-    for (int thread = (int)(intptr_t)number;; take_part(thread)) await_job(thread);
+    for (int thread = (int)(intptr_t)number;; run_job(thread)) await_job(thread);
     return NULL;
 }
 
@@ -113,7 +113,7 @@ void pool_resize(int threads) {
     pool.threads = MIN(threads, pool.started);
 }
 
-/* A thread that has just been retired may still take a run, so it keeps its scratch. */
+/* A thread that has just been retired may still take a range, so it keeps its scratch. */
 int pool_threads(void) { return pool.started; }
 
 void pool_run(Task *task, const void *job, int count, int most) {
@@ -122,17 +122,17 @@ void pool_run(Task *task, const void *job, int count, int most) {
     pool.most = most;
     pool.unfinished = count;
     for (int64_t threads = pool.threads, thread = threads - 1; thread >= 0; thread--)
-        pool.hands[thread].untaken =
-            (Run){CEIL_DIV(count * thread, threads), CEIL_DIV(count * (thread + 1), threads)};
+        pool.queues[thread].untaken =
+            (Range){CEIL_DIV(count * thread, threads), CEIL_DIV(count * (thread + 1), threads)};
     if (count > 1 && pool.threads > 1 && pool.sleepers) {
-        pthread_mutex_lock(&bedroom);
-        pthread_cond_broadcast(&alarm_bell);
-        pthread_mutex_unlock(&bedroom);
+        pthread_mutex_lock(&sleep_mutex);
+        pthread_cond_broadcast(&wake_up);
+        pthread_mutex_unlock(&sleep_mutex);
     }
-    take_part(0);
-    /* A thread that is this late has lost its core. Sleeping lets it have ours. */
-    for (int64_t patience = nanoseconds() + CALLER_SPIN_NANOSECONDS; pool.unfinished; relax())
-        if (nanoseconds() > patience) nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);
+    run_job(0);
+    /* A thread that is this late has been preempted. Sleeping frees this core for it. */
+    for (int64_t deadline = nanoseconds() + CALLER_SPIN_NANOSECONDS; pool.unfinished; cpu_relax())
+        if (nanoseconds() > deadline) nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);
 }
 
 void *pool_scratch(size_t bytes) {

@@ -5,7 +5,7 @@
 
 #define MAX_THREADS 1024
 
-/* Does the items from `first` up to `end`. Results must not depend on how items are dealt out. */
+/* Does the items from `first` up to `end`. Results must not depend on how items are divided. */
 typedef void Task(const void *job, int first, int end, int thread);
 
 void pool_resize(int threads);

@@ -5,15 +5,15 @@
 #include "matrix.h"
 
 typedef struct {
-    const float *matrix; /* [rows][width], a whole number of runs wide */
+    const float *matrix; /* [rows][width], a whole number of sub-blocks wide */
     int rows, width;
-    float peak, run_length; /* at most, in units */
-    uint8_t *codes;         /* [rows][width * bits / 8] */
-    float *units;           /* [rows] */
+    float max, max_norm; /* bounds on a quantized value, and on a sub-block's L2 norm */
+    uint8_t *codes;      /* [rows][width * bits / 8] */
+    float *row_scales;   /* [rows] */
 
     /* int4 only */
     const float *importance; /* [width] */
-    float *scales;           /* [rows][width / RUN] */
+    float *scales;           /* [rows][width / SUB_BLOCK] */
     uint8_t *zeros;          /* likewise */
 } Quantization;
 

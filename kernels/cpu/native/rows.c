@@ -61,30 +61,30 @@ static void route_task(const void *argument, int first, int end, int thread) {
     for (ptrdiff_t row = first; row < end; row++) {
         const float *logits = job->logits + row * job->experts;
         int32_t *chosen = job->chosen + row * job->slots;
-        float *shares = job->shares + row * job->slots;
+        float *weights = job->weights + row * job->slots;
         if (isnan(largest_magnitude(logits, job->experts))) {
-            for (int slot = 0; slot < job->slots; slot++) chosen[slot] = slot, shares[slot] = NAN;
+            for (int slot = 0; slot < job->slots; slot++) chosen[slot] = slot, weights[slot] = NAN;
             continue;
         }
-        find_largest(logits, job->experts, job->slots, chosen, shares);
-        float best = shares[0];
-        float total = job->renormalize ? total_odds(shares, job->slots, best)
-                                       : total_odds(logits, job->experts, best);
+        find_largest(logits, job->experts, job->slots, chosen, weights);
+        float best = weights[0];
+        float total = job->renormalize ? sum_of_exps(weights, job->slots, best)
+                                       : sum_of_exps(logits, job->experts, best);
         for (int slot = 0; slot < job->slots; slot++)
-            shares[slot] = total_odds(shares + slot, 1, best) / total;
+            weights[slot] = sum_of_exps(weights + slot, 1, best) / total;
     }
 }
 
 void route(const RouteJob *job) { pool_run(route_task, job, job->rows, job->rows); }
 
-static void mix_task(const void *argument, int first, int end, int thread) {
-    const MixJob *job = argument;
+static void sum_task(const void *argument, int first, int end, int thread) {
+    const SumJob *job = argument;
     for (ptrdiff_t row = first; row < end; row++) {
         for (int i = 0, left = job->width; left > 0; i += LANES, left -= LANES) {
             floats total = {0};
             for (ptrdiff_t pair = row * job->slots; pair < (row + 1) * job->slots; pair++) {
                 floats output = load_first(job->outputs + pair * job->width + i, left, 0);
-                total = multiply_add(output, splat(job->shares[pair]), total);
+                total = multiply_add(output, splat(job->weights[pair]), total);
             }
             float *residual = job->residual + row * job->width + i;
             store_first(residual, left, load_first(residual, left, 0) + total * job->scale);
@@ -92,4 +92,4 @@ static void mix_task(const void *argument, int first, int end, int thread) {
     }
 }
 
-void mix(const MixJob *job) { pool_run(mix_task, job, job->rows, job->rows); }
+void sum_experts(const SumJob *job) { pool_run(sum_task, job, job->rows, job->rows); }

@@ -30,7 +30,7 @@ void gate_rows(const RowJob *job);
 typedef struct {
     const float *logits; /* [rows][experts] */
     int32_t *chosen;     /* [rows][slots] */
-    float *shares;       /* [rows][slots] */
+    float *weights;      /* [rows][slots] routing weights */
     int rows, experts, slots;
     bool renormalize;
 } RouteJob;
@@ -40,9 +40,9 @@ void route(const RouteJob *job);
 typedef struct {
     float *residual;      /* [rows][width] */
     const float *outputs; /* [rows][slots][width] */
-    const float *shares;  /* [rows][slots] */
+    const float *weights; /* [rows][slots] routing weights */
     int rows, slots, width;
     float scale;
-} MixJob;
+} SumJob;
 
-void mix(const MixJob *job);
+void sum_experts(const SumJob *job);

@@ -2,33 +2,33 @@
 
 #include "pool.h"
 
-#define STRETCH 128 /* values that are summed, or passed over, together */
+#define SCAN_WIDTH 128 /* values that are summed, or skipped, together */
 
 typedef struct {
-    float peak;
-    int stretch; /* where the first stretch that has the peak starts */
+    float max;
+    int max_chunk; /* the start of the first chunk that holds the maximum */
     bool has_nan, finite;
-} Survey;
+} RowStats;
 
 INLINE floats load_logits(const float *x, int i, int count) {
     return load_first(x + i, count - i, -INFINITY);
 }
 
-static float stretch_peak(const float *x, int count) {
-    floats peaks = splat(-INFINITY);
-    if (count >= STRETCH) UNROLLED for (int i = 0; i < STRETCH; i += LANES)
-        peaks = larger(load(x + i), peaks);
-    else for (int i = 0; i < count; i += LANES) peaks = larger(load_logits(x, i, count), peaks);
-    return largest_lane(peaks);
+static float chunk_max(const float *x, int count) {
+    floats maxima = splat(-INFINITY);
+    if (count >= SCAN_WIDTH) UNROLLED for (int i = 0; i < SCAN_WIDTH; i += LANES)
+        maxima = larger(load(x + i), maxima);
+    else for (int i = 0; i < count; i += LANES) maxima = larger(load_logits(x, i, count), maxima);
+    return largest_lane(maxima);
 }
 
-static Survey survey(const float *x, int count) {
-    Survey found = {.peak = -INFINITY};
+static RowStats scan(const float *x, int count) {
+    RowStats found = {.max = -INFINITY};
     words suspect = {0};
-    for (int start = 0; start < count; start += STRETCH) {
-        float peak = stretch_peak(x + start, count - start);
-        if (peak > found.peak) found.peak = peak, found.stretch = start;
-        for (int i = start, end = MIN(start + STRETCH, count); i < end; i += LANES) {
+    for (int start = 0; start < count; start += SCAN_WIDTH) {
+        float max = chunk_max(x + start, count - start);
+        if (max > found.max) found.max = max, found.max_chunk = start;
+        for (int i = start, end = MIN(start + SCAN_WIDTH, count); i < end; i += LANES) {
             floats value = load_first(x + i, end - i, 0);
             suspect |= (words)(value - value); /* zero, unless infinite or NaN */
         }
@@ -38,27 +38,27 @@ static Survey survey(const float *x, int count) {
     return found;
 }
 
-void find_largest(const float *x, int count, int wanted, int32_t *places, float *values) {
-    for (int start = 0, found = 0; wanted && start < count; start += STRETCH) {
-        if (found == wanted && stretch_peak(x + start, count - start) <= values[wanted - 1])
+void find_largest(const float *x, int count, int wanted, int32_t *indices, float *values) {
+    for (int start = 0, found = 0; wanted && start < count; start += SCAN_WIDTH) {
+        if (found == wanted && chunk_max(x + start, count - start) <= values[wanted - 1])
             continue;
-        for (int i = start; i < MIN(start + STRETCH, count); i++) {
+        for (int i = start; i < MIN(start + SCAN_WIDTH, count); i++) {
             if (found == wanted && x[i] <= values[wanted - 1]) continue;
             int rank = found < wanted ? found++ : wanted - 1;
             for (; rank && values[rank - 1] < x[i]; rank--)
-                values[rank] = values[rank - 1], places[rank] = places[rank - 1];
-            values[rank] = x[i], places[rank] = i;
+                values[rank] = values[rank - 1], indices[rank] = indices[rank - 1];
+            values[rank] = x[i], indices[rank] = i;
         }
     }
 }
 
-float total_odds(const float *x, int count, float peak) {
+float sum_of_exps(const float *x, int count, float max) {
     double total = 0;
-    for (int start = 0; start < count; start += STRETCH) {
-        floats odds = {0};
-        for (int i = start, end = MIN(start + STRETCH, count); i < end; i += LANES)
-            odds += power_of_two((load_logits(x, i, end) - peak) * LOG2_E);
-        total += sum_of_lanes(odds);
+    for (int start = 0; start < count; start += SCAN_WIDTH) {
+        floats probs = {0};
+        for (int i = start, end = MIN(start + SCAN_WIDTH, count); i < end; i += LANES)
+            probs += power_of_two((load_logits(x, i, end) - max) * LOG2_E);
+        total += sum_of_lanes(probs);
     }
     return total;
 }
@@ -77,9 +77,9 @@ static void best_task(const void *argument, int first, int end, int thread) {
     int tokens = job->logits.tokens;
     for (int row = first; row < end; row++) {
         const float *x = row_of(job->logits, row);
-        Survey real = survey(x, tokens), rest = survey(x + tokens, job->logits.width - tokens);
-        int best = real.finite && rest.finite ? real.stretch : NO_TOKEN;
-        while (best != NO_TOKEN && x[best] != real.peak) best++;
+        RowStats real = scan(x, tokens), rest = scan(x + tokens, job->logits.width - tokens);
+        int best = real.finite && rest.finite ? real.max_chunk : NO_TOKEN;
+        while (best != NO_TOKEN && x[best] != real.max) best++;
         job->chosen[row] = best;
     }
 }
@@ -94,138 +94,139 @@ static void score_task(const void *argument, int first, int end, int thread) {
         const float *x = row_of(job->logits, row);
         int32_t *ids = job->top_ids + row * job->top;
         float *top = job->top_logprobs + row * job->top;
-        Survey all = survey(x, job->logits.width);
+        RowStats all = scan(x, job->logits.width);
         if (!all.finite) {
             job->logprobs[row] = NAN;
             for (int rank = 0; rank < job->top; rank++) ids[rank] = rank, top[rank] = NAN;
             continue;
         }
-        double log_total = log(total_odds(x, job->logits.width, all.peak));
-        job->logprobs[row] = (double)x[job->targets[row]] - all.peak - log_total;
+        double log_total = log(sum_of_exps(x, job->logits.width, all.max));
+        job->logprobs[row] = (double)x[job->targets[row]] - all.max - log_total;
         find_largest(x, job->logits.tokens, job->top, ids, top);
         for (int rank = 0; rank < job->top; rank++)
-            top[rank] = (double)top[rank] - all.peak - log_total;
+            top[rank] = (double)top[rank] - all.max - log_total;
     }
 }
 
 void score(const Scores *job) { pool_run(score_task, job, job->logits.rows, job->logits.rows); }
 
-/* The tokens still in a draw, in the order of their ids. The best one's odds are 1. Each filter
- * keeps the odds from some threshold up, so nothing is ever sorted. */
+/* The tokens that have passed the filters so far, in the order of their ids. Probabilities are not
+ * normalized: the likeliest token has 1. Each filter is a threshold, so nothing is sorted. */
 typedef struct {
-    float *odds;  /* followed by zeros, to a whole stretch */
-    int32_t *ids; /* unless none is dropped yet */
+    float *probs; /* followed by zeros, to a whole chunk */
+    int32_t *ids; /* set once any token is dropped */
     int count;
     bool dropped_any;
-} Field;
+} Candidates;
 
-typedef enum { BY_NUMBER, BY_ODDS } Measure;
+typedef enum { BY_COUNT, BY_PROB } Measure;
 
-INLINE float measure_stretch(const float *odds, Measure by, float least) {
+INLINE float measure_chunk(const float *probs, Measure by, float least) {
     floats sums = {0};
-    UNROLLED for (int i = 0; i < STRETCH; i += LANES) {
-        floats weight = by == BY_ODDS ? load(odds + i) : splat(1);
-        sums += choose(load(odds + i) >= least, weight, splat(0));
+    UNROLLED for (int i = 0; i < SCAN_WIDTH; i += LANES) {
+        floats weight = by == BY_PROB ? load(probs + i) : splat(1);
+        sums += choose(load(probs + i) >= least, weight, splat(0));
     }
     return sum_of_lanes(sums);
 }
 
-INLINE double measure(const Field *field, Measure by, float least) {
+INLINE double measure(const Candidates *list, Measure by, float least) {
     double total = 0;
-    for (int start = 0; start < field->count; start += STRETCH)
-        total += measure_stretch(field->odds + start, by, least);
+    for (int start = 0; start < list->count; start += SCAN_WIDTH)
+        total += measure_chunk(list->probs + start, by, least);
     return total;
 }
 
-static void keep_from(Field *field, float least) {
+static void keep_from(Candidates *list, float least) {
     if (!(least > 0)) return;
     least = MIN(least, 1);
     int kept = 0;
-    for (int start = 0; start < field->count; start += STRETCH) {
-        if (stretch_peak(field->odds + start, STRETCH) < least) continue;
-        for (int i = start; i < start + STRETCH; i++) {
-            float odds = field->odds[i];
-            field->ids[kept] = field->dropped_any ? field->ids[i] : i;
-            field->odds[kept] = odds;
-            kept += odds >= least;
+    for (int start = 0; start < list->count; start += SCAN_WIDTH) {
+        if (chunk_max(list->probs + start, SCAN_WIDTH) < least) continue;
+        for (int i = start; i < start + SCAN_WIDTH; i++) {
+            float probs = list->probs[i];
+            list->ids[kept] = list->dropped_any ? list->ids[i] : i;
+            list->probs[kept] = probs;
+            kept += probs >= least;
         }
     }
-    memset(field->odds + kept, 0, sizeof(float) * (ROUND_UP(kept, STRETCH) - kept));
-    field->count = kept;
-    field->dropped_any = true;
+    memset(list->probs + kept, 0, sizeof(float) * (ROUND_UP(kept, SCAN_WIDTH) - kept));
+    list->count = kept;
+    list->dropped_any = true;
 }
 
 /* Keeps the fewest of the likeliest tokens whose measure reaches `goal`. */
-INLINE void keep_until(Field *field, Measure by, double goal) {
+INLINE void keep_until(Candidates *list, Measure by, double goal) {
     /* Positive floats are in the order of their bits. `low` reaches the goal; `high` does not. */
     union { float value; uint32_t bits; } low = {0x1p-6f}, high = {2}, middle;
-    for (; measure(field, by, low.value) < goal; high = low, low.value *= 0x1p-5f)
+    for (; measure(list, by, low.value) < goal; high = low, low.value *= 0x1p-5f)
         if (low.value <= 0x1p-126f) return;
-    keep_from(field, low.value);
+    keep_from(list, low.value);
     while (high.bits - low.bits > 1) {
         middle.bits = low.bits + (high.bits - low.bits) / 2;
-        *(measure(field, by, middle.value) >= goal ? &low : &high) = middle;
+        *(measure(list, by, middle.value) >= goal ? &low : &high) = middle;
     }
-    keep_from(field, low.value);
+    keep_from(list, low.value);
 }
 
-/* The place at which the running sum of odds passes `goal`; after rounding, the last with any. */
-static int place_of(const Field *field, double goal) {
-    int start = 0, place = 0;
+/* The index at which the cumulative probability passes `goal`, or else the last nonzero one. */
+static int index_of(const Candidates *list, double goal) {
+    int start = 0, index = 0;
     double before = 0, sum = 0;
-    for (int next = 0; next < field->count && sum <= goal; next += STRETCH) {
-        float odds = measure_stretch(field->odds + next, BY_ODDS, 0);
-        if (odds > 0) start = next, before = sum;
-        sum += odds;
+    for (int next = 0; next < list->count && sum <= goal; next += SCAN_WIDTH) {
+        float probs = measure_chunk(list->probs + next, BY_PROB, 0);
+        if (probs > 0) start = next, before = sum;
+        sum += probs;
     }
-    for (int i = start; i < start + STRETCH && before <= goal; before += field->odds[i++])
-        if (field->odds[i] > 0) place = i;
-    return place;
+    for (int i = start; i < start + SCAN_WIDTH && before <= goal; before += list->probs[i++])
+        if (list->probs[i] > 0) index = i;
+    return index;
 }
 
-static void draw_row(const Draws *draws, int row, Field field) {
+static void sample_row(const Draws *draws, int row, Candidates list) {
     const float *x = row_of(draws->logits, row);
-    Survey real = survey(x, field.count);
-    if (real.has_nan || !isfinite(real.peak) || !(draws->temperature[row] > 0)) {
+    RowStats real = scan(x, list.count);
+    if (real.has_nan || !isfinite(real.max) || !(draws->temperature[row] > 0)) {
         draws->chosen[row] = NO_TOKEN, draws->surprises[row] = NAN;
         return;
     }
-    float sharpness = MAX(MIN(LOG2_E / draws->temperature[row], 1e30f), 1e-30f);
-    for (int i = 0; i < ROUND_UP(field.count, STRETCH); i += LANES) {
-        floats gaps = load_logits(x, i, field.count) - real.peak;
-        store(field.odds + i, power_of_two(gaps * sharpness));
+    float scale = MAX(MIN(LOG2_E / draws->temperature[row], 1e30f), 1e-30f);
+    for (int i = 0; i < ROUND_UP(list.count, SCAN_WIDTH); i += LANES) {
+        floats gaps = load_logits(x, i, list.count) - real.max;
+        store(list.probs + i, power_of_two(gaps * scale));
     }
 
-    keep_from(&field, draws->min_p[row]);
-    if (draws->top_k[row] > 0 && draws->top_k[row] < field.count)
-        keep_until(&field, BY_NUMBER, draws->top_k[row]);
+    keep_from(&list, draws->min_p[row]);
+    if (draws->top_k[row] > 0 && draws->top_k[row] < list.count)
+        keep_until(&list, BY_COUNT, draws->top_k[row]);
     if (draws->top_p[row] < 1)
-        keep_until(&field, BY_ODDS, draws->top_p[row] * measure(&field, BY_ODDS, 0));
+        keep_until(&list, BY_PROB, draws->top_p[row] * measure(&list, BY_PROB, 0));
     if (draws->max_surprise[row] < INFINITY)
-        keep_from(&field, measure(&field, BY_ODDS, 0) * exp2(-MAX(draws->max_surprise[row], 0)));
+        keep_from(&list, measure(&list, BY_PROB, 0) * exp2(-MAX(draws->max_surprise[row], 0)));
 
-    double total = measure(&field, BY_ODDS, 0);
-    int place = place_of(&field, draws->uniform[row] * total);
-    draws->chosen[row] = field.dropped_any ? field.ids[place] : place;
-    draws->surprises[row] = log2(total / field.odds[place]);
+    double total = measure(&list, BY_PROB, 0);
+    int index = index_of(&list, draws->uniform[row] * total);
+    draws->chosen[row] = list.dropped_any ? list.ids[index] : index;
+    draws->surprises[row] = log2(total / list.probs[index]);
 }
 
 typedef struct {
     const Draws *draws;
-    float *rooms; /* [threads][2][room] */
-    size_t room;
+    float *scratch; /* [threads][2][stride] */
+    size_t stride;
 } DrawJob;
 
 static void draw_task(const void *argument, int first, int end, int thread) {
     const DrawJob *job = argument;
-    float *odds = job->rooms + 2 * thread * job->room;
-    Field everyone = {odds, (int32_t *)(odds + job->room), job->draws->logits.tokens, false};
-    for (int row = first; row < end; row++) draw_row(job->draws, row, everyone);
+    float *probs = job->scratch + 2 * thread * job->stride;
+    Candidates all = {probs, (int32_t *)(probs + job->stride), job->draws->logits.tokens, false};
+    for (int row = first; row < end; row++) sample_row(job->draws, row, all);
 }
 
 bool draw(const Draws *draws) {
-    DrawJob job = {draws, .room = ROUND_UP(draws->logits.tokens, STRETCH)};
-    if (!(job.rooms = pool_scratch(sizeof(float) * 2 * job.room * pool_threads()))) return false;
+    DrawJob job = {draws, .stride = ROUND_UP(draws->logits.tokens, SCAN_WIDTH)};
+    if (!(job.scratch = pool_scratch(sizeof(float) * 2 * job.stride * pool_threads())))
+        return false;
     pool_run(draw_task, &job, draws->logits.rows, 4);
     return true;
 }

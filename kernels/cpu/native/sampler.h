@@ -1,4 +1,4 @@
-/* Choosing and scoring tokens. `kernels.interface.Sampler` says what each result means. */
+/* Choosing and scoring tokens. `kernels.interface.SamplingKernel` says what each result means. */
 #pragma once
 
 #include "simd.h"
@@ -33,8 +33,8 @@ void score(const Scores *scores);
 /* Returns false if there is no memory. */
 bool draw(const Draws *draws);
 
-/* The `wanted` largest of `count` finite values: the largest first, the lower place on a tie. */
-void find_largest(const float *x, int count, int wanted, int32_t *places, float *values);
+/* The `wanted` largest of `count` finite values: the largest first, the lower index on a tie. */
+void find_largest(const float *x, int count, int wanted, int32_t *indices, float *values);
 
-/* The sum of exp(x - peak). */
-float total_odds(const float *x, int count, float peak);
+/* The sum of exp(x - max). */
+float sum_of_exps(const float *x, int count, float max);

@@ -1,68 +1,68 @@
 #include "shorts.h"
 
-#define LONGEST 46000     /* 2^15.5, less what rounding can add to MAX_SHORT_INPUTS values */
-#define LEAST_PEAK 1e-30f /* so that a column of zeros has a step to divide by */
+#define MAX_L2_NORM 46000 /* 2^15.5, less what rounding can add to MAX_SHORT_INPUTS values */
+#define LEAST_MAX 1e-30f  /* so that a column of zeros has a scale to divide by */
 
-typedef floats Bundle[BUNDLE][PANEL_VECTORS];
+typedef floats Block[BLOCK][PANEL_VECTORS];
 
 #define ACROSS_THE_PANEL UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
 
-/* A `length` that is NaN gives NaN. */
-INLINE floats finest_steps(floats peak, floats length) {
-    return larger(peak * (1.0f / INT16_MAX), length * (1.0f / LONGEST));
+/* An `l2_norm` that is NaN gives NaN. */
+INLINE floats least_scales(floats max, floats l2_norm) {
+    return larger(max * (1.0f / INT16_MAX), l2_norm * (1.0f / MAX_L2_NORM));
 }
 
-static void read_bundle(const Matrix *m, ptrdiff_t panel, int first, Bundle weights) {
-    widen_panel(m, panel, first, first + BUNDLE, (word *)weights);
+static void read_block(const Matrix *m, ptrdiff_t panel, int first, Block weights) {
+    widen_panel(m, panel, first, first + BLOCK, (word *)weights);
 }
 
-/* Lengths are summed in units of the peak, so that no square overflows or vanishes. */
-static void choose_column_steps(const Matrix *m, ptrdiff_t panel, floats steps[PANEL_VECTORS]) {
-    Bundle weights;
-    floats peaks[PANEL_VECTORS], squares[PANEL_VECTORS] = {0};
-    ACROSS_THE_PANEL peaks[v] = splat(LEAST_PEAK);
-    for (int first = 0; first < m->padded_inputs; first += BUNDLE) {
-        read_bundle(m, panel, first, weights);
-        for (int k = 0; k < BUNDLE; k++)
-            ACROSS_THE_PANEL peaks[v] = larger(peaks[v], magnitude(weights[k][v]));
+/* Values are divided by the maximum first, so that no square overflows or underflows. */
+static void choose_column_scales(const Matrix *m, ptrdiff_t panel, floats scales[PANEL_VECTORS]) {
+    Block weights;
+    floats maxima[PANEL_VECTORS], squares[PANEL_VECTORS] = {0};
+    ACROSS_THE_PANEL maxima[v] = splat(LEAST_MAX);
+    for (int first = 0; first < m->padded_inputs; first += BLOCK) {
+        read_block(m, panel, first, weights);
+        for (int k = 0; k < BLOCK; k++)
+            ACROSS_THE_PANEL maxima[v] = larger(maxima[v], magnitude(weights[k][v]));
     }
-    for (int first = 0; first < m->padded_inputs; first += BUNDLE) {
-        read_bundle(m, panel, first, weights);
-        for (int k = 0; k < BUNDLE; k++) ACROSS_THE_PANEL {
-            floats share = weights[k][v] * (1 / peaks[v]);
-            squares[v] += share * share;
+    for (int first = 0; first < m->padded_inputs; first += BLOCK) {
+        read_block(m, panel, first, weights);
+        for (int k = 0; k < BLOCK; k++) ACROSS_THE_PANEL {
+            floats relative = weights[k][v] * (1 / maxima[v]);
+            squares[v] += relative * relative;
         }
     }
     ACROSS_THE_PANEL {
-        floats in_peaks = {0};
-        for (int lane = 0; lane < LANES; lane++) in_peaks[lane] = sqrtf(squares[v][lane]);
-        steps[v] = peaks[v] * finest_steps(splat(1), in_peaks);
+        floats l2_norms = {0};
+        for (int lane = 0; lane < LANES; lane++) l2_norms[lane] = sqrtf(squares[v][lane]);
+        scales[v] = maxima[v] * least_scales(splat(1), l2_norms);
     }
 }
 
 void shorten_panel(Matrix *m, ptrdiff_t panel) {
-    Bundle weights;
-    floats steps[PANEL_VECTORS];
-    choose_column_steps(m, panel, steps);
-    ACROSS_THE_PANEL store(m->scales + panel * PANEL + v * LANES, steps[v]);
+    Block weights;
+    floats scales[PANEL_VECTORS];
+    choose_column_scales(m, panel, scales);
+    ACROSS_THE_PANEL store(m->scales + panel * PANEL + v * LANES, scales[v]);
 
     word *line = m->codes + panel * panel_words(m);
-    for (int first = 0; first < m->padded_inputs; first += BUNDLE) {
-        read_bundle(m, panel, first, weights);
-        for (int k = 0; k < BUNDLE; k += 2, line += PANEL) ACROSS_THE_PANEL {
-            words even = nearest_ints(weights[k][v] * (1 / steps[v]));
-            words odd = nearest_ints(weights[k + 1][v] * (1 / steps[v]));
+    for (int first = 0; first < m->padded_inputs; first += BLOCK) {
+        read_block(m, panel, first, weights);
+        for (int k = 0; k < BLOCK; k += 2, line += PANEL) ACROSS_THE_PANEL {
+            words even = nearest_ints(weights[k][v] * (1 / scales[v]));
+            words odd = nearest_ints(weights[k + 1][v] * (1 / scales[v]));
             store_words(line + v * LANES, (even & 0xffff) | odd << 16);
         }
     }
 }
 
-float round_to_shorts(float *x, int count, float length) {
-    float step = finest_steps(splat(largest_magnitude(x, count)), splat(length))[0];
+float round_to_shorts(float *x, int count, float l2_norm) {
+    float scale = least_scales(splat(largest_magnitude(x, count)), splat(l2_norm))[0];
     for (int i = 0; i < count; i += 2 * LANES) {
-        words first = nearest_ints(load(x + i) * (1 / step));
-        words second = nearest_ints(load(x + i + LANES) * (1 / step));
+        words first = nearest_ints(load(x + i) * (1 / scale));
+        words second = nearest_ints(load(x + i + LANES) * (1 / scale));
         store_words((word *)x + i / 2, low_halves(first, second));
     }
-    return step;
+    return scale;
 }

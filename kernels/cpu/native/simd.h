@@ -70,10 +70,10 @@ INLINE ints lane_numbers(void) {
     return *(const ints *)numbers;
 }
 
-/* Asks for memory that will soon be needed. */
-INLINE void fetch(const void *from, ptrdiff_t bytes) {
+/* Prefetches memory that will soon be needed. */
+INLINE void prefetch(const void *from, ptrdiff_t bytes) {
     for (ptrdiff_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
-    __asm__ volatile(""); /* or GCC drops the calls to a function that only fetches */
+    __asm__ volatile(""); /* or GCC drops the calls to a function that only prefetches */
 }
 
 /* The low 16 bits of each lane of `a`, and then of `b`. */

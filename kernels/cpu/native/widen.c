@@ -1,4 +1,4 @@
-/* From stored codes to words that are ready to multiply, a cache-sized piece at a time. */
+/* Unpacking stored codes into words that are ready to multiply, a cache-sized chunk at a time. */
 #include "matrix.h"
 
 typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
@@ -22,33 +22,33 @@ INLINE floats small_float(words top, int exponent_bits) {
     return (floats)((words)value | (top & 0x80000000));
 }
 
-/* Input `k` of a bundle, for LANES columns; an integer's zero point is not yet taken off. */
-INLINE floats code_value(Storage storage, const word *bundle, int k) {
+/* Input `k` of a block, for LANES columns; an integer's zero point is not yet taken off. */
+INLINE floats code_value(Storage storage, const word *block, int k) {
     if (bits_of(storage) == 16) {
-        words top = load_words(bundle + k / 2 * PANEL) << (k % 2 ? 0 : 16) & 0xffff0000;
+        words top = load_words(block + k / 2 * PANEL) << (k % 2 ? 0 : 16) & 0xffff0000;
         if (storage == BFLOAT16) return (floats)top;
         return small_float(top, 5);
     }
     if (bits_of(storage) == 8) {
-        words byte = load_words(bundle + k % 8 * PANEL) >> k / 8 * 8 & 0xff;
+        words byte = load_words(block + k % 8 * PANEL) >> k / 8 * 8 & 0xff;
         if (storage == FP8) return small_float(byte << 24, 4);
         return to_floats(byte);
     }
-    words nibble = load_words(bundle + k % 4 * PANEL) >> k / 4 * 4 & 0xf;
+    words nibble = load_words(block + k % 4 * PANEL) >> k / 4 * 4 & 0xf;
     return to_floats(nibble << (storage == ODD_INT4));
 }
 
 INLINE void widen_to_floats(Storage storage, const Matrix *m, ptrdiff_t panel, int first, int end,
-                            const word *codes, word *room) {
+                            const word *codes, word *to) {
     ptrdiff_t group = (panel * m->groups + first / m->group_size) * PANEL;
     int left_in_group = m->group_size - first % m->group_size;
-    for (int start = first; start < end; start += BUNDLE, codes += bits_of(storage) * PANEL) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < BUNDLE; k++, room += PANEL) {
+    for (int start = first; start < end; start += BLOCK, codes += bits_of(storage) * PANEL) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, to += PANEL) {
             UNROLLED for (int column = 0; column < PANEL; column += LANES) {
                 floats value = code_value(storage, codes + column, k);
                 if (storage >= INT8) value -= to_floats(load_zeros(m->zeros + group + column));
                 if (storage >= FP8) value *= load(m->scales + group + column);
-                store_words(room + column, (words)value);
+                store_words(to + column, (words)value);
             }
             if (storage >= FP8 && !--left_in_group) group += PANEL, left_in_group = m->group_size;
         }
@@ -57,56 +57,56 @@ INLINE void widen_to_floats(Storage storage, const Matrix *m, ptrdiff_t panel, i
 
 /* Bytes of code - zero + BYTE_ZERO. None overflows, so a word's four are added at once. */
 INLINE void widen_to_bytes(int shift, const Matrix *m, ptrdiff_t panel, int first, int end,
-                           const word *codes, word *room) {
-    for (int start = first; start < end; start += BUNDLE, codes += 4 * PANEL, room += 8 * PANEL) {
+                           const word *codes, word *to) {
+    for (int start = first; start < end; start += BLOCK, codes += 4 * PANEL, to += 8 * PANEL) {
         const uint8_t *zeros = m->zeros + (panel * m->groups + start / m->group_size) * PANEL;
         UNROLLED for (int column = 0; column < PANEL; column += LANES) {
             words offsets = (BYTE_ZERO - load_zeros(zeros + column)) * 0x01010101;
             UNROLLED for (int j = 0; j < 8; j++) {
                 words nibbles = load_words(codes + j % 4 * PANEL + column) >> j / 4 * 4;
-                store_words(room + j * PANEL + column, ((nibbles & 0x0f0f0f0f) << shift) + offsets);
+                store_words(to + j * PANEL + column, ((nibbles & 0x0f0f0f0f) << shift) + offsets);
             }
         }
     }
 }
 
 /* No product overflows its byte, so two are multiplied at once. The sum may wrap around. */
-INLINE void widen_multiplied(int inputs, const word *codes, word *room) {
+INLINE void widen_two_level(int inputs, const word *codes, word *to) {
     typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
     typedef uint8_t quarters __attribute__((vector_size(4 * LANES)));
-    for (; inputs; inputs -= BUNDLE, codes += 5 * PANEL, room += 8 * PANEL) {
+    for (; inputs; inputs -= BLOCK, codes += 5 * PANEL, to += 8 * PANEL) {
         UNROLLED for (int column = 0; column < PANEL; column += LANES) {
-            halves runs = (halves)load_words(codes + 4 * PANEL + column);
-            halves multipliers = runs & 0xff, offsets = (runs & 0xff00) | runs >> 8;
+            halves factors = (halves)load_words(codes + 4 * PANEL + column);
+            halves multipliers = factors & 0xff, offsets = (factors & 0xff00) | factors >> 8;
             words lines[4];
             UNROLLED for (int j = 0; j < 4; j++) lines[j] = load_words(codes + j * PANEL + column);
             UNROLLED for (int j = 0; j < 8; j++) {
                 halves products = (halves)(lines[j % 4] >> j / 4 * 4 & 0x0f0f0f0f) * multipliers;
                 quarters bytes = (quarters)products + (quarters)offsets;
-                store_words(room + j * PANEL + column, (words)bytes);
+                store_words(to + j * PANEL + column, (words)bytes);
             }
         }
     }
 }
 
-void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
+void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
     const word *codes = codes_at(m, panel, first);
     switch (m->storage) { /* each case gets code of its own */
-    case BFLOAT16: widen_to_floats(BFLOAT16, m, panel, first, end, codes, room); break;
-    case FLOAT16: widen_to_floats(FLOAT16, m, panel, first, end, codes, room); break;
-    case FP8: widen_to_floats(FP8, m, panel, first, end, codes, room); break;
-    case INT8: widen_to_floats(INT8, m, panel, first, end, codes, room); break;
-    case INT4: widen_to_floats(INT4, m, panel, first, end, codes, room); break;
-    default: widen_to_floats(ODD_INT4, m, panel, first, end, codes, room);
+    case BFLOAT16: widen_to_floats(BFLOAT16, m, panel, first, end, codes, to); break;
+    case FLOAT16: widen_to_floats(FLOAT16, m, panel, first, end, codes, to); break;
+    case FP8: widen_to_floats(FP8, m, panel, first, end, codes, to); break;
+    case INT8: widen_to_floats(INT8, m, panel, first, end, codes, to); break;
+    case INT4: widen_to_floats(INT4, m, panel, first, end, codes, to); break;
+    default: widen_to_floats(ODD_INT4, m, panel, first, end, codes, to);
     }
 }
 
-const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *room) {
+const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
     const word *codes = codes_at(m, panel, first);
     if (bits_of(m->storage) * inputs_per_word(m->arithmetic) == 32) return codes;
-    if (m->arithmetic != BYTE_PRODUCTS) widen_panel(m, panel, first, end, room);
-    else if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, room);
-    else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, room);
-    else widen_multiplied(end - first, codes, room);
-    return room;
+    if (m->arithmetic != BYTE_PRODUCTS) widen_panel(m, panel, first, end, to);
+    else if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, to);
+    else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, to);
+    else widen_two_level(end - first, codes, to);
+    return to;
 }
