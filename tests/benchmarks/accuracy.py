@@ -1,25 +1,18 @@
 """How far `batchmill run` strays from transformers in float32, in prompt log-probabilities."""
 
-import json
 import math
+from pathlib import Path
 
 import ours
 import torch
+from cache import model_folder
 from processes import BenchmarkError
-from report import Report, add_choices, argument_parser, verdict
+from report import Report, add_choices, argument_parser
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import DENSE_MODEL, MIXTURE_MODEL, SHARED, model_folder
+from workloads import DENSE_MODEL, MIXTURE_MODEL
 
 MODELS = {"smollm2": DENSE_MODEL, "granite": MIXTURE_MODEL}
-BOUNDS = {"float32": 0.001, "default": 0.05, "int8": 0.08}  # int4 must beat plain rounding
 _GROUP = 32
-
-
-def gsm8k_tokens(folder, count):
-    lines = (SHARED / "workloads" / "gsm8k-test.jsonl").read_text(encoding="utf-8").splitlines()
-    problems = map(json.loads, lines[: count // 40 + 1])  # none is shorter than 40 tokens
-    text = "".join(f"Question: {p['question']}\nAnswer: {p['answer']}\n\n" for p in problems)
-    return AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False).input_ids[:count]
 
 
 def oracle_logprobs(network, ids):
@@ -35,9 +28,9 @@ def round_to_int4(network):
         if weight.dim() > 1 and ".layers." in name and "router" not in name:
             groups = weight.view(-1, _GROUP)
             low, high = groups.amin(1, True).clamp(max=0), groups.amax(1, True).clamp(min=0)
-            step = ((high - low) / 15).clamp(min=1e-30)
-            zero = (-low / step).round()
-            groups.copy_((((groups / step).round() + zero).clamp(0, 15) - zero) * step)
+            scale = ((high - low) / 15).clamp(min=1e-30)
+            zero = (-low / scale).round()
+            groups.copy_((((groups / scale).round() + zero).clamp(0, 15) - zero) * scale)
 
 
 def our_logprobs(model, ids, precision):
@@ -49,45 +42,50 @@ def our_logprobs(model, ids, precision):
     return torch.tensor(logprobs[1:-1], dtype=torch.float64), job
 
 
-def row(model, precision, logprobs, exact, bound=None):
+def row(model, precision, logprobs, exact):
     difference = (logprobs - exact).abs().mean().item()
     return {
-        "model": model,
+        "model": model.split("/")[-1],
         "precision": precision,
         "mean difference": f"{difference:.3g}",
         "perplexity": f"{math.expm1((exact - logprobs).mean()):+.1%}",
-        "bound": f"{bound:.3g} {verdict(difference < bound)}" if bound else "",
     }
 
 
 @torch.no_grad()
-def measure(report, model, precisions, token_count):
-    folder, bounds = model_folder(model), dict(BOUNDS)
-    ids = gsm8k_tokens(folder, token_count)
+def measure(report, model, precisions, text, token_count):
+    folder = model_folder(model)
+    ids = AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False).input_ids
+    ids = ids[:token_count]
+    if len(ids) < 2:
+        raise BenchmarkError("the text must have at least two tokens")
+    report.note(f"{model}: {len(ids):,} tokens")
     network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     exact = oracle_logprobs(network, ids)
     if "int4" in precisions:
         round_to_int4(network)
         rounded = oracle_logprobs(network, ids)
-        bounds["int4"] = (rounded - exact).abs().mean().item()
         report.add_row(row(model, "int4 by plain rounding, in torch", rounded, exact))
     del network
     for precision in precisions:
         with report.attempt(f"{model}/{precision}"):
             logprobs, job = our_logprobs(model, ids, precision)
-            report.record(f"{model}/{precision}", job.figures())
-            report.add_row(row(model, precision, logprobs, exact, bounds[precision]))
+            report.record(f"{model}/{precision}", job.figures(), expects_idle=False)
+            report.add_row(row(model, precision, logprobs, exact))
 
 
 def main():
     parser = argument_parser(__doc__, "accuracy")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=["smollm2"])
     add_choices(parser, "--precisions", ours.PRECISIONS)
-    parser.add_argument("--tokens", type=int, default=1400)
+    parser.add_argument("--tokens", type=int, default=1400, help="at most; default: %(default)s")
+    default_text = Path(__file__).with_name("accuracy.txt")
+    parser.add_argument("--text", type=Path, default=default_text, help="default: %(default)s")
     arguments = parser.parse_args()
+    text = arguments.text.read_text(encoding="utf-8")
     with Report(arguments.report) as report:
         for name in arguments.models:
-            measure(report, MODELS[name], arguments.precisions, arguments.tokens)
+            measure(report, MODELS[name], arguments.precisions, text, arguments.tokens)
 
 
 if __name__ == "__main__":

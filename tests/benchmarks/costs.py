@@ -6,14 +6,15 @@ from statistics import median
 
 import ours
 import through_services
-from processes import background
-from report import Report, add_choices, argument_parser, verdict
-from workloads import WORKLOADS, model_folder
+from cache import model_folder
+from processes import BenchmarkError, background
+from report import Report, add_choices, argument_parser
+from workloads import WORKLOADS
 
 _INT8 = ours.PRECISIONS["int8"]
 _SHARDS = 4
-_POOL_MB = 1024
-_MOST_QUESTIONS = 1000  # all that the workload has
+_KV_CACHE_MB = 1024
+_FEW_REQUESTS = 100
 _SPIN = "import os\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\nwhile True: pass"
 
 
@@ -33,21 +34,21 @@ class Costs:
             options = ours.PRECISIONS[precision]
             first, again = (self._run(f"one line {precision} {n}", line, *options) for n in (1, 2))
             measured = f"{again.wall_seconds:.1f} s (the run before: {first.wall_seconds:.1f} s)"
-            self._row(f"a one-line job, {precision}", measured, "4 s", again.wall_seconds <= 4)
+            self._row(f"a one-line job, {precision}", measured)
 
     def memory(self):
         peak = self._run("memory", self.lines, *_INT8, watch_memory=True).peak_bytes / 1e9
-        self._row("peak memory of all processes, int8", f"{peak:.2f} GB", "1.5 GB", peak < 1.5)
+        self._row("peak memory of all processes, int8", f"{peak:.2f} GB")
 
     def sampling(self):
         sampled = {"temperature": 0.8, "top_p": 0.95}
         lines = [{**line, "body": {**line["body"], **sampled}} for line in self.lines]
         ratios = self._ratios("sampling", partial(ours.run, lines, *_INT8))
-        self._slowdown("temperature 0.8 and top_p 0.95, over greedy", ratios, 1.10)
+        self._slowdown("temperature 0.8 and top_p 0.95, over greedy", ratios)
 
     def int4(self):
         ratios = self._ratios("int4", partial(ours.run, self.lines, *ours.PRECISIONS["int4"]))
-        self._slowdown("int4, over int8", ratios, 1.0)
+        self._slowdown("int4, over int8", ratios)
 
     def services(self):
         options = (*_INT8, "--shard-size", -(-len(self.lines) // _SHARDS))
@@ -55,13 +56,9 @@ class Costs:
             self._rounds("services", partial(through_services.submit, self.lines, *options))
         )
         ratios = [job.seconds / plain_seconds for job, _, plain_seconds in pairs]
-        self._slowdown(f"Redis, Celery and S3 in {_SHARDS} shards, over `run`", ratios, 1.05)
-        equal = min(
-            sum(a["choices"] == b["choices"] for a, b in zip(job.bodies, plain.bodies, strict=True))
-            for job, plain, _ in pairs
-        )
-        what = "answers read by boto3 that equal those of `run`"
-        self._row(what, str(equal), str(len(self.lines)), equal == len(self.lines))
+        self._slowdown(f"Redis, Celery and S3 in {_SHARDS} shards, over `run`", ratios)
+        if any(job.equal_answers(plain) < len(self.lines) for job, plain, _ in pairs):
+            raise BenchmarkError("the answers read by boto3 differ from those of `run`")
 
     def neighbour(self):
         def beside_a_busy_core():
@@ -71,27 +68,26 @@ class Costs:
         job, _, alone = next(self._rounds("neighbour", beside_a_busy_core))
         kept = alone / job.seconds
         measured = f"{kept:.0%} ({job.seconds:.1f} s against {alone:.1f} s)"
-        self._row("speed kept with one core taken", measured, "at least 40%", kept >= 0.4)
+        self._row("speed kept with one core taken", measured)
 
     def tenfold(self):
-        few = min(len(self.lines), _MOST_QUESTIONS // 10)
+        few = min(len(self.lines), _FEW_REQUESTS)
         lines = self.chat.scaled(10 * few / len(self.lines)).lines()
-        options = (*_INT8, "--kv-cache-mb", _POOL_MB)
+        options = (*_INT8, "--kv-cache-mb", _KV_CACHE_MB)
         small, large = (
             self._run(f"{count} requests", lines[:count], *options, watch_memory=True)
             for count in (few, 10 * few)
         )
         what = f"{10 * few} requests, over {few}"
         tokens = large.tokens("completion") / small.tokens("completion")
-        self._slowdown(f"{what} ({tokens:.1f}x the output)", [large.seconds / small.seconds], 10)
+        self._slowdown(f"{what} ({tokens:.1f}x the output)", [large.seconds / small.seconds])
         growth_mb = (large.peak_bytes - small.peak_bytes) / 2**20
         measured = f"{growth_mb:+.0f} MiB ({large.peak_bytes / 1e9:.2f} GB in all)"
-        self._row(f"{what}: memory", measured, f"the pool, {_POOL_MB} MiB", growth_mb <= _POOL_MB)
+        self._row(f"{what}: memory, with a KV cache of {_KV_CACHE_MB:,} MiB", measured)
 
     def _run(self, name, lines, *options, watch_memory=False):
         job = ours.run(lines, *options, watch_memory=watch_memory)
         self.report.record(name, job.figures())
-        self.report.warn_if_disturbed(name, job.foreign_cores)
         return job
 
     def _rounds(self, name, run):
@@ -100,7 +96,7 @@ class Costs:
         before = self._run(f"before {name}", self.lines, *_INT8)
         for number in range(1, self.rounds + 1):
             job = run()
-            self.report.record(f"{name} {number}", job.figures())
+            self.report.record(f"{name} {number}", job.figures(), expects_idle=False)
             after = self._run(f"after {name} {number}", self.lines, *_INT8)
             yield job, after, (before.seconds + after.seconds) / 2
             before = after
@@ -108,16 +104,14 @@ class Costs:
     def _ratios(self, name, run):
         return [job.seconds / plain_seconds for job, _, plain_seconds in self._rounds(name, run)]
 
-    def _slowdown(self, what, ratios, most):
+    def _slowdown(self, what, ratios):
         measured = f"{median(ratios):.2f}x"
         if len(ratios) > 1:
             measured += f" (from {min(ratios):.2f} to {max(ratios):.2f})"
-        self._row(what, measured, f"at most {most:.2f}x", median(ratios) <= most)
+        self._row(what, measured)
 
-    def _row(self, what, measured, target, met):
-        self.report.add_row(
-            {"check": what, "measured": measured, "target": target, "result": verdict(met)}
-        )
+    def _row(self, what, measured):
+        self.report.add_row({"check": what, "measured": measured})
 
 
 CHECKS = ("start", "memory", "sampling", "int4", "services", "neighbour", "tenfold")

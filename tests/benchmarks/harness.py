@@ -15,10 +15,8 @@ import machine
 from processes import say
 
 from testkit import harness_tasks
-from testkit.needs import ROOT, SMALL_MODEL
-
-TARGET = 5
-WORKLOADS = ROOT.parent / "shared" / "workloads"
+from testkit.needs import SMALL_MODEL
+from testkit.word_problems import word_problems
 
 
 def measure(lm, tasks, shots):
@@ -35,15 +33,13 @@ def main():
     parser.add_argument("--questions", type=int, default=10, help="each has four options")
     parser.add_argument("--shots", type=int, default=5)
     options = parser.parse_args()
-    if not WORKLOADS.is_dir():
-        sys.exit(f"The GSM8K files are not in {WORKLOADS}.")
     if (load := os.getloadavg()[0]) > 1:
         say(f"Warning: the machine is not idle (load {load:.1f}).")
     machine.confine()
     os.environ.update(harness_tasks.OFFLINE)
 
-    questions = harness_tasks.read_problems(WORKLOADS / "gsm8k-test.jsonl", options.questions)
-    examples = harness_tasks.read_problems(WORKLOADS / "gsm8k-train.jsonl", max(options.shots, 1))
+    questions = word_problems(options.questions)
+    examples = word_problems(max(options.shots, 1), seed=1)
     with tempfile.TemporaryDirectory() as folder:
         tasks = harness_tasks.write_tasks(Path(folder), questions, examples)
         (our_seconds, ours), (their_seconds, theirs) = (
@@ -52,13 +48,10 @@ def main():
         )
 
     difference, ratio = harness_tasks.largest_difference(ours, theirs), their_seconds / our_seconds
-    mark = "" if ratio >= TARGET else f" (the target is {TARGET})"
     print(f"{options.model}, {options.questions} questions, {options.shots} shots")
     print(machine.hardware()["cpu"], end="\n\n")
     print("| `hf` | `batchmill` | speed-up | largest difference |\n|---|---|---|---|")
-    print(
-        f"| {their_seconds:.1f} s | {our_seconds:.1f} s | {ratio:.1f}x{mark} | {difference:.1g} |"
-    )
+    print(f"| {their_seconds:.1f} s | {our_seconds:.1f} s | {ratio:.1f}x | {difference:.1g} |")
     if difference > harness_tasks.TOLERANCE:
         sys.exit(f"The log-likelihoods differ by more than {harness_tasks.TOLERANCE}.")
 

@@ -66,7 +66,7 @@ def run(source, out):
         root = psutil.Process(process.pid)
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):
-                for pid in (it.pid for it in [root, *root.children(recursive=True)]):
+                for pid in (member.pid for member in [root, *root.children(recursive=True)]):
                     status = Path(f"/proc/{pid}/status").read_text()
                     peaks[pid] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
             time.sleep(0.2)
@@ -118,7 +118,7 @@ def main():
         print(
             f"{options.lines:,} lines, {source.stat().st_size / 1e6:,.0f} MB: "
             f"{usage.ru_utime + usage.ru_stime:,.0f} CPU seconds, and peaks of "
-            f"{' + '.join(f'{it:.0f}' for it in peaks)} = {sum(peaks):.0f} MB",
+            f"{' + '.join(f'{peak:.0f}' for peak in peaks)} = {sum(peaks):.0f} MB",
             flush=True,
         )
         check(out, options.lines)

@@ -25,22 +25,22 @@ def _common_length(first, second):
 
 
 def count_work(requests, scores_prompts):
-    """`requests` hold the prompt's `ids` and the output's length `n`."""
-    requests = sorted(requests, key=lambda request: request["ids"])
-    overlaps = [_common_length(a["ids"], b["ids"]) for a, b in pairwise(requests)]
+    """`requests` hold the `prompt` as token ids, and `max_tokens`."""
+    requests = sorted(requests, key=lambda request: request["prompt"])
+    overlaps = [_common_length(a["prompt"], b["prompt"]) for a, b in pairwise(requests)]
     work = Work()
     for request, (with_previous, with_next) in zip(
         requests, pairwise([0, *overlaps, 0]), strict=True
     ):
-        prompt = len(request["ids"])
-        end = prompt + request["n"] - 1  # the last token is never fed back
+        prompt = len(request["prompt"])
+        end = prompt + request["max_tokens"] - 1  # the last token is never fed back
         shared = max(with_previous, with_next)
         work.prompt_tokens += prompt - with_previous
         work.decoded_tokens += end - prompt
-        work.head_rows += end - with_previous if scores_prompts else request["n"]
+        work.head_rows += end - with_previous if scores_prompts else request["max_tokens"]
         work.attended_pairs += sum(range(with_previous + 1, end + 1))
         work.private_keys_read += sum(range(prompt - shared, end - shared))
-        work.steps = max(work.steps, request["n"])
+        work.steps = max(work.steps, request["max_tokens"])
     return work
 
 

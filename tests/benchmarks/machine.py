@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 from processes import execute
 
-CORES = 2  # the rivals' drivers are written for two
+CORES = 2
 _VECTOR_FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
 
 

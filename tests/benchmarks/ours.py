@@ -42,6 +42,10 @@ class Job:
     def tokens(self, kind):
         return sum(body["usage"][f"{kind}_tokens"] for body in self.bodies)
 
+    def equal_answers(self, other):
+        pairs = zip(self.bodies, other.bodies, strict=True)
+        return sum(mine["choices"] == theirs["choices"] for mine, theirs in pairs)
+
     def figures(self):
         return {
             "seconds": round(self.seconds, 2),
@@ -55,13 +59,13 @@ class Job:
         }
 
 
-def run(lines, *options, watch_memory=False):
+def run(lines, *options, command=BATCHMILL, watch_memory=False):
     """`batchmill run` into a new folder, so that nothing is resumed."""
     with tempfile.TemporaryDirectory() as folder:
         requests, out = Path(folder) / "requests.jsonl", Path(folder) / "out"
         write_lines(requests, lines)
-        command = (BATCHMILL, "run", requests, "--out", out, *options)
-        finished = execute(*command, watch_memory=watch_memory)
+        arguments = ("run", requests, "--out", out, *options)
+        finished = execute(command, *arguments, watch_memory=watch_memory)
         files = [(out / name).read_bytes() for name in ("manifest.json", "output.jsonl")]
     job = Job.read(*files, finished)
     check_output_tokens("batchmill", job.tokens("completion"), lines)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import machine
 from processes import BenchmarkError, say
-from workloads import ROOT, require_shared
+
+from testkit.needs import ROOT
 
 _NOISY_CORES = 0.15
 
 
 def argument_parser(description, name):
-    require_shared()
     parser = argparse.ArgumentParser(description=description)
     default = ROOT / "out" / "benchmarks" / f"{name}.json"
     parser.add_argument("--report", type=Path, default=default, help="default: %(default)s")
@@ -40,24 +40,26 @@ class Report:
             "hardware": machine.hardware(),
             "measurements": {},
             "rows": [],
+            "notes": [],
             "warnings": [],
             "failures": [],
         }
         if scale != 1:
-            self.warn(f"the workloads are scaled by {scale}, and the targets are for whole ones")
+            self.warn(f"the workloads are scaled by {scale}")
 
-    def record(self, name, figures):
+    def record(self, name, figures, expects_idle=True):
         self.content["measurements"][name] = figures
         say(f"{name}: {figures['seconds']:.1f} s")
+        if expects_idle and figures["foreign_cores"] > _NOISY_CORES:
+            self.warn(f"other processes used {figures['foreign_cores']} cores during {name}")
         self._save()
+
+    def note(self, message):
+        self.content["notes"].append(message)
 
     def warn(self, message):
         self.content["warnings"].append(message)
         say(f"warning: {message}")
-
-    def warn_if_disturbed(self, name, foreign_cores):
-        if foreign_cores > _NOISY_CORES:
-            self.warn(f"other processes used {foreign_cores} cores during {name}")
 
     def add_row(self, row):
         self.content["rows"].append(row)
@@ -78,7 +80,7 @@ class Report:
         return self
 
     def __exit__(self, kind, error, traceback):
-        """Print the table. Only a failure sets the exit status: a missed target is a result."""
+        """Print the table. The exit status is 1 if a measurement failed."""
         if isinstance(error, BenchmarkError | KeyboardInterrupt):
             self.content["failures"].append(str(error) or "interrupted")
         self._save()
@@ -86,8 +88,9 @@ class Report:
         flags = ", ".join(hardware["vector_flags"])
         print(f"\n{hardware['cores']} cores of {hardware['cpu']}; {flags}\n")
         print(_markdown(self.content["rows"]))
-        for note in (*self.content["warnings"], *self.content["failures"]):
-            print(f"- {note}")
+        for kind_of_note in ("notes", "warnings", "failures"):
+            for note in self.content[kind_of_note]:
+                print(f"- {note}")
         print(f"Report: {self.path}")
         if self.content["failures"] and isinstance(
             error, BenchmarkError | KeyboardInterrupt | None
@@ -97,10 +100,6 @@ class Report:
     def _save(self):
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(self.content, indent=2) + "\n")
-
-
-def verdict(met):
-    return "met" if met else "MISSED"
 
 
 def _markdown(rows):

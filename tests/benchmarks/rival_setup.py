@@ -7,8 +7,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from cache import CACHE, cached, model_folder
 from processes import execute, say
-from workloads import CACHE, cached, model_folder
 
 _TORCH = "torch==2.13.0"
 _LLAMA_SOURCE = "llama-cpp-python"  # its source package holds all of llama.cpp
@@ -33,7 +33,8 @@ def tcmalloc():
         return None
 
     def install(folder):
-        execute("micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", "gperftools")
+        channel = ("--override-channels", "-c", "conda-forge")
+        execute("micromamba", "create", "-y", "-p", folder, *channel, "gperftools")
 
     return cached("envs/tcmalloc", install) / "lib" / "libtcmalloc_minimal.so"
 

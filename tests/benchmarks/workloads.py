@@ -1,93 +1,87 @@
-"""The workloads in ../shared, their models, and the cache of all that is made from them."""
+"""The workloads: seeded OpenAI batch files, generated at run time."""
 
 import json
-import os
-import shutil
-import sys
-from contextlib import suppress
+import random
 from dataclasses import dataclass, replace
-from datetime import date
-from pathlib import Path
+from typing import Literal
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-from processes import execute, say
+from cache import model_folder
 
-ROOT = Path(__file__).resolve().parents[2]
-SHARED = ROOT.parent / "shared"
-CACHE = Path(os.environ.get("BENCH_CACHE", Path.home() / ".cache" / "batchmill-bench"))
+from testkit.word_problems import word_problems
 
 DENSE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_MODEL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-_OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json")
+_OPTIONS = 4  # of a scored question
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    kind: str  # its name to the generator
+    task: Literal["chat", "complete", "score"]
     questions: int
     model: str = DENSE_MODEL
+    output_tokens: tuple[int, int] = (32, 224)  # each request's length is drawn from this range
+    shots: int = 0  # worked examples before each question
+    shot_steps: tuple[int, int] = (5, 6)  # the operations in an example, which set its length
+    prefixes: int = 1  # different sets of examples, which the questions take in turn
 
     def scaled(self, factor):
         return replace(self, questions=max(1, round(self.questions * factor)))
 
     def lines(self):
-        options = ("--questions", self.questions, "--model", self.model)
-        made = execute(sys.executable, SHARED / "workloads" / "make", self.kind, *options)
-        return [json.loads(line) for line in made.stdout.splitlines()]
+        """Decoding is greedy and ignores the end token, so every engine does the same work."""
+        lengths, lines = random.Random(0), []
+        url = "/v1/chat/completions" if self.task == "chat" else "/v1/completions"
+        fixed = {"model": self.model, "temperature": 0, "ignore_eos": True}
+        for number, body in enumerate(self._bodies()):
+            body |= {**fixed, "max_tokens": lengths.randint(*self.output_tokens)}
+            custom_id = f"{self.name}-{number}"
+            lines.append({"custom_id": custom_id, "method": "POST", "url": url, "body": body})
+        return lines
 
-    def token_ids(self):
-        """The file that the rivals' drivers read: `ids` and the output length `n` of each line."""
+    def requests(self):
+        """The lines as the rivals take them: `prompt` as token ids, and `max_tokens`."""
+        from transformers import AutoTokenizer
 
-        def tokenize(path):
-            script = '"$0" "$1" "$2" < "$3"'
-            program = (sys.executable, SHARED / "peers" / "token_ids.py", model_folder(self.model))
-            write_lines(path, self.lines())
-            path.write_text(execute("sh", "-c", script, *program, path).stdout)
+        tokenizer, requests = AutoTokenizer.from_pretrained(model_folder(self.model)), []
+        for body in (line["body"] for line in self.lines()):
+            if self.task == "chat":
+                options = {"add_generation_prompt": True, "return_dict": True}
+                encoded = tokenizer.apply_chat_template(body["messages"], **options)
+            else:
+                encoded = tokenizer(body["prompt"])
+            requests.append({"prompt": encoded["input_ids"], "max_tokens": body["max_tokens"]})
+        return requests
 
-        # A chat template may print the date.
-        return cached(f"ids/{self.name}-{self.questions}-{date.today()}.json", tokenize)
+    def _bodies(self):
+        prefixes = [self._prefix(number) for number in range(self.prefixes)]
+        for number, problem in enumerate(word_problems(self.questions)):
+            prefix, question = prefixes[number % self.prefixes], problem["question"]
+            prompt = f"{prefix}Question: {question}\nAnswer:"
+            if self.task == "chat":
+                yield {"messages": [{"role": "user", "content": prefix + question}]}
+            elif self.task == "complete":
+                yield {"prompt": prompt}
+            else:
+                result = int(problem["answer"].split()[-1])
+                for option in range(result, result + 7 * _OPTIONS, 7):
+                    yield {"prompt": f"{prompt} {option}", "echo": True, "logprobs": 1}
+
+    def _prefix(self, number):
+        examples = word_problems(self.shots, f"prefix {number}", self.shot_steps)
+        return "".join(f"Question: {e['question']}\nAnswer: {e['answer']}\n\n" for e in examples)
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("chat", "chat", 128),
-        Workload("fewshot", "fewshot", 128),
-        Workload("score", "score", 32),
+        Workload("fewshot", "complete", 128, shots=8, prefixes=4),
+        Workload("score", "score", 32, output_tokens=(1, 1), shots=5, shot_steps=(3, 3)),
         Workload("moe", "chat", 64, MIXTURE_MODEL),
     )
 }
 
 
-def require_shared():
-    if not (SHARED / "workloads").is_dir() or not (SHARED / "peers").is_dir():
-        sys.exit("The benchmarks need ../shared/workloads and ../shared/peers beside the checkout.")
-
-
 def write_lines(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-
-
-def model_folder(model):
-    """File by file, since some mirrors cannot list a repository."""
-    for name in _OPTIONAL_FILES:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(model, name)
-    paths = [hf_hub_download(model, name) for name in _MODEL_FILES]
-    return Path(paths[0]).parent
-
-
-def cached(name, make):
-    """The path of a file or folder that `make(path)` writes once. Half-made ones are made anew."""
-    path = CACHE / name
-    whole = path.with_name(path.name + ".whole")
-    if not (whole.exists() and path.exists()):
-        say(f"making {path}")
-        shutil.rmtree(path, ignore_errors=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        make(path)
-        whole.touch()
-    return path

@@ -1,4 +1,4 @@
-"""Local tasks for lm-evaluation-harness, made from files with GSM8K's `question` and `answer`."""
+"""Local tasks for lm-evaluation-harness, made from problems like those of `word_problems`."""
 
 import json
 import random
@@ -39,10 +39,6 @@ _TASKS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
-
-
-def read_problems(path, count):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()[:count]]
 
 
 def write_tasks(folder, questions, examples):

@@ -18,11 +18,11 @@ from testkit.harness_tasks import (
     largest_difference,
     load_both,
     logged_responses,
-    read_problems,
     write_tasks,
 )
 from testkit.models import TOKENS, tiny_model
-from testkit.needs import ROOT, SMALL_MODEL, missing, shared
+from testkit.needs import ROOT, SMALL_MODEL, missing
+from testkit.word_problems import word_problems
 
 HARNESS = (sys.executable, "-P", "-m", "batchmill.jobs.cli", "lm-eval")
 CONTEXT = 256
@@ -143,9 +143,8 @@ def test_the_command_runs_the_harness_own_cli(both, model, tasks, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_model_agrees_with_hf_on_gsm8k(tmp_path):
-    questions = read_problems(shared("workloads/gsm8k-test.jsonl"), 4)
-    examples = read_problems(shared("workloads/gsm8k-train.jsonl"), 1)
+def test_a_real_model_agrees_with_hf_on_word_problems(tmp_path):
+    questions, examples = word_problems(4), word_problems(1, seed=1)
     folder, both = write_tasks(tmp_path, questions, examples), load_both(SMALL_MODEL)
 
     def check(names, **options):
