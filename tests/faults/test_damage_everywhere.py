@@ -178,7 +178,7 @@ def check_that_the_rest_goes_on(client, hook, name):
     assert not client.workers()
     assert not list(leftovers.pending(client.store))
     (upload,) = files.listing(client.store, "batch", None, oldest=False)
-    assert round(upload.expires_at - upload.place.created_ms // 1000) == 3600
+    assert round(upload.expires_at - upload.position.created_ms // 1000) == 3600
     if name != "plan":
         report = runs.report(client.store, "later")
         has_baseline = name not in ("report", "outcomes")
