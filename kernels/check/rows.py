@@ -13,7 +13,7 @@ from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, tri
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.router import RouterSpec
 from batchmill.kernels.ops.rows import GatedActivation, Norm
-from batchmill.kernels.ops.sampler import Draws, SamplerSpec
+from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
 
 _DRAWS = (  # temperature, min_p, top_k, top_p, max_surprise, uniform
     (0.9, 0.0, 0, 1.0, math.inf, 0.7),
@@ -59,7 +59,7 @@ def router(spec: RouterSpec, trial: Trial) -> None:
 def sampler(spec: SamplerSpec, trial: Trial) -> None:
     tokens, width = spec.tokens, spec.width
     columns = torch.tensor(_DRAWS).T.contiguous().to(trial.backend.device)
-    draws = Draws(*columns)._replace(top_k=columns[2].int())
+    params = SamplingTensors(*columns)._replace(top_k=columns[2].int())
     logits = 4 * trial.normal(len(_DRAWS), width)
     if width > tokens:
         logits[:, -1] = logits.max() + 1  # the likeliest id is not a token
@@ -68,14 +68,14 @@ def sampler(spec: SamplerSpec, trial: Trial) -> None:
     poisoned[1, -1] = math.nan
 
     def choose(
-        backend: Backend, logits: Tensor, poisoned: Tensor, targets: Tensor, *draws: Tensor
+        backend: Backend, logits: Tensor, poisoned: Tensor, targets: Tensor, *params: Tensor
     ) -> list[Tensor]:
         kernel = backend.make(spec)
         scores = kernel.score(logits, targets, min(3, tokens))
-        return [kernel.best(poisoned), *kernel.draw(logits, Draws(*draws)), *scores]
+        return [kernel.best(poisoned), *kernel.draw(logits, SamplingTensors(*params)), *scores]
 
     patterns = [trial.repeats(rows, len(_DRAWS)) for rows in _SAMPLER_ROWS]
-    _compare(choose, [logits, poisoned, targets, *draws], trial, patterns)
+    _compare(choose, [logits, poisoned, targets, *params], trial, patterns)
 
 
 def _compare(

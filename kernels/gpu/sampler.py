@@ -9,7 +9,7 @@ from batchmill.kernels.gpu.logprobs import argmax_kernel, logprobs_kernel
 from batchmill.kernels.gpu.rows import aligned, columns_for
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.gpu.topk_topp import sample_kernel
-from batchmill.kernels.ops.sampler import Draws, Scores
+from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingTensors
 
 SEARCHED_AT_ONCE = 1024  # the search for a threshold keeps sixteen sums for each of these
 
@@ -24,20 +24,20 @@ class TritonSampler:
         self._launch(argmax_kernel, logits, chosen)
         return chosen
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, params: SamplingTensors) -> tuple[Tensor, Tensor]:
         chosen = logits.new_empty(len(logits), dtype=torch.int32)
         surprises = logits.new_empty(len(logits))
-        settings = (column.contiguous() for column in draws)
+        settings = (column.contiguous() for column in params)
         searched = min(SEARCHED_AT_ONCE, columns_for(self._card, logits.shape[1]))
         self._launch(sample_kernel, logits, chosen, surprises, *settings, SEARCHED=searched)
         return chosen, surprises
 
-    def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
+    def score(self, logits: Tensor, targets: Tensor, top: int) -> LogprobsTensors:
         rows, top = len(logits), min(top, self._tokens, logits.shape[1])
         top_ids = logits.new_empty(rows, top, dtype=torch.int32)
-        scores = Scores(logits.new_empty(rows), top_ids, logits.new_empty(rows, top))
-        self._launch(logprobs_kernel, logits, targets.contiguous(), *scores, top=top)
-        return scores
+        logprobs = LogprobsTensors(logits.new_empty(rows), top_ids, logits.new_empty(rows, top))
+        self._launch(logprobs_kernel, logits, targets.contiguous(), *logprobs, top=top)
+        return logprobs
 
     def _launch(self, kernel: object, logits: Tensor, *tensors: Tensor, **options: int) -> None:
         rows, width = logits.shape

@@ -11,13 +11,15 @@ import triton.language as tl
 from batchmill.kernels.gpu.launch import INFINITY, LOG2_E
 from batchmill.kernels.gpu.logprobs import LAST_ID, NO_TOKEN, load_logits, sort_key
 from batchmill.kernels.gpu.rows import program_rows
-from batchmill.kernels.ops.sampler import Draws
+from batchmill.kernels.ops.sampler import SamplingTensors
 
 LOWEST_KEY = tl.constexpr(-(1 << 31))
 DIGITS = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["rows", "tokens"], do_not_specialize_on_alignment=Draws._fields)
+@triton.jit(
+    do_not_specialize=["rows", "tokens"], do_not_specialize_on_alignment=SamplingTensors._fields
+)
 def sample_kernel(
     logits, chosen, surprises, temperature, min_p, top_k, top_p, max_surprise, uniform,
     rows, width, tokens, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SEARCHED: tl.constexpr,

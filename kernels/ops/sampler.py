@@ -10,7 +10,7 @@ from torch import Tensor
 from batchmill.kernels.interface import NO_TOKEN, KernelSpec
 
 
-class Draws(NamedTuple):
+class SamplingTensors(NamedTuple):
     """How to draw from each of R rows of logits. All [R]; top_k is int32, the rest float32.
 
     The filters apply in this order, each to the renormalized remainder. Each keeps the likeliest
@@ -25,7 +25,7 @@ class Draws(NamedTuple):
     uniform: Tensor  # in [0, 1): picks from the cumulative distribution, in the order of ids
 
 
-class Scores(NamedTuple):
+class LogprobsTensors(NamedTuple):
     """Log-probabilities over all of a row's logits."""
 
     logprobs: Tensor  # float32 [R]; NaN for a row that is not finite
@@ -40,14 +40,14 @@ class SamplingKernel(Protocol):
         """int32 [R]: the likeliest token, the lower id on a tie. NO_TOKEN if any of the row's V
         logits is not finite."""
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, params: SamplingTensors) -> tuple[Tensor, Tensor]:
         """A token for each row, int32 [R], and its surprise in bits after the filters, float32.
 
         -inf bans a token. A row with NaN or +inf among the real tokens, or with all of them
         banned, gives NO_TOKEN.
         """
 
-    def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
+    def score(self, logits: Tensor, targets: Tensor, top: int) -> LogprobsTensors:
         """Score `targets`, int32 [R] below V, and list the `top` likeliest tokens."""
 
 
@@ -71,18 +71,18 @@ class ReferenceSampler:
         best = logits[:, : self._tokens].argmax(1)
         return best.where(logits.isfinite().all(1), NO_TOKEN).int()
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def draw(self, logits: Tensor, params: SamplingTensors) -> tuple[Tensor, Tensor]:
         rows = logits[:, : self._tokens].cpu()
-        settings = (column.tolist() for column in draws)
+        settings = (column.tolist() for column in params)
         tokens, surprises = zip(*map(_draw, rows, *settings), strict=True)
         return logits.new_tensor(tokens, dtype=torch.int32), logits.new_tensor(surprises)
 
-    def score(self, logits: Tensor, targets: Tensor, top: int) -> Scores:
+    def score(self, logits: Tensor, targets: Tensor, top: int) -> LogprobsTensors:
         logprobs = torch.stack([row.double().log_softmax(0).float() for row in logits])
         logprobs = logprobs.where(logits.isfinite().all(1, keepdim=True), torch.nan)
         top_ids = logits[:, : self._tokens].argsort(dim=1, descending=True, stable=True)[:, :top]
         chosen = logprobs.gather(1, targets.long()[:, None])[:, 0]
-        return Scores(chosen, top_ids.int(), logprobs.gather(1, top_ids))
+        return LogprobsTensors(chosen, top_ids.int(), logprobs.gather(1, top_ids))
 
 
 def _draw(

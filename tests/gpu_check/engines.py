@@ -116,7 +116,7 @@ def two_ranks(part):
         machine = part.machine(tensor_parallel=count, kv_cache_mb=256, graphs=True, overlap=True)
         engine, _ = start_engine(folder, machine)
         outcomes = engine.generate(generations)
-        scores.append(torch.tensor([s.logprob for o in outcomes for s in o.prompt_scores]))
+        scores.append(torch.tensor([s.logprob for o in outcomes for s in o.prompt_logprobs]))
     difference = float((scores[0] - scores[1]).abs().mean())
     repeats = bits(engine.generate(generations[:1])) == bits(outcomes[:1])
     part.note(mean_logprob_difference=difference, equal_bits={"alone": repeats})

@@ -12,7 +12,7 @@ from plan import WEIGHTS
 
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.ops.sampler import Draws, SamplerSpec
+from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
 from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.loader.load import load_model
@@ -51,8 +51,8 @@ def measure(part):
     }
     for name, (top_k, top_p) in SAMPLINGS.items():
         settings = [1.0, 0.0, top_k, top_p, torch.inf, 0.5]
-        draws = Draws(*map(column, settings))._replace(top_k=column(top_k).int())
-        steps[name] = partial(sampler.draw, logits, draws)
+        params = SamplingTensors(*map(column, settings))._replace(top_k=column(top_k).int())
+        steps[name] = partial(sampler.draw, logits, params)
     for name, step in steps.items():
         _time_launches(part, {"step": f"{name}, {rows} rows"}, step)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchmill.kernels.interface import NO_TOKEN
-from batchmill.kernels.ops.sampler import Draws, SamplerSpec
+from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
 from testkit.kernels import assert_same_bits
 
 sizes = pytest.mark.parametrize("tokens, width", [(7, 7), (500, 512), (4100, 4133)])
@@ -29,9 +29,9 @@ FILTERS = [
 ]
 
 
-def make_draws(filters, uniform, device):
+def make_params(filters, uniform, device):
     columns = {name: [row.get(name, off) for row in filters] for name, off in OFF.items()}
-    return Draws(
+    return SamplingTensors(
         **{
             name: torch.as_tensor(column).to(
                 device, torch.int32 if name == "top_k" else torch.float32
@@ -66,12 +66,12 @@ def test_each_filter_draws_as_the_reference_does(backend, reference, generator, 
     logits = random_logits(len(filters), tokens, width, generator)
     logits[:, 1:tokens:3] = -torch.inf
     uniform = torch.rand(len(filters), generator=generator)
-    draws = make_draws(filters, uniform, backend.device)
+    params = make_params(filters, uniform, backend.device)
     found, surprises = backend.make(SamplerSpec(tokens, width)).draw(
-        logits.to(backend.device), draws
+        logits.to(backend.device), params
     )
     expected = reference.make(SamplerSpec(tokens, width)).draw(
-        logits, make_draws(filters, uniform, "cpu")
+        logits, make_params(filters, uniform, "cpu")
     )
     assert_same_bits(found, expected[0])
     torch.testing.assert_close(surprises.cpu(), expected[1], rtol=1e-5, atol=1e-5)
@@ -80,8 +80,8 @@ def test_each_filter_draws_as_the_reference_does(backend, reference, generator, 
 def test_the_ends_of_the_range_never_draw_a_banned_token(any_backend):
     logits = torch.full((2, 300), -torch.inf, device=any_backend.device)
     logits[:, 100:203] = 0.1
-    draws = make_draws([{}, {}], [0, 1 - 2**-24], any_backend.device)
-    assert any_backend.make(SamplerSpec(290, 300)).draw(logits, draws)[0].tolist() == [100, 202]
+    params = make_params([{}, {}], [0, 1 - 2**-24], any_backend.device)
+    assert any_backend.make(SamplerSpec(290, 300)).draw(logits, params)[0].tolist() == [100, 202]
 
 
 def test_a_row_with_nothing_to_draw_gives_no_token(any_backend):
@@ -93,8 +93,8 @@ def test_a_row_with_nothing_to_draw_gives_no_token(any_backend):
         torch.nan,
     )
     logits[4, 30:] = torch.nan  # not real tokens
-    draws = make_draws([{"top_k": 5, "top_p": 0.5}] * 5, [0.52] * 5, any_backend.device)
-    assert any_backend.make(SamplerSpec(30, 40)).draw(logits, draws)[0].tolist() == [
+    params = make_params([{"top_k": 5, "top_p": 0.5}] * 5, [0.52] * 5, any_backend.device)
+    assert any_backend.make(SamplerSpec(30, 40)).draw(logits, params)[0].tolist() == [
         NO_TOKEN
     ] * 4 + [15]
 
@@ -125,11 +125,11 @@ def test_a_bad_row_scores_nan_and_lists_real_tokens(any_backend):
 def test_a_row_has_the_same_bits_in_any_batch(any_backend, generator):
     device, sampler = any_backend.device, any_backend.make(SamplerSpec(500, 512))
     logits = random_logits(len(FILTERS), 500, 512, generator).to(device)
-    draws = make_draws(FILTERS, torch.rand(len(FILTERS), generator=generator), device)
+    params = make_params(FILTERS, torch.rand(len(FILTERS), generator=generator), device)
     targets = torch.arange(len(FILTERS), dtype=torch.int32, device=device)
 
     def run(rows):
-        drawn = sampler.draw(logits[rows], Draws(*(column[rows] for column in draws)))
+        drawn = sampler.draw(logits[rows], SamplingTensors(*(column[rows] for column in params)))
         return *drawn, *sampler.score(logits[rows], targets[rows], 2)
 
     together = run(slice(None))

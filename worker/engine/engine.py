@@ -129,12 +129,12 @@ class Engine:
     def _commit(self, chunk: Chunk, result: StepResult) -> None:
         sequence = chunk.sequence
         sample = result.sampled.get(sequence)
-        scores = result.prompt_scores.get(sequence)
-        if (sample and not sample.finite) or (scores and not scores.is_finite):
+        logprobs = result.prompt_logprobs.get(sequence)
+        if (sample and not sample.finite) or (logprobs and not logprobs.is_finite):
             self._recover_from_non_finite(sequence)
             return
-        if scores:
-            sequence.prompt_scores.extend(scores)
+        if logprobs:
+            sequence.prompt_logprobs.extend(logprobs)
         self.scheduler.advance(chunk)
         if sample is None:
             if sequence.computed == len(sequence.tokens):
@@ -147,8 +147,8 @@ class Engine:
             message = "No token is allowed next. Lower min_tokens, or simplify the format."
             raise RequestFailed("invalid_request", message, "min_tokens")
         sequence.tokens.append(sample.token)
-        if sample.score is not None:
-            state.scores.extend(sample.score)
+        if sample.logprobs is not None:
+            state.logprobs.extend(sample.logprobs)
         if reason := state.accept(sample.token, sample.surprise):
             self._complete(sequence, reason)
         else:
@@ -202,8 +202,8 @@ class Engine:
             sequence.tokens[sequence.prompt_length :],
             reason,
             sequence.cached_tokens or 0,
-            self._sampling_states[sequence].scores if request.logprobs is not None else None,
-            sequence.prompt_scores if sequence.scores_prompt else None,
+            self._sampling_states[sequence].logprobs if request.logprobs is not None else None,
+            sequence.prompt_logprobs if sequence.scores_prompt else None,
         )
         self._end(sequence, completion)
 

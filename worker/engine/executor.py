@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.kernels.ops.sampler import Scores
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.kernels.ops.sampler import LogprobsTensors
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
 from batchmill.worker.engine.sampling.sampler import (
     SampledSlab,
     SampledToken,
     Sampler,
     needs_sampling,
-    read_scores,
+    read_logprobs,
 )
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sequence import Chunk, Sequence
@@ -37,7 +37,7 @@ class ForwardOutput(NamedTuple):
 
 class StepResult(NamedTuple):
     sampled: dict[Sequence, SampledToken]
-    prompt_scores: dict[Sequence, TokenScores | None]
+    prompt_logprobs: dict[Sequence, TokenLogprobs | None]
 
 
 class LaunchedStep(NamedTuple):
@@ -47,18 +47,18 @@ class LaunchedStep(NamedTuple):
     sampling: list[Sequence]
     sampled: list[SampledSlab]
     scoring: list[Chunk]
-    scores: Scores | None
+    logprobs: LogprobsTensors | None
     wait: Callable[[], None]
 
     def read(self) -> StepResult:
         self.wait()
         sampled = chain.from_iterable(slab.read() for slab in self.sampled)
-        prompt_scores = {}
-        if self.scores is not None:
+        prompt_logprobs = {}
+        if self.logprobs is not None:
             spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
             scored = (chunk.sequence for chunk in self.scoring)
-            prompt_scores = dict(zip(scored, read_scores(self.scores, spans), strict=True))
-        return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_scores)
+            prompt_logprobs = dict(zip(scored, read_logprobs(self.logprobs, spans), strict=True))
+        return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_logprobs)
 
 
 class Executor:
@@ -107,8 +107,8 @@ class Executor:
         rows.sort(key=lambda row: needs_sampling(states[candidates[row]]))
         sampling = [candidates[row] for row in rows]
         sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
-        scores = self._score(hidden[len(candidates) :], scoring) if scoring else None
-        return LaunchedStep(chunks, sampling, sampled, scoring, scores, fence(self._device))
+        logprobs = self._score(hidden[len(candidates) :], scoring) if scoring else None
+        return LaunchedStep(chunks, sampling, sampled, scoring, logprobs, fence(self._device))
 
     def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
         moves = [(place, rows[s]) for place, s in enumerate(unread.sampling) if s in rows]
@@ -122,7 +122,7 @@ class Executor:
             return hidden[: len(rows)]
         return hidden.index_select(0, to_device(rows, np.int32, self._device))
 
-    def _score(self, hidden: Tensor, scoring: list[Chunk]) -> Scores:
+    def _score(self, hidden: Tensor, scoring: list[Chunk]) -> LogprobsTensors:
         targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
         top = max(chunk.sequence.request.prompt_logprobs or 0 for chunk in scoring)
         return self._sampler.score(hidden, targets, top)

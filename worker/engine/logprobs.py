@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self, overload
 
 
-class TokenScore(NamedTuple):
+class TokenLogprob(NamedTuple):
     """A token's log-probability, and the likeliest tokens in its place, best first."""
 
     logprob: float
@@ -14,8 +14,8 @@ class TokenScore(NamedTuple):
     top_logprobs: list[float]
 
 
-class TokenScores(Sequence[TokenScore]):
-    """A row of 32-bit words for each token: its score, `width` ids, and their `width` scores."""
+class TokenLogprobs(Sequence[TokenLogprob]):
+    """A row of 32-bit words for each token: its logprob, `width` ids, and their `width` logprobs."""
 
     __slots__ = ("rows", "width")
 
@@ -24,26 +24,26 @@ class TokenScores(Sequence[TokenScore]):
         self.rows = bytearray(rows)
 
     @classmethod
-    def of(cls, scores: Sequence[TokenScore]) -> "TokenScores":
-        if isinstance(scores, TokenScores):
-            return scores
-        packed = cls(len(scores[0].top_ids) if scores else 0)
-        for logprob, ids, tops in scores:
+    def of(cls, logprobs: Sequence[TokenLogprob]) -> "TokenLogprobs":
+        if isinstance(logprobs, TokenLogprobs):
+            return logprobs
+        packed = cls(len(logprobs[0].top_ids) if logprobs else 0)
+        for logprob, ids, tops in logprobs:
             packed.rows += struct.pack(packed._layout, logprob, *ids, *tops)
         return packed
 
     @classmethod
-    def joined(cls, parts: Iterable["TokenScores"]) -> Self:
+    def joined(cls, parts: Iterable["TokenLogprobs"]) -> Self:
         whole = cls()
         for part in parts:
             whole.extend(part)
         return whole
 
-    def extend(self, more: "TokenScores") -> None:
+    def extend(self, more: "TokenLogprobs") -> None:
         if not self.rows:
             self.width = more.width
         elif more.rows and more.width != self.width:
-            raise ValueError("Scores with different numbers of alternatives cannot be joined.")
+            raise ValueError("Logprobs with different numbers of alternatives cannot be joined.")
         self.rows += more.rows
 
     def logprobs(self) -> list[float]:
@@ -62,44 +62,44 @@ class TokenScores(Sequence[TokenScore]):
 
     @property
     def is_finite(self) -> bool:
-        """Whether the tokens' own scores are. An alternative may well be impossible."""
+        """Whether the tokens' own logprobs are. An alternative may well be impossible."""
         return math.isfinite(sum(self.logprobs()))
 
     def __len__(self) -> int:
         return len(self.rows) // self._row_bytes
 
     @overload
-    def __getitem__(self, index: int) -> TokenScore: ...
+    def __getitem__(self, index: int) -> TokenLogprob: ...
 
     @overload
-    def __getitem__(self, index: slice) -> "TokenScores": ...
+    def __getitem__(self, index: slice) -> "TokenLogprobs": ...
 
-    def __getitem__(self, index: int | slice) -> "TokenScore | TokenScores":
+    def __getitem__(self, index: int | slice) -> "TokenLogprob | TokenLogprobs":
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step != 1:
-                raise ValueError("Scores can only be sliced in steps of one.")
+                raise ValueError("Logprobs can only be sliced in steps of one.")
             size = self._row_bytes
-            return TokenScores(self.width, self.rows[start * size : stop * size])
+            return TokenLogprobs(self.width, self.rows[start * size : stop * size])
         start = range(len(self))[index]
         return next(iter(self[start : start + 1]))
 
-    def __iter__(self) -> Iterator[TokenScore]:
+    def __iter__(self) -> Iterator[TokenLogprob]:
         middle = 1 + self.width
         for row in struct.iter_unpack(self._layout, self.rows):
-            yield TokenScore(row[0], list(row[1:middle]), list(row[middle:]))
+            yield TokenLogprob(row[0], list(row[1:middle]), list(row[middle:]))
 
-    def __add__(self, other: "TokenScores") -> "TokenScores":
-        return TokenScores.joined([self, other])
+    def __add__(self, other: "TokenLogprobs") -> "TokenLogprobs":
+        return TokenLogprobs.joined([self, other])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        return f"TokenScores.of({list(self)})"
+        return f"TokenLogprobs.of({list(self)})"
 
     def __reduce__(self) -> tuple[type, tuple[int, bytes]]:
-        return TokenScores, (self.width, bytes(self.rows))
+        return TokenLogprobs, (self.width, bytes(self.rows))
 
     @property
     def _layout(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +66,8 @@ class Completion:
     tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int = 0
-    scores: TokenScores | None = None  # one for each of `tokens`
-    prompt_scores: TokenScores | None = None  # one for each prompt token but the first
+    logprobs: TokenLogprobs | None = None  # one for each of `tokens`
+    prompt_logprobs: TokenLogprobs | None = None  # one for each prompt token but the first
 
 
 class RequestFailed(Exception):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import EngineRequest
 
 
@@ -26,7 +26,7 @@ class Sequence:
     cached_tokens: int | None = None  # None until it has started
     started_with: int = 0  # how many tokens it had when it last started
     uses_prefix_cache: bool = True
-    prompt_scores: TokenScores = field(default_factory=TokenScores)
+    prompt_logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
 
     @property
     def prompt_length(self) -> int:

@@ -154,7 +154,7 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         answers = [(0.0, True)] * len(requests)
         for index, completion in self._complete(engine_requests, "loglikelihood", disable_tqdm):
             texts, _, continuation = requests[index]
-            scores = [*(completion.prompt_scores or ()), *(completion.scores or ())]
+            scores = [*(completion.prompt_logprobs or ()), *(completion.logprobs or ())]
             pairs = list(zip(reversed(continuation), reversed(scores), strict=False))
             answers[index] = (
                 math.fsum(score.logprob for _, score in pairs),

@@ -8,7 +8,7 @@ from openai.types import Completion as TextCompletion
 from openai.types.chat import ChatCompletion
 
 from batchmill.jobs.endpoints import parse_request
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.models.config import read_config
@@ -67,6 +67,6 @@ class Puppet:
 
     def choice(self, body, output, finish_reason="stop", **scores):
         tokens = self.tokenizer.encode(output, False) if isinstance(output, str) else output
-        packed = {name: TokenScores.of(listed) for name, listed in scores.items()}
+        packed = {name: TokenLogprobs.of(listed) for name, listed in scores.items()}
         completion = Completion(tokens, finish_reason, **packed)
         return as_openai(self.frontend.render(self.prepare(body), [completion]))["choices"][0]

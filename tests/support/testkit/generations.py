@@ -44,7 +44,7 @@ def varied_generations(output_tokens=40):
 def bits(outcomes):
     """All that must repeat. A Python float holds a float32 exactly."""
     assert all(isinstance(outcome, Completion) for outcome in outcomes), outcomes
-    return [(o.tokens, o.finish_reason, o.scores, o.prompt_scores) for o in outcomes]
+    return [(o.tokens, o.finish_reason, o.logprobs, o.prompt_logprobs) for o in outcomes]
 
 
 def assert_nothing_held(engine):

@@ -128,5 +128,5 @@ def test_greedy_answers_and_scores_are_those_of_transformers(start, tmp_path, mo
         with torch.no_grad():
             logits = oracle(torch.tensor([whole])).logits[0]
         assert outcome.tokens == logits[len(prompt) - 1 : -1, :266].argmax(1).tolist()
-        scores = torch.tensor([s.logprob for s in [*outcome.prompt_scores, *outcome.scores]])
+        scores = torch.tensor([s.logprob for s in [*outcome.prompt_logprobs, *outcome.logprobs]])
         torch.testing.assert_close(scores, prompt_logprobs(logits, whole), atol=1e-4, rtol=0)

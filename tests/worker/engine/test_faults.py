@@ -26,7 +26,7 @@ loops = pytest.mark.parametrize("overlap", [False, True], ids=["plain", "overlap
 
 
 def logprobs(outcomes):
-    return torch.tensor([score.logprob for outcome in outcomes for score in outcome.scores])
+    return torch.tensor([score.logprob for outcome in outcomes for score in outcome.logprobs])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -117,7 +117,7 @@ def test_a_passing_nan_in_a_shared_prefix_costs_no_request(start, overlap):
 
 def test_zero_tokens_is_a_result(start):
     (outcome,) = start().generate([greedy([5, 6], max_tokens=0)])
-    assert (outcome.tokens, outcome.finish_reason, outcome.scores) == ([], "length", [])
+    assert (outcome.tokens, outcome.finish_reason, outcome.logprobs) == ([], "length", [])
 
 
 @loops
@@ -155,7 +155,7 @@ def test_mirostat_on_quip_never_samples_beyond_the_tokenizer(start, tmp_path):
     samplings += [SamplingParams(temperature=t, logit_bias={TOKENS + 1: 100}) for t in (0, 50)]
     outcomes = engine.generate([EngineRequest([5], 50, s, logprobs=20) for s in samplings])
     sampled = [token for outcome in outcomes for token in outcome.tokens]
-    listed = [id for outcome in outcomes for score in outcome.scores for id in score.top_ids]
+    listed = [id for outcome in outcomes for score in outcome.logprobs for id in score.top_ids]
     assert len(sampled) == 500 and len(set(sampled)) > 50
     assert max(sampled + listed) < TOKENS
 

@@ -134,7 +134,7 @@ def assert_right(generation, outcome, capacity, short_of_memory):
     stops = [place + 1 for place, t in enumerate(answer) if t in generation.stop_token_ids]
     assert outcome.tokens == answer[: min(stops, default=None)]
     if generation.prompt_logprobs:
-        assert [s.top_ids[0] for s in outcome.prompt_scores] == predictions[: len(prompt) - 1]
+        assert [s.top_ids[0] for s in outcome.prompt_logprobs] == predictions[: len(prompt) - 1]
 
 
 def run_scenario(toy, seed, overlap, jobs):

@@ -32,5 +32,5 @@ def test_scoring_never_holds_all_of_a_prompts_logits(run, monkeypatch):
     monkeypatch.setattr(Model, "logits", lambda *args: sizes.append(len(args[1])) or logits(*args))
     body = {"prompt": PROMPT, "echo": True, "logprobs": 0, "max_tokens": 0}
     (completion,) = run(body, vocab_size=1 << 16, tie_word_embeddings=True)
-    assert len(completion.prompt_scores) == len(PROMPT) - 1
+    assert len(completion.prompt_logprobs) == len(PROMPT) - 1
     assert max(sizes) < len(PROMPT) / 2

@@ -9,7 +9,7 @@ import orjson
 import pytest
 
 from batchmill.jobs.requests.errors import InvalidRequest
-from batchmill.worker.engine.logprobs import TokenScore, TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprob, TokenLogprobs
 from batchmill.worker.engine.request import Completion, RequestFailed
 from testkit.asking import HELLO, Puppet, request_for
 from testkit.models import TOKENS, tiny_model
@@ -72,7 +72,7 @@ def random_answer(length, width):
     ids = range(TOKENS + 3)  # the last are padding, and share the empty label
     tokens = dice.choices(ids, k=length)
     scores = [
-        TokenScore(logprob(), dice.sample(ids, width), [logprob() for _ in range(width)])
+        TokenLogprob(logprob(), dice.sample(ids, width), [logprob() for _ in range(width)])
         for _ in tokens
     ]
     return tokens, scores
@@ -91,7 +91,7 @@ def test_logprobs_have_the_bytes_that_plain_objects_would_get(roomy, length, wid
     pieces = roomy.tokenizer.token_bytes
 
     def written(body):
-        completion = Completion(tokens, "length", scores=TokenScores.of(scores))
+        completion = Completion(tokens, "length", logprobs=TokenLogprobs.of(scores))
         (choice,) = roomy.frontend.render(roomy.prepare(body), [completion])["choices"]
         return orjson.dumps(choice["logprobs"])
 
@@ -124,7 +124,7 @@ def test_logprobs_have_the_bytes_that_plain_objects_would_get(roomy, length, wid
 
 def test_an_answer_takes_little_more_memory_than_its_text(roomy):
     tokens, scores = random_answer(100, width=20)
-    sent = pickle.dumps(Completion(tokens, "length", scores=TokenScores.of(scores)))
+    sent = pickle.dumps(Completion(tokens, "length", logprobs=TokenLogprobs.of(scores)))
     prepared = roomy.prepare(SCORED_CHAT | {"n": 24, "max_tokens": 100})
     tracemalloc.start()
     try:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchmill.worker.engine.logprobs import TokenScore
+from batchmill.worker.engine.logprobs import TokenLogprob
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
 from testkit.asking import HELLO
@@ -23,7 +23,7 @@ def until_stopped(model, body, text):
 
 
 def scored(tokens):
-    return [TokenScore(-2.0, [token], [-2.0]) for token in tokens]
+    return [TokenLogprob(-2.0, [token], [-2.0]) for token in tokens]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_leading_space_continues_a_prompt_but_does_not_open_a_message(sentence
 def test_chat_logprobs_carry_each_tokens_bytes(plain):
     tokens = plain.tokenizer.encode("theé")
     body = HELLO | {"logprobs": True, "top_logprobs": 1}
-    content = plain.choice(body, tokens, scores=scored(tokens))["logprobs"]["content"]
+    content = plain.choice(body, tokens, logprobs=scored(tokens))["logprobs"]["content"]
     first = {"token": "the", "logprob": -2.0, "bytes": [116, 104, 101]}
     assert content[0] == first | {"top_logprobs": [first]}
     assert [entry["token"] for entry in content] == ["the", "bytes:\\xc3", "bytes:\\xa9"]
@@ -88,8 +88,8 @@ def test_chat_logprobs_carry_each_tokens_bytes(plain):
 def test_an_echo_scores_all_but_its_first_token(plain):
     prompt, output = plain.tokenizer.encode("é the"), plain.tokenizer.encode("in")
     body = {"prompt": "é the", "echo": True, "logprobs": 1}
-    passed_over = [TokenScore(-3.0, prompt[2:], [-1.0])]
-    choice = plain.choice(body, output, prompt_scores=scored(prompt[1:]), scores=passed_over)
+    passed_over = [TokenLogprob(-3.0, prompt[2:], [-1.0])]
+    choice = plain.choice(body, output, prompt_logprobs=scored(prompt[1:]), logprobs=passed_over)
     assert choice["text"] == "é thein"
     assert choice["logprobs"] == {
         "tokens": ["bytes:\\xc3", "bytes:\\xa9", " the", "in"],
@@ -106,7 +106,7 @@ def test_offsets_point_into_the_text_despite_a_bos(sentencepiece):
         sentencepiece.tokenizer.encode("the")[1:],
     )
     choice = sentencepiece.choice(
-        body, output, prompt_scores=scored(prompt[1:]), scores=scored(output)
+        body, output, prompt_logprobs=scored(prompt[1:]), logprobs=scored(output)
     )
     assert choice["text"] == "the a the"
     assert choice["logprobs"]["tokens"] == ["<s>", " the", " a", " the"]
@@ -114,10 +114,10 @@ def test_offsets_point_into_the_text_despite_a_bos(sentencepiece):
 
 
 def test_no_nan_or_infinity_reaches_the_json(plain):
-    scores = [TokenScore(-math.inf, [6, 7], [-0.5, math.nan])]
-    text = plain.choice(TEXT | {"logprobs": 2}, [5], scores=scores)["logprobs"]
+    scores = [TokenLogprob(-math.inf, [6, 7], [-0.5, math.nan])]
+    text = plain.choice(TEXT | {"logprobs": 2}, [5], logprobs=scores)["logprobs"]
     assert list(text["top_logprobs"][0].values()) == [-0.5, -9999, -9999]
-    chat = plain.choice(HELLO | {"logprobs": True}, [5], scores=scores)["logprobs"]
+    chat = plain.choice(HELLO | {"logprobs": True}, [5], logprobs=scores)["logprobs"]
     assert chat["content"][0]["logprob"] == -9999
 
 

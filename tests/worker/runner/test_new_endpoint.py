@@ -50,7 +50,7 @@ class LikelihoodHandler(EndpointHandler):
         return Prepared(request, [Prompt(request.tokens)], [scoring])
 
     def render(self, request, prepared, completions):
-        logprob = sum(completions[0].prompt_scores.logprobs())
+        logprob = sum(completions[0].prompt_logprobs.logprobs())
         return {"logprob": logprob, "length": len(request.tokens)}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.kv_cache.prefix_cache import Match, Node, PrefixCache
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.sequence import Sequence
 
 _WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute
@@ -53,8 +53,8 @@ class CacheManager:
             sequence.pending_copy = source, sequence.blocks[len(shared)]
         sequence.computed = cached
         if sequence.scores_prompt:
-            scores = TokenScores.joined(node.scores for node in match.path if node.scores)
-            sequence.prompt_scores = scores[:cached]
+            logprobs = TokenLogprobs.joined(node.logprobs for node in match.path if node.logprobs)
+            sequence.prompt_logprobs = logprobs[:cached]
         return True
 
     def append_block(self, sequence: Sequence) -> bool:
@@ -75,11 +75,11 @@ class CacheManager:
                 return
             index = start // BLOCK_TOKENS
             block = sequence.blocks[index]
-            scores = None
+            logprobs = None
             if sequence.scores_prompt:
-                scores = sequence.prompt_scores[max(start - 1, 0) : end - 1]
+                logprobs = sequence.prompt_logprobs[max(start - 1, 0) : end - 1]
             tokens = tuple(sequence.tokens[start:end])
-            node = self.prefixes.add(path[-1], tokens, block, scores)
+            node = self.prefixes.add(path[-1], tokens, block, logprobs)
             path.append(node)
             if node.block != block and len(tokens) == BLOCK_TOKENS:  # the same bits: keep one
                 self.pool.acquire(node.block)

@@ -1,7 +1,7 @@
 """The prompts whose keys and values are cached, as a tree with one block a node.
 
 A new prompt shares the full blocks that it matches, and copies the block in which it parts ways,
-so each distinct token is computed once. Prompt scores are kept with their tokens.
+so each distinct token is computed once. Prompt logprobs are kept with their tokens.
 """
 
 from bisect import bisect_left, insort
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.kv_cache.block_pool import BlockPool
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 
 Tokens = tuple[int, ...]
 
@@ -20,7 +20,7 @@ class Node:
     parent: "Node | None" = None
     tokens: Tokens = ()  # fewer than a block at a prompt's end
     block: int = -1  # a root has none
-    scores: TokenScores | None = None  # in a scored tree; a prompt's first token has none
+    logprobs: TokenLogprobs | None = None  # in a scored tree; a prompt's first token has none
     children: "dict[Tokens, Node]" = field(default_factory=dict)
     sorted_children: list[Tokens] = field(default_factory=list)
     is_evicted: bool = False
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 class PrefixCache:
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks, on_evict=lambda block: self.evict(self._nodes[block]))
-        self._roots: dict[int | None, Node] = {}  # a tree for each width of scores
+        self._roots: dict[int | None, Node] = {}  # a tree for each width of logprobs
         self._nodes: dict[int, Node] = {}
 
     def match(self, prompt: list[int], score_width: int | None) -> Match:
@@ -52,10 +52,10 @@ class PrefixCache:
             path.append(node)
         return Match(root, path, len(prompt))
 
-    def add(self, parent: Node, tokens: Tokens, block: int, scores: TokenScores | None) -> Node:
+    def add(self, parent: Node, tokens: Tokens, block: int, logprobs: TokenLogprobs | None) -> Node:
         """The node for these tokens: a new one on `block`, or the one that came first."""
         if tokens not in parent.children:
-            parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, scores)
+            parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, logprobs)
             insort(parent.sorted_children, tokens)
             self.pool.mark_cached(block)
         return parent.children[tokens]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.interface import NO_TOKEN
-from batchmill.kernels.ops.sampler import Draws, SamplingKernel, Scores
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingKernel, SamplingTensors
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.sampling.logits_processors import edit_logits
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.transfer import to_device, to_host
@@ -29,7 +29,7 @@ class SampledToken(NamedTuple):
     token: int
     finite: bool
     surprise: float
-    score: TokenScores | None  # of this token alone
+    logprobs: TokenLogprobs | None  # of this token alone
 
 
 class SampledSlab(NamedTuple):
@@ -40,24 +40,24 @@ class SampledSlab(NamedTuple):
     best: Tensor
     tokens: Tensor
     surprises: Tensor | None
-    scores: Scores | None
+    logprobs: LogprobsTensors | None
 
     def read(self) -> Iterator[SampledToken]:
         rows = len(self.states)
         finite = [best != NO_TOKEN for best in self.best.tolist()]
         surprises = [0.0] * rows if self.surprises is None else self.surprises.tolist()
-        scores: list[TokenScores | None] = [None] * rows
-        if self.scores is not None:
+        logprobs: list[TokenLogprobs | None] = [None] * rows
+        if self.logprobs is not None:
             widths = [state.request.logprobs for state in self.states]
-            scores = list(read_scores(self.scores, [(1, width) for width in widths]))
-        return map(SampledToken, self.tokens.tolist(), finite, surprises, scores)
+            logprobs = list(read_logprobs(self.logprobs, [(1, width) for width in widths]))
+        return map(SampledToken, self.tokens.tolist(), finite, surprises, logprobs)
 
 
-def read_scores(
-    scores: Scores, spans: Iterable[tuple[int, int | None]]
-) -> Iterator[TokenScores | None]:
+def read_logprobs(
+    logprobs: LogprobsTensors, spans: Iterable[tuple[int, int | None]]
+) -> Iterator[TokenLogprobs | None]:
     """Cut the rows into spans, each given by its length and how many alternatives it wants."""
-    own, ids, tops = (column.numpy().view(np.int32) for column in scores)
+    own, ids, tops = (column.numpy().view(np.int32) for column in logprobs)
     packed: dict[int, bytes] = {}  # all the rows, for each width
     start = 0
     for length, wanted in spans:
@@ -68,7 +68,7 @@ def read_scores(
             if width not in packed:
                 packed[width] = np.column_stack([own, ids[:, :width], tops[:, :width]]).tobytes()
             size = len(packed[width]) // len(own)
-            yield TokenScores(width, packed[width][start * size : (start + length) * size])
+            yield TokenLogprobs(width, packed[width][start * size : (start + length) * size])
         start += length
 
 
@@ -93,14 +93,14 @@ class Sampler:
         self._device = device
         self.slab_rows = slab_rows(width, device)
 
-    def score(self, hidden: Tensor, targets: list[int], top: int) -> Scores:
+    def score(self, hidden: Tensor, targets: list[int], top: int) -> LogprobsTensors:
         slabs = zip(
             hidden.split(self.slab_rows),
             to_device(targets, np.int32, self._device).split(self.slab_rows),
             strict=True,
         )
-        scores = [self._kernel.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
-        return Scores(*(to_host(torch.cat(column)) for column in zip(*scores, strict=True)))
+        parts = [self._kernel.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
+        return LogprobsTensors(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
 
     def sample(self, hidden: Tensor, states: list[SamplingState]) -> list[SampledSlab]:
         """Choose a token for each row. Those that `needs_sampling` come last."""
@@ -111,27 +111,27 @@ class Sampler:
         logits = self._logits(hidden)
         widths = [s.request.logprobs for s in states if s.request.logprobs is not None]
         tokens = best = self._kernel.best(logits)
-        surprises = scores = None
+        surprises = logprobs = None
         plain = bisect_left(states, True, key=needs_sampling)
         if drawing := states[plain:]:
             edited = logits[plain:]
             if any(state.edits_logits for state in drawing):
-                edited = edited.clone() if widths else edited  # scores are the model's own
+                edited = edited.clone() if widths else edited  # logprobs are the model's own
                 edit_logits(edited, drawing)
             columns = np.array(list(map(_settings, drawing))).T
             settings = to_device(columns, np.float32, self._device)
-            draws = Draws(*settings)._replace(top_k=settings[2].int())
-            drawn, surprises = self._kernel.draw(edited, draws)
+            params = SamplingTensors(*settings)._replace(top_k=settings[2].int())
+            drawn, surprises = self._kernel.draw(edited, params)
             tokens = torch.cat([best[:plain], drawn])
             surprises = to_host(torch.nn.functional.pad(surprises, (plain, 0)))
         if widths:
-            scores = self._kernel.score(logits, tokens.clamp(min=0), max(widths))
-            scores = Scores(*map(to_host, scores))
-        return SampledSlab(states, tokens, to_host(best), to_host(tokens), surprises, scores)
+            logprobs = self._kernel.score(logits, tokens.clamp(min=0), max(widths))
+            logprobs = LogprobsTensors(*map(to_host, logprobs))
+        return SampledSlab(states, tokens, to_host(best), to_host(tokens), surprises, logprobs)
 
 
 def _settings(state: SamplingState) -> tuple[float, ...]:
-    """A row of `Draws`."""
+    """A row of `SamplingTensors`."""
     if state.greedy:
         return 1.0, 1.0, 0, 1.0, math.inf, 0.0  # only the best tokens stay, and the first is taken
     sampling = state.request.sampling

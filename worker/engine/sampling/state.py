@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import EngineRequest, FinishReason, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Constraint
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
@@ -37,7 +37,7 @@ class SamplingState:
     stops: StopStrings | None = None
     constraint: Constraint | None = None
     length: int = 0
-    scores: TokenScores = field(default_factory=TokenScores)
+    logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     seen: SeenTokens | None = None  # only under a penalty
     max_surprise: float = math.inf  # Mirostat's μ
     failure: RequestFailed | None = None  # of its grammar, in the middle of a step

@@ -92,7 +92,7 @@ class Scheduler:
             sequence.has_placeholder = goes_on and end == len(sequence.tokens)
 
     def advance(self, chunk: Chunk) -> None:
-        """Record that a chunk was computed, with its prompt scores."""
+        """Record that a chunk was computed, with its prompt logprobs."""
         sequence = chunk.sequence
         sequence.computed, sequence.in_flight, sequence.has_placeholder = chunk.end, 0, False
         if chunk.start < sequence.prompt_length:

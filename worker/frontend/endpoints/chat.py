@@ -5,7 +5,7 @@ from typing import Any
 
 from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.endpoints.generation import MAX_LOGPROBS
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
 from batchmill.worker.frontend.endpoints.generation import (
@@ -64,6 +64,6 @@ class ChatHandler(GenerationHandler[ChatRequest]):
                 finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         logprobs = None
         if engine_request.logprobs is not None:
-            scores = completion.scores or TokenScores()
+            scores = completion.logprobs or TokenLogprobs()
             logprobs = self._logprobs.for_chat(completion.tokens, scores)
         return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}

@@ -4,7 +4,7 @@ from datetime import date
 from typing import Any
 
 from batchmill.jobs.endpoints.completions import CompletionRequest
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.frontend.endpoints.base import Prepared
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.logprobs import text_offsets
@@ -37,11 +37,11 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
 
         logprobs = None
         if request.logprobs is not None:
-            tokens, scores = completion.tokens, completion.scores or TokenScores()
+            tokens, scores = completion.tokens, completion.logprobs or TokenLogprobs()
             offsets = [min(len(echo) + at, len(text)) for at in text_offsets(output.pieces)[:-1]]
             if request.echo:
                 tokens = prompt.tokens + tokens
-                scores = (completion.prompt_scores or TokenScores()) + scores
+                scores = (completion.prompt_logprobs or TokenLogprobs()) + scores
                 offsets = self._echo_offsets(prompt.tokens, len(echo)) + offsets
             logprobs = self._logprobs.for_completion(tokens, scores, offsets)
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import orjson
 
-from batchmill.worker.engine.logprobs import TokenScores
+from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.tokenizing.tokenizer import Tokenizer, TokenTable
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -24,7 +24,7 @@ def _finite(logprobs: list[float]) -> list[float]:
     return [logprob if math.isfinite(logprob) else IMPOSSIBLE for logprob in logprobs]
 
 
-def _slices(tokens: list[int], scores: TokenScores) -> Iterator[tuple[list[int], TokenScores]]:
+def _slices(tokens: list[int], scores: TokenLogprobs) -> Iterator[tuple[list[int], TokenLogprobs]]:
     for start in range(0, len(tokens), _TOKENS_AT_ONCE):
         end = start + _TOKENS_AT_ONCE
         yield tokens[start:end], scores[start:end]
@@ -41,12 +41,12 @@ class LogprobWriter:
         self._labels = TokenTable(self._label)
         self._entry_forms = TokenTable(self._entry_form)
 
-    def for_chat(self, tokens: list[int], scores: TokenScores) -> dict[str, object]:
+    def for_chat(self, tokens: list[int], scores: TokenLogprobs) -> dict[str, object]:
         content = _array(self._chat_entries(*pair) for pair in _slices(tokens, scores))
         return {"content": orjson.Fragment(content), "refusal": None}
 
     def for_completion(
-        self, tokens: list[int], scores: TokenScores, offsets: list[int]
+        self, tokens: list[int], scores: TokenLogprobs, offsets: list[int]
     ) -> dict[str, object]:
         """An echo has one more token than scores: nothing predicts the first."""
         unscored = [None] * (len(tokens) - len(scores))
@@ -61,7 +61,7 @@ class LogprobWriter:
         # The copy frees orjson's over-allocation.
         return {name: orjson.Fragment(bytes(memoryview(text))) for name, text in columns.items()}
 
-    def _chat_entries(self, tokens: list[int], scores: TokenScores) -> bytes:
+    def _chat_entries(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
         own = self._open_entries(tokens, scores.logprobs())
         ranks = [
             self._open_entries(scores.top_ids(rank), scores.top_logprobs(rank))
@@ -81,7 +81,7 @@ class LogprobWriter:
         label, piece = orjson.dumps(self._labels[token]), orjson.dumps(list(self._bytes[token]))
         return b'{"token":%b,"logprob":' % label, b',"bytes":%b' % piece
 
-    def _alternatives(self, tokens: list[int], scores: TokenScores) -> bytes:
+    def _alternatives(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
         """Each token's `top_logprobs`. Of two tokens with the same text, the likelier is kept."""
         label_of = self._labels.__getitem__
         columns = [(scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)]

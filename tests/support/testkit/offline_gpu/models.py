@@ -17,7 +17,7 @@ from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.rows import Norm
-from batchmill.kernels.ops.sampler import Draws, SamplerSpec, SamplingKernel
+from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel, SamplingTensors
 from batchmill.kernels.weights import Encoding, Format, Weight
 from batchmill.worker.checkpoint.matrix import Matrix, Side
 from batchmill.worker.engine.kv_cache.tensors import KvCache
@@ -182,4 +182,4 @@ def run_steps(
         logits = model.logits(model.forward(batch, caches))
         sampler.best(logits)
         sampler.score(logits, column, rows % 21)
-        sampler.draw(logits, Draws(*[setting] * 6)._replace(top_k=column))
+        sampler.draw(logits, SamplingTensors(*[setting] * 6)._replace(top_k=column))
