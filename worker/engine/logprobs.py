@@ -15,7 +15,7 @@ class TokenLogprob(NamedTuple):
 
 
 class TokenLogprobs(Sequence[TokenLogprob]):
-    """A row of 32-bit words for each token: its logprob, `width` ids, and their `width` logprobs."""
+    """A row of 32-bit words for each token: its logprob, `width` ids, and their logprobs."""
 
     __slots__ = ("rows", "width")
 

@@ -140,7 +140,7 @@ class EngineServer:
             self._answers[key] = Answer(key, self._frontend.explain(pending.prepared, outcome))
             return
         pending.completions[part] = outcome
-        logprobs = sum(part.size for part in (outcome.logprobs, outcome.prompt_logprobs) if scores)
+        logprobs = sum(part.size for part in (outcome.logprobs, outcome.prompt_logprobs) if part)
         pending.logprobs += logprobs
         self._backlog.set_weight(part, logprobs)
         if len(pending.completions) == len(pending.parts):
