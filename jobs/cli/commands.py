@@ -2,17 +2,7 @@
 
 import typer
 
-from batchmill.jobs.cli import (
-    bench,
-    doctor,
-    evaluate,
-    fleet,
-    manage,
-    schedule,
-    serve,
-    start,
-    validate,
-)
+from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, serve, start, validate
 
 app = typer.Typer(
     help="A serverless batch worker for language models.",
@@ -36,7 +26,7 @@ app.command()(manage.delete)
 app.command()(fleet.worker)
 app.command()(fleet.tick)
 app.command()(doctor.doctor)
-app.command()(bench.bench)
+app.command()(doctor.bench)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.report)
 app.command()(evaluate.compare)

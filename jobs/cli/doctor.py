@@ -1,14 +1,15 @@
-"""The command that checks the device, the kernels and the services."""
+"""The commands that check this machine and its services, and measure it."""
 
 import json
 import subprocess
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
+from batchmill.jobs.cli.flags import option
 
 
 def doctor(
@@ -34,6 +35,30 @@ def doctor(
     findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
     print(json.dumps(findings, indent=2) if as_json else "\n".join(_in_words(findings)))
     raise typer.Exit(0 if findings["ok"] else 1)
+
+
+@flags.with_machine
+def bench(
+    model: Annotated[
+        str, option("NAME", "A hub id[@revision], a folder or s3://….")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    quantize: flags.Quantize = None,
+    dtype: flags.Dtype = None,
+    requests: Annotated[
+        int, option("N", "The requests of each workload.", min=1, max=10_000)
+    ] = 256,
+    seconds: Annotated[int, option("N", "Lengths double while this time allows.", min=0)] = 60,
+    *,
+    machine: flags.MachineOptions,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Measure the engine's speed with a model, beside this machine's roofline."""
+    from batchmill.jobs.options import JobOptions
+
+    JobOptions.check(quantize=quantize, dtype=dtype)
+    options = {"model": model, "quantize": quantize, "dtype": dtype, "as_json": as_json}
+    command = launch.command(launch.BENCH, machine, **options, requests=requests, seconds=seconds)
+    launch.replace_process(command)
 
 
 def _check_kernels(**options: Any) -> dict[str, Any]:

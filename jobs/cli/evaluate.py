@@ -1,10 +1,9 @@
 """The commands that run evaluations, and show their reports."""
 
+import json
 import os
 import signal
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -14,7 +13,9 @@ import typer
 
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
-from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
+from batchmill.jobs.cli.flags import argument, option
+from batchmill.jobs.cli.report import print_lines, progress
+from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
 
 if TYPE_CHECKING:
@@ -24,23 +25,20 @@ if TYPE_CHECKING:
 PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
 _EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
 
-Store = Annotated[
-    str | None,
-    typer.Option(metavar="ADDRESS", help=f"Or BATCHMILL_STORE. Default: ./{LOCAL_STORE}."),
-]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Also copy the report there.")]
+Store = Annotated[str | None, option("ADDRESS", f"Or BATCHMILL_STORE. Default: ./{LOCAL_STORE}.")]
+Out = Annotated[Path | None, option("DIR", "Also copy the report there.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait until the queued run has ended.")]
 Side = Annotated[str, typer.Argument(help="A run's id or --out folder, with an optional :MODEL.")]
 
 
 @flags.with_machine
 def evaluate(
-    suite: Annotated[str, typer.Argument(metavar="SUITE", help="A TOML file, local or s3://….")],
+    suite: Annotated[str, argument("SUITE", "A TOML file, local or s3://….")],
     submit: Annotated[
         bool, typer.Option("--submit", help="Go through the queue, and print the run's id.")
     ] = False,
     wait: Wait = False,
-    id: Annotated[str | None, typer.Option(metavar="NAME", help="The run's id.")] = None,
+    id: Annotated[str | None, option("NAME", "The run's id.")] = None,
     out: Out = None,
     as_json: flags.AsJson = False,
     *,
@@ -49,9 +47,7 @@ def evaluate(
     redis: flags.Redis = None,
 ) -> None:
     """Score models on a suite of tasks. The same command again resumes a run that was cut off."""
-    from batchmill.jobs.cli.report import progress
-    from batchmill.jobs.evaluation.execution import queued
-    from batchmill.jobs.evaluation.execution.local import run_here
+    from batchmill.jobs.evaluation.execution import local, queued
     from batchmill.jobs.evaluation.suites.plan import make_plan
     from batchmill.jobs.evaluation.suites.suite import load_suite
 
@@ -71,25 +67,22 @@ def evaluate(
     client = _connect(store)
     try:
         with progress() as show:
-            run_id = run_here(client, plan, machine, id, show).id
+            run_id = local.run_here(client, plan, machine, id, show)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the run.", file=sys.stderr)
         raise typer.Exit(130) from None
-    _present(_finished(client, run_id), out, as_json)
+    _present(client, run_id, out, as_json)
 
 
 def report(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The run's id.")] = None,
+    id: Annotated[str | None, argument("[ID]", "The run's id.")] = None,
     wait: Wait = False,
     out: Out = None,
     as_json: flags.AsJson = False,
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to list.")] = 50,
+    limit: Annotated[int, option("N", "How many runs to list.", min=1)] = 50,
     store: Store = None,
 ) -> None:
     """Show an evaluation's report. With no id, list the runs, newest first."""
-    import json
-
-    from batchmill.jobs.cli.report import progress
     from batchmill.jobs.evaluation.execution import queued
     from batchmill.jobs.evaluation.reports import runs
     from batchmill.jobs.evaluation.views import table
@@ -99,7 +92,7 @@ def report(
         if wait:
             with progress() as show:
                 queued.wait(client, id, show)
-        _present(_finished(client, id), out, as_json)
+        _present(client, id, out, as_json)
     if wait or out:
         raise UsageError("--wait and --out need a run's id.")
     summaries = list(islice(runs.recent(client.store), limit))
@@ -115,8 +108,7 @@ def compare(
     a: Side,
     b: Side,
     threshold: Annotated[
-        float | None,
-        typer.Option(metavar="SHARE", help="The loss to put up with. Default: as in B's suite."),
+        float | None, option("SHARE", "The loss to put up with. Default: as in B's suite.")
     ] = None,
     as_json: flags.AsJson = False,
     store: Store = None,
@@ -143,25 +135,8 @@ def harness(context: typer.Context) -> None:
     launch.replace_process([*launch.LM_EVAL, *context.args])
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    from batchmill.jobs.cli.report import plain
-
-    print(*map(plain, lines), sep="\n")
-
-
 def _connect(store: str | None) -> "Client":
     return flags.connect(store or os.environ.get("BATCHMILL_STORE") or LOCAL_STORE)
-
-
-def _finished(client: "Client", run_id: str) -> "Run":
-    from batchmill.jobs.evaluation.reports import runs
-
-    is_active = runs.is_active(client.store, run_id)
-    if run := runs.find(client.store, run_id):
-        return run
-    if is_active:
-        raise BatchmillError(f"{run_id} has not ended: see `batchmill report {run_id} --wait`.")
-    raise runs.RunNotFound(client.store, run_id)
 
 
 def _side(text: str, store: str | None) -> tuple["Run", str | None]:
@@ -170,39 +145,20 @@ def _side(text: str, store: str | None) -> tuple["Run", str | None]:
     name, model = text, None
     if ":" in text and not os.path.exists(text):  # noqa: PTH110 (Path.exists can raise)
         name, model = text.rsplit(":", 1)
-    return runs.in_folder(name) or _finished(_connect(store), name), model
+    return runs.in_folder(name) or runs.load(_connect(store).store, name), model
 
 
-def _keep_other_report(run: "Run", out: Path) -> None:
-    """A report in `out` that the store does not hold may be the only copy, so it moves aside."""
-    from batchmill.jobs.evaluation.reports import runs
-    from batchmill.jobs.local import previous
-    from batchmill.jobs.options import is_name
-
-    names, owner = [runs.PAGE, runs.REPORT], None
-    with suppress(UnknownFormat):
-        if other := runs.in_folder(str(out / runs.REPORT)):
-            if runs.report(run.store, other.report.id) == other.report:
-                return
-            items = [
-                runs.outcomes_name(result.model, result.task) for result in other.report.results
-            ]
-            names[:0] = [name for name in items if all(map(is_name, name.split("/")))]
-            owner = other.report.id if is_name(other.report.id) else None
-    for folder in previous.move_files(out, names, owner):
-        print(f"Another report was in {out}. It is now in {folder}.", file=sys.stderr)
-
-
-def _present(run: "Run", out: Path | None, as_json: bool) -> NoReturn:
+def _present(client: "Client", run_id: str, out: Path | None, as_json: bool) -> NoReturn:
     from batchmill.jobs.evaluation.reports import runs
     from batchmill.jobs.evaluation.views import table
 
+    run = runs.load(client.store, run_id)
     if as_json:
         print(run.report.model_dump_json(indent=2, ensure_ascii=True), flush=True)
     else:
         print_lines(table.report_lines(run.report))
-    if out:
-        _keep_other_report(run, out)
+    for folder in run.move_other_report(out) if out else ():
+        print(f"Another report was in {out}. It is now in {folder}.", file=sys.stderr)
     shown = run.copied_to(out) if out else run
     sys.stdout.flush()
     print(f"The report is at {shown.store.address}/{shown.folder}{runs.PAGE}", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from functools import partial, wraps
 from pathlib import Path
@@ -31,8 +31,12 @@ class BackendName(StrEnum):
     reference = "reference"
 
 
-def _option(metavar: str, help: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False, **more)
+def option(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **more)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
 
 
 def _switch(name: str, help: str) -> Any:
@@ -46,39 +50,39 @@ def _local_folder(path: Path) -> Path:
     return path
 
 
-Input = Annotated[
-    str, typer.Argument(metavar="INPUT", help="A file, a folder, - for stdin, or s3://….")
-]
-JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
-Out = Annotated[Path, _option("DIR", "The folder for the result files.", callback=_local_folder)]
+Input = Annotated[str, argument("INPUT", "A file, a folder, - for stdin, or s3://….")]
+JobId = Annotated[str, argument("ID", "The job's id.")]
+Out = Annotated[Path, option("DIR", "The folder for the result files.", callback=_local_folder)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Model = Annotated[
-    str | None, _option("NAME", "A hub id[@revision], a folder or s3://…. Overrides the lines.")
+    str | None, option("NAME", "A hub id[@revision], a folder or s3://…. Overrides the lines.")
 ]
-Quantize = Annotated[str | None, _option("int8|int4", "Quantize the weights as they load.")]
-Dtype = Annotated[str | None, _option("TYPE", "float32, float16 or bfloat16.")]
-Seed = Annotated[int | None, _option("N", "Seeds the requests that have no seed. Default: 0.")]
-Date = Annotated[str | None, _option("YYYY-MM-DD", "What chat templates see. Default: today.")]
+Quantize = Annotated[str | None, option("int8|int4", "Quantize the weights as they load.")]
+Dtype = Annotated[str | None, option("TYPE", "float32, float16 or bfloat16.")]
+Seed = Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")]
+Date = Annotated[str | None, option("YYYY-MM-DD", "What chat templates see. Default: today.")]
 Set = Annotated[
-    list[str] | None, _option("KEY=VALUE", "A default for each body; @file reads the value.")
+    list[str] | None, option("KEY=VALUE", "A default for each body; @file reads the value.")
 ]
 Template = Annotated[
-    str | None, _option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
+    str | None, option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
 ]
-IdColumn = Annotated[str | None, _option("NAME", "The column that holds each row's id.")]
-InputFormat = Annotated[str | None, _option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")]
-ShardSize = Annotated[int | None, _option("LINES", "Default: 32 to 1000, by the job's size.")]
-Queue = Annotated[str | None, _option("NAME", "The queue. Default: default.")]
-ExpiresIn = Annotated[str | None, _option("TIME", "Such as 90s, 30m or 24h. Default: never.")]
-Metadata = Annotated[list[str] | None, _option("KEY=VALUE", "A label for the manifest.")]
+IdColumn = Annotated[str | None, option("NAME", "The column that holds each row's id.")]
+InputFormat = Annotated[str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")]
+ShardSize = Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")]
+Queue = Annotated[str | None, option("NAME", "The queue. Default: default.")]
+ExpiresIn = Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")]
+Metadata = Annotated[list[str] | None, option("KEY=VALUE", "A label for the manifest.")]
 
-Device = Annotated[str, _option("NAME", "auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, option("NAME", "auto, cpu, cuda or cuda:N.", show_default=False)]
 Backend = Annotated[BackendName, typer.Option(help="Which kernels to use.", show_default=False)]
-Threads = Annotated[int | None, _option("N", "CPU threads. Default: all that it may use.", min=1)]
-TensorParallel = Annotated[int, _option("N", "Split the model over N devices.", min=1)]
-KvCacheMb = Annotated[int | None, _option("MB", "The size of the KV cache.", min=1)]
-MaxBatchTokens = Annotated[int | None, _option("N", "The tokens of one step.", min=1)]
+Threads = Annotated[int | None, option("N", "CPU threads. Default: all that it may use.", min=1)]
+TensorParallel = Annotated[
+    int, option("N", "Split the model over N devices.", min=1, show_default=False)
+]
+KvCacheMb = Annotated[int | None, option("MB", "The size of the KV cache.", min=1)]
+MaxBatchTokens = Annotated[int | None, option("N", "The tokens of one step.", min=1)]
 CudaGraphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
 Overlap = Annotated[bool | None, _switch("overlap", "Launch each step before the last is read.")]
 NoFallback = Annotated[
@@ -90,13 +94,13 @@ NoFallback = Annotated[
 ]
 
 Store = Annotated[
-    str | None, _option("ADDRESS", "A folder or s3://bucket/prefix. Or BATCHMILL_STORE.")
+    str | None, option("ADDRESS", "A folder or s3://bucket/prefix. Or BATCHMILL_STORE.")
 ]
-Redis = Annotated[str | None, _option("URL", "The Redis server. Or BATCHMILL_REDIS.")]
-LeaseSeconds = Annotated[float | None, _option("SECONDS", "Or BATCHMILL_LEASE_SECONDS.")]
-CheckpointSeconds = Annotated[float | None, _option("SECONDS", "Or BATCHMILL_CHECKPOINT_SECONDS.")]
+Redis = Annotated[str | None, option("URL", "The Redis server. Or BATCHMILL_REDIS.")]
+LeaseSeconds = Annotated[float | None, option("SECONDS", "Or BATCHMILL_LEASE_SECONDS.")]
+CheckpointSeconds = Annotated[float | None, option("SECONDS", "Or BATCHMILL_CHECKPOINT_SECONDS.")]
 Models = Annotated[
-    str | None, _option("PATTERNS", "The models that may be loaded. Or BATCHMILL_MODELS.")
+    str | None, option("PATTERNS", "The models that may be loaded. Or BATCHMILL_MODELS.")
 ]
 
 
@@ -208,19 +212,21 @@ def job_options(
 
 def with_machine(command: Command) -> Command:
     """Give a command the flags of `machine`, and pass it their result as `machine`."""
-    return _with_flags(command, "machine", machine, lambda given: machine(**given))
+    flags = inspect.signature(machine).parameters
+    return _with_flags(command, "machine", flags, lambda given: machine(**given))
 
 
-def with_job_options(command: Command) -> Command:
+def with_job_options(command: Command, order: Sequence[str] = ()) -> Command:
     """Give a command the flags of `job_options`. Its `options` checks them when it is called."""
-    return _with_flags(command, "options", job_options, lambda given: partial(job_options, **given))
+    parameters = inspect.signature(job_options).parameters
+    flags = {name: parameters[name] for name in [*order, *parameters]}  # as --help lists them
+    return _with_flags(command, "options", flags, lambda given: partial(job_options, **given))
 
 
 def _with_flags(
-    command: Command, name: str, group: Callable[..., object], make: Callable[[Any], object]
+    command: Command, name: str, flags: Mapping[str, inspect.Parameter], make: Callable[[Any], Any]
 ) -> Command:
-    """Replace the command's parameter `name` by those of `group`, in the signature Typer reads."""
-    flags = inspect.signature(group).parameters
+    """Replace the command's parameter `name` by `flags`, in the signature that Typer reads."""
 
     @wraps(command)
     def call(**given: Any) -> None:

@@ -3,10 +3,9 @@
 import time
 from typing import Annotated
 
-import typer
-
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
+from batchmill.jobs.cli.flags import option
 from batchmill.jobs.errors import BatchmillError
 
 _TROUBLES_SHOWN = 20
@@ -14,17 +13,14 @@ _TROUBLES_SHOWN = 20
 
 @flags.with_machine
 def worker(
-    queue: Annotated[str, typer.Option(metavar="NAME", help="The queue to serve.")] = "default",
+    queue: Annotated[str, option("NAME", "The queue to serve.")] = "default",
     exit_when_idle: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="SECONDS", help="Exit when the queue has been empty so long."),
+        float | None, option("SECONDS", "Exit when the queue has been empty so long.", min=0)
     ] = None,
     metrics_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, metavar="N", help="Serve Prometheus metrics.")
+        int | None, option("N", "Serve Prometheus metrics.", min=1, max=65535)
     ] = None,
-    metrics_host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where the metrics listen.")
-    ] = "127.0.0.1",
+    metrics_host: Annotated[str, option("ADDRESS", "Where the metrics listen.")] = "127.0.0.1",
     *,
     machine: flags.MachineOptions,
     store: flags.Store = None,
@@ -47,9 +43,7 @@ def worker(
 
 
 def tick(
-    every: Annotated[
-        float | None, typer.Option(min=0.1, metavar="SECONDS", help="Repeat until stopped.")
-    ] = None,
+    every: Annotated[float | None, option("SECONDS", "Repeat until stopped.", min=0.1)] = None,
     store: flags.Store = None,
     redis: flags.Redis = None,
     lease_seconds: flags.LeaseSeconds = None,

@@ -1,5 +1,6 @@
 """The commands that look at a job, or change it."""
 
+import json
 import sys
 from enum import StrEnum
 from itertools import islice
@@ -8,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from batchmill.jobs.cli import flags
+from batchmill.jobs.cli import flags, report
+from batchmill.jobs.cli.flags import option
 from batchmill.jobs.errors import BatchmillError, Unreadable
 
 
@@ -19,23 +21,17 @@ class ResultFormat(StrEnum):
 
 def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = None) -> None:
     """Show how far a job has come."""
-    from batchmill.jobs.cli import report
-
     manifest = flags.connect(store).status(id)
     print(manifest.model_dump_json(indent=2) if as_json else report.summary(manifest))
 
 
 def list_jobs(
-    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many to show.")] = 50,
-    after: Annotated[str | None, typer.Option(metavar="ID", help="Start beyond this job.")] = None,
+    limit: Annotated[int, option("N", "How many to show.", min=1)] = 50,
+    after: Annotated[str | None, option("ID", "Start beyond this job.")] = None,
     as_json: flags.AsJson = False,
     store: flags.Store = None,
 ) -> None:
     """List jobs, newest first, and the inbox messages that were set aside."""
-    import json
-
-    from batchmill.jobs.cli import report
-
     client = flags.connect(store)
     jobs = list(islice(client.listing(after), limit))
     rejected = [] if after else list(islice(client.rejections(), limit))
@@ -46,9 +42,7 @@ def list_jobs(
             else job.model_dump(mode="json")
             for job in jobs
         ]
-        rows += [
-            rejection.model_dump(mode="json") | {"status": "rejected"} for rejection in rejected
-        ]
+        rows += [entry.model_dump(mode="json") | {"status": "rejected"} for entry in rejected]
         print(json.dumps(rows, indent=2))
     elif jobs or rejected:
         print(report.listing(jobs, rejected))
@@ -58,14 +52,10 @@ def list_jobs(
 
 def wait(
     id: flags.JobId,
-    timeout: Annotated[
-        float | None, typer.Option(min=0, metavar="SECONDS", help="Give up, with status 1.")
-    ] = None,
+    timeout: Annotated[float | None, option("SECONDS", "Give up, with status 1.", min=0)] = None,
     store: flags.Store = None,
 ) -> None:
     """Wait until a job has ended, and show its progress."""
-    from batchmill.jobs.cli import report
-
     report.follow(flags.connect(store), id, timeout)
 
 
@@ -79,18 +69,14 @@ def results(
     store: flags.Store = None,
 ) -> None:
     """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
-    from batchmill.jobs.cli.report import plain
-
     manifest = flags.connect(store).download(id, out, partial=partial)
     counts = manifest.request_counts
     for warning in manifest.warnings if partial else ():
-        print(plain(f"Warning: {warning}"), file=sys.stderr)
+        print(report.plain(f"Warning: {warning}"), file=sys.stderr)
     if format is ResultFormat.csv:
         _write_table(out)
-    print(
-        f"{out} holds {counts.completed + counts.failed:,} of {counts.total:,} lines.",
-        file=sys.stderr,
-    )
+    done = counts.completed + counts.failed
+    print(f"{out} holds {done:,} of {counts.total:,} lines.", file=sys.stderr)
 
 
 def cancel(id: flags.JobId, store: flags.Store = None) -> None:

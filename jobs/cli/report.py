@@ -1,9 +1,11 @@
 """Jobs in words for a terminal: progress, summaries and lists."""
 
+from __future__ import annotations
+
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, BinaryIO, NoReturn
@@ -11,23 +13,22 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 import typer
 
 from batchmill.jobs.errors import BatchmillError, Unreadable
-from batchmill.jobs.state.manifest import HaltedModel, Manifest
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # every command imports this module, and these are slow to import
     from batchmill.jobs.broker.dead_letters import Rejection
     from batchmill.jobs.client import Client
+    from batchmill.jobs.state.manifest import HaltedModel, Manifest
 
 _LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
 
 
-def follow(client: "Client", job_id: str, timeout: float | None = None) -> NoReturn:
+def follow(client: Client, job_id: str, timeout: float | None = None) -> NoReturn:
     from batchmill.jobs.results.waiting import PROGRESS_SECONDS, wait_for_end
 
     period = PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_SECONDS / 2
     try:
         with progress() as show:
-            report = _with_warnings(show)
-            manifest = wait_for_end(client, job_id, timeout, report, period)
+            manifest = wait_for_end(client, job_id, timeout, _with_warnings(show), period)
     except TimeoutError as error:
         raise BatchmillError(str(error)) from None
     whereabouts = f"Fetch the files with: batchmill results {job_id} --out DIR"
@@ -74,9 +75,7 @@ def summary(manifest: Manifest) -> str:
             f"tokens in {seconds:,.1f} s."
         )
     if manifest.error_counts:
-        lines.append(
-            f"Failures: {', '.join(f'{n:,} {c}' for c, n in manifest.error_counts.items())}."
-        )
+        lines.append(f"Failures: {failure_counts(manifest.error_counts)}.")
     lines += [f"{_variant(model)}: {model.message}" for model in manifest.halted_models]
     if manifest.truncated_json:
         lines.append(
@@ -89,7 +88,7 @@ def summary(manifest: Manifest) -> str:
     return "\n".join(map(plain, lines))
 
 
-def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence["Rejection"]) -> str:
+def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence[Rejection]) -> str:
     rows = [("ID", "STATUS", "CREATED", "COMPLETED", "FAILED", "TOTAL", "QUEUE", "DETAIL")]
     for job in jobs:
         if isinstance(job, Unreadable):
@@ -101,18 +100,8 @@ def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence["Rejection
         detail = job.waiting_reason or warning or ", ".join(job.models)
         rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, job.queue, detail))
     for rejection in rejected:
-        rows.append(
-            (
-                rejection.id or "-",
-                "rejected",
-                _when(rejection.received_at),
-                "-",
-                "-",
-                "-",
-                "-",
-                rejection.reason,
-            )
-        )
+        when = _when(rejection.received_at)
+        rows.append((rejection.id or "-", "rejected", when, "-", "-", "-", "-", rejection.reason))
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     return "\n".join(plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
 
@@ -170,6 +159,10 @@ class _Meter:
             print(text, file=sys.stderr)
 
 
+def failure_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {code}" for code, count in counts.items())
+
+
 def _variant(halted: HaltedModel) -> str:
     settings = ", ".join(filter(None, (halted.revision, halted.quantize, halted.dtype)))
     return f"{halted.model} ({settings})" if settings else halted.model
@@ -190,3 +183,7 @@ def _when(moment: float) -> str:
 def plain(text: str) -> str:
     """Blank out control characters, since text from jobs must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print(*map(plain, lines), sep="\n")

@@ -1,13 +1,16 @@
 """`batchmill schedule`: suites and inputs that `tick` starts at set times."""
 
+import json
 import sys
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from batchmill.jobs.cli import flags
-from batchmill.jobs.cli.evaluate import print_lines
+from batchmill.jobs.cli.flags import argument, option
+from batchmill.jobs.cli.report import print_lines
 from batchmill.jobs.errors import Unreadable
 
 if TYPE_CHECKING:
@@ -15,19 +18,18 @@ if TYPE_CHECKING:
     from batchmill.jobs.store import Store
 
 app = typer.Typer(help="Run a suite or an input at set times.", no_args_is_help=True)
+_HELP_ORDER = "model quantize dtype set template id_column input_format seed date queue expires_in"
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
+Name = Annotated[str, argument("NAME", "The schedule's name.")]
 
 
 @app.command()
-@flags.with_job_options
+@partial(flags.with_job_options, order=_HELP_ORDER.split())
 def add(
     name: Name,
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A suite (.toml) or an input, local or s3://….")
-    ],
-    cron: Annotated[str, typer.Option(metavar="LINE", help="Five fields, such as '0 2 * * *'.")],
-    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/Paris.")] = "UTC",
+    source: Annotated[str, argument("SOURCE", "A suite (.toml) or an input, local or s3://….")],
+    cron: Annotated[str, option("LINE", "Five fields, such as '0 2 * * *'.")],
+    timezone: Annotated[str, option("ZONE", "Such as Europe/Paris.")] = "UTC",
     skip_if_running: Annotated[
         bool, typer.Option("--skip-if-running", help="Start no run until the last has ended.")
     ] = False,
@@ -50,8 +52,6 @@ def add(
 @app.command("list")
 def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> None:
     """List the schedules, with their next and last runs."""
-    import json
-
     from batchmill.jobs.evaluation.views.table import columns
     from batchmill.jobs.schedules import registry
 
@@ -70,19 +70,10 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
             rows.append([schedule.name, "-", "-", "-", "-", schedule.status, "-"])
             notes.append(schedule.message)
             continue
-        last = [
-            [run.id, registry.status_of(opened, schedule, run)] for run in schedule.runs[:1]
-        ] or [["-", "-"]]
-        rows.append(
-            [
-                schedule.name,
-                schedule.cron,
-                schedule.timezone,
-                _next(schedule),
-                *last[0],
-                schedule.source,
-            ]
-        )
+        run = schedule.runs[0] if schedule.runs else None
+        last = [run.id, registry.status_of(opened, schedule, run)] if run else ["-", "-"]
+        timing = schedule.cron, schedule.timezone, _next(schedule)
+        rows.append([schedule.name, *timing, *last, schedule.source])
         notes += [f"{run.id}: {run.reason}" for run in schedule.runs[:1] if run.reason]
     print_lines(columns(rows) + notes)
 

@@ -8,6 +8,7 @@ import typer
 
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
+from batchmill.jobs.cli.flags import option
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.paths import LOCAL_STORE
 
@@ -15,29 +16,23 @@ from batchmill.jobs.paths import LOCAL_STORE
 @flags.with_machine
 def serve(
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs BATCHMILL_API_KEY.")
+        str, option("ADDRESS", "Any but loopback needs BATCHMILL_API_KEY.")
     ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
-    ] = 8000,
+    port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = 8000,
     with_worker: Annotated[
         bool, typer.Option("--with-worker", help="Also run a worker, with the machine options.")
     ] = False,
     alias: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME=MODEL",
-            help="Then any of ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES.",
+        option(
+            "NAME=MODEL", "Then any of ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES."
         ),
     ] = None,
     queue: Annotated[
-        str, typer.Option(metavar="NAME", help="The queue of batches whose alias names none.")
+        str, option("NAME", "The queue of batches whose alias names none.")
     ] = "default",
     max_file_mb: Annotated[
-        int,
-        typer.Option(
-            min=1, metavar="MB", envvar="BATCHMILL_MAX_FILE_MB", help="The largest upload."
-        ),
+        int, option("MB", "The largest upload.", min=1, envvar="BATCHMILL_MAX_FILE_MB")
     ] = 4096,
     *,
     machine: flags.MachineOptions,
@@ -72,10 +67,8 @@ def serve(
     logs.info("server_started", message, url=url, store=client.store.address)
     for name, entry in aliases.items():
         if with_worker and entry.queue != queue:
-            message = (
-                f"The alias {name!r} needs a worker of its own, for the queue {entry.queue!r}."
-            )
-            logs.warning("queue_unserved", message)
+            need = f"a worker of its own, for the queue {entry.queue!r}"
+            logs.warning("queue_unserved", f"The alias {name!r} needs {need}.")
     app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
     worker = launch.command(launch.FLEET_WORKER, machine, queue=queue)
     raise typer.Exit(process.run(app, listener, worker if with_worker else None))

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from batchmill.jobs.cli import flags
+from batchmill.jobs.cli import flags, report
+from batchmill.jobs.cli.flags import option
 from batchmill.jobs.launch import LocalRunner
 
 
@@ -32,7 +33,6 @@ def run(
     _interrupt_on_signals()
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
-            from batchmill.jobs.cli import report
             from batchmill.jobs.local.run import check_apart, run_job
             from batchmill.jobs.state.job import ERRORS
             from batchmill.jobs.submit.sources import input_files
@@ -53,9 +53,7 @@ def run(
 @flags.with_job_options
 def submit(
     input: flags.Input,
-    id: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The job's id. Makes a repeat harmless.")
-    ] = None,
+    id: Annotated[str | None, option("NAME", "The job's id. Makes a repeat harmless.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the job has ended.")] = False,
     *,
     options: flags.LazyJobOptions,
@@ -63,8 +61,6 @@ def submit(
     redis: flags.Redis = None,
 ) -> None:
     """Store and queue a job, and print its id."""
-    from batchmill.jobs.cli import report
-
     job_options = options()
     client = flags.connect(store, redis)
     _interrupt_on_signals()
@@ -75,10 +71,8 @@ def submit(
 
 
 def _say_moved(folder: Path) -> None:
-    print(
-        f"Another job's answers were in {folder.parents[1]}. They are now in {folder}.",
-        file=sys.stderr,
-    )
+    out = folder.parents[1]
+    print(f"Another job's answers were in {out}. They are now in {folder}.", file=sys.stderr)
 
 
 def _interrupt_on_signals() -> None:

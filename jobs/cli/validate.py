@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from batchmill.jobs.cli import flags
+from batchmill.jobs.cli.report import failure_counts, plain
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs import BadLine
@@ -36,12 +37,10 @@ def validate(
 
 
 def _in_words(report: "ValidationReport") -> str:
-    from batchmill.jobs.cli.report import plain
-
     lines = [_finding(error) for error in report.errors[:_MAX_PRINTED]]
     if report.failed > _MAX_PRINTED:
         lines.append(f"and {report.failed - _MAX_PRINTED:,} more.")
-    counts = ", ".join(f"{count:,} {code}" for code, count in report.error_counts.items())
+    counts = failure_counts(report.error_counts)
     failures = f"; {report.failed:,} would fail: {counts}" if report.failed else ""
     lines.append(f"{report.total - report.failed:,} of {report.total:,} lines are good{failures}.")
     for totals in report.models:

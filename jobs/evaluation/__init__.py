@@ -10,6 +10,5 @@ ACTIVE = "index/evaluations/active/"
 
 
 def unfinished(store: Store) -> list[str]:
-    return list(
-        filter(is_name, (entry.key.removeprefix(ACTIVE) for entry in store.entries(ACTIVE)))
-    )
+    names = (entry.key.removeprefix(ACTIVE) for entry in store.entries(ACTIVE))
+    return list(filter(is_name, names))

@@ -61,9 +61,7 @@ class Admission:
             advice = "it is outside BATCHMILL_MODELS"
         else:
             places = [pattern for pattern in self.settings.models if pattern.startswith(_PLACES)]
-            if ".." not in name.split("/") and any(
-                fnmatchcase(name, pattern) for pattern in places
-            ):
+            if ".." not in name.split("/") and any(fnmatchcase(name, place) for place in places):
                 return None
             advice = "a folder or an S3 address needs an alias, or a pattern in BATCHMILL_MODELS"
             advice += " that starts with / or s3://"

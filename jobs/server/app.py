@@ -2,7 +2,6 @@
 
 from importlib.metadata import version
 
-import anyio
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -15,8 +14,6 @@ from batchmill.jobs.server.dashboard import evaluations, jobs, pages
 from batchmill.jobs.server.errors import respond
 from batchmill.jobs.server.guard import Guard
 from batchmill.jobs.server.service import Service
-
-_INTAKES_AT_ONCE = 4
 
 
 def create_app(
@@ -31,8 +28,7 @@ def create_app(
     )
     for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
         app.add_exception_handler(kind, respond)
-    intakes = anyio.CapacityLimiter(_INTAKES_AT_ONCE)
-    app.state.service = Service(client, admission, max_file_bytes, intakes)
+    app.state.service = Service(client, admission, max_file_bytes)
     registry = monitoring.new_registry(client)
     for module in (files, batches, pages, jobs, evaluations):
         app.include_router(module.router)

@@ -86,9 +86,8 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
                 what = "store" if isinstance(cause, errors.StoreError) else "queue"
                 message = f"The server cannot reach its {what}. Try again later."
                 return ApiError(503, message, f"{what}_unavailable", None, {"Retry-After": "2"})
-            return ApiError(
-                500, "The server cannot use its store. Its log says why.", "store_error"
-            )
+            message = "The server cannot use its store. Its log says why."
+            return ApiError(500, message, "store_error")
     logs.fault("server_fault", "A request failed.")
     return ApiError(500, "The server failed. Its log says where.")
 

@@ -1,22 +1,15 @@
 """Health for probes, and metrics for Prometheus."""
 
-import collections
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import anyio
+import prometheus_client as prometheus
 from fastapi import APIRouter
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
 from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.registry import Collector, CollectorRegistry
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -33,7 +26,7 @@ _METHODS = ("GET", "HEAD", "POST", "DELETE")
 def new_registry(client: Client) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_StoreCollector(client))
-    ProcessCollector(registry=registry)
+    prometheus.ProcessCollector(registry=registry)
     return registry
 
 
@@ -58,7 +51,9 @@ def router(client: Client, registry: CollectorRegistry) -> APIRouter:
 
     @routes.get("/metrics")
     def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST
+        )
 
     return routes
 
@@ -76,10 +71,10 @@ class Meter:
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
         labels = ["method", "route"]
-        self._requests = Counter(
+        self._requests = prometheus.Counter(
             "batchmill_http_requests", "Requests answered.", [*labels, "status"], registry=registry
         )
-        self._seconds = Histogram(
+        self._seconds = prometheus.Histogram(
             "batchmill_http_request_seconds",
             "Time until the reply's first byte.",
             labels,
@@ -132,11 +127,11 @@ class _StoreCollector(Collector):
             yield GaugeMetricFamily(f"batchmill_{name}", meaning, value)
 
     def _queues(self) -> Iterator[Metric]:
-        jobs, lines = collections.Counter[str](), collections.Counter[str]()
+        jobs, lines = Counter[str](), Counter[str]()
         for progress in unfinished(self._client):
             jobs[progress.manifest.queue] += 1
             lines[progress.manifest.queue] += progress.lines_left
-        workers = collections.Counter(worker.queue for worker in self._client.workers())
+        workers = Counter(worker.queue for worker in self._client.workers())
         for name, meaning, counts in (
             ("active_jobs", "Jobs that have not ended.", jobs),
             ("lines_left", "Their lines that have no record yet.", lines),

@@ -48,15 +48,13 @@ def run(app: FastAPI, listener: socket.socket, worker: Sequence[str] | None) -> 
     server = uvicorn.Server(config)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again when it has stopped
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    return asyncio.run(_serve(server, listener, worker))
 
+    async def serve() -> int:
+        keeping = asyncio.create_task(_keep_worker(worker, server)) if worker else None
+        await server.serve([listener])
+        return await keeping if keeping else 0
 
-async def _serve(
-    server: uvicorn.Server, listener: socket.socket, worker: Sequence[str] | None
-) -> int:
-    keeping = asyncio.create_task(_keep_worker(worker, server)) if worker else None
-    await server.serve([listener])
-    return await keeping if keeping else 0
+    return asyncio.run(serve())
 
 
 async def _keep_worker(command: Sequence[str], server: uvicorn.Server) -> int:

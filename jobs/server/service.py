@@ -1,6 +1,6 @@
 """What every route is handed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from anyio import CapacityLimiter
@@ -15,7 +15,8 @@ class Service:
     client: Client
     admission: Admission
     max_file_bytes: int
-    intakes: CapacityLimiter  # each holds a section of its input in memory
+    # Few batches are created at once, as each holds a section of its input in memory.
+    intakes: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(4))
 
 
 async def _service(request: Request) -> Service:

@@ -1,26 +1,18 @@
 """Scores a run and publishes its report. Concurrent attempts are safe: one report wins."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation.reports import history, runs
 from batchmill.jobs.evaluation.reports.comparison import ModelRun, compare, judge
-from batchmill.jobs.evaluation.reports.report import (
-    Comparison,
-    ModelVersion,
-    PastRun,
-    Result,
-    RunReport,
-    RunSummary,
-)
+from batchmill.jobs.evaluation.reports.report import Comparison, ModelVersion, RunReport, RunSummary
 from batchmill.jobs.evaluation.reports.runs import Outcomes, Run
 from batchmill.jobs.evaluation.reports.scoring import score_all
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.evaluation.suites.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
-from batchmill.jobs.evaluation.suites.tasks import Mistake
 from batchmill.jobs.evaluation.views.page import render_page
 from batchmill.jobs.records import Record
 from batchmill.jobs.settings import Settings
@@ -34,7 +26,7 @@ def check_baseline(store: Store, suite: Suite) -> None:
     named = suite.baseline.earlier_run
     if named not in (PREVIOUS, BEST, NONE) and not runs.report(store, named):
         reason = f"{store.address} has no finished run {named!r}; name one, 'previous' or 'best'"
-        raise SuiteError(suite.name, Mistake("baseline.run", reason))
+        raise SuiteError(suite.name, "baseline.run", reason)
 
 
 def score_run(
@@ -53,9 +45,7 @@ def score_run(
             if origin.system_fingerprint in fingerprints and origin not in known
         ]
 
-    halted = {
-        (halt.model, halt.quantize, halt.dtype): halt.message for halt in manifest.halted_models
-    }
+    halted = {(m.model, m.quantize, m.dtype): m.message for m in manifest.halted_models}
     stopped = {result.model for result in report.results if result.failed}
     doubts = [
         f"models.{name}.model: {message}"
@@ -150,28 +140,18 @@ def _comparisons(run: Run, baseline: Baseline, doubts: list[str]) -> Iterator[Co
         if baseline.model and baseline.model != result.model:
             yield compare(ModelRun(run, baseline.model), here, result.task)
         earlier = history.baselines(past, now, result, max_failed, by_score=wanted == BEST)
-        comparison, damage = _compare_with_first_readable(earlier, find, here, result.task)
-        if comparison:
-            yield comparison
-        elif damage:
-            doubts.append(f"{result.model} on {result.task}: its baseline cannot be read. {damage}")
-        elif is_named:
-            doubts.append(f"{result.model} on {result.task}: the run {wanted} has no such result.")
-
-
-def _compare_with_first_readable(
-    earlier: Iterable[tuple[PastRun, Result]],
-    find: Callable[[str], Run | None],
-    here: ModelRun,
-    task: str,
-) -> tuple[Comparison | None, UnknownFormat | None]:
-    """Compare with the first run that can still be read. Also returns any damage met before it."""
-    damage = None
-    for past, result in earlier:
-        try:
-            if run := find(past.id):
-                return compare(ModelRun(run, result.model), here, task), damage
-        except UnknownFormat as error:
-            logs.warning("baseline_skipped", str(error), run=here.run.report.id)
-            damage = error
-    return None, damage
+        damage = None
+        for candidate, old in earlier:  # the first that can still be read
+            try:
+                if other := find(candidate.id):
+                    yield compare(ModelRun(other, old.model), here, result.task)
+                    break
+            except UnknownFormat as error:
+                logs.warning("baseline_skipped", str(error), run=run.report.id)
+                damage = error
+        else:
+            subject = f"{result.model} on {result.task}"
+            if damage:
+                doubts.append(f"{subject}: its baseline cannot be read. {damage}")
+            elif is_named:
+                doubts.append(f"{subject}: the run {wanted} has no such result.")

@@ -4,7 +4,6 @@ import heapq
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -12,7 +11,6 @@ import orjson
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged, JobConflict
 from batchmill.jobs.evaluation.execution import conclusion, queued
-from batchmill.jobs.evaluation.reports.report import RunReport
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.launch import LocalRunner
 from batchmill.jobs.local import previous
@@ -30,10 +28,10 @@ def run_here(
     client: Client,
     plan: Plan,
     machine: Mapping[str, Any],
-    run_id: str | None = None,
-    on_progress: Callable[[Manifest], None] = lambda _: None,
-) -> RunReport:
-    """Run a plan to its report. After an interruption, the same call resumes the job."""
+    run_id: str | None,
+    on_progress: Callable[[Manifest], None],
+) -> str:
+    """Run a plan, and return the run's id. After an interruption, the same call resumes the job."""
     store = client.store
     start = queued.new_start(plan, run_id)
     check_store(store)
@@ -41,7 +39,8 @@ def run_here(
     if queued.exists(store, start.id):
         raise JobConflict(f"The evaluation {start.id!r} exists already: choose another id.")
 
-    folder = _work_folder(store.address, plan.suite.name)
+    name = f"{plan.suite.name}-{digest(os.fsencode(store.address).hex())}"
+    folder = cache_folder() / "evaluations" / name
     with LocalRunner(folder, machine) as runner:
         manifest = run_job(runner, [inline_file(plan.requests())], plan.job_options(), on_progress)
         with (folder / OUTPUT).open("rb") as answers, (folder / ERRORS).open("rb") as failures:
@@ -54,8 +53,4 @@ def run_here(
     with suppress(Damaged):  # another event's trouble, which has been logged
         webhook.deliver(store, client.settings)
     webhook.finish_calls(lambda: False)
-    return report
-
-
-def _work_folder(store: str, suite: str) -> Path:
-    return cache_folder() / "evaluations" / f"{suite}-{digest(os.fsencode(store).hex())}"
+    return report.id

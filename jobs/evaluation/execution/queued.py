@@ -6,17 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from batchmill.jobs import logs
+from batchmill.jobs import errors, logs
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import (
-    BatchmillError,
-    Damaged,
-    JobConflict,
-    JobNotFound,
-    QueueUnavailable,
-    StoreError,
-    StoreUnavailable,
-)
+from batchmill.jobs.errors import BatchmillError, Damaged, JobConflict
 from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.execution import conclusion
 from batchmill.jobs.evaluation.reports import runs
@@ -44,19 +36,12 @@ class ActiveRun(Document):
     submitter_until: float  # only saves effort: to submit a job twice is harmless
 
 
-def new_start(plan: Plan, run_id: str | None = None, **facts: str | None) -> RunSummary:
+def new_start(plan: Plan, run_id: str | None) -> RunSummary:
     suite, now = plan.suite, round(time.time(), 3)
     made_up = f"{suite.name}-{datetime.fromtimestamp(now, UTC):%Y%m%dT%H%M%SZ}-{new_token()[:4]}"
-    return RunSummary.model_validate(
-        {
-            "id": made_up if run_id is None else check_name(run_id, "run id"),
-            "suite": suite.name,
-            "created_at": now,
-            "models": list(suite.models),
-            "tasks": list(suite.tasks),
-        }
-        | facts
-    )
+    run_id = made_up if run_id is None else check_name(run_id, "run id")
+    models, tasks = list(suite.models), list(suite.tasks)
+    return RunSummary(id=run_id, suite=suite.name, created_at=now, models=models, tasks=tasks)
 
 
 def submit(
@@ -64,8 +49,8 @@ def submit(
 ) -> str:
     """Start a run, and return its id, which is also its job's. With an id, safe to repeat."""
     store = client.store
-    start = new_start(plan, run_id, schedule=schedule)
-    start.job = start.id
+    start = new_start(plan, run_id)
+    start.job, start.schedule = start.id, schedule
     client.check()
     conclusion.check_baseline(store, plan.suite)
 
@@ -80,14 +65,14 @@ def submit(
         store.create(ACTIVE + start.id, ours.encode())
     elif store.get(key):
         store.put(key, encoded)  # in case it is damaged
-    progress = read_active_run(store, start.id)
-    if (progress.plan != key) if progress else (store.get(key) is None):
+    active = read_active_run(store, start.id)
+    if (active.plan != key) if active else (store.get(key) is None):
         raise JobConflict(
             f"The evaluation {start.id!r} exists already, with another suite or other data: "
             "choose another id."
         )
-    if progress and not progress.submitted and not runs.report(store, start.id):
-        _submit_job(client, progress.start, plan)
+    if active and not active.submitted and not runs.report(store, start.id):
+        _submit_job(client, active.start, plan)
     return start.id
 
 
@@ -105,15 +90,16 @@ def read_active_run(store: Store, run_id: str) -> ActiveRun | None:
             raise runs.RunNotFound(store, run_id)
         start = next((run for run in runs.recent(store) if run.id == run_id), None)
         if start is None and (plan := read_plan(store, run_id, key)):
-            start = new_start(plan, run_id, job=run_id)
+            start = new_start(plan, run_id)
+            start.job = run_id
         if start is None:
             raise runs.RunNotFound(store, run_id)
         has_job = catalog.find(store, run_id) is not None
         return ActiveRun(start=start, plan=key, submitted=has_job, submitter_until=0)
 
     with suppress(runs.RunNotFound):
-        progress = ActiveRun.read(store, ACTIVE + run_id, rebuild)
-        return progress if progress and progress.start.id == run_id else None
+        active = ActiveRun.read(store, ACTIVE + run_id, rebuild)
+        return active if active and active.start.id == run_id else None
     return None
 
 
@@ -141,17 +127,17 @@ def finish(client: Client, run_id: str) -> bool:
 def advance(client: Client, run_id: str) -> RunReport | None:
     """Take whichever step is due. Returns the report, once there is one."""
     store = client.store
-    progress = read_active_run(store, run_id)
+    active = read_active_run(store, run_id)
     try:
         report = runs.report(store, run_id)
     except Damaged:
-        if progress is None:
+        if active is None:
             raise
         store.delete(runs.folder_of(run_id) + runs.REPORT)  # the run can still be scored again
         report = None
-    if progress is None:
+    if active is None:
         return report
-    report = report or _report_if_over(client, progress)
+    report = report or _report_if_over(client, active)
     return report and conclusion.publish(store, report)
 
 
@@ -160,10 +146,10 @@ def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -
     if not exists(client.store, run_id):
         raise runs.RunNotFound(client.store, run_id)
     while True:
-        with suppress(StoreUnavailable, QueueUnavailable):
+        with suppress(errors.StoreUnavailable, errors.QueueUnavailable):
             if report := advance(client, run_id):
                 return report
-            with suppress(JobNotFound):
+            with suppress(errors.JobNotFound):
                 client.wait(run_id, on_progress=on_progress)
         time.sleep(0.2)
 
@@ -172,16 +158,16 @@ def _plan_key(run_id: str, encoded: bytes) -> str:
     return f"{runs.folder_of(run_id)}plan-{digest(encoded.decode(errors='replace'))}.json"
 
 
-def _report_if_over(client: Client, progress: ActiveRun) -> RunReport | None:
-    store, start = client.store, progress.start
+def _report_if_over(client: Client, active: ActiveRun) -> RunReport | None:
+    store, start = client.store, active.start
     manifest = final_manifest(store, start.id)
     if manifest is None:
         if catalog.find(store, start.id):
             return None
-        if not progress.submitted and not _take_over(client, progress):
+        if not active.submitted and not _take_over(client, active):
             return None
     try:
-        plan = read_plan(store, start.id, progress.plan)
+        plan = read_plan(store, start.id, active.plan)
     except Damaged:
         if manifest:
             raise
@@ -189,15 +175,15 @@ def _report_if_over(client: Client, progress: ActiveRun) -> RunReport | None:
     if plan is None:
         store.delete(ACTIVE + start.id)
         store.delete(runs.index_key(start))
-        raise Damaged(f"{store.address}/{progress.plan} is missing or damaged; its run is dropped.")
+        raise Damaged(f"{store.address}/{active.plan} is missing or damaged; its run is dropped.")
     try:
         if manifest:
             return conclusion.score_run(store, start, plan, manifest, client.results(start.id))
-        if not progress.submitted:
+        if not active.submitted:
             _submit_job(client, start, plan)
             return None
         reason = "Its job was deleted before it was scored."
-    except (StoreError, QueueUnavailable):
+    except (errors.StoreError, errors.QueueUnavailable):
         raise
     except BatchmillError as error:
         reason = str(error)
@@ -207,9 +193,9 @@ def _report_if_over(client: Client, progress: ActiveRun) -> RunReport | None:
     return conclusion.failed_run(store, start, plan, reason)
 
 
-def _take_over(client: Client, progress: ActiveRun) -> bool:
-    """From a submitter that seems to have died."""
-    key = ACTIVE + progress.start.id
+def _take_over(client: Client, active: ActiveRun) -> bool:
+    """Take the run over from a submitter that seems to have died."""
+    key = ACTIVE + active.start.id
     current, version = ActiveRun.read_versioned(client.store, key)
     if current is None or current.submitted:
         return False

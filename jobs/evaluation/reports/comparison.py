@@ -13,7 +13,6 @@ from batchmill.jobs.evaluation.reports.report import (
     Judged,
     MetricChange,
     Result,
-    Score,
     Verdict,
 )
 from batchmill.jobs.evaluation.reports.runs import Outcome, Run
@@ -167,7 +166,7 @@ def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> MetricChang
     return MetricChange(
         before=old.value,
         after=new.value,
-        change=Score(**change._asdict()),
+        change=change,
         p_value=p_value,
         worse=sum(delta > 0 for delta in deltas),
         better=sum(delta < 0 for delta in deltas),

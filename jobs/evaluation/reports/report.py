@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from batchmill.jobs.evaluation.reports.statistics import Score
 from batchmill.jobs.evaluation.suites.plan import TaskVersion
 from batchmill.jobs.state.catalog import newest_first
 from batchmill.jobs.state.counts import Provenance
@@ -40,12 +41,6 @@ class RunSummary(Document):
     @property
     def cursor(self) -> str:
         return f"{newest_first(self.created_at)}-{self.id}"
-
-
-class Score(BaseModel):
-    value: float
-    low: float | None
-    high: float | None
 
 
 class Failure(BaseModel):

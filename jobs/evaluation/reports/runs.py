@@ -13,6 +13,7 @@ from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat
 from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.reports.report import RunReport, RunSummary
 from batchmill.jobs.evaluation.suites.tasks import Measure
+from batchmill.jobs.local import previous
 from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import FolderStore
@@ -56,13 +57,26 @@ class Run(NamedTuple):
             return found.items
         raise Damaged(f"{self.store.address}/{key} is missing.")
 
+    def move_other_report(self, folder: Path) -> list[Path]:
+        """A report in `folder` that the store lacks may be the only copy, so it moves aside."""
+        names, owner = [PAGE, REPORT], None
+        with suppress(UnknownFormat):
+            if other := in_folder(str(folder / REPORT)):
+                if report(self.store, other.report.id) == other.report:
+                    return []
+                items = other.outcome_names()
+                names[:0] = [name for name in items if all(map(is_name, name.split("/")))]
+                owner = other.report.id if is_name(other.report.id) else None
+        return list(previous.move_files(folder, names, owner))
+
+    def outcome_names(self) -> list[str]:
+        return [outcomes_name(result.model, result.task) for result in self.report.results]
+
     def copied_to(self, folder: Path) -> "Run":
         target = FolderStore(str(folder))
-        names = [outcomes_name(result.model, result.task) for result in self.report.results]
-        files = ((name, self.store.get(self.folder + name)) for name in [*names, PAGE])
         target.delete(REPORT)
-        for name, found in files:
-            if found:
+        for name in [*self.outcome_names(), PAGE]:
+            if found := self.store.get(self.folder + name):
                 target.put(name, found.data)
         target.put(REPORT, self.report.encode())
         return Run(target, "", self.report)
@@ -114,6 +128,15 @@ def page(store: Store, run_id: str) -> bytes | None:
 def find(store: Store, run_id: str) -> Run | None:
     found = report(store, run_id)
     return Run(store, folder_of(run_id), found) if found else None
+
+
+def load(store: Store, run_id: str) -> Run:
+    was_active = is_active(store, run_id)  # asked first, as the run may end meanwhile
+    if run := find(store, run_id):
+        return run
+    if was_active:
+        raise BatchmillError(f"{run_id} has not ended: see `batchmill report {run_id} --wait`.")
+    raise RunNotFound(store, run_id)
 
 
 def in_folder(path: str) -> Run | None:

@@ -1,20 +1,15 @@
 """From a job's records to each item's outcome, and each model's scores."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from batchmill.jobs.evaluation.reports import statistics
-from batchmill.jobs.evaluation.reports.report import Failure, Result, Score
+from batchmill.jobs.evaluation.reports.report import Failure, Result
 from batchmill.jobs.evaluation.reports.runs import Outcome
 from batchmill.jobs.evaluation.suites.plan import Plan, TaskItem
 from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Task
 from batchmill.jobs.records import Record
 
-
-class Scored(NamedTuple):
-    result: Result
-    outcomes: list[Outcome]
-    fingerprints: set[str]
+Scored = tuple[Result, list[Outcome], set[str]]  # the last are the fingerprints of its answers
 
 
 def score_all(plan: Plan, records: Iterable[Record]) -> Iterator[Scored]:
@@ -56,6 +51,10 @@ def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Re
                 measures=dict(zip(task.METRICS, judgement.measures, strict=True)),
             )
         )
+    scores = {}
+    for metric in task.METRICS:
+        measures = (outcome.measures[metric] for outcome in outcomes)
+        scores[metric] = statistics.score(metric, [each for each in measures if each.weight])
     result = Result(
         model=model,
         task=name,
@@ -63,12 +62,6 @@ def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Re
         failed=sum(failure.count for failure in failures.values()),
         failures=failures,
         truncated=truncated,
-        scores={metric: _aggregate(metric, outcomes) for metric in task.METRICS},
+        scores=scores,
     )
-    return Scored(result, outcomes, fingerprints)
-
-
-def _aggregate(metric: str, outcomes: list[Outcome]) -> Score | None:
-    measures = [outcome.measures[metric] for outcome in outcomes]
-    estimate = statistics.score(metric, [measure for measure in measures if measure.weight])
-    return estimate and Score(**estimate._asdict())
+    return result, outcomes, fingerprints

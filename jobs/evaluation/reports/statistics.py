@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+
+from pydantic.dataclasses import dataclass
 
 from batchmill.jobs.evaluation.suites.tasks import Measure
 
@@ -13,7 +14,8 @@ _Z = NormalDist().inv_cdf(1 - SIGNIFICANCE / 2)
 _LARGEST_EXPONENT = 300
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Score:
     value: float
     low: float | None  # one item gives no interval for a loss
     high: float | None
@@ -24,7 +26,7 @@ def is_loss(metric: str) -> bool:
     return metric in _LOSSES
 
 
-def score(metric: str, measures: Sequence[Measure]) -> Estimate | None:
+def score(metric: str, measures: Sequence[Measure]) -> Score | None:
     if not any(weight for _, weight in measures):
         return None
     mean, influences = _ratio(measures)
@@ -32,13 +34,13 @@ def score(metric: str, measures: Sequence[Measure]) -> Estimate | None:
         return _wilson(mean, len(measures))
     margin, _ = _t_test(mean, influences)
     if margin is None:
-        return Estimate(_shown(metric, mean), None, None)
-    return Estimate(*(_shown(metric, max(mean + shift, 0)) for shift in (0, -margin, margin)))
+        return Score(_shown(metric, mean), None, None)
+    return Score(*(_shown(metric, max(mean + shift, 0)) for shift in (0, -margin, margin)))
 
 
 def change(
     metric: str, before: Sequence[Measure], after: Sequence[Measure]
-) -> tuple[Estimate, float] | None:
+) -> tuple[Score, float] | None:
     """The change over pairs of items, and its two-sided p-value."""
     if not all(any(weight for _, weight in side) for side in (before, after)):
         return None
@@ -53,8 +55,8 @@ def change(
         return (_shown(metric, max(mean, 0)) - _shown(metric, old_mean)) / base
 
     if margin is None:
-        return Estimate(relative(new_mean), None, None), p_value
-    return Estimate(*(relative(new_mean + shift) for shift in (0, -margin, margin))), p_value
+        return Score(relative(new_mean), None, None), p_value
+    return Score(*(relative(new_mean + shift) for shift in (0, -margin, margin))), p_value
 
 
 def _shown(metric: str, mean: float) -> float:
@@ -82,14 +84,14 @@ def _t_test(mean: float, influences: Sequence[float]) -> tuple[float | None, flo
     return margin, 2 * float(stdtr(freedom, -abs(mean) / error))
 
 
-def _wilson(share: float, count: int) -> Estimate:
+def _wilson(share: float, count: int) -> Score:
     pull = _Z * _Z / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull * pull / 4) / (1 + pull)
-    return Estimate(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share))
+    return Score(share, min(max(centre - margin, 0), share), max(min(centre + margin, 1), share))
 
 
-def _mcnemar(differences: Sequence[float]) -> tuple[Estimate, float]:
+def _mcnemar(differences: Sequence[float]) -> tuple[Score, float]:
     """The exact test, with Bonett and Price's interval, which holds up when few items flip."""
     from scipy.special import bdtr
 
@@ -98,4 +100,4 @@ def _mcnemar(differences: Sequence[float]) -> tuple[Estimate, float]:
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
     margin = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     low, high = max(up - down - margin, -1), min(up - down + margin, 1)
-    return Estimate((gained - lost) / count, low, high), p_value
+    return Score((gained - lost) / count, low, high), p_value

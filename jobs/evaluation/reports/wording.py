@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from batchmill.jobs.evaluation.reports.report import Comparison, MetricChange, Result, Score
-from batchmill.jobs.evaluation.reports.statistics import is_loss
+from batchmill.jobs.evaluation.reports.report import Comparison, MetricChange, Result
+from batchmill.jobs.evaluation.reports.statistics import Score, is_loss
 
 
 def figure(metric: str, value: float) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import orjson
@@ -26,6 +27,9 @@ class Row(NamedTuple):
     place: str  # for messages
     cells: dict[str, Any]
 
+    def content(self) -> str:
+        return digest(sorted(filter(None, map(_as_text, self.cells.values()))))
+
 
 class Templates:
     """A task's templates by key, compiled."""
@@ -41,9 +45,7 @@ class Templates:
                 raise Mistake(key, str(error).replace("--template", "it")) from None
         if "prompt" not in self._compiled:
             raise Mistake("prompt", "it uses no column; write one as {{ name }}")
-        self.columns = sorted(
-            {name for compiled in self._compiled.values() for name in compiled.columns}
-        )
+        self.columns = sorted({name for each in self._compiled.values() for name in each.columns})
 
     def key_using(self, column: str) -> str:
         return next(key for key, compiled in self._compiled.items() if column in compiled.columns)
@@ -64,23 +66,17 @@ class Templates:
         return digest([_as_text(row.cells[column]) for column in used or sorted(row.cells)])
 
 
+@dataclass
 class DataSet:
-    """The rows at an address. Once they have all been read, `sha256` is that of its bytes."""
-
-    def __init__(self, key: str, address: str, opener: Opener) -> None:
-        self._key = key
-        self._address = address
-        self._opener = opener
-        self._bytes = hashlib.sha256()
-
-    @property
-    def sha256(self) -> str:
-        return self._bytes.hexdigest()
+    key: str  # of the task, for messages
+    address: str
+    opener: Opener
+    sha256: Any = field(default_factory=hashlib.sha256)  # of the bytes that have been read
 
     def rows(self, templates: Templates) -> Iterator[Row]:
         try:
-            for file in self._opener(self._address):
-                with closing(Hashed(file.open(), self._bytes.update)) as stream:
+            for file in self.opener(self.address):
+                with closing(Hashed(file.open(), self.sha256.update)) as stream:
                     items, _ = read_items(utf8_chunks(stream), file.name, templates.columns)
                     yield from self._checked(items, file)
         except StoreUnavailable:
@@ -88,22 +84,18 @@ class DataSet:
         except InputError as error:
             reason = str(error)
             lacking = [name for name in templates.columns if f"no column {shown(name)}" in reason]
-            key = templates.key_using(lacking[0]) if lacking else self._key
-            raise Mistake(key, f"cannot use {self._address}: {reason}") from None
+            key = templates.key_using(lacking[0]) if lacking else self.key
+            raise Mistake(key, f"cannot use {self.address}: {reason}") from None
         except (InputRefused, StoreError) as error:
-            raise Mistake(self._key, str(error).replace("The input", "the data set")) from None
+            raise Mistake(self.key, str(error).replace("The input", "the data set")) from None
 
     def _checked(self, items: Iterable[Item], file: InputFile) -> Iterator[Row]:
         for number, cells, error in items:
             place = f"{file.name}, row {number}"
             if error or not isinstance(cells, dict):
                 reason = error.message if error else f"it is {shown(cells)}, and not an object"
-                raise Mistake(self._key, f"{place}: {reason}")
+                raise Mistake(self.key, f"{place}: {reason}")
             yield Row(place, cells)
-
-
-def whole_content(row: Row) -> str:
-    return digest(sorted(filter(None, map(_as_text, row.cells.values()))))
 
 
 def _as_text(cell: Any) -> str:

@@ -16,15 +16,8 @@ import regex
 from pydantic import AfterValidator, Field, JsonValue, field_validator
 
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.evaluation.suites.tasks import (
-    CompletionChoice,
-    FewShotTask,
-    Judgement,
-    Measure,
-    Mistake,
-    Question,
-    Text,
-)
+from batchmill.jobs.evaluation.suites import tasks
+from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Mistake, Question, Text
 from batchmill.jobs.requests.errors import shown
 
 _GENERATION = {"max_tokens": 256, "temperature": 0}
@@ -48,7 +41,7 @@ def _compiles(pattern: str) -> str:
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 
 
-class GenerationTask(FewShotTask):
+class GenerationTask(tasks.FewShotTask):
     chat: bool = False
     generation: dict[str, JsonValue] = Field(default_factory=dict)
 
@@ -75,7 +68,7 @@ class GenerationTask(FewShotTask):
         messages = [{"role": role, "content": content} for role, content in turns]
         return _GENERATION | self.generation | {"messages": messages}
 
-    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[tasks.CompletionChoice]) -> Judgement:
         text = (choices[0]["message"]["content"] or "") if self.chat else choices[0]["text"]
         return Judgement(text, [Measure(self.accepts(text, question.answer))])
 
@@ -187,10 +180,7 @@ def listed(text: str) -> list[str]:
     for parse in (orjson.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             if isinstance(values := parse(text.strip()), list):
-                return [
-                    item if isinstance(item, str) else orjson.dumps(item).decode()
-                    for item in values
-                ]
+                return [v if isinstance(v, str) else orjson.dumps(v).decode() for v in values]
     return []
 
 

@@ -7,24 +7,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from batchmill.jobs.evaluation.suites import tasks
 from batchmill.jobs.evaluation.suites.generation import listed
-from batchmill.jobs.evaluation.suites.tasks import (
-    CompletionChoice,
-    FewShotTask,
-    Judgement,
-    Measure,
-    Mistake,
-    Question,
-    Task,
-    Text,
-    continued,
-)
+from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Mistake, Question, Text
 from batchmill.jobs.requests.errors import shown
 
 _SCORE_ONLY = {"max_tokens": 0, "echo": True, "logprobs": 0}
 
 
-class MultipleChoice(FewShotTask):
+class MultipleChoice(tasks.FewShotTask):
     METRICS = ("accuracy", "accuracy_normalized")
 
     scorer: Literal["multiple_choice"]
@@ -49,13 +40,12 @@ class MultipleChoice(FewShotTask):
 
     def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
         prompt = self.full_prompt(examples, question)
-        return _SCORE_ONLY | {
-            "prompt": ["".join(continued(prompt, text)) for text in question.choices]
-        }
+        prompts = ["".join(tasks.continued(prompt, text)) for text in question.choices]
+        return _SCORE_ONLY | {"prompt": prompts}
 
-    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[tasks.CompletionChoice]) -> Judgement:
         likelihoods = {
-            text: _ending_logprob(choice, len(continued(question.prompt, text)[1]))
+            text: _ending_logprob(choice, len(tasks.continued(question.prompt, text)[1]))
             for text, choice in zip(question.choices, choices, strict=True)
         }
         raw = max(likelihoods, key=lambda text: likelihoods[text])
@@ -80,7 +70,7 @@ class MultipleChoice(FewShotTask):
         )
 
 
-class Perplexity(Task):
+class Perplexity(tasks.Task):
     METRICS = ("perplexity", "bits_per_byte")
 
     scorer: Literal["perplexity"]
@@ -89,7 +79,7 @@ class Perplexity(Task):
     def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
         return _SCORE_ONLY | {"prompt": question.prompt}
 
-    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
+    def judge(self, question: Question, choices: Sequence[tasks.CompletionChoice]) -> Judgement:
         scores = choices[0]["logprobs"]
         logprobs = scores["token_logprobs"][1:]  # nothing predicts the first token
         nats = -math.fsum(logprobs)
@@ -100,12 +90,10 @@ class Perplexity(Task):
         )
 
 
-def _ending_logprob(choice: CompletionChoice, length: int) -> float:
+def _ending_logprob(choice: tasks.CompletionChoice, length: int) -> float:
     """The summed log-probability of the tokens that overlap the last `length` characters."""
     scores, size = choice["logprobs"], len(choice["text"])
     starts = scores["text_offset"]
     spans = zip(scores["token_logprobs"], starts, [*starts[1:], size], strict=True)
     boundary = size - length
-    return math.fsum(
-        logprob or 0 for logprob, start, end in spans if start >= boundary or end > boundary
-    )
+    return math.fsum(logp or 0 for logp, start, end in spans if start >= boundary or end > boundary)

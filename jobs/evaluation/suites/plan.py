@@ -7,24 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from batchmill.jobs.evaluation.suites.datasets import (
-    DataSet,
-    Opener,
-    Row,
-    Templates,
-    whole_content,
-)
+from batchmill.jobs.evaluation.suites import tasks
+from batchmill.jobs.evaluation.suites.datasets import DataSet, Opener, Row, Templates
 from batchmill.jobs.evaluation.suites.suite import Suite, SuiteError
-from batchmill.jobs.evaluation.suites.tasks import (
-    MAX_ITEMS,
-    MAX_SHOTS,
-    FewShotTask,
-    Mistake,
-    Question,
-    Task,
-)
+from batchmill.jobs.evaluation.suites.tasks import FewShotTask, Mistake, Question, Task
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
-from batchmill.jobs.options import JobOptions
+from batchmill.jobs.options import JobOptions, ModelChoice
 from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import Document
 from batchmill.jobs.submit.sources import input_files
@@ -81,22 +69,20 @@ class Plan(Document):
             date=suite.date,
             queue=suite.queue,
             expires_in=suite.expires_in,
-            aliases={name: model.choice() for name, model in suite.models.items()},
+            aliases={name: ModelChoice(**dict(model)) for name, model in suite.models.items()},
             metadata={"suite": suite.name},
         )
 
 
 def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
     """Read every data set, and fill in every template. Raises SuiteError."""
-    tasks = {}
+    plans = {}
     for name, task in suite.tasks.items():
         try:
-            tasks[name] = _plan_task(suite, task, opener)
+            plans[name] = _plan_task(suite, task, opener)
         except Mistake as mistake:
-            raise SuiteError(
-                suite.name, Mistake(f"tasks.{name}.{mistake.key}", mistake.message)
-            ) from None
-    return Plan(suite=suite, tasks=tasks)
+            raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
+    return Plan(suite=suite, tasks=plans)
 
 
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
@@ -104,15 +90,14 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
     data = DataSet("data", task.data, opener)
     rows = data.rows(templates)
     examples = _examples(task, rows, opener) if isinstance(task, FewShotTask) else []
-    keys, row_keys = _Numbering(), _Numbering()
-    items = [
-        TaskItem(keys(templates.content_of(row)), row_keys(whole_content(row)), question)
-        for row in islice(rows, task.limit or MAX_ITEMS)
-        for question, _ in [_ask(task, templates, row)]
-    ]
+    items, keys, row_keys = [], Counter[str](), Counter[str]()
+    for row in islice(rows, task.limit or tasks.MAX_ITEMS):
+        question, _ = _ask(task, templates, row)
+        key = _numbered(templates.content_of(row), keys)
+        items.append(TaskItem(key, _numbered(row.content(), row_keys), question))
     for _ in rows:  # to the end, for the sake of the digest
         if task.limit is None:
-            raise Mistake("data", f"it has over {MAX_ITEMS:,} rows; set 'limit', or split it")
+            raise Mistake("data", f"it has over {tasks.MAX_ITEMS:,} rows; set 'limit', or split it")
     if not items:
         besides = " but the examples" if examples else ""
         raise Mistake("data", f"{task.data} has no rows{besides}")
@@ -123,7 +108,7 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
     version = TaskVersion(
         scorer=task.scorer,
         data=task.data,
-        data_sha256=data.sha256,
+        data_sha256=data.sha256.hexdigest(),
         items=len(items),
         data_digest=digest(sorted(item.key for item in items)),
         prompt_digest=digest([wording, [list(example) for example in examples]]),
@@ -142,9 +127,9 @@ def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> li
         source = (Row(f"example {n}", cells) for n, cells in enumerate(task.examples, 1))
     else:
         source = islice(data_rows, task.shots or 0)
-    rows = list(islice(source, MAX_SHOTS + 1 if task.shots is None else task.shots))
-    if len(rows) > MAX_SHOTS:
-        raise Mistake("shots", f"it is required where there are over {MAX_SHOTS} examples")
+    rows = list(islice(source, tasks.MAX_SHOTS + 1 if task.shots is None else task.shots))
+    if len(rows) > tasks.MAX_SHOTS:
+        raise Mistake("shots", f"it is required where there are over {tasks.MAX_SHOTS} examples")
     if len(rows) < (task.shots or 0):
         raise Mistake("shots", f"it is {task.shots}, but there are only {len(rows)} examples")
     if rows and not (task.answer or task.example_answer):
@@ -173,12 +158,7 @@ def _check_request(body: dict[str, Any]) -> None:
         raise Mistake("prompt" if is_prompt else f"generation.{checked.param}", checked.message)
 
 
-class _Numbering:
-    """Numbers repeated keys, so that the nth of some equal rows pairs with the nth elsewhere."""
-
-    def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
-
-    def __call__(self, key: str) -> str:
-        self._seen[key] += 1
-        return key if self._seen[key] == 1 else f"{key}-{self._seen[key]}"
+def _numbered(key: str, seen: Counter[str]) -> str:
+    """Number a repeated key, so that the nth of some equal rows pairs with the nth elsewhere."""
+    seen[key] += 1
+    return key if seen[key] == 1 else f"{key}-{seen[key]}"

@@ -10,23 +10,14 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from batchmill.jobs import options
 from batchmill.jobs.errors import InputRefused, UsageError
 from batchmill.jobs.evaluation.suites.generation import ExactMatch, JsonSchema, Number, Regex
 from batchmill.jobs.evaluation.suites.likelihood import MultipleChoice, Perplexity
 from batchmill.jobs.evaluation.suites.tasks import Mistake, Proportion, Section, Task
 from batchmill.jobs.inputs import InputError
 from batchmill.jobs.inputs.decoding import peek, utf8_chunks
-from batchmill.jobs.options import (
-    DEFAULT_QUEUE,
-    MAX_SHORT_NAME,
-    Dtype,
-    Duration,
-    ModelChoice,
-    ModelName,
-    Quantization,
-    QueueName,
-    is_name,
-)
+from batchmill.jobs.options import MAX_SHORT_NAME
 from batchmill.jobs.requests.errors import shown, suggestion
 from batchmill.jobs.submit.sources import input_files
 
@@ -35,11 +26,12 @@ SCORERS: dict[str, type[Task]] = {
     get_args(kind.model_fields["scorer"].annotation)[0]: kind for kind in get_args(AnyTask)
 }
 PREVIOUS, BEST, NONE = "previous", "best", "none"
+_PATH_KEYS = ("data", "examples")  # of a task
 _MAX_BYTES = 1 << 20
 
 
 def _short_name(name: str) -> str:
-    if not is_name(name) or len(name) > MAX_SHORT_NAME:
+    if not options.is_name(name) or len(name) > MAX_SHORT_NAME:
         raise ValueError(
             f"a name has up to {MAX_SHORT_NAME} letters, digits, '-', '_' and single dots"
         )
@@ -50,16 +42,13 @@ Name = Annotated[str, AfterValidator(_short_name)]
 
 
 class SuiteModel(Section):
-    model: ModelName
-    quantize: Quantization | None = None
-    dtype: Dtype = None
-
-    def choice(self) -> ModelChoice:
-        return ModelChoice(model=self.model, quantize=self.quantize, dtype=self.dtype)
+    model: options.ModelName
+    quantize: options.Quantization | None = None
+    dtype: options.Dtype = None
 
 
 class Baseline(Section):
-    run: QueueName | None = None  # "previous", "best", "none" or a run's id
+    run: options.QueueName | None = None  # "previous", "best", "none" or a run's id
     model: Name | None = None
     threshold: Proportion = 0.01
     max_failed: Proportion = 0.0
@@ -73,8 +62,8 @@ class Suite(Section):
     name: Name
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     date: datetime.date = datetime.date(2026, 1, 1)
-    queue: QueueName = DEFAULT_QUEUE
-    expires_in: Duration | None = None
+    queue: options.QueueName = options.DEFAULT_QUEUE
+    expires_in: options.Duration | None = None
     baseline: Baseline = Baseline()
     models: Annotated[dict[Name, SuiteModel], Field(min_length=1, max_length=32)]
     tasks: Annotated[
@@ -90,31 +79,27 @@ class Suite(Section):
         return self
 
     def data_addresses(self) -> set[str]:
-        tasks = self.tasks.values()
-        examples = (getattr(task, "examples", None) for task in tasks)
-        return {task.data for task in tasks} | {
-            source for source in examples if isinstance(source, str)
-        }
+        sources = (getattr(task, key, None) for task in self.tasks.values() for key in _PATH_KEYS)
+        return {source for source in sources if isinstance(source, str)}
 
 
 class SuiteError(UsageError):
-    def __init__(self, suite: str, mistake: Mistake) -> None:
-        reason = mistake.message.rstrip(".")
+    def __init__(self, suite: str, key: str, message: str) -> None:
+        reason = message.rstrip(".")
         end = "" if reason.endswith("?") else "."
-        super().__init__(f"Suite {suite}: {mistake.key}: {reason}{end}")
+        super().__init__(f"Suite {suite}: {key}: {reason}{end}")
 
 
 def load_suite(address: str) -> Suite:
     """Read a suite from a file or an S3 object. Its paths are relative to that."""
     name, table = _read_table(address)
     try:
-        return _with_absolute_paths(
-            Suite.model_validate({"name": _as_name(Path(name).stem)} | table), address
-        )
+        suite = Suite.model_validate({"name": _as_name(Path(name).stem)} | table)
+        return _with_absolute_paths(suite, address)
     except ValidationError as error:
-        raise SuiteError(address, _explain(error.errors())) from None
+        raise SuiteError(address, *_explain(error.errors())) from None
     except Mistake as mistake:
-        raise SuiteError(address, mistake) from None
+        raise SuiteError(address, mistake.key, mistake.message) from None
 
 
 def _read_table(address: str) -> tuple[str, dict[str, Any]]:
@@ -163,14 +148,12 @@ def _with_absolute_paths(suite: Suite, address: str) -> Suite:
     for model in table["models"].values():
         model["model"] = model_at(model["model"])
     for task in table["tasks"].values():
-        task |= {
-            key: place(task[key]) for key in ("data", "examples") if type(task.get(key)) is str
-        }
+        task |= {key: place(task[key]) for key in _PATH_KEYS if isinstance(task.get(key), str)}
     return Suite.model_validate(table)
 
 
-def _explain(errors: list[ErrorDetails]) -> Mistake:
-    """A misspelt key comes first: it is also why another is missing."""
+def _explain(errors: list[ErrorDetails]) -> tuple[str, str]:
+    """A key and its fault. A misspelt key comes first: it is also why another is missing."""
     error = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     section: type[Section] = Suite
     steps = [str(step) for step in error["loc"] if step != "[key]"]
@@ -186,17 +169,17 @@ def _explain(errors: list[ErrorDetails]) -> Mistake:
         case "extra_forbidden":
             known = [field.alias or name for name, field in section.model_fields.items()]
             hint = suggestion(steps[-1], known) or f" It takes: {', '.join(known)}"
-            return Mistake(key, f"there is no such key.{hint}")
+            return key, f"there is no such key.{hint}"
         case "missing":
-            return Mistake(key, "it is required")
+            return key, "it is required"
         case "union_tag_not_found" | "union_tag_invalid":
-            return Mistake(f"{key}.scorer", f"it must be one of {scorers}")
+            return f"{key}.scorer", f"it must be one of {scorers}"
         case "dict_type" | "model_type" | "model_attributes_type":
             table = f"{key}.NAME" if key in ("models", "tasks") else key
-            return Mistake(key, f"it must be a table: write [{table}], and its keys below")
+            return key, f"it must be a table: write [{table}], and its keys below"
         case "value_error":
-            return Mistake(key, error["msg"].removeprefix("Value error, "))
+            return key, error["msg"].removeprefix("Value error, ")
         case "too_short" | "string_too_short":
-            return Mistake(key, "it must not be empty")
+            return key, "it must not be empty"
     wanted = error["msg"].replace("Input should", "it should")
-    return Mistake(key, f"{wanted}, not {shown(error['input'])}")
+    return key, f"{wanted}, not {shown(error['input'])}"

@@ -15,18 +15,12 @@ def report_lines(report: RunReport) -> list[str]:
     for task in report.tasks if results else ():
         cells = [results[task, model] for model in report.models]
         for metric in cells[0].scores:
-            rows.append(
-                [task, metric, *(wording.score(metric, cell.scores[metric]) for cell in cells)]
-            )
+            scores = (wording.score(metric, cell.scores[metric]) for cell in cells)
+            rows.append([task, metric, *scores])
         for count in ("failed", "truncated"):
             if any(getattr(cell, count) for cell in cells):
-                rows.append(
-                    [
-                        task,
-                        count,
-                        *(f"{getattr(cell, count):,} of {cell.items:,}" for cell in cells),
-                    ]
-                )
+                shares = (f"{getattr(cell, count):,} of {cell.items:,}" for cell in cells)
+                rows.append([task, count, *shares])
     lines = [f"{report.id}: {report.status}. Baseline: {report.baseline}.", ""]
     lines += [*columns(rows), ""] if results else []
     if results and not report.comparisons:
@@ -38,19 +32,16 @@ def judged_lines(judged: Judged, with_flips: bool = False) -> list[str]:
     rows = [["TASK", "METRIC", "MODEL", "AGAINST", "CHANGE (95% INTERVAL)", "TEST", "VERDICT"]]
     notes: dict[str, list[str]] = {}
     for comparison in judged.comparisons:
+        task, model = comparison.task, comparison.model
         against = wording.against(comparison, getattr(judged, "id", None))
         for metric, change in comparison.metrics.items():
             size = wording.difference(metric, change.change.value)
             size += f" ({span})" if (span := wording.difference_interval(change.change)) else ""
             p_value = wording.significance(change.p_value)
             test = f"{change.worse} worse, {change.better} better, {p_value}"
-            rows.append(
-                [comparison.task, metric, comparison.model, against, size, test, change.verdict]
-            )
+            rows.append([task, metric, model, against, size, test, change.verdict])
         for note in wording.notes(comparison):
-            notes.setdefault(f"{comparison.model} against {against}: {note}", []).append(
-                comparison.task
-            )
+            notes.setdefault(f"{model} against {against}: {note}", []).append(task)
     lines = [*columns(rows), ""] if len(rows) > 1 else []
     lines += [f"Note: {note} [{', '.join(tasks)}]" for note, tasks in notes.items()]
     lines += [""] if notes else []

@@ -16,7 +16,7 @@ from batchmill.jobs.files.uploads import Metadata
 from batchmill.jobs.server.api.objects import Expiry
 from batchmill.jobs.server.errors import ApiError, too_large
 from batchmill.jobs.server.streaming import BLOCK_BYTES
-from batchmill.jobs.store import Store, Upload
+from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import Checksum
 
 _ANCHOR, _SECONDS = "expires_after[anchor]", "expires_after[seconds]"
@@ -45,6 +45,19 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> File:
     def write() -> None:
         upload.write(form.take())
 
+    def publish(lifetime: int | None) -> File:
+        name, size, checksum = form.filename, form.size, str(form.checksum)
+        metadata = Metadata(filename=name, bytes=size, lifetime=lifetime, content_checksum=checksum)
+        try:
+            # Only we know the key, so a commit loses only to its own first attempt, or to an abort.
+            if not upload.commit() and not store.exists(key, size):
+                raise StoreError(f"The upload of {key} was aborted.")
+            return uploads.publish(store, file_id, metadata)
+        except StoreError:
+            with suppress(StoreError):
+                store.delete(key)
+            raise
+
     try:
         async for chunk in request.stream():
             form.feed(chunk)
@@ -52,29 +65,10 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> File:
                 await run_sync(write)
         lifetime = form.finish()
         await run_sync(write)
-        return await run_sync(_publish, store, upload, (file_id, key), form, lifetime)
+        return await run_sync(publish, lifetime)
     finally:
         with anyio.CancelScope(shield=True):
             await run_sync(upload.discard)
-
-
-def _publish(
-    store: Store, upload: Upload, names: tuple[str, str], form: "_Form", lifetime: int | None
-) -> File:
-    file_id, key = names
-    try:
-        # The key is ours alone, so a commit loses only to its own first attempt, or to an abort.
-        if not upload.commit() and not store.exists(key, form.size):
-            raise StoreError(f"The upload of {key} was aborted.")
-        name, checksum = form.filename, str(form.checksum)
-        metadata = Metadata(
-            filename=name, bytes=form.size, lifetime=lifetime, content_checksum=checksum
-        )
-        return uploads.publish(store, file_id, metadata)
-    except StoreError:
-        with suppress(StoreError):
-            store.delete(key)
-        raise
 
 
 class _Form:
@@ -136,9 +130,8 @@ class _Form:
         except ValidationError as error:
             name, complaint = first_complaint(error)
             param = f"expires_after.{name}"
-            raise ApiError(
-                400, f"Invalid '{param}': {complaint}.", "invalid_value", param
-            ) from None
+            message = f"Invalid '{param}': {complaint}."
+            raise ApiError(400, message, "invalid_value", param) from None
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":

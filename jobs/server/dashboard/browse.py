@@ -4,7 +4,6 @@ import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from itertools import dropwhile
-from typing import NamedTuple
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged
@@ -18,11 +17,6 @@ from batchmill.jobs.store import Store
 PAGE_RECORDS = 25
 _SEARCH_SECONDS = 2.0
 _NEAR_BYTES = 256 << 10
-
-
-class RecordPage(NamedTuple):
-    records: list[Record]
-    next_line: int | None  # where the next page starts
 
 
 def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[bytes, None, None]:
@@ -49,9 +43,9 @@ def texts(client: Client, job: Manifest, name: str, line: int = 1) -> Generator[
 
 
 def page(
-    client: Client, job: Manifest, name: str, line: int, code: str | None = None
-) -> RecordPage:
-    """A search for a rare `code` gives up after a while, and says where to go on from."""
+    client: Client, job: Manifest, name: str, line: int, code: str | None
+) -> tuple[list[Record], int | None]:
+    """Records, and the next page's first line. A search for a rare `code` stops after a while."""
     found: list[Record] = []
     deadline = None
     with closing(texts(client, job, name, line)) as lines:
@@ -61,11 +55,11 @@ def page(
             is_wanted = code is None or _code_of(record) == code
             is_late = deadline is not None and time.monotonic() > deadline
             if is_late or (is_wanted and len(found) == PAGE_RECORDS):
-                return RecordPage(found, record["line"])
+                return found, record["line"]
             if is_wanted:
                 found.append(record)
             deadline = deadline or time.monotonic() + _SEARCH_SECONDS
-    return RecordPage(found, None)
+    return found, None
 
 
 def examples(client: Client, job: Manifest, counts: Mapping[str, int]) -> dict[str, list[Record]]:

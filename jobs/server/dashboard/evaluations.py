@@ -1,6 +1,7 @@
 """The pages of schedules and evaluations."""
 
 import time
+from io import BytesIO
 from itertools import islice
 
 from fastapi import APIRouter
@@ -13,7 +14,7 @@ from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.guard import REPORT_POLICY
 from batchmill.jobs.server.service import Served
-from batchmill.jobs.server.streaming import Download
+from batchmill.jobs.server.streaming import Download, blocks_of
 from batchmill.jobs.server.templates import html
 
 _RUNS_SHOWN = 5
@@ -32,11 +33,10 @@ def schedules(service: Served) -> Response:
         return schedule, [(run, registry.status_of(store, schedule, run)) for run in latest]
 
     found = registry.listing(store)
+    readable = [each for each in found if isinstance(each, registry.Schedule)]
     return html(
         "schedules.html",
-        schedules=store.map(
-            with_runs, [each for each in found if isinstance(each, registry.Schedule)]
-        ),
+        schedules=store.map(with_runs, readable),
         unreadable=[each for each in found if isinstance(each, Unreadable)],
         overdue_at=time.time() - _OVERDUE_SECONDS,
     )
@@ -60,7 +60,7 @@ def report(run_id: str, service: Served) -> Response:
 @router.get("/evaluations/{run_id}/report.json")
 def report_data(run_id: str, service: Served) -> Response:
     if found := runs.report(service.client.store, run_id):
-        return Download((block for block in [found.encode()]), f"{run_id}_report.json")
+        return Download(blocks_of(BytesIO(found.encode())), f"{run_id}_report.json")
     raise _no_report(run_id)
 
 

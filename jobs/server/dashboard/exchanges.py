@@ -49,12 +49,10 @@ class Exchange(NamedTuple):
 def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, Exchange]:
     """Each record with its prompt, by line number."""
     prompts = _prompts(store, job, {record["line"] for record in records})
-    return {
-        record["line"]: _exchange(record, prompts.get(record["line"], [])) for record in records
-    }
+    return {record["line"]: _exchange(record, prompts) for record in records}
 
 
-def _exchange(record: Record, prompt: list[Passage]) -> Exchange:
+def _exchange(record: Record, prompts: dict[int, list[Passage]]) -> Exchange:
     answers, usage = [], None
     if record["response"] and not record["error"]:
         body = record["response"]["body"]
@@ -66,7 +64,7 @@ def _exchange(record: Record, prompt: list[Passage]) -> Exchange:
         line=record["line"],
         custom_id=record["custom_id"],
         source=record.get("source"),
-        prompt=_abridged(prompt),
+        prompt=_abridged(prompts.get(record["line"], [])),
         answers=_abridged(answers),
         usage=usage,
         error=record["error"],

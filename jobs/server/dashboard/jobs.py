@@ -79,20 +79,18 @@ def download(job_id: str, name: str, service: Served) -> Response:
     if name == TABLE and not browse.deleted_files(client.store, job):
         return Download(_table(client, job), filename)
     if name in (OUTPUT, ERRORS, MANIFEST) and job.is_finished:
-        if stream := client.store.open(job_key(job.id, name)):
+        key = job_key(job.id, name)
+        if stream := client.store.open(key):
             if name == MANIFEST:
                 return Download(blocks_of(stream), filename)
             facts = job.files[name]
-            stream = verified(
-                stream, checksum_text(facts.bytes, facts.sha256), job_key(job.id, name)
-            )
+            stream = verified(stream, checksum_text(facts.bytes, facts.sha256), key)
             return Download(blocks_of(stream), filename, facts.bytes)
     elif name == MANIFEST:
-        return Download((block for block in [job.encode()]), filename)
+        return Download(blocks_of(io.BytesIO(job.encode())), filename)
     elif name in (OUTPUT, ERRORS):
-        return Download(
-            (b"".join(group) for group in _batched(browse.texts(client, job, name))), filename
-        )
+        batches = _batched(browse.texts(client, job, name))
+        return Download((b"".join(batch) for batch in batches), filename)
     raise ApiError(404, f"The job {job.id!r} has no file {name[:100]!r}.", "not_found")
 
 
@@ -110,16 +108,16 @@ def _examples(
 def _records(client: Client, job_id: str, name: str, line: int, code: str | None) -> Response:
     progress = JobStats.read(client, job_id)
     job = progress.manifest
-    page = browse.page(client, job, name, line, code)
+    records, next_line = browse.page(client, job, name, line, code)
     return html(
         "records.html",
         progress=progress,
         job=job,
         tab="results" if name == OUTPUT else "failures",
-        exchanges=exchanges(client.store, progress.job, page.records).values(),
+        exchanges=exchanges(client.store, progress.job, records).values(),
         is_deleted=name in browse.deleted_files(client.store, job),
         line=line,
-        next_line=page.next_line,
+        next_line=next_line,
         code=code,
     )
 

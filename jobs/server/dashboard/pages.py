@@ -24,7 +24,6 @@ router = APIRouter(include_in_schema=False)
 def jobs(service: Served, after: str = "", live: bool = True) -> Response:
     """Unfinished jobs come first, however old they are."""
     client = service.client
-
     unreadable = [] if after else list(find_damage(client.store))
 
     def with_speed(manifest: Manifest) -> JobStats | None:

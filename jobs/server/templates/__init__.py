@@ -28,7 +28,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """Its two largest units."""
+    """A duration in its two largest units."""
     if seconds is None:
         return _NOTHING
     minutes, seconds = divmod(max(round(seconds), 1), 60)
@@ -57,10 +57,9 @@ _pages = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_pages.filters |= {
-    function.__name__: function for function in (number, size, duration, distance, utc)
-}
+_pages.filters |= {show.__name__: show for show in (number, size, duration, distance, utc)}
 _pages.globals |= {"nothing": _NOTHING, "live": None}
+_pages.globals["parts"] = _pages.get_template("parts.html").module  # the shared macros
 
 
 def render(name: str, /, **values: object) -> bytes:

@@ -1,12 +1,13 @@
 """Against scipy.stats, and against the coverage that an interval claims."""
 
 import math
+from dataclasses import astuple
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from batchmill.jobs.evaluation.reports.statistics import change, score
+from batchmill.jobs.evaluation.reports.statistics import Score, change, score
 from batchmill.jobs.evaluation.suites.tasks import Measure
 
 
@@ -19,7 +20,7 @@ def measures(totals, weights=None):
 def test_a_share_has_wilsons_interval(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
     found = score("accuracy", measures(np.arange(count) < right))
-    assert found == pytest.approx((right / count, *expected))
+    assert astuple(found) == pytest.approx((right / count, *expected))
 
 
 @pytest.mark.parametrize(("lost", "gained"), [(0, 0), (1, 0), (6, 0), (5, 5), (30, 12), (2, 9)])
@@ -35,10 +36,10 @@ def test_losses_of_equal_length_get_the_paired_t_test():
     after = before + np.random.default_rng(1).normal(0.1, 0.2, 12)
     expected = stats.ttest_rel(after, before)
     estimate, p_value = change(
-        "perplexity", *(measures(it * 9, [9] * 12) for it in (before, after))
+        "perplexity", *(measures(side * 9, [9] * 12) for side in (before, after))
     )
     assert p_value == pytest.approx(expected.pvalue)
-    assert estimate[1:] == pytest.approx(np.expm1(expected.confidence_interval()))
+    assert (estimate.low, estimate.high) == pytest.approx(np.expm1(expected.confidence_interval()))
 
 
 def test_the_intervals_cover_the_truth_about_95_times_in_100():
@@ -54,8 +55,8 @@ def test_the_intervals_cover_the_truth_about_95_times_in_100():
 
 def test_degenerate_losses_give_finite_figures():
     assert score("perplexity", []) is None
-    assert score("perplexity", [Measure(6, 3)]) == (math.exp(2), None, None)
+    assert score("perplexity", [Measure(6, 3)]) == Score(math.exp(2), None, None)
     same = measures([5, 7], [2, 3])
-    assert change("perplexity", same, same) == ((0, 0, 0), 1)
+    assert change("perplexity", same, same) == (Score(0, 0, 0), 1)
     estimate, _ = change("perplexity", same, measures([19998, 9], [2, 3]))
-    assert all(map(math.isfinite, estimate))
+    assert all(map(math.isfinite, astuple(estimate)))
