@@ -10,15 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchmill.jobs import logs
-from batchmill.jobs.errors import (
-    BatchmillError,
-    Damaged,
-    JobNotFound,
-    NewerFormat,
-    StoreError,
-    StoreUnavailable,
-)
+from batchmill.jobs import errors, logs
 from batchmill.jobs.state import catalog, heartbeat
 from batchmill.jobs.state.lease import Lease
 from batchmill.worker.runner import policy
@@ -29,11 +21,10 @@ from batchmill.worker.runner.leased_shard import LeasedShard
 _MAX_LEASES = 256
 _POLL_SECONDS = 2.0
 _MAX_LARGE_JOBS = 8  # on one worker at once: each keeps a shard in memory
-_SMALL_JOB_LINES = 512
 
 
 class ShardClaimer:
-    """It sets `changed` whenever a shard comes, closes or goes, to wake the main thread."""
+    """The claimer sets `changed` as a shard comes, closes or goes, to wake the main thread."""
 
     def __init__(self, context: WorkerContext, changed: threading.Event) -> None:
         self.shards: tuple[LeasedShard, ...] = ()  # in the order of claiming
@@ -43,7 +34,7 @@ class ShardClaimer:
         self._wake = threading.Event()
         self._lock = threading.Lock()  # for replacing `shards`
         self._is_running = self._needed_work = False
-        self._prefetch_lines = context.mode.first_prefetch_lines
+        self._prefetch_lines = context.mode.first_lines
         self._handles: dict[str, JobHandle] = {}  # by the job's token
         self._declined: dict[str, float] = {}  # until when, by the job's token
         self._preferred: LeasedShard | None = None  # further shards should have this one's model
@@ -93,7 +84,7 @@ class ShardClaimer:
                         self._poll_jobs(is_idle)
                     if self._claim_one():
                         continue
-                except StoreError as error:
+                except errors.StoreError as error:
                     self._context.count("store_error")
                     logs.warning("store_error", str(error))
                     self._polled_at = -math.inf
@@ -149,15 +140,15 @@ class ShardClaimer:
         pause = policy.MAX_PAUSE_LEASES * self._context.settings.lease_seconds
         try:
             yield
-        except JobNotFound:
+        except errors.JobNotFound:
             self._handles.pop(token, None)
-        except StoreUnavailable:
+        except errors.StoreUnavailable:
             raise
-        except StoreError as error:  # the store may refuse only this job's objects
+        except errors.StoreError as error:  # the store may refuse only this job's objects
             self._context.count("store_error")
             logs.warning("store_error", str(error), job=job_id)
-        except (NewerFormat, Damaged) as error:
-            self._decline(token, math.inf if isinstance(error, NewerFormat) else pause)
+        except (errors.NewerFormat, errors.Damaged) as error:
+            self._decline(token, math.inf if isinstance(error, errors.NewerFormat) else pause)
             logs.warning("declined", str(error), job=job_id)
         except Exception:
             self._decline(token, pause)
@@ -202,8 +193,7 @@ class ShardClaimer:
         if not all(_is_same_model(busy[-1], other.handle, other.model_index) for other in busy):
             # A switch of models is under way, but until then a small job may use the loaded one.
             loaded = [model for model in models if _is_same_model(busy[0], handle, model)]
-            is_small = handle.job.total <= _SMALL_JOB_LINES
-            return handle.claim(loaded, held, self._peers) if is_small else None
+            return handle.claim(loaded, held, self._peers) if handle.is_small else None
         if models != same and may_switch:
             handle.refresh_state(self._poll_seconds)
             if handle.is_starved(same):
@@ -219,7 +209,7 @@ class ShardClaimer:
         # Enough lines are leased, but each job is owed an equal share of them.
         jobs = len({handle.job.token, *(leased.job.token for leased in busy)})
         lines = sum(leased.unanswered for leased in own)
-        may_join = lines > 0 or jobs <= _MAX_LARGE_JOBS or handle.job.total <= _SMALL_JOB_LINES
+        may_join = lines > 0 or jobs <= _MAX_LARGE_JOBS or handle.is_small
         return may_join and lines < self._prefetch_lines / jobs
 
     def _start_shard(self, handle: JobHandle, lease: Lease) -> bool:
@@ -249,9 +239,9 @@ class ShardClaimer:
             is_last = all(leased.has_ended for leased in siblings) and not context.stopping
             if is_last and context.end_job and handle.may_be_over():
                 context.end_job(handle.progress_reader.snapshot())
-        except JobNotFound:
+        except errors.JobNotFound:
             pass
-        except BatchmillError as error:
+        except errors.BatchmillError as error:
             logs.warning("assembly_delayed", str(error), job=handle.job.id)
         finally:
             with self._lock:

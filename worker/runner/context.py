@@ -18,21 +18,13 @@ class Mode(NamedTuple):
     owns_store: bool  # no other process uses the store, so any lease in it is a dead runner's
     can_wait: bool  # a model that is unavailable now will be tried again
     logs_fallbacks: bool  # else the parent process prints them
-    first_prefetch_lines: int  # the lines to lease while the first model loads
-    prefetch_share: float  # the lines to lease after that, as a share of what the engine queues
+    first_lines: int  # the lines to lease while the first model loads
+    prefetch: float  # the lines to lease after that, as a share of what the engine queues
 
 
 # A fleet's worker leases a little over one full batch. More would keep shards from its peers.
-FLEET = Mode(
-    owns_store=False, can_wait=True, logs_fallbacks=True, first_prefetch_lines=0, prefetch_share=0.6
-)
-LOCAL = Mode(
-    owns_store=True,
-    can_wait=False,
-    logs_fallbacks=False,
-    first_prefetch_lines=512,
-    prefetch_share=1,
-)
+FLEET = Mode(owns_store=False, can_wait=True, logs_fallbacks=True, first_lines=0, prefetch=0.6)
+LOCAL = Mode(owns_store=True, can_wait=False, logs_fallbacks=False, first_lines=512, prefetch=1)
 
 
 @dataclass(eq=False)

@@ -18,6 +18,8 @@ from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 
+_SMALL_JOB_LINES = 512
+
 
 def poll_slowdown(peers: int) -> float:
     """The factor by which a large fleet's workers space out reads that grow with the fleet."""
@@ -42,6 +44,7 @@ class CircuitBreaker:
 class JobHandle:
     def __init__(self, context: WorkerContext, job: Job) -> None:
         self.job = job
+        self.is_small = job.total <= _SMALL_JOB_LINES
         self.progress_reader = ProgressReader(context.store, job)
         self.breakers = [CircuitBreaker() for _ in job.models]
         self.claimed_at = 0.0

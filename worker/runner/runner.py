@@ -115,11 +115,16 @@ class Runner:
 
     def _prepare_models(self) -> None:
         """A shard of another model waits until the loaded model's shards have ended."""
+        is_switching = False
         for leased in self.claimer.shards:
-            if leased.is_open and leased not in self._ready:
+            # Only a small job overtakes a waiting shard: a large one could hold it up for hours.
+            may_start = leased.handle.is_small or not is_switching
+            if may_start and leased.is_open and leased not in self._ready:
                 loaded = self.loader.loaded
                 if provenance := self.loader.prepare(leased, may_switch=not self._ready):
                     self._ready[leased] = provenance
+                elif leased.is_open:
+                    is_switching = True
                 if self.loader.loaded is not loaded:
                     self.claimer.keep_model(_KEEP_MODEL_LOADS * self.loader.load_seconds)
 
@@ -127,7 +132,7 @@ class Runner:
         if not self._ready:
             return
         capacity = self._server.room() + len(self._running)
-        self.claimer.prefetch(round(capacity * self._context.mode.prefetch_share))
+        self.claimer.prefetch(round(capacity * self._context.mode.prefetch))
         # The shortest goes first, so that a shard that is nearly fed ends soon.
         for leased in sorted(self._ready, key=lambda leased: len(leased.pending)):
             if not leased.pending or not leased.is_open:

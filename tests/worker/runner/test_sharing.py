@@ -1,10 +1,12 @@
 """One worker's room, engine and memory, between the jobs that it holds."""
 
 import threading
+from unittest.mock import Mock
 
 from batchmill.jobs import JobOptions
 from batchmill.worker.engine.settings import MachineOptions
-from batchmill.worker.runner.runner import MAX_UNSTORED_BYTES
+from batchmill.worker.runner.context import WorkerContext
+from batchmill.worker.runner.runner import MAX_UNSTORED_BYTES, Runner
 from batchmill.worker.serving.engine_server import EngineServer
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
@@ -38,6 +40,16 @@ def test_a_small_job_uses_the_loaded_model_while_another_model_waits(client, tmp
         assert not client.status(long).is_finished
         (tmp_path / "end").touch()
         until(lambda: client.status(other).is_finished)
+
+
+def test_only_a_small_job_overtakes_a_shard_that_waits_for_its_model(client):
+    running_now, waiting, large, small = shards = [Mock(is_open=True) for _ in range(4)]
+    large.handle.is_small = False
+    runner = Runner(WorkerContext("test", client.store, client.settings, "default"), Mock())
+    runner.claimer.shards = tuple(shards)
+    runner.loader.prepare = lambda leased, may_switch: leased is not waiting
+    runner._prepare_models()
+    assert list(runner._ready) == [running_now, small]
 
 
 def test_a_small_job_overtakes_long_answers_in_the_real_engine(client, tmp_path):
