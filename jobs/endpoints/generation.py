@@ -13,6 +13,7 @@ from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, 
 from batchmill.jobs.requests.fields import Integer
 from batchmill.jobs.requests.formats import FormatFields
 
+MAX_ANSWER_TOKENS = 1 << 24  # a record is written and read whole, so it must fit in memory
 MAX_LOGPROBS = 2_000_000  # in one answer, alternatives included
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -29,10 +30,6 @@ _COUNTED_FIELDS = re.compile(
 )
 
 
-def _listed(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
-
-
 def _keyed_by_id(bias: Any) -> Any:
     if not isinstance(bias, dict):
         return bias
@@ -45,7 +42,7 @@ def _keyed_by_id(bias: Any) -> Any:
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
     Field(max_length=MAX_STOP_STRINGS),
-    BeforeValidator(_listed),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_keyed_by_id)]
 

@@ -25,14 +25,13 @@ def read_items(
     template that will read it; None means that there is no template."""
     head, chunks = peek(chunks, 4096)
     suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    is_json = suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head)
     if stated:
         delimiters = _STATED_DELIMITERS.get(stated)
-    elif suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head):
+    elif is_json or (columns is None and suffix not in ("csv", "tsv")):
         delimiters = None
-    elif columns is not None or suffix in ("csv", "tsv"):
-        delimiters = "\t,;|" if suffix == "tsv" else ",\t;|"
     else:
-        delimiters = None
+        delimiters = "\t,;|" if suffix == "tsv" else ",\t;|"
     if delimiters is None:
         return _json_items(chunks, stated)
     if columns is None:

@@ -13,6 +13,9 @@ from batchmill.jobs.requests.errors import INVALID_JSON, INVALID_REQUEST, TOO_LA
 
 MAX_LINE_BYTES = 8 << 20
 MAX_NESTING = 100
+_TOO_DEEP = Problem(
+    INVALID_JSON, f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
+)
 
 
 class InputError(InputRefused):
@@ -41,13 +44,8 @@ def parse_item(row: int, text: bytes) -> Item:
             return parse_item(row, text.lstrip(codecs.BOM_UTF8))
         return _diagnose(row, text, error)
     if text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value):
-        return Item(row, value, _too_deep())
+        return Item(row, value, _TOO_DEEP)
     return Item(row, value)
-
-
-def _too_deep() -> Problem:
-    reason = f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
-    return Problem(INVALID_JSON, reason)
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:
@@ -80,7 +78,7 @@ def _diagnose(row: int, text: bytes, error: orjson.JSONDecodeError) -> Item:
     try:
         value = json.loads(text.decode(errors="surrogateescape"), strict=False)
     except RecursionError:
-        return Item(row, None, _too_deep())
+        return Item(row, None, _TOO_DEEP)
     except ValueError:
         value = None
 

@@ -16,10 +16,6 @@ _SKIP_SCALAR = re.compile(rb'(?:[^"\[\]{},]++|"%s")*+' % _IN_STRING)
 _SKIP_GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf)*+")
 
 
-class _Unbalanced(Exception):
-    """An item's quotes or brackets do not pair up."""
-
-
 class _Scanner:
     """Finds where values end, by their brackets alone, holding one value at most."""
 
@@ -42,13 +38,13 @@ class _Scanner:
     def step(self) -> None:
         self._at += 1
 
-    def value(self) -> bytes | None:
-        """The text of the value that starts here, or None if it is too large."""
+    def item(self, row: int) -> Item:
+        """Read the value that starts here."""
         self._dropped = False
         depth = 0
         while mark := self._find(_SKIP_NESTED if depth else _SKIP_SCALAR):
             if mark == b'"':
-                self._pass_string()
+                self._pass_string(row)
             elif mark in b"[{":
                 if self._at > self._start and self._opens_next_item(depth, mark):
                     break
@@ -63,22 +59,22 @@ class _Scanner:
                 if depth == 0:
                     break
         if depth and not self._margin_starts_item:
-            raise _Unbalanced
+            raise _unbalanced(row)
         if self._dropped or self._at - self._start > MAX_LINE_BYTES:
-            return None
-        return self._buffer[self._start : self._at]
+            return too_large(row)
+        return parse_item(row, self._buffer[self._start : self._at])
 
     def _opens_next_item(self, depth: int, mark: bytes) -> bool:
         at_margin = mark == b"{" and self._buffer[self._at - 1] == ord("\n")
         return depth == 0 or (at_margin and self._margin_starts_item)
 
-    def _pass_string(self) -> None:
+    def _pass_string(self, row: int) -> None:
         self._at += 1
         while (mark := self._find(_SKIP_STRING)) == b"\\":
             if self._at + 1 < len(self._buffer) or not self._refill():
                 break
         if mark != b'"' and not self._margin_starts_item:
-            raise _Unbalanced
+            raise _unbalanced(row)
         self._at += bool(mark)
 
     def _skip(self, pattern: re.Pattern[bytes]) -> None:
@@ -103,13 +99,9 @@ class _Scanner:
         return True
 
 
-def _item(scanner: _Scanner, row: int) -> Item:
-    try:
-        text = scanner.value()
-    except _Unbalanced:
-        reason = f"a quote or bracket in item {row} is never closed, so the rest cannot be read."
-        raise InputError(reason) from None
-    return too_large(row) if text is None else parse_item(row, text)
+def _unbalanced(row: int) -> InputError:
+    reason = f"a quote or bracket in item {row} is never closed, so the rest cannot be read."
+    return InputError(reason)
 
 
 def line_items(chunks: Chunks) -> Iterator[Item]:
@@ -142,7 +134,7 @@ def array_items(chunks: Chunks) -> Iterator[Item]:
             if scanner.next_mark():
                 raise InputError(f"more text follows its JSON array, which has {row - 1} items.")
             return
-        yield _item(scanner, row)
+        yield scanner.item(row)
 
 
 def pretty_items(chunks: Chunks, indented: bool) -> Iterator[Item]:
@@ -151,4 +143,4 @@ def pretty_items(chunks: Chunks, indented: bool) -> Iterator[Item]:
     for row in count(1):
         if not scanner.next_mark():
             return
-        yield _item(scanner, row)
+        yield scanner.item(row)

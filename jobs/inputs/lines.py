@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import orjson
 
@@ -12,14 +12,7 @@ from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
 from batchmill.jobs.inputs.defaults import Defaults
 from batchmill.jobs.records import Problem
-from batchmill.jobs.requests.errors import (
-    INVALID_REQUEST,
-    UNSUPPORTED,
-    InvalidRequest,
-    printable,
-    shown,
-    suggestion,
-)
+from batchmill.jobs.requests.errors import UNSUPPORTED, InvalidRequest, printable, shown, suggestion
 from batchmill.jobs.requests.fields import as_integer
 
 _ADDRESS = ("custom_id", "method", "url")
@@ -55,7 +48,7 @@ class BadLine(NamedTuple):
     @classmethod
     def of(
         cls, problem: Problem, line: int, source: RowSource | None, custom_id: str | None
-    ) -> "BadLine":
+    ) -> Self:
         code, message, param = problem
         return cls(line, source, custom_id, code, printable(message), param and printable(param))
 
@@ -91,7 +84,7 @@ class LineChecker:
         except InvalidRequest as error:
             problem = error.problem
         except orjson.JSONEncodeError as error:
-            problem = Problem(INVALID_REQUEST, f"The body cannot be stored as JSON: {error}.")
+            problem = InvalidRequest(f"The body cannot be stored as JSON: {error}.").problem
         return BadLine.of(problem, line, source, custom_id)
 
 
@@ -114,7 +107,11 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     elif not isinstance(body, dict):
         raise InvalidRequest(f"'body' should be an object, not {shown(body)}.", "body")
     elif not _ENVELOPE.issuperset(item):
-        _refuse_extra_keys(item)
+        for key, value in item.items():
+            if key not in _ENVELOPE and value is not None:
+                hint = suggestion(key, _ENVELOPE) or " Move it into 'body', or remove it."
+                reason = f"{shown(key)} is not a field of a batch line.{hint}"
+                raise InvalidRequest(reason, key[:64])
 
     method = item.get("method")
     if method is not None and not (isinstance(method, str) and method.upper() == "POST"):
@@ -128,13 +125,6 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         reason = f"{url} takes '{field}'; for '{implied.input_field}' use {implied.url}."
         raise InvalidRequest(reason, "url")
     return url, body
-
-
-def _refuse_extra_keys(item: dict[str, Any]) -> None:
-    for key, value in item.items():
-        if key not in _ENVELOPE and value is not None:
-            hint = suggestion(key, _ENVELOPE) or " Move it into 'body', or remove it."
-            raise InvalidRequest(f"{shown(key)} is not a field of a batch line.{hint}", key[:64])
 
 
 def _canonical_url(url: Any) -> str:

@@ -98,10 +98,9 @@ def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
     function = {key: value for key, value in tool["function"].items() if value is not None}
     if tool.get("type") is None:
         return {"type": "function", "function": function}
-    return {key: function if key == "function" else tool[key] for key in tool if key in _SHOWN}
+    kept = {"type": tool["type"], "function": function}
+    return {key: kept[key] for key in tool if key in kept}
 
-
-_SHOWN = ("type", "function")
 
 # A tool stays a dict: templates print it, so the order of its keys is part of the prompt.
 Tool = Annotated[dict[str, Any], AfterValidator(_check_tool)]

@@ -15,19 +15,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from batchmill.jobs import inbox, logs
+from batchmill.jobs import errors, inbox, logs
 from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import (
-    BatchmillError,
-    JobNotFound,
-    QueueUnavailable,
-    StoreError,
-    UnknownFormat,
-    UsageError,
-)
 from batchmill.jobs.options import check_name
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.state import catalog
@@ -145,7 +137,7 @@ class Worker:
 
     def _try_redis(self, call: Callable[[Queues], T]) -> T | None:
         """Returns None if there is no Redis or it is down: a worker can do without it."""
-        with suppress(QueueUnavailable):
+        with suppress(errors.QueueUnavailable):
             return call(self._client.queues) if self._client.queues else None
         return None
 
@@ -156,12 +148,12 @@ class Worker:
         try:
             listings = catalog.active(self._client.store, self.context.queue)
             return any(self._can_advance(listing) for listing, _ in listings)
-        except StoreError:
+        except errors.StoreError:
             return True
 
     def _can_advance(self, listing: catalog.Listing) -> bool:
         store, claimer = self._client.store, self.runner.claimer
-        with suppress(UnknownFormat, JobNotFound):
+        with suppress(errors.UnknownFormat, errors.JobNotFound):
             job = None if claimer.has_declined(listing) else catalog.resolve(store, listing)
             if job is None or store.get(job.key(MANIFEST)):
                 return False
@@ -207,9 +199,9 @@ class Worker:
 
     def _heartbeat_loop(self) -> None:
         while not self._exiting.wait(self._period):
-            with suppress(StoreError):
+            with suppress(errors.StoreError):
                 self._write_heartbeat()
-        with suppress(StoreError):
+        with suppress(errors.StoreError):
             self._client.store.delete(self._info().key)
 
     def _write_heartbeat(self) -> None:
@@ -246,26 +238,22 @@ def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) ->
     try:
         with suppress(FallbackRefused):  # it stays, so that jobs show the reason
             check_machine(machine)
-        _start(server, options).work(options.get("exit_when_idle"))
-    except (BatchmillError, UnusableMachine) as error:
+        client = Client()
+        worker = Worker(client, server, check_name(options["queue"], "queue name"))
+        logs.use_json(worker=worker.context.name)
+        client.check()
+        if address := options.get("metrics"):
+            serve_metrics(address, worker.context, worker.runner)
+        worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
+        worker.work(options.get("exit_when_idle"))
+    except (errors.BatchmillError, UnusableMachine) as error:
         print(error, file=sys.stderr)
-        status = 2 if isinstance(error, UsageError) else 1
+        status = 2 if isinstance(error, errors.UsageError) else 1
     except Exception:
         logs.fault("worker_fault", "The worker failed.")
         status = 1
     server.close()
     os._exit(status)  # an orderly exit would wait for threads that hang on a dead server
-
-
-def _start(server: ModelServer, options: dict[str, Any]) -> Worker:
-    client = Client()
-    worker = Worker(client, server, check_name(options["queue"], "queue name"))
-    logs.use_json(worker=worker.context.name)
-    client.check()
-    if address := options.get("metrics"):
-        serve_metrics(address, worker.context, worker.runner)
-    worker.runner.stop_on(signal.SIGTERM, signal.SIGINT)
-    return worker
 
 
 if __name__ == "__main__":

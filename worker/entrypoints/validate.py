@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from datetime import date
 from functools import lru_cache
+from typing import Any
 
 from batchmill.jobs.endpoints import parse_request
 from batchmill.jobs.inputs import BadLine, GoodLine
@@ -17,7 +18,8 @@ from batchmill.jobs.submit.validation import ModelTotals, ValidationReport, unpa
 from batchmill.worker import sources
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError, ModelUnavailable
-from batchmill.worker.frontend import Frontend, Prepared
+from batchmill.worker.frontend import Frontend
+from batchmill.worker.frontend.endpoints.base import Prepared
 from batchmill.worker.models.config import read_config
 
 _ID_BYTES = array("I").itemsize
@@ -34,7 +36,7 @@ def _frontend(name: str) -> Frontend | ModelError:
         return error
 
 
-def _prepare(line: GoodLine, today: date) -> Prepared:
+def _prepare(line: GoodLine, today: date) -> Prepared[Any]:
     frontend = _frontend(line.model)
     if isinstance(frontend, ModelError):
         raise RequestFailed(frontend.code, str(frontend), "model")

@@ -1,6 +1,30 @@
 """Between OpenAI's shapes and the engine's: requests become tokens, and tokens become bodies."""
 
-from batchmill.worker.frontend.endpoints.base import Prepared
-from batchmill.worker.frontend.frontend import Frontend
+from datetime import date
+from pathlib import Path
+from typing import Any
 
-__all__ = ["Frontend", "Prepared"]
+from batchmill.jobs.endpoints.base import Request
+from batchmill.worker.engine.request import Completion, RequestFailed
+from batchmill.worker.frontend.endpoints import HANDLERS
+from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
+from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
+
+
+class Frontend:
+    """Routes each request to its endpoint's handler. It needs no weights."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        """Raises ModelError, or ModelUnavailable if a file cannot be read."""
+        model = ServedModel(folder, config, load_tokenizer(folder))
+        self._handlers = {handler.url: handler(model) for handler in HANDLERS}
+
+    def prepare(self, request: Request, seed: int, today: date, job: str = "") -> Prepared[Any]:
+        return self._handlers[request.url].prepare(request, seed, today, job)
+
+    def render(self, prepared: Prepared[Any], completions: list[Completion]) -> dict[str, Any]:
+        return self._handlers[prepared.request.url].render(prepared, completions)
+
+    def explain(self, prepared: Prepared[Any], failure: RequestFailed) -> RequestFailed:
+        return self._handlers[prepared.request.url].explain(prepared, failure)

@@ -21,7 +21,6 @@ from batchmill.worker.frontend.processing.conversation import ChatRenderer
 from batchmill.worker.harness.arguments import MODEL_DEFAULTS, GenerationArguments, ModelArguments
 from batchmill.worker.harness.session import Session
 from batchmill.worker.models.config import read_config
-from batchmill.worker.tokenizing.chat_template import load_chat_template
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 _MAX_GENERATED = 256
@@ -58,9 +57,8 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
     def create_from_arg_string(
         cls, arg_string: str, additional_config: dict[str, Any] | None = None
     ) -> Self:
-        return cls.create_from_arg_obj(
-            utils.simple_parse_args_string(arg_string), additional_config
-        )
+        arguments = utils.simple_parse_args_string(arg_string)
+        return cls.create_from_arg_obj(arguments, additional_config)
 
     def get_model_info(self) -> dict[str, Any]:
         return {"model_sha": self._session.revision, "engine": asdict(self._session.environment)}
@@ -86,7 +84,7 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         return list(self._encode(string, add_special_tokens))
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        template = load_chat_template(self._session.folder, self._tokenizer, tools=False)
+        template = self._chat_renderer.templates.choose(tools=False)
         return template.source if template and chat_template else None
 
     def apply_chat_template(
@@ -188,10 +186,10 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
         )
 
     def _complete(
-        self, engine_requests: list[EngineRequest], kind: str, is_quiet: bool
+        self, requests: list[EngineRequest], kind: str, is_quiet: bool
     ) -> Iterator[tuple[int, Completion]]:
-        ended = self._session.complete(engine_requests)
-        yield from tqdm(ended, f"Running {kind} requests", len(engine_requests), disable=is_quiet)
+        ended = self._session.complete(requests)
+        yield from tqdm(ended, f"Running {kind} requests", len(requests), disable=is_quiet)
 
     def _named_id(self, name: str, otherwise: int) -> int:
         text = self._tokenizer.named_tokens.get(name)

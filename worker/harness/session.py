@@ -28,20 +28,16 @@ class Session:
         self.environment = self._supervisor.load(load, give_up=lambda: False)
         self._first_key = 0
 
-    def complete(
-        self, engine_requests: Sequence[EngineRequest]
-    ) -> Iterator[tuple[int, Completion]]:
+    def complete(self, requests: Sequence[EngineRequest]) -> Iterator[tuple[int, Completion]]:
         """Yield each completion with its index. A failure raises: the harness cannot record one."""
-        first, self._first_key = self._first_key, self._first_key + len(engine_requests)
-        waiting = sorted(
-            range(len(engine_requests)), key=lambda n: engine_requests[n].prompt, reverse=True
-        )
+        first, self._first_key = self._first_key, self._first_key + len(requests)
+        waiting = sorted(range(len(requests)), key=lambda n: requests[n].prompt, reverse=True)
         running: set[int] = set()
         try:
             while waiting or running:
                 while waiting and len(running) < _BACKLOG:
                     running.add(index := waiting.pop())
-                    self._supervisor.add(first + index, engine_requests[index])
+                    self._supervisor.add(first + index, requests[index])
                 for key, outcome in self._supervisor.poll(timeout=1):
                     running.remove(key - first)
                     if isinstance(outcome, RequestFailed):

@@ -10,18 +10,18 @@ class Backlog:
     """
 
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._total = 0
         self._by_job: Counter[str] = Counter()
         self._requests: dict[int, tuple[str, int]] = {}
 
     def room(self, job: str | None = None) -> int:
         """The weight that a job may still add. Without a job, what is free for anyone."""
-        free = max(self._size - self._total, 0)
+        free = max(self.size - self._total, 0)
         if job is None:
             return free
         jobs = len(self._by_job) + (job not in self._by_job)
-        return max(free, max(self._size // jobs, 1) - self._by_job[job])
+        return max(free, max(self.size // jobs, 1) - self._by_job[job])
 
     def add(self, key: int, job: str, weight: int) -> None:
         if weight:
@@ -41,7 +41,3 @@ class Backlog:
             self._by_job[job] -= weight
             if not self._by_job[job]:
                 del self._by_job[job]
-
-    def clear(self) -> None:
-        for key in list(self._requests):
-            self.discard(key)

@@ -17,7 +17,8 @@ from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, MachineOptions
 from batchmill.worker.errors import ModelUnavailable
-from batchmill.worker.frontend import Frontend, Prepared
+from batchmill.worker.frontend import Frontend
+from batchmill.worker.frontend.endpoints.base import Prepared
 from batchmill.worker.models.config import read_config
 from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
@@ -36,7 +37,7 @@ _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new
 class _Pending:
     """A request in the engine. `parts` are the keys of its engine requests."""
 
-    prepared: Prepared
+    prepared: Prepared[Request]
     parts: list[int]
     completions: dict[int, Completion] = field(default_factory=dict)
     logprobs: int = 0  # in those completions
@@ -129,7 +130,7 @@ class EngineServer:
         self._pending.clear()
         self._request_of_part.clear()
         self._unrendered.clear()
-        self._backlog.clear()
+        self._backlog = Backlog(self._backlog.size)
         self._answers.clear()
 
     def _record(self, key: int, part: int, outcome: Outcome) -> None:

@@ -5,21 +5,28 @@ ModelError for the model's own fault, and ModelUnavailable for anything that may
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
-from batchmill.worker.errors import ModelNotFound
+from batchmill.worker.errors import ModelNotFound, ModelUnavailable
 from batchmill.worker.sources.folder import FolderSource
-from batchmill.worker.sources.source import Source, in_background, machine_faults, wait_for
-
-__all__ = ["fetch", "pin"]
+from batchmill.worker.sources.source import in_background
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+/-]*))?", re.ASCII)
 
 
+class Source(Protocol):
+    def pin(self) -> str: ...
+
+    def fetch(self, revision: str, weights: bool) -> Path: ...
+
+
 def pin(name: str) -> str:
     """A hub commit, or a digest of the model's files."""
-    with machine_faults(name):
+    with _machine_faults(name):
         return _source(name).pin()
 
 
@@ -27,8 +34,20 @@ def fetch(
     name: str, revision: str, *, weights: bool = True, give_up: Callable[[], bool] = lambda: False
 ) -> Path:
     """A local folder with that revision's settings and tokenizer, and its `weights` if wanted."""
-    with machine_faults(name):
-        return wait_for(in_background(_source(name).fetch, revision, weights), give_up)
+    with _machine_faults(name):
+        download = in_background(_source(name).fetch, revision, weights)
+        while not wait([download], timeout=0.1).done:
+            if give_up():  # the download goes on, and its files serve the next attempt
+                raise ModelUnavailable("The worker stopped waiting for the model's files.")
+        return download.result()
+
+
+@contextmanager
+def _machine_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelUnavailable(f"Cannot read or store the model {name}: {error}.") from error
 
 
 def _source(name: str) -> Source:

@@ -10,13 +10,7 @@ from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError, ModelNotFound
 from batchmill.worker.models.config import read_config
-from batchmill.worker.sources.source import (
-    SMALL_FILES,
-    changed_since_pinned,
-    digest,
-    in_background,
-    write_atomically,
-)
+from batchmill.worker.sources import source
 
 REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
 CLOCK_TICK_SECONDS = 2.0  # a file this new could change again without its times changing
@@ -35,23 +29,25 @@ class FolderSource:
 
     def pin(self) -> str:
         folder = self._folder
-        small = [path for name in SMALL_FILES if (path := folder / name).is_file()]
+        small = [path for name in source.SMALL_FILES if (path := folder / name).is_file()]
         if not small:
             raise ModelNotFound(f"The folder {folder} holds no model: it has no config.json.")
         paths = [*small, *local_weight_files(folder, read_config(folder))]
-        hashes = {str(path.relative_to(folder)): in_background(_hash, path) for path in paths}
-        return digest({name: work.result() for name, work in hashes.items()})
+        hashes = {
+            str(path.relative_to(folder)): source.in_background(_hash, path) for path in paths
+        }
+        return source.digest({name: work.result() for name, work in hashes.items()})
 
     def fetch(self, revision: str, weights: bool) -> Path:
         if self.pin() != revision:
-            raise changed_since_pinned(str(self._folder))
+            raise source.changed_since_pinned(str(self._folder))
         return self._folder
 
 
 def _hash(path: Path) -> str:
     """A large file's hash is remembered until the file system says that it was touched."""
     stat = path.stat()
-    memo = cache_folder() / "hashes-1" / digest({"path": str(path.resolve())})
+    memo = cache_folder() / "hashes-1" / source.digest({"path": str(path.resolve())})
     state = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     with suppress(OSError, ValueError):
         known_state, known_hash = memo.read_text().splitlines()
@@ -62,5 +58,5 @@ def _hash(path: Path) -> str:
         result = hashlib.file_digest(file, "sha256").hexdigest()
     if is_stable and stat.st_size >= REMEMBERED_BYTES:
         with suppress(OSError):
-            write_atomically(memo, f"{state}\n{result}")
+            source.write_atomically(memo, f"{state}\n{result}")
     return result

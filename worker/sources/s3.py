@@ -19,14 +19,7 @@ from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import find_weight_files
 from batchmill.worker.errors import ModelNotFound, ModelUnavailable
 from batchmill.worker.models.config import read_config
-from batchmill.worker.sources.source import (
-    SMALL_FILES,
-    TEMPLATE_FOLDER,
-    changed_since_pinned,
-    check_room,
-    digest,
-    write_atomically,
-)
+from batchmill.worker.sources import source
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -51,16 +44,14 @@ class S3Source:
 
     def pin(self) -> str:
         with self._as_model_errors(NOT_FOUND_CODES + DENIED_CODES):
-            return digest(self._list())
+            return source.digest(self._list())
 
     def fetch(self, revision: str, weights: bool) -> Path:
         place = {"bucket": self._bucket, "prefix": self._prefix, "revision": revision}
-        folder = cache_folder() / "s3" / digest(place)
-        with self._as_model_errors(
-            NOT_FOUND_CODES
-        ):  # once it is pinned, a denial is this worker's trouble
+        folder = cache_folder() / "s3" / source.digest(place)
+        with self._as_model_errors(NOT_FOUND_CODES):  # after the pin, a denial is this worker's
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
-            for name in SMALL_FILES:
+            for name in source.SMALL_FILES:
                 get(name)
             config = read_config(folder)
             if weights:
@@ -81,9 +72,9 @@ class S3Source:
 
     def _list(self) -> dict[str, Version]:
         listing = {}
-        for item in (*self._objects_in(""), *self._objects_in(TEMPLATE_FOLDER)):
+        for item in (*self._objects_in(""), *self._objects_in(source.TEMPLATE_FOLDER)):
             name = item["Key"].removeprefix(self._prefix)
-            if name in SMALL_FILES or name.endswith(WEIGHT_ENDINGS):
+            if name in source.SMALL_FILES or name.endswith(WEIGHT_ENDINGS):
                 listing[name] = Version(item["Size"], item["ETag"].strip('"'))
         if not listing:
             raise ModelNotFound(f"There is no model at {self._name}: it has no config.json.")
@@ -100,9 +91,9 @@ class S3Source:
             kept = json.loads((folder / LISTING).read_bytes())
             return {name: Version(*version) for name, version in kept.items()}
         listing = self._list()
-        if digest(listing) != revision:
-            raise changed_since_pinned(self._name)
-        write_atomically(folder / LISTING, json.dumps(listing))
+        if source.digest(listing) != revision:
+            raise source.changed_since_pinned(self._name)
+        source.write_atomically(folder / LISTING, json.dumps(listing))
         return listing
 
     def _get(self, folder: Path, listing: dict[str, Version], name: str) -> Path | None:
@@ -123,16 +114,15 @@ class S3Source:
         for leftover in path.parent.iterdir():  # of a worker that was killed
             if leftover.name.startswith(draft.name):
                 leftover.unlink()
-        check_room(path.parent, f"{path.name} of {self._name}", version.size)
+        label = f"{path.name} of {self._name}"
+        source.check_room(path.parent, label, version.size)
         try:
             self._client.download_file(self._bucket, key, str(draft))
             now = self._client.head_object(Bucket=self._bucket, Key=key)
             if now["ETag"].strip('"') != version.etag:
-                raise changed_since_pinned(self._name)
+                raise source.changed_since_pinned(self._name)
             if not _has_size(draft, version.size):
-                raise ModelUnavailable(
-                    f"The download of {path.name} of {self._name} was cut short."
-                )
+                raise ModelUnavailable(f"The download of {label} was cut short.")
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -152,7 +142,7 @@ class S3Source:
                     f"There is no model at {self._name}, or this worker may not read it: {error}"
                 ) from error
             if code in ("NoSuchKey", "404"):
-                raise changed_since_pinned(self._name) from error
+                raise source.changed_since_pinned(self._name) from error
             raise ModelUnavailable(f"Cannot fetch the model {self._name}: {error}") from error
 
 

@@ -5,11 +5,10 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES
@@ -32,12 +31,6 @@ SMALL_FILES = (
     ADAPTER_FILE,
     *QUANTIZATION_FILES,
 )
-
-
-class Source(Protocol):
-    def pin(self) -> str: ...
-
-    def fetch(self, revision: str, weights: bool) -> Path: ...
 
 
 def digest(facts: Mapping[str, object]) -> str:
@@ -80,14 +73,6 @@ def write_atomically(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-@contextmanager
-def machine_faults(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelUnavailable(f"Cannot read or store the model {name}: {error}.") from error
-
-
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
     """Run `work` in a daemon thread. A pool's threads would keep the process from exiting."""
     future: Future[T] = Future()
@@ -100,11 +85,3 @@ def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
 
     threading.Thread(target=run, name="model-fetch", daemon=True).start()
     return future
-
-
-def wait_for(future: Future[T], give_up: Callable[[], bool]) -> T:
-    """An abandoned fetch goes on in the background, and its files serve the next attempt."""
-    while not wait([future], timeout=0.1).done:
-        if give_up():
-            raise ModelUnavailable("The worker stopped waiting for the model's files.")
-    return future.result()

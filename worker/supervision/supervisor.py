@@ -67,19 +67,15 @@ class Supervisor:
     def poll(self, timeout: float) -> list[tuple[int, Outcome]]:
         """The outcomes that are ready, waiting up to `timeout` seconds for the first."""
         deadline = time.monotonic() + timeout
-        outcomes: list[tuple[int, Outcome]] = []
+        ended: list[tuple[int, Outcome]] = []
         while True:
-            wait = 0.0 if outcomes else min(deadline - time.monotonic(), _LONGEST_WAIT)
+            wait = 0.0 if ended else min(deadline - time.monotonic(), _LONGEST_WAIT)
             try:
-                received = (
-                    self._await_load(wait)
-                    if self._loading
-                    else self._await_progress(wait, outcomes)
-                )
+                heard = self._await_load(wait) if self._loading else self._await_step(wait, ended)
             except ModelError as error:  # it loaded before, so let a new load judge the model
                 raise ModelUnavailable(str(error)) from error
-            if not received and (outcomes or time.monotonic() >= deadline):
-                return outcomes
+            if not heard and (ended or time.monotonic() >= deadline):
+                return ended
 
     def close(self) -> None:
         self._process.kill()
@@ -112,7 +108,7 @@ class Supervisor:
             raise ModelUnavailable(f"The model did not load in {self._silence:.0f} seconds.")
         return False
 
-    def _await_progress(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
+    def _await_step(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
         match self._receive(wait):
             case StepReport(ended, starting):
                 self._started.update(self._sent.intersection(starting))
@@ -133,8 +129,7 @@ class Supervisor:
         # If none had started, the engine died while it added one, or on one that is now cancelled.
         suspects = sorted(self._started or (() if self._has_cancelled else self._sent))
         log.warning("The engine %s with %d in flight; restarting.", what_happened, len(suspects))
-        self._process.kill()
-        self._process.wait()
+        self.close()
         self._process = EngineProcess(self._command)
         self._confirm_files()
         assert self._load is not None

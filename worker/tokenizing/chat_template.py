@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from datetime import date
+from functools import cache, partial
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, NoReturn
@@ -100,12 +101,26 @@ class ChatTemplate:
             raise TemplateRefused(str(error)[:500] or type(error).__name__) from None
 
 
-def load_chat_template(folder: Path, tokenizer: Tokenizer, tools: bool) -> ChatTemplate | None:
-    """The model's template, if it has one. Some have another for conversations with `tools`."""
-    return choose_chat_template(read_chat_templates(folder, tokenizer), tokenizer, tools)
+class ChatTemplates:
+    """A model's templates. A broken one raises only when chosen, so that completions still run."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self._compile = cache(partial(ChatTemplate, named_tokens=tokenizer.named_tokens))
+        self._sources: dict[str, Any] | ModelError
+        try:
+            self._sources = _read_sources(folder, tokenizer)
+        except ModelError as error:
+            self._sources = error
+
+    def choose(self, tools: bool) -> ChatTemplate | None:
+        """Some models have no template, and some have another for conversations with `tools`."""
+        if isinstance(self._sources, ModelError):
+            raise ModelError(str(self._sources))
+        source = (tools and self._sources.get("tool_use")) or self._sources.get("default")
+        return self._compile(source) if isinstance(source, str) else None
 
 
-def read_chat_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+def _read_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     """The source of each of the model's templates, by name."""
     listed = tokenizer.settings.get("chat_template")
     listed = listed or Fields.read(folder / "chat_template.json").values.get("chat_template") or {}
@@ -122,10 +137,3 @@ def read_chat_templates(folder: Path, tokenizer: Tokenizer) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"The model's chat template cannot be read: {error!r}.") from None
     return sources
-
-
-def choose_chat_template(
-    sources: Mapping[str, Any], tokenizer: Tokenizer, tools: bool
-) -> ChatTemplate | None:
-    source = (tools and sources.get("tool_use")) or sources.get("default")
-    return ChatTemplate(source, tokenizer.named_tokens) if isinstance(source, str) else None

@@ -47,13 +47,10 @@ class Tokenizer:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(text := _content(token), str)
         }
-        self._added = {
-            token: added.content for token, added in backend.get_added_tokens_decoder().items()
-        }
-        named = (backend.token_to_id(text) for text in self.named_tokens.values())
-        self.special_ids = frozenset(
-            token for token, added in backend.get_added_tokens_decoder().items() if added.special
-        ).union(token for token in named if token in self._added)
+        added = backend.get_added_tokens_decoder()
+        self._added = {token: entry.content for token, entry in added.items()}
+        named = set(map(backend.token_to_id, self.named_tokens.values()))
+        self.special_ids = frozenset(t for t, entry in added.items() if entry.special or t in named)
         last_plain: int = backend.get_vocab_size(with_added_tokens=False) - 1
         self.size = max([last_plain, *self._added]) + 1
 
@@ -133,11 +130,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "save_pretrained to write one."
         )
     named = Fields.read(folder / "special_tokens_map.json").values
-    settings = Fields.read(folder / "tokenizer_config.json").values
+    config = Fields.read(folder / "tokenizer_config.json").values
     # As in transformers, special_tokens_map.json wins only over a config of the older layout.
-    settings = (
-        {**named, **settings} if "added_tokens_decoder" in settings else {**settings, **named}
-    )
+    settings = {**named, **config} if "added_tokens_decoder" in config else {**config, **named}
     is_llama = Fields.read(folder / "config.json").values.get("model_type") == "llama"
     try:
         backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))

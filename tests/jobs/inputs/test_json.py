@@ -11,15 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchmill.jobs.inputs import (
-    MAX_LINE_BYTES,
-    MAX_NESTING,
-    GoodLine,
-    InputError,
-    InputFile,
-    is_input_name,
-    read_lines,
-)
+from batchmill.jobs.inputs import GoodLine, InputError, InputFile, is_input_name, read_lines
+from batchmill.jobs.inputs.items import MAX_LINE_BYTES, MAX_NESTING
 from batchmill.jobs.inputs.json_items import array_items, pretty_items
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.streams import as_file

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchmill.jobs.inputs import MAX_LINE_BYTES, GoodLine, InputError
+from batchmill.jobs.inputs import GoodLine, InputError
+from batchmill.jobs.inputs.items import MAX_LINE_BYTES
 from testkit.reading import read
 
 HEADER = ["id", "text", "note"]

@@ -9,8 +9,8 @@ from batchmill.worker import sources
 from batchmill.worker.errors import ModelError
 from batchmill.worker.tokenizing.chat_template import (
     ChatTemplate,
+    ChatTemplates,
     TemplateRefused,
-    load_chat_template,
 )
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.models import TOKENS, tiny_model
@@ -82,7 +82,7 @@ def test_text_is_encoded_and_decoded_as_transformers_does(pair):
 def test_a_conversation_is_rendered_as_transformers_does(pair):
     folder, ours, theirs = pair
     variables = {"tools": TOOLS, "enable_thinking": False}
-    text = load_chat_template(folder, ours, True).render(MESSAGES, date.today(), variables)
+    text = ChatTemplates(folder, ours).choose(True).render(MESSAGES, date.today(), variables)
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, **variables)
     assert ours.encode(text, add_special_tokens=False) == expected["input_ids"]
 
@@ -119,8 +119,8 @@ def test_a_model_may_have_a_template_of_its_own_for_tools(tmp_path):
         json.dumps({"chat_template": listed})
     )
     tokenizer = load_tokenizer(tmp_path)
-    assert load_chat_template(tmp_path, tokenizer, tools=False).source == "default"
-    assert load_chat_template(tmp_path, tokenizer, tools=True).source == "tool_use"
+    assert ChatTemplates(tmp_path, tokenizer).choose(tools=False).source == "default"
+    assert ChatTemplates(tmp_path, tokenizer).choose(tools=True).source == "tool_use"
 
 
 def test_a_template_sees_the_jobs_date():

@@ -49,9 +49,9 @@ class LikelihoodHandler(EndpointHandler):
         scoring = EngineRequest(request.tokens, max_tokens=0, prompt_logprobs=0, job=job)
         return Prepared(request, [Prompt(request.tokens)], [scoring])
 
-    def render(self, request, prepared, completions):
+    def render(self, prepared, completions):
         logprob = sum(completions[0].prompt_logprobs.logprobs())
-        return {"logprob": logprob, "length": len(request.tokens)}
+        return {"logprob": logprob, "length": len(prepared.request.tokens)}
 
 
 @pytest.fixture(autouse=True)

@@ -23,10 +23,10 @@ class ServedModel(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(Generic[RequestT]):
     """A request that is ready for the engine, with what is needed to render its answer."""
 
-    request: Request
+    request: RequestT
     prompts: list[Prompt]
     engine_requests: list[EngineRequest]
     tool_use: ToolUse | None = None
@@ -46,17 +46,13 @@ class EndpointHandler(ABC, Generic[RequestT]):
         self._tokenizer = model.tokenizer
 
     @abstractmethod
-    def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared:
+    def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared[RequestT]:
         """`seed` serves if the request has none. Raises RequestFailed."""
 
     @abstractmethod
-    def render(
-        self, request: RequestT, prepared: Prepared, completions: list[Completion]
-    ) -> dict[str, Any]:
+    def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         """The answer's body, less `id`, `created`, `model` and `system_fingerprint`."""
 
-    def explain(
-        self, request: RequestT, prepared: Prepared, failure: RequestFailed
-    ) -> RequestFailed:
+    def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine's failure, in terms of the request's own fields."""
         return failure

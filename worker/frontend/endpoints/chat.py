@@ -4,15 +4,11 @@ from datetime import date
 from typing import Any
 
 from batchmill.jobs.endpoints.chat import ChatRequest
-from batchmill.jobs.endpoints.generation import MAX_LOGPROBS
+from batchmill.jobs.endpoints.generation import MAX_ANSWER_TOKENS, MAX_LOGPROBS
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
-from batchmill.worker.frontend.endpoints.generation import (
-    MAX_ANSWER_TOKENS,
-    GenerationHandler,
-    Output,
-)
+from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.conversation import ChatRenderer
 from batchmill.worker.frontend.processing.prompts import Prompt
 from batchmill.worker.frontend.processing.tools import ToolUse, as_tool_calls
@@ -26,7 +22,9 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         super().__init__(model)
         self._renderer = ChatRenderer(model.folder, model.tokenizer)
 
-    def prepare(self, request: ChatRequest, seed: int, today: date, job: str) -> Prepared:
+    def prepare(
+        self, request: ChatRequest, seed: int, today: date, job: str
+    ) -> Prepared[ChatRequest]:
         tool_use = ToolUse.of(request, self._renderer.template_for(request), self._tokenizer)
         tokens = self._prompts.encode(request, self._renderer.render(request, today)).tokens
         # A chat that states no limit runs until its answer would be too large to record.
@@ -42,16 +40,16 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         )
 
     def render(
-        self, request: ChatRequest, prepared: Prepared, completions: list[Completion]
+        self, prepared: Prepared[ChatRequest], completions: list[Completion]
     ) -> dict[str, Any]:
-        body = super().render(request, prepared, completions)
-        if request.return_token_ids:
+        body = super().render(prepared, completions)
+        if prepared.request.return_token_ids:
             body["prompt_token_ids"] = prepared.prompts[0].tokens
         return body
 
-    def _choice(self, request: ChatRequest, prepared: Prepared, output: Output) -> dict[str, Any]:
+    def _choice(self, prepared: Prepared[ChatRequest], output: Output) -> dict[str, Any]:
         engine_request, completion, _, text, _, finish_reason = output
-        continues = request.continue_final_message
+        continues = prepared.request.continue_final_message
         if self._tokenizer.pads_start and not continues and engine_request.grammar is None:
             text = text.removeprefix(" ")
 

@@ -14,7 +14,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     url = CompletionRequest.url
     object_name = "text_completion"
 
-    def prepare(self, request: CompletionRequest, seed: int, today: date, job: str) -> Prepared:
+    def prepare(
+        self, request: CompletionRequest, seed: int, today: date, job: str
+    ) -> Prepared[CompletionRequest]:
         return self._prepare_choices(
             request,
             [self._prompts.encode(request, given) for given in request.prompts],
@@ -26,10 +28,8 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
             returns_prompts=request.echo or request.return_token_ids,
         )
 
-    def _choice(
-        self, request: CompletionRequest, prepared: Prepared, output: Output
-    ) -> dict[str, Any]:
-        prompt, completion = output.prompt, output.completion
+    def _choice(self, prepared: Prepared[CompletionRequest], output: Output) -> dict[str, Any]:
+        request, prompt, completion = prepared.request, output.prompt, output.completion
         echo = prompt.text if request.echo else ""
         if echo is None:
             echo = self._tokenizer.decode(prompt.tokens, skip_special_tokens=False)

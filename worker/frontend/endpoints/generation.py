@@ -5,7 +5,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from batchmill.jobs.endpoints.generation import MAX_LOGPROBS, GenerationRequest
+from batchmill.jobs.endpoints.generation import MAX_ANSWER_TOKENS, MAX_LOGPROBS, GenerationRequest
 from batchmill.worker.engine.request import (
     Completion,
     EngineRequest,
@@ -20,7 +20,6 @@ from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
 from batchmill.worker.frontend.processing.tools import ToolUse
 
-MAX_ANSWER_TOKENS = 1 << 24  # a record is written and read whole, so it must fit in memory
 _USUAL_TOKENS = 1024  # an answer with no limit seldom fills the context
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
@@ -50,36 +49,31 @@ class GenerationHandler(EndpointHandler[RequestT]):
         self._prompts = PromptEncoder(tokenizer, config.context_length, config.vocab_size)
         self._logprobs = LogprobWriter(tokenizer)
 
-    def render(
-        self, request: RequestT, prepared: Prepared, completions: list[Completion]
-    ) -> dict[str, Any]:
+    def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         choices = []
         for index, completion in enumerate(completions):
-            output = self._detokenize(request, prepared, index, completion)
-            choice = self._choice(request, prepared, output)
-            if request.return_token_ids:
+            choice = self._choice(prepared, self._detokenize(prepared, index, completion))
+            if prepared.request.return_token_ids:
                 choice["token_ids"] = completion.tokens
             choices.append({"index": index, **choice})
-        usage = _usage(prepared, completions, request.n)
+        usage = _usage(prepared.prompts, completions, prepared.request.n)
         return {"object": self.object_name, "choices": choices, "usage": usage}
 
-    def explain(
-        self, request: RequestT, prepared: Prepared, failure: RequestFailed
-    ) -> RequestFailed:
+    def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine blames any grammar on `response_format`; name the field that it came from."""
         if failure.param != "response_format":
             return failure
-        answer, tools = request.answer_format, prepared.tool_use
+        answer, tools = prepared.request.answer_format, prepared.tool_use
         param = answer.param if answer and (tools is None or tools.mode == "auto") else "tools"
         return RequestFailed(failure.code, failure.message, param)
 
     @abstractmethod
-    def _choice(self, request: RequestT, prepared: Prepared, output: Output) -> dict[str, Any]:
+    def _choice(self, prepared: Prepared[RequestT], output: Output) -> dict[str, Any]:
         """One of the answer's `choices`, less its `index` and `token_ids`."""
 
     def _prepare_choices(
         self,
-        request: GenerationRequest,
+        request: RequestT,
         prompts: list[Prompt],
         seed: int,
         job: str,
@@ -89,7 +83,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         prompt_logprobs: int | None = None,
         returns_prompts: bool = False,
         tool_use: ToolUse | None = None,
-    ) -> Prepared:
+    ) -> Prepared[RequestT]:
         """Make `n` engine requests for each prompt in turn."""
         sampling = self._sampling(request, seed)
         stop_token_ids = self._stop_token_ids(request)
@@ -117,9 +111,9 @@ class GenerationHandler(EndpointHandler[RequestT]):
         return Prepared(request, prompts, engine_requests, tool_use, usual_tokens)
 
     def _detokenize(
-        self, request: GenerationRequest, prepared: Prepared, index: int, completion: Completion
+        self, prepared: Prepared[RequestT], index: int, completion: Completion
     ) -> Output:
-        engine_request = prepared.engine_requests[index]
+        request, engine_request = prepared.request, prepared.engine_requests[index]
         tokenizer, tokens = self._tokenizer, completion.tokens
         tags = prepared.tool_use.tags.values() if prepared.tool_use else ()
         table = tokenizer.visible_bytes if request.skip_special_tokens else tokenizer.token_bytes
@@ -198,9 +192,9 @@ def _check_answer_size(
         )
 
 
-def _usage(prepared: Prepared, completions: list[Completion], n: int) -> dict[str, Any]:
+def _usage(prompts: list[Prompt], completions: list[Completion], n: int) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
-    prompt_tokens = sum(len(prompt.tokens) for prompt in prepared.prompts)
+    prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
     completion_tokens = sum(len(completion.tokens) for completion in completions)
     cached_tokens = sum(
         min(completion.cached_tokens for completion in completions[first : first + n])

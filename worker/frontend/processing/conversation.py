@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,7 @@ from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.requests.messages import Message, ToolCall
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
-from batchmill.worker.tokenizing.chat_template import (
-    ChatTemplate,
-    TemplateRefused,
-    choose_chat_template,
-    read_chat_templates,
-)
+from batchmill.worker.tokenizing.chat_template import ChatTemplate, ChatTemplates, TemplateRefused
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
@@ -30,19 +25,11 @@ _KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
 
 class ChatRenderer:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        """Raises ModelUnavailable. A broken template fails chats, and not plain completions."""
-        self._template_error: ModelError | None = None
-        try:
-            sources = read_chat_templates(folder, tokenizer)
-        except ModelError as error:
-            sources, self._template_error = {}, error
-        self._template = cache(partial(choose_chat_template, sources, tokenizer))
+        self.templates = ChatTemplates(folder, tokenizer)
 
     def template_for(self, request: ChatRequest) -> ChatTemplate:
-        if self._template_error:
-            raise RequestFailed(self._template_error.code, str(self._template_error), "model")
         try:
-            template = self._template(bool(request.tools))
+            template = self.templates.choose(tools=bool(request.tools))
         except ModelError as error:
             raise RequestFailed(error.code, str(error), "model") from None
         if template is None:

@@ -83,13 +83,11 @@ class LogprobWriter:
 
     def _alternatives(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
         """Each token's `top_logprobs`. Of two tokens with the same text, the likelier is kept."""
-        label_of = self._labels.__getitem__
         columns = [(scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)]
         rows: list[dict[str, float]] = [{} for _ in tokens]
         for ids, logprobs in [*columns, (tokens, scores.logprobs())]:
-            for row, label, logprob in zip(
-                rows, map(label_of, ids), _finite(logprobs), strict=True
-            ):
+            labels = map(self._labels.__getitem__, ids)
+            for row, label, logprob in zip(rows, labels, _finite(logprobs), strict=True):
                 row.setdefault(label, logprob)
         return orjson.dumps(rows)[1:-1]
 

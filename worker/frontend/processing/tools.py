@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.worker.engine.request import RequestFailed
@@ -31,9 +31,7 @@ class ToolUse:
     tags: dict[str, int | None]
 
     @classmethod
-    def of(
-        cls, request: ChatRequest, template: ChatTemplate, tokenizer: Tokenizer
-    ) -> "ToolUse | None":
+    def of(cls, request: ChatRequest, template: ChatTemplate, tokenizer: Tokenizer) -> Self | None:
         """Returns None if the output is not to be parsed for calls."""
         mode = request.tool_mode
         if mode == "none":
