@@ -7,28 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
+from batchmill.jobs import errors
 from batchmill.jobs.broker import dead_letters
-from batchmill.jobs.errors import (
-    Damaged,
-    JobNotFound,
-    JobUnfinished,
-    UnknownFormat,
-    Unreadable,
-    UsageError,
-)
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.records import RETRYABLE, Record, parse_record
-from batchmill.jobs.results import salvage
-from batchmill.jobs.results.downloads import (
-    describe_remains,
-    download_final,
-    download_partial,
-    download_remains,
-    final_records,
-    open_result,
-    remaining_records,
-    results_so_far,
-)
+from batchmill.jobs.results import downloads, salvage
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.results.waiting import read_progress, wait_for_end
 from batchmill.jobs.services import Services
@@ -37,6 +20,7 @@ from batchmill.jobs.state import catalog, heartbeat, transitions
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.result_files import open_result
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.submit.retry import stage_retry
 
@@ -81,20 +65,20 @@ class Client(Services):
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
         return (job for job in self.listing(after) if isinstance(job, Manifest))
 
-    def listing(self, after: str | None = None) -> Iterator[Manifest | Unreadable]:
+    def listing(self, after: str | None = None) -> Iterator[Manifest | errors.Unreadable]:
         """As `jobs`, with those that cannot be read in their places."""
 
-        def describe(entry: tuple[str, str]) -> Manifest | Unreadable | None:
+        def describe(entry: tuple[str, str]) -> Manifest | errors.Unreadable | None:
             job_id, token = entry
             try:
-                with suppress(UnknownFormat):  # a job that has ended can do without its job.json
+                with suppress(errors.UnknownFormat):  # an ended job can do without its job.json
                     if catalog.load(self.store, job_id).token != token:
                         return None
                 return self.status(job_id)
-            except JobNotFound:
+            except errors.JobNotFound:
                 return None
-            except UnknownFormat as error:
-                return Unreadable.of("job", job_id, error)
+            except errors.UnknownFormat as error:
+                return errors.Unreadable.of("job", job_id, error)
 
         start = catalog.Listing.of(catalog.load(self.store, after)).created_key if after else ""
         entries = catalog.created(self.store, start)
@@ -114,11 +98,11 @@ class Client(Services):
     def results(self, id: str, *, partial: bool = False) -> Iterator[Record]:
         """Results and failures together, in input order. `partial`: those there are so far."""
         if not partial:
-            return (record for record, _ in final_records(self.store, self._final(id)))
-        if self.store.get(job_key(id, MANIFEST)) if is_name(id) else None:
-            records = remaining_records(self.store, id)
+            return (record for record, _ in downloads.final_records(self.store, self._final(id)))
+        if is_name(id) and self.store.get(job_key(id, MANIFEST)):
+            records = downloads.remaining_records(self.store, id)
         else:
-            records = results_so_far(self.store, id)[1]
+            records = downloads.results_so_far(self.store, id)[1]
         return (parse_record(record.text) for record in records)
 
     def open(
@@ -126,7 +110,7 @@ class Client(Services):
     ) -> BinaryIO:
         """Stream one of a finished job's files, from byte `start`."""
         if name not in (OUTPUT, ERRORS):
-            raise UsageError(f"A job's files are {OUTPUT} and {ERRORS}.")
+            raise errors.UsageError(f"A job's files are {OUTPUT} and {ERRORS}.")
         self._final(id)
         return open_result(self.store, id, name, start)
 
@@ -137,15 +121,15 @@ class Client(Services):
         try:
             manifest = final_manifest(self.store, id) if partial else self._final(id)
             if manifest:
-                download_final(self.store, manifest, Path(folder))
+                downloads.download_final(self.store, manifest, Path(folder))
                 return manifest
-        except Damaged as damage:
+        except errors.Damaged as damage:
             if not partial:
                 raise
-            return download_remains(self.store, id, damage, Path(folder))
+            return downloads.download_remains(self.store, id, damage, Path(folder))
         with suppress(MissingObject):  # it ended meanwhile
-            so_far, records = results_so_far(self.store, id)
-            return download_partial(records, so_far, Path(folder))
+            so_far, records = downloads.results_so_far(self.store, id)
+            return downloads.download_partial(records, so_far, Path(folder))
         return self.download(id, folder, partial=True)
 
     def cancel(self, id: str) -> Manifest:
@@ -155,8 +139,8 @@ class Client(Services):
         try:
             if state.ending and (manifest := final_manifest(self.store, id)):
                 return manifest
-        except Damaged:  # it has ended, which is all that the caller wants
-            return describe_remains(self.store, id)
+        except errors.Damaged:  # it has ended, which is all that the caller wants
+            return downloads.describe_remains(self.store, id)
         if job.is_stand_in:
             salvage.replace_damaged(self.store, job)
         return end_job(self, ProgressReader(self.store, job).snapshot()) or self.status(id)
@@ -174,7 +158,7 @@ class Client(Services):
         """Remove a job with its input and results. If it is running, workers drop it."""
         try:
             catalog.delete(self.store, catalog.load(self.store, id))
-        except UnknownFormat:
+        except errors.UnknownFormat:
             catalog.delete_unreadable(self.store, id)
 
     def workers(self) -> list[heartbeat.WorkerInfo]:
@@ -187,7 +171,7 @@ class Client(Services):
     def _final(self, job_id: str) -> Manifest:
         manifest = self.status(job_id)
         if not manifest.is_finished:
-            raise JobUnfinished(
+            raise errors.JobUnfinished(
                 f"The job {job_id!r} has not ended: wait for it, cancel it, or fetch its partial "
                 "results (--partial)."
             )

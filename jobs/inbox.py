@@ -7,18 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from batchmill.jobs import logs
+from batchmill.jobs import errors, logs
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import (
-    BatchmillError,
-    InputRefused,
-    QueueUnavailable,
-    StoreError,
-    StoreUnavailable,
-    UsageError,
-)
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.store.versioned import check_store, new_token
 
@@ -75,7 +67,7 @@ def _locked(queues: Queues, ticket: str, seconds: float) -> Iterator[bool]:
 
     def renew() -> None:
         while not done.wait(seconds / 3):
-            with suppress(QueueUnavailable), queues.connection() as server:
+            with suppress(errors.QueueUnavailable), queues.connection() as server:
                 server.pexpire(key, lifetime_ms)
 
     with queues.connection() as server:
@@ -99,7 +91,7 @@ def _process(client: Client, queues: Queues, ticket: str) -> bool:
             return False
         try:
             _accept_or_reject(client, ticket, message, crashes=server.incr(crashes_key) - 1)
-        except (StoreError, QueueUnavailable) as error:
+        except (errors.StoreError, errors.QueueUnavailable) as error:
             logs.warning("inbox_delayed", str(error))
             server.delete(crashes_key)
             return False
@@ -113,13 +105,13 @@ def _accept_or_reject(client: Client, ticket: str, message: bytes, crashes: int)
     job_id = None
     try:
         if crashes >= _MAX_CRASHES:
-            raise InputRefused(f"{crashes} processes died while they read this message.")
+            raise errors.InputRefused(f"{crashes} processes died while they read this message.")
         fields = _parse(message)
         job_id = fields["id"] if is_name(fields.get("id", "")) else None
         job_id = _submit(client, fields, f"batch_{token}")
-    except (StoreUnavailable, QueueUnavailable):
+    except (errors.StoreUnavailable, errors.QueueUnavailable):
         raise
-    except BatchmillError as error:
+    except errors.BatchmillError as error:
         reason = str(error)
     except Exception as error:
         logs.fault("inbox_fault", "A message could not be read.", job=job_id)
@@ -135,18 +127,18 @@ def _accept_or_reject(client: Client, ticket: str, message: bytes, crashes: int)
 def _parse(message: bytes) -> dict[str, Any]:
     if len(message) > MAX_MESSAGE_BYTES:
         limit = MAX_MESSAGE_BYTES >> 20
-        raise InputRefused(f"The message is over {limit} MB: put the input in S3 instead.")
+        raise errors.InputRefused(f"The message is over {limit} MB: put the input in S3 instead.")
     try:
         fields = json.loads(message)
     except (ValueError, RecursionError) as error:
-        raise InputRefused(f"The message is not valid JSON: {error}.") from None
+        raise errors.InputRefused(f"The message is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise InputRefused("The message must be a JSON object.")
+        raise errors.InputRefused("The message must be a JSON object.")
     fields = {name.replace("-", "_"): value for name, value in fields.items() if value is not None}
     if type(fields.get("id")) is int:
         fields["id"] = str(fields["id"])
     if not isinstance(fields.get("id", ""), str):
-        raise UsageError("'id' must be a string.")
+        raise errors.UsageError("'id' must be a string.")
     return fields
 
 
@@ -154,11 +146,13 @@ def _submit(client: Client, fields: dict[str, Any], default_id: str) -> str:
     job_id = fields.pop("id", default_id)
     address, requests = fields.pop("input", None), fields.pop("requests", None)
     if (address is None) == (requests is None):
-        raise UsageError("The message needs either 'input' or 'requests'.")
+        raise errors.UsageError("The message needs either 'input' or 'requests'.")
     if address is not None and not (isinstance(address, str) and address.startswith("s3://")):
-        raise UsageError("'input' must be an s3:// address: workers do not read their own disks.")
+        raise errors.UsageError(
+            "'input' must be an s3:// address: workers do not read their own disks."
+        )
     if requests is not None and not isinstance(requests, list):
-        raise UsageError("'requests' must be a list.")
+        raise errors.UsageError("'requests' must be a list.")
     options = JobOptions.check(**fields)
     return client.submit(
         address or requests or [], id=job_id, options=options, origin={"via": "inbox"}

@@ -5,15 +5,8 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from batchmill.jobs.errors import UsageError, first_complaint
 from batchmill.jobs.paths import expand
@@ -62,6 +55,7 @@ Quantization = Literal["int8", "int4"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
+Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class ModelChoice(BaseModel):
@@ -101,9 +95,7 @@ class JobOptions(BaseModel):
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None
-    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = (
-        Field({}, max_length=16)
-    )
+    metadata: Metadata = Field({}, max_length=16)
     aliases: dict[str, ModelChoice] = {}  # what a model's name, in a line or above, stands for
 
     @classmethod
@@ -111,15 +103,11 @@ class JobOptions(BaseModel):
         """As the constructor, but None means absent, and a mistake raises UsageError."""
         try:
             return cls.model_validate({k: v for k, v in values.items() if v is not None})
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             name, complaint = first_complaint(error)
             raise UsageError(f"Option {name[:80]!r}: {complaint}.") from None
 
     def choice_for(self, name: str) -> ModelChoice:
         chosen = self.aliases.get(name) or ModelChoice.model_construct(model=name)
-        return chosen.model_copy(
-            update={
-                "quantize": chosen.quantize or self.quantize,
-                "dtype": chosen.dtype or self.dtype,
-            }
-        )
+        quantize, dtype = chosen.quantize or self.quantize, chosen.dtype or self.dtype
+        return chosen.model_copy(update={"quantize": quantize, "dtype": dtype})

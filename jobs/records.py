@@ -160,9 +160,8 @@ def failure(job_token: str, line: Line, problem: Problem, *, ran: bool = False) 
     code, message, param = problem
     message = encodable(message)
     error = RecordError(code=code, message=message, param=param, retryable=code in RETRYABLE)
-    status, kind = (
-        (500, "server_error") if code in ENGINE_FAULTS else (400, "invalid_request_error")
-    )
+    is_fault = code in ENGINE_FAULTS
+    status, kind = (500, "server_error") if is_fault else (400, "invalid_request_error")
     body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
     return _record(job_token, line, error, (status, body) if ran else None)
 
@@ -174,19 +173,13 @@ def _record(
     response: tuple[int, dict[str, Any]] | None,
 ) -> Recorded:
     name = request_id(job_token, line)
-    record: dict[str, Any] = {
-        "id": f"batch_{name}",
-        "custom_id": line.custom_id,
-        "line": line.number,
-    }
+    record: dict[str, Any]
+    record = {"id": f"batch_{name}", "custom_id": line.custom_id, "line": line.number}
     if line.source:
         record["source"] = line.source
-    record["error"] = error
-    record["response"] = response and {
-        "status_code": response[0],
-        "request_id": name,
-        "body": response[1],
-    }
+    record["error"], record["response"] = error, None
+    if response:
+        record["response"] = {"status_code": response[0], "request_id": name, "body": response[1]}
     text = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these

@@ -8,15 +8,8 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from batchmill.jobs.errors import UsageError, first_complaint
 
@@ -49,7 +42,7 @@ class Settings(BaseModel):
         values |= {name: value for name, value in flags.items() if value is not None}
         try:
             return cls.model_validate({k: v for k, v in values.items() if v is not None})
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             name, complaint = first_complaint(error)
             subject = f"{_variable(name)}: " if name else ""
             raise UsageError(f"{subject}{complaint}.") from None

@@ -9,12 +9,7 @@ from contextlib import contextmanager, suppress
 from batchmill.jobs import evaluation, files, inbox, logs, schedules
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import (
-    BatchmillError,
-    JobNotFound,
-    NewerFormat,
-    StoreUnavailable,
-)
+from batchmill.jobs.errors import BatchmillError, JobNotFound, NewerFormat, StoreUnavailable
 from batchmill.jobs.results.ending import end_job, retire_job
 from batchmill.jobs.state import catalog, heartbeat, leftovers, transitions
 from batchmill.jobs.state.job import JobState
@@ -118,9 +113,8 @@ class Tick:
                     self.counts["evaluated"] += finish(self.client, run_id)
 
     def call_webhook(self) -> None:
-        self.counts["webhooks"] += webhook.deliver(
-            self.client.store, self.client.settings, self.give_up
-        )
+        client = self.client
+        self.counts["webhooks"] += webhook.deliver(client.store, client.settings, self.give_up)
 
     def sweep(self) -> None:
         with self.guarded():

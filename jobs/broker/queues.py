@@ -141,22 +141,20 @@ class Queues:
     def take_turn(self, name: str, seconds: float) -> bool:
         """Returns True to only one caller in each period."""
         with self.connection() as server:
-            return bool(
-                server.set(f"batchmill:turn:{name}", 1, nx=True, px=int(seconds * 1000) + 1)
-            )
+            lifetime_ms = int(seconds * 1000) + 1
+            return bool(server.set(f"batchmill:turn:{name}", 1, nx=True, px=lifetime_ms))
 
 
 def _wake_message(queue: str) -> str:
     """Celery's protocol 2, written out so that submitting need not import Celery."""
-    return json.dumps(
-        {
-            "body": "[[], {}, {}]",
-            "content-type": "application/json",
-            "content-encoding": "utf-8",
-            "headers": {"task": WAKE_TASK, "id": str(uuid.uuid4())},
-            "properties": {
-                "delivery_tag": str(uuid.uuid4()),
-                "delivery_info": {"exchange": "", "routing_key": queue_key(queue)},
-            },
-        }
-    )
+    message = {
+        "body": "[[], {}, {}]",
+        "content-type": "application/json",
+        "content-encoding": "utf-8",
+        "headers": {"task": WAKE_TASK, "id": str(uuid.uuid4())},
+        "properties": {
+            "delivery_tag": str(uuid.uuid4()),
+            "delivery_info": {"exchange": "", "routing_key": queue_key(queue)},
+        },
+    }
+    return json.dumps(message)

@@ -3,7 +3,7 @@
 Reading rebuilds whatever can be rebuilt, so only what needs a person is reported.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
@@ -37,12 +37,7 @@ def find_damage(store: Store, *, thorough: bool = False) -> Iterator[Unreadable]
         yield Unreadable("clean-up", leftover.job_id, message)
     checks = list(_quick_checks(store))
     if thorough:
-        checks += _thorough_checks(store)
-        checks += [
-            ("schedule", schedule.name, partial(_check_copies, store, schedule))
-            for schedule in schedules
-            if isinstance(schedule, registry.Schedule)
-        ]
+        checks += _thorough_checks(store, schedules)
     yield from dict.fromkeys(filter(None, map(_finding_of, checks)))
 
 
@@ -63,7 +58,7 @@ def _quick_checks(store: Store) -> Iterator[_Check]:
         yield "evaluation", run_id, partial(queued.read_active_run, store, run_id)
 
 
-def _thorough_checks(store: Store) -> Iterator[_Check]:
+def _thorough_checks(store: Store, schedules: Iterable[object]) -> Iterator[_Check]:
     job_ids = [listing.id for listing, _ in catalog.active(store)]
     job_ids += [job_id for job_id, _ in islice(catalog.created(store), NEWEST)]
     for job_id in dict.fromkeys(job_ids):
@@ -76,6 +71,9 @@ def _thorough_checks(store: Store) -> Iterator[_Check]:
         yield "upload", file.id, partial(_check_length, store, file.key, file.bytes)
     for key in islice(dead_letters.keys(store), NEWEST):
         yield "rejection", key, partial(dead_letters.Rejection.read, store, key)
+    for schedule in schedules:
+        if isinstance(schedule, registry.Schedule):
+            yield "schedule", schedule.name, partial(_check_copies, store, schedule)
 
 
 def _check_progress(store: Store, listing: catalog.Listing) -> None:
@@ -102,9 +100,7 @@ def _check_job(store: Store, job_id: str) -> None:
             _check_objects(store, job)
         except Damaged:
             read_state(store, job)
-            if (
-                store.get(job.key(MANIFEST)) is None
-            ):  # else it has ended, and dropped its checkpoints
+            if store.get(job.key(MANIFEST)) is None:  # else it has ended, and dropped its records
                 raise
 
 

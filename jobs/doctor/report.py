@@ -3,22 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.doctor.damage import find_damage
-from batchmill.jobs.doctor.outcomes import ProbeResult, attempt
-from batchmill.jobs.doctor.queue import try_redis
-from batchmill.jobs.doctor.store import try_store
+from batchmill.jobs.doctor.probes import ProbeResult, attempt, try_redis, try_store
 from batchmill.jobs.errors import BatchmillError, Unreadable
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import open_store
-from batchmill.jobs.store.versioned import check_store
 from batchmill.jobs.webhooks import outbox
 
 
 def examine(settings: Settings) -> dict[str, Any]:
     """Check the services. The result has the keys `services`, `webhook`, `damage` and `ok`."""
-    store = _service("store", settings.store, _store_outcomes)
-    redis = _service("redis", settings.redis, _redis_outcomes)
+    store = _service("store", settings.store, try_store)
+    redis = _service("redis", settings.redis, try_redis)
     webhook: dict[str, Any] = {"name": "webhook", "ok": None, "detail": "not checked"}
     damage: list[Unreadable] = []
     if settings.store and store["operations"]:
@@ -39,29 +35,17 @@ def examine(settings: Settings) -> dict[str, Any]:
     }
 
 
-def _store_outcomes(address: str) -> list[ProbeResult]:
-    store = open_store(address)
-    check_store(store)
-    return try_store(store)
-
-
-def _redis_outcomes(url: str) -> list[ProbeResult]:
-    queues = Queues(url)
-    queues.check()
-    return try_redis(queues)
-
-
 def _service(
     name: str, address: str | None, run: Callable[[str], list[ProbeResult]]
 ) -> dict[str, Any]:
     if address is None:
         detail = f"not set (BATCHMILL_{name.upper()})"
         return {"name": name, "ok": None, "detail": detail, "operations": []}
-    outcomes: list[ProbeResult] = []
-    whole = attempt(name, lambda: outcomes.extend(run(address)))
-    if failed := [probe.name for probe in outcomes if not probe.ok]:
+    results: list[ProbeResult] = []
+    whole = attempt(name, lambda: results.extend(run(address)))
+    if failed := [probe.name for probe in results if not probe.ok]:
         whole = ProbeResult(name, False, f"FAILED: {'; '.join(failed)}")
-    return {**whole._asdict(), "operations": [probe._asdict() for probe in outcomes]}
+    return {**whole._asdict(), "operations": [probe._asdict() for probe in results]}
 
 
 def _webhook(settings: Settings, events: outbox.Backlog) -> dict[str, Any]:

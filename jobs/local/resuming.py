@@ -27,6 +27,8 @@ _ENVIRONMENT = ("revision", "dtype", "quantization", "device", "backend", "tenso
 _DEVICES = ("auto", "cpu", "cuda", *(f"cuda:{n}" for n in range(16)))
 _BACKENDS = ("auto", "triton", "cpu", "reference")
 
+Ask = Callable[[Mapping[str, Any]], Any]  # as `LocalRunner.ask`
+
 
 class Command:
     """What one `run` asks for. `job` is its input, staged in the store but not committed."""
@@ -43,9 +45,8 @@ class Command:
         # A job does not store its input's format, so that counts as part of the input.
         self._input = hashlib.sha256((options.input_format or "").encode())
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
-        self.job = stage(
-            store, job_id, [hashed(file, self._input.update) for file in files], options, {}
-        )
+        files = [hashed(file, self._input.update) for file in files]
+        self.job = stage(store, job_id, files, options, {})
         self._model_files = [_files_of(model.location) for model in self.job.models]
         self.job.origin[INPUT_DIGEST] = self._input.hexdigest()
         self.job.digest = self._digest(self.job.digest, self._machine)
@@ -66,23 +67,17 @@ class Command:
             and self._has_input_of(earlier)
         )
 
-    def answers_like(
-        self, earlier: Job, origins: Sequence[Provenance], ask: Callable[[Mapping[str, Any]], Any]
-    ) -> bool:
+    def answers_like(self, earlier: Job, origins: Sequence[Provenance], ask: Ask) -> bool:
         """Whether the models load as they did then. Only the engine knows what `auto` means."""
         pairs = list(zip(earlier.models, self.job.models, strict=True))
         if len(origins) < len(pairs) and any(then.dtype != now.dtype for then, now in pairs):
             return False  # a model that has not answered yet would keep its earlier dtype
         return all(
-            any(
-                self._loads_as(origin, now, ask) for then, now in pairs if then.name == origin.model
-            )
-            for origin in origins
+            any(self._loads_as(used, now, ask) for then, now in pairs if then.name == used.model)
+            for used in origins
         )
 
-    def _loads_as(
-        self, origin: Provenance, model: JobModel, ask: Callable[[Mapping[str, Any]], Any]
-    ) -> bool:
+    def _loads_as(self, origin: Provenance, model: JobModel, ask: Ask) -> bool:
         # A job keeps the commit that it has pinned, but a folder has only its present contents.
         revision = None if _files_of(model.location) else origin.revision
         question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}

@@ -5,9 +5,9 @@ and are never overwritten.
 """
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, JobNotFound, StoreError, StoreUnavailable, UnknownFormat
@@ -39,18 +39,21 @@ def assemble(
     state, is_takeover = transitions.claim_assembly(store, progress, claim, force)
     if state.ending is None or state.assembler != claim.holder:
         return None
-    extend = partial(transitions.extend_assembly, store, job, claim)
 
     def keep_alive(items: Iterable[object]) -> Iterator[object]:
         # An assembler that has been replaced carries on, or two might oust each other for ever.
-        for item in claim.renewing(items, extend):
+        renewed_at = time.time()
+        for item in items:
             if give_up():
                 raise _Abandoned
+            if time.time() > renewed_at + seconds / 3:
+                transitions.extend_assembly(store, job, claim, claim.deadline())
+                renewed_at = time.time()
             yield item
 
     def release() -> None:
         with suppress(JobNotFound, StoreError):
-            extend(0)
+            transitions.extend_assembly(store, job, claim, 0)
 
     try:
         manifest = None
@@ -78,7 +81,7 @@ def _write(store: Store, progress: JobProgress, ending: Ending, keep_alive: Keep
     files = _write_files(store, job, keep_alive(records), _expected_bytes(store, job, counts))
     written = files[OUTPUT].lines, files[ERRORS].lines
     if records.damage or records.has_losses or written != (counts.completed, counts.failed):
-        try:  # the checkpoints would not do: more may have been lost since
+        try:  # count the files, as more checkpoints may have been lost since
             counts, found = recount(store, job, counts, keep_alive)
         except Damaged:
             found = {}
@@ -87,9 +90,8 @@ def _write(store: Store, progress: JobProgress, ending: Ending, keep_alive: Keep
         transitions.correct_counts(store, job, counts)
     for damage in records.damage:
         logs.warning("records_lost", damage, job=job.id)
-    return describe(
-        job, transitions.read_state(store, job), counts, warnings=records.damage[:3], files=files
-    )
+    state = transitions.read_state(store, job)
+    return describe(job, state, counts, warnings=records.damage[:3], files=files)
 
 
 def _expected_bytes(store: Store, job: Job, counts: Counts) -> int:

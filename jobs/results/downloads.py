@@ -3,9 +3,8 @@
 import hashlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import Record, Recorded, parse_record
@@ -14,18 +13,12 @@ from batchmill.jobs.results.salvage import load_or_salvage
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.result_files import FileDigest
+from batchmill.jobs.state.result_files import FileDigest, open_result
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import Draft, FolderStore
 from batchmill.jobs.streams import chunks_of
-
-
-def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
-    if stream := store.open(job_key(job_id, name), start):
-        return stream
-    raise MissingObject(f"{store.address}/{job_key(job_id, name)} has been deleted.")
 
 
 def final_records(
@@ -86,17 +79,17 @@ def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
 def download_partial(records: Iterable[Recorded], manifest: Manifest, folder: Path) -> Manifest:
     destination = FolderStore(str(folder))
     destination.delete(MANIFEST)
-    names, digests = (OUTPUT, ERRORS), (FileDigest(), FileDigest())
-    with ExitStack() as stack:
-        drafts = [stack.enter_context(Draft(folder / name)) for name in names]
+    digests = FileDigest(), FileDigest()
+    with Draft(folder / OUTPUT) as output, Draft(folder / ERRORS) as errors:
+        drafts = output, errors
         for _, failed, text in records:
             drafts[failed].write(text)
             digests[failed].add(text)
         for draft in drafts:
             draft.overwrite()
-    manifest.files = {name: digest.facts() for name, digest in zip(names, digests, strict=True)}
+    manifest.files = {OUTPUT: digests[0].facts(), ERRORS: digests[1].facts()}
     counts = manifest.request_counts
-    counts.completed, counts.failed = (manifest.files[name].lines for name in names)
+    counts.completed, counts.failed = (digest.lines for digest in digests)
     destination.put(MANIFEST, manifest.encode())
     return manifest
 

@@ -3,7 +3,7 @@
 import csv
 import heapq
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any, TextIO
 
@@ -37,12 +37,9 @@ def write_csv(results: Iterable[bytes], failures: Iterable[bytes], out: TextIO) 
     out.write("\ufeff")  # without it Excel reads a local code page
     csv.writer(out).writerow(COLUMNS)
     writer = csv.DictWriter(out, COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
-    for record in heapq.merge(_records(results), _records(failures), key=itemgetter("line")):
+    files = (map(orjson.loads, filter(bytes.strip, lines)) for lines in (results, failures))
+    for record in heapq.merge(*files, key=itemgetter("line")):
         writer.writerow({column: _as_text(cell) for column, cell in _cells(record).items()})
-
-
-def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    return (orjson.loads(line) for line in lines if line.strip())
 
 
 def _cells(record: dict[str, Any]) -> dict[str, Any]:

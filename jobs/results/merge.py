@@ -10,6 +10,7 @@ from batchmill.jobs.state import shard_files
 from batchmill.jobs.state.job import MANIFEST, Ending
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.progress import JobProgress
+from batchmill.jobs.state.shard_files import MissingObject, read_checkpoint
 from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 
@@ -27,7 +28,7 @@ _LINE_LOST = INPUT_LOST._replace(
 class OrderedRecords:
     """A job's records: one for each line once its `ending` is fixed, and else those there are.
 
-    A line whose record is damaged or deleted gets a failure. Raises MissingPiece if the job ends
+    A line whose record is damaged or deleted gets a failure. Raises MissingObject if the job ends
     while they are read.
     """
 
@@ -72,11 +73,7 @@ class OrderedRecords:
                 yield record
         if self._ending:
             yield from self._failures(self._ending, lines, recorded)
-            unused = (
-                number
-                for number in count(after + 1)
-                if number not in lines and number not in recorded
-            )
+            unused = (n for n in count(after + 1) if n not in lines and n not in recorded)
             for number in islice(unused, unlisted):
                 self.has_losses = True
                 yield failure(job.token, Line(number, None, None), _LINE_LOST)
@@ -102,9 +99,7 @@ class OrderedRecords:
         store.map(self._read_lease, [shard for shard in shards if shard not in self._checkpoints])
         names = ((shard, name) for shard in shards for name in self._checkpoints[shard])
         for group in shard_files.few_at_a_time(names):
-            for records in store.map(
-                lambda pair: self._if_whole(shard_files.read_checkpoint, *pair), group
-            ):
+            for records in store.map(lambda pair: self._if_whole(read_checkpoint, *pair), group):
                 yield from records
 
     def _read_lease(self, shard: int) -> None:
@@ -130,9 +125,7 @@ class OrderedRecords:
         """Checkpoints also vanish when the job ends or is deleted, and that is no damage."""
         read_state(self._store, self._job)
         if self._store.get(self._job.key(MANIFEST)):
-            raise shard_files.MissingObject(
-                f"The job {self._job.id!r} ended while it was being read."
-            )
+            raise MissingObject(f"The job {self._job.id!r} ended while it was being read.")
 
 
 def _sorted(records: Iterable[Recorded]) -> Iterator[Recorded]:

@@ -20,23 +20,21 @@ def load_or_salvage(store: Store, job_id: str) -> Job:
         return catalog.load(store, job_id)
     except Damaged:
         tokens = catalog.tokens_of(store, job_id)
-        listings = [
-            listing for listing in catalog.listings_of(store, job_id) if listing.token in tokens
-        ]
+        listings = [each for each in catalog.listings_of(store, job_id) if each.token in tokens]
         if not listings:
             raise
-    # A submission that was killed before it took effect has no leases.
-    return _infer_job(store, max(listings, key=lambda listing: _has_leases(store, listing)))
+
+    def has_leases(listing: catalog.Listing) -> bool:
+        """A submission that was killed before it took effect has none."""
+        return any(store.entries(f"{work_folder(job_id, listing.token)}leases/"))
+
+    return _infer_job(store, max(listings, key=has_leases))
 
 
 def replace_damaged(store: Store, salvaged: Job) -> None:
     """Store a salvaged job as job.json, so that `tick` and `status` can read it."""
     with suppress(Damaged):
         Job.read(store, salvaged.key("job.json"), lambda: salvaged)
-
-
-def _has_leases(store: Store, listing: catalog.Listing) -> bool:
-    return any(store.entries(f"{work_folder(listing.id, listing.token)}leases/"))
 
 
 def _infer_job(store: Store, listing: catalog.Listing) -> Job:
@@ -70,10 +68,7 @@ def _row_counts(store: Store, folder: str, name: str) -> list[int]:
         return found.data.count(b"\n") if found else 0
 
     pattern = re.compile(re.escape(folder) + name)
-    keys = {
-        int(key[1]): key[0]
-        for entry in store.entries(folder)
-        if (key := pattern.fullmatch(entry.key))
-    }
+    matches = (pattern.fullmatch(entry.key) for entry in store.entries(folder))
+    keys = {int(match[1]): match[0] for match in matches if match}
     counts = dict(zip(keys, store.map(rows_in, keys.values()), strict=True))
     return [counts.get(number, 0) for number in range(max(keys, default=-1) + 1)]

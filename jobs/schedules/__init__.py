@@ -11,6 +11,5 @@ FOLDER = "schedules/entries/"
 
 def names(store: Store) -> list[str]:
     keys = (entry.key.removeprefix(FOLDER) for entry in store.entries(FOLDER))
-    return sorted(
-        filter(is_name, (key.removesuffix(".json") for key in keys if key.endswith(".json")))
-    )
+    stems = (key.removesuffix(".json") for key in keys if key.endswith(".json"))
+    return sorted(filter(is_name, stems))

@@ -4,14 +4,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
 
-from batchmill.jobs.errors import (
-    BatchmillError,
-    Damaged,
-    InputRefused,
-    StoreError,
-    UnknownFormat,
-    UsageError,
-)
+from batchmill.jobs import errors
 from batchmill.jobs.evaluation.execution.conclusion import check_baseline
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
@@ -31,7 +24,7 @@ from batchmill.jobs.submit.sources import input_files
 def draft(name: str, line: str, timezone: str, source: str, skip_if_running: bool) -> Schedule:
     """A schedule that is yet to be given its work."""
     if len(check_name(name, "schedule name")) > MAX_SHORT_NAME:
-        raise UsageError(f"A schedule's name has at most {MAX_SHORT_NAME} characters.")
+        raise errors.UsageError(f"A schedule's name has at most {MAX_SHORT_NAME} characters.")
     is_remote = source == "-" or source.startswith("s3://")
     return Schedule(
         name=name,
@@ -48,7 +41,7 @@ def draft(name: str, line: str, timezone: str, source: str, skip_if_running: boo
 def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = False) -> Schedule:
     """Check the work, and copy whatever of it lies on this machine: a tick may run on any."""
     check_store(store)
-    taken = BatchmillError(f"The schedule {schedule.name!r} exists already: pass --replace.")
+    taken = errors.BatchmillError(f"The schedule {schedule.name!r} exists already: pass --replace.")
     if not replace and store.get(registry.key_of(schedule.name)):
         raise taken
     try:
@@ -57,13 +50,13 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
         else:
             _take_input(store, schedule, options)
     except BaseException:
-        with suppress(StoreError):
+        with suppress(errors.StoreError):
             store.delete_folder(schedule.files_folder)
         raise
     while True:
         try:
             old, version = registry.read(store, schedule.name)
-        except Damaged as damage:
+        except errors.Damaged as damage:
             old, version = None, damage.version
         if old and old.token == schedule.token:
             return old
@@ -84,7 +77,7 @@ def add(store: Store, schedule: Schedule, options: JobOptions, replace: bool = F
 def remove(store: Store, name: str) -> None:
     """Remove a schedule. Its runs stay, and those under way go on."""
     folder = registry.files_folder_of(name)
-    with suppress(UnknownFormat):
+    with suppress(errors.UnknownFormat):
         schedule = registry.read(store, name)[0]
         if schedule is None:
             raise registry.ScheduleNotFound(name)
@@ -101,9 +94,8 @@ def resume(store: Store, name: str) -> Schedule:
     """End a pause. The due times that passed during it get no runs."""
 
     def change(schedule: Schedule) -> None:
-        schedule.next_at = schedule.next_at or cron.next_due(
-            schedule.cron, schedule.timezone, time.time()
-        )
+        if schedule.paused:
+            schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, time.time())
 
     return registry.update(store, name, change)
 
@@ -126,7 +118,9 @@ def _inherit(schedule: Schedule, old: Schedule) -> None:
 def _take_suite(store: Store, schedule: Schedule, options: JobOptions) -> None:
     if given := options.model_dump(exclude_defaults=True):
         flag = "--" + next(iter(given)).replace("_", "-")
-        raise UsageError(f"{flag} is for a plain input; a suite has its settings in its file.")
+        raise errors.UsageError(
+            f"{flag} is for a plain input; a suite has its settings in its file."
+        )
     suite = load_suite(schedule.source)
     check_baseline(store, suite)
     make_plan(suite)
@@ -144,7 +138,7 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
         if isinstance(line, GoodLine):
             return
         reason = f"line {line.line}: {line.message}"
-    raise InputRefused(f"Nothing in {schedule.source} could run: {reason}")
+    raise errors.InputRefused(f"Nothing in {schedule.source} could run: {reason}")
 
 
 def _copy_local(store: Store, schedule: Schedule, addresses: Iterable[str]) -> None:

@@ -86,35 +86,25 @@ def _correct_next_time(store: Store, schedule: Schedule, version: str | None, no
 def _advance(store: Store, schedule: Schedule, due_at: float, now: float) -> Firing:
     """Move the schedule to its first due time after `now`. All missed times share one run."""
     later = cron.due_times(schedule.cron, schedule.timezone, due_at)
-    passed = [due_at, *takewhile(lambda moment: moment <= now, later)]
+    *missed, latest = due_at, *takewhile(lambda moment: moment <= now, later)
     schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, now)
-    firing = Firing(
-        id=_run_id(schedule.name, passed[-1]), due_at=passed[-1], missed=len(passed) - 1
-    )
-    if schedule.skip_if_running and (unfinished := _still_running(store, schedule)):
-        firing.outcome, firing.reason = "skipped", f"The run {unfinished} has not ended."
+    firing = Firing(id=_run_id(schedule.name, latest), due_at=latest, missed=len(missed))
+    last = schedule.last_started if schedule.skip_if_running else None
+    if last and registry.status_of(store, schedule, last) == registry.RUNNING:
+        firing.outcome, firing.reason = "skipped", f"The run {last.id} has not ended."
     return firing
-
-
-def _still_running(store: Store, schedule: Schedule) -> str | None:
-    last = schedule.last_started
-    return (
-        last.id if last and registry.status_of(store, schedule, last) == registry.RUNNING else None
-    )
 
 
 def _carry_out(client: Client, schedule: Schedule) -> Firing:
     assert schedule.claim is not None
-    claim, store = schedule.claim, client.store
+    claim, store, key = schedule.claim, client.store, registry.key_of(schedule.name)
     firing = claim.firing.model_copy()
     try:
         if firing.outcome == "started" and (reason := _try_to_start(client, schedule, claim)):
             firing.outcome, firing.reason = "failed", reason
     except (StoreUnavailable, QueueUnavailable):
         with suppress(StoreError):
-            Schedule.update(
-                store, registry.key_of(schedule.name), lambda stored: _release(stored, claim)
-            )
+            Schedule.update(store, key, lambda stored: _release(stored, claim))
         raise
 
     facts = {"schedule": schedule.name, "id": firing.id, "missed": firing.missed}
@@ -130,7 +120,7 @@ def _carry_out(client: Client, schedule: Schedule) -> Firing:
             stored.claim = None
             stored.record_run(firing)
 
-    Schedule.update(store, registry.key_of(schedule.name), settle)
+    Schedule.update(store, key, settle)
     return firing
 
 

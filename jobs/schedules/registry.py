@@ -127,19 +127,17 @@ def update(store: Store, name: str, change: Callable[[Schedule], object]) -> Sch
 
 def status_of(store: Store, schedule: Schedule, run: Firing) -> str:
     """A verdict or a job's final status; or running, skipped, failed, deleted or damaged."""
+    if run.outcome != "started":
+        return run.outcome
     try:
-        return _status_of_started(store, schedule, run) if run.outcome == "started" else run.outcome
+        if schedule.kind == "suite":
+            is_there = runs.is_active(store, run.id)  # read first, as it may end meanwhile
+            if report := runs.report(store, run.id):
+                return report.outcome
+        else:
+            is_there = catalog.find(store, run.id) is not None
+            if manifest := final_manifest(store, run.id):
+                return manifest.status
     except UnknownFormat as error:
         return Unreadable.of("run", run.id, error).status
-
-
-def _status_of_started(store: Store, schedule: Schedule, run: Firing) -> str:
-    if schedule.kind == "suite":
-        is_there = runs.is_active(store, run.id)  # read first, as it may end meanwhile
-        if report := runs.report(store, run.id):
-            return report.outcome
-    else:
-        is_there = catalog.find(store, run.id) is not None
-        if manifest := final_manifest(store, run.id):
-            return manifest.status
     return RUNNING if is_there else "deleted"

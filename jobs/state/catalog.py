@@ -7,14 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from batchmill.jobs.errors import (
-    Damaged,
-    InputRefused,
-    JobConflict,
-    JobNotFound,
-    StoreError,
-    UnknownFormat,
-)
+from batchmill.jobs import errors
 from batchmill.jobs.options import is_name
 from batchmill.jobs.state import leftovers, shard_files, transitions
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, job_key, work_folder
@@ -78,7 +71,7 @@ def find(store: Store, job_id: str) -> Job | None:
 def load(store: Store, job_id: str) -> Job:
     if job := find(store, job_id):
         return job
-    raise JobNotFound(job_id)
+    raise errors.JobNotFound(job_id)
 
 
 def resolve(store: Store, listing: Listing) -> Job | None:
@@ -139,12 +132,14 @@ def commit(store: Store, job: Job) -> Job:
     """Make a staged job visible. If an identical submission has the id, return that job."""
     listing = Listing.of(job)
     if store.get(listing.active_key) is None:
-        raise InputRefused("The input stalled for so long that its first lines were swept away.")
+        raise errors.InputRefused(
+            "The input stalled for so long that its first lines were swept away."
+        )
     store.both(lambda: transitions.create(store, job), lambda: store.put(listing.created_key, b""))
     while not store.create(job.key("job.json"), job.encode()):
         try:
             existing = find(store, job.id)
-        except UnknownFormat:
+        except errors.UnknownFormat:
             discard(store, listing)
             raise
         if existing is None:
@@ -160,12 +155,12 @@ def commit(store: Store, job: Job) -> Job:
                 mark_active(store, Listing.of(existing))
         discard(store, listing)
         if existing.digest != job.digest:
-            raise JobConflict(
+            raise errors.JobConflict(
                 f"The job {job.id!r} exists already, with another input or other options: "
                 "choose another id, or delete it first."
             )
         return existing
-    with suppress(StoreError):  # the job exists now, so the caller must not hear otherwise
+    with suppress(errors.StoreError):  # the job exists now, so the caller must not hear otherwise
         store.put(job.work_key("job.json"), job.encode())
     return job
 
@@ -224,14 +219,14 @@ def _from_copy(store: Store, job_id: str) -> Job:
 
 def _copy(store: Store, job_id: str, token: str) -> Job | None:
     """The backup of job.json. Jobs of the first release have none."""
-    with suppress(Damaged):
+    with suppress(errors.Damaged):
         job = Job.read(store, f"{work_folder(job_id, token)}job.json")
         return job if job and (job.id, job.token) == (job_id, token) else None
     return None
 
 
-def _beyond_repair(store: Store, job_id: str) -> Damaged:
-    return Damaged(
+def _beyond_repair(store: Store, job_id: str) -> errors.Damaged:
+    return errors.Damaged(
         f"{store.address}/{job_key(job_id, 'job.json')} is damaged. Restore it, or else cancel "
         "the job to keep the answers that it has, or delete it."
     )

@@ -191,8 +191,8 @@ class Lease:
         """Raises Damaged unless the shard is whole, and the checkpoints are as the lease says."""
         store, job, state = self._store, self.job, self._state
         recorded: set[int] = set()
-        for some in shard_files.few_at_a_time((self.shard, name) for name in state.checkpoints):
-            for records in store.map(lambda place: read_checkpoint(store, job, *place), some):
+        for group in shard_files.few_at_a_time((self.shard, name) for name in state.checkpoints):
+            for records in store.map(lambda place: read_checkpoint(store, job, *place), group):
                 recorded.update(record.number for record in records)
         lines = read_shard(store, job, self.shard)
         left = [line for line in lines if line.number not in recorded]

@@ -40,12 +40,10 @@ def has_results(job: Job, state: JobState, counts: Counts, index: int) -> bool:
 def _fits(job: Job, state: JobState, index: int, provenance: Provenance) -> bool:
     model = job.models[index]
     # Any other quantization is the checkpoint's own, which its revision stands for.
-    quantize = (
-        provenance.quantization if provenance.quantization in get_args(Quantization) else None
-    )
+    is_requested = provenance.quantization in get_args(Quantization)
     return (
         provenance.model == model.name
         and provenance.revision == (model.revision or state.pins.get(index))
-        and quantize == model.quantize
+        and model.quantize == (provenance.quantization if is_requested else None)
         and model.dtype in (None, provenance.dtype)
     )

@@ -111,7 +111,8 @@ class ProgressReader:
             claimed = sorted(self._claimed(unknown[0]) - self._done) if unknown else []
             unfinished: dict[int, ShardState | None] = dict.fromkeys(unknown)
             counts = self.job.settled.model_copy(deep=True)
-            for shard, state in zip(claimed, self._store.map(self._read, claimed), strict=True):
+            leases = self._store.map(partial(read_lease, self._store, self.job), claimed)
+            for shard, (state, _) in zip(claimed, leases, strict=True):
                 if state and state.done:
                     del unfinished[shard]
                     self._count_done(shard, state)
@@ -162,6 +163,3 @@ class ProgressReader:
         names = (entry.key.removeprefix(folder) for entry in self._store.entries(folder, after))
         shards = map(int, filter(_LEASE_NAME.fullmatch, names))
         return {shard for shard in shards if shard < len(self.job.shards)}
-
-    def _read(self, shard: int) -> ShardState | None:
-        return read_lease(self._store, self.job, shard)[0]

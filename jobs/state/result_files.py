@@ -1,14 +1,14 @@
 """Describes and recounts a job's two result files, output.jsonl and errors.jsonl."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic import BaseModel
 
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import parse_head
 from batchmill.jobs.state.counts import Counts, Provenance
-from batchmill.jobs.state.job import ERRORS, OUTPUT, Job
+from batchmill.jobs.state.job import ERRORS, OUTPUT, Job, job_key
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import Checksum
@@ -35,6 +35,12 @@ class FileDigest(Checksum):
         return FileFacts(sha256=self.hash.hexdigest(), bytes=self.length, lines=self.lines)
 
 
+def open_result(store: Store, job_id: str, name: str, start: int = 0) -> BinaryIO:
+    if stream := store.open(job_key(job_id, name), start):
+        return stream
+    raise MissingObject(f"{store.address}/{job_key(job_id, name)} has been deleted.")
+
+
 def recount(
     store: Store, job: Job, before: Counts, keep_alive: KeepAlive = iter
 ) -> tuple[Counts, dict[str, FileFacts]]:
@@ -43,18 +49,15 @@ def recount(
     # A retry keeps the ids of the records that it inherits.
     own_id = "batch_req_" + ("" if job.is_retry or job.is_stand_in else job.token)
     for name in (OUTPUT, ERRORS):
-        address, digest = f"{store.address}/{job.key(name)}", FileDigest()
-        stream = store.open(job.key(name))
-        if stream is None:
-            raise MissingObject(f"{address} has been deleted.")
-        with stream:
+        digest = FileDigest()
+        with open_result(store, job.id, name) as stream:
             try:
                 for text in keep_alive(stream):
                     digest.add(text)
                     if not _count(counts, text, before).startswith(own_id):
                         raise ValueError("the record is another job's")
             except (ValueError, KeyError):
-                raise Damaged(f"{address} is damaged.") from None
+                raise Damaged(f"{store.address}/{job.key(name)} is damaged.") from None
         files[name] = digest.facts()
     if counts.lines != job.total:
         raise Damaged(f"the result files of the job {job.id!r} lack some lines.")

@@ -12,21 +12,16 @@ from typing import TypeVar
 
 import orjson
 
+from batchmill.jobs import records
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.records import (
-    Line,
-    Recorded,
-    parse_head,
-    parse_record,
-    unpack_lines,
-    unpack_records,
-)
+from batchmill.jobs.records import Line, Recorded
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.store import Store
-from batchmill.jobs.store.checksums import checksum, is_checksum
+from batchmill.jobs.store.checksums import checksum
 from batchmill.jobs.store.versioned import new_token
 
 CHECKPOINT_NAME = re.compile(r"^[0-9a-z-]+$")
+_NAME_WITH_CHECKSUM = re.compile(r"[^-]*-([0-9]+-[0-9a-f]{16})")
 _READS_AT_ONCE = 8
 _BYTES_AT_ONCE = 64 << 20
 _SHARD_REMEDY = (
@@ -50,14 +45,14 @@ def sections(job: Job) -> Iterator[tuple[int, range]]:
 
 def read_shard(store: Store, job: Job, shard: int) -> list[Line]:
     def parse(data: bytes) -> list[Line]:
-        lines = list(unpack_lines(data))
+        lines = list(records.unpack_lines(data))
         numbers = {line.number for line in lines if isinstance(line.number, int)}
         if not len(lines) == len(numbers) == job.shards[shard].lines:
             raise ValueError("some lines are missing or doubled")
         return lines
 
     def check_rows(data: bytes) -> None:
-        for line in unpack_lines(data):
+        for line in records.unpack_lines(data):
             orjson.loads(line.body)
             if line.url not in job.endpoints and not job.is_stand_in:
                 raise ValueError("the job has no such endpoint")
@@ -68,13 +63,13 @@ def read_shard(store: Store, job: Job, shard: int) -> list[Line]:
 
 def read_checkpoint(store: Store, job: Job, shard: int, name: str) -> Iterator[Recorded]:
     key = job.checkpoint_key(shard, name)
-    return _read(store, key, _checksum_in(name), unpack_records, _check_records)
+    return _read(store, key, _checksum_in(name), records.unpack_records, _check_records)
 
 
 def read_settled(store: Store, job: Job, section: int) -> Iterator[Recorded]:
     """The records that a section had at submission."""
     key = job.settled_key(section)
-    return _read(store, key, job.checksum_of(key), unpack_records, _check_records)
+    return _read(store, key, job.checksum_of(key), records.unpack_records, _check_records)
 
 
 def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line, int | None]]:
@@ -94,7 +89,7 @@ def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line
                 return [(Line(*line[:3]), shard) for line in read_shard(store, job, shard)]
             if job.sections[section].settled_lines:
                 settled = read_settled(store, job, section)
-                return [(Line.of(parse_head(record.text)), None) for record in settled]
+                return [(Line.of(records.parse_head(record.text)), None) for record in settled]
         return []
 
     found = store.map(lines_of, [None, *dict(sections(job))[section]])
@@ -121,10 +116,9 @@ def few_at_a_time(checkpoints: Iterable[tuple[int, str]]) -> Iterator[list[tuple
 def stored_checkpoints(store: Store, job: Job, shard: int) -> list[str]:
     """The names of all the shard's checkpoints, whether or not a lease lists them."""
     prefix = job.checkpoint_key(shard, "")
-    keys = (entry.key for entry in store.entries(job.work_key("records/"), prefix))
-    names = (
-        key.removeprefix(prefix) for key in takewhile(lambda key: key.startswith(prefix), keys)
-    )
+    entries = store.entries(job.work_key("records/"), prefix)
+    ours = takewhile(lambda entry: entry.key.startswith(prefix), entries)
+    names = (entry.key.removeprefix(prefix) for entry in ours)
     return list(filter(CHECKPOINT_NAME.fullmatch, names))
 
 
@@ -180,8 +174,8 @@ def _read(
 
 
 def _checksum_in(name: str) -> str | None:
-    found = name.partition("-")[2]
-    return found if is_checksum(found) else None
+    found = _NAME_WITH_CHECKSUM.fullmatch(name)
+    return found[1] if found else None
 
 
 def _length_in(name: str) -> int:
@@ -191,7 +185,7 @@ def _length_in(name: str) -> int:
 def _check_records(data: bytes) -> None:
     if not data:
         raise ValueError("it is empty")
-    for number, failed, text in unpack_records(data):
-        record = parse_record(text)
+    for number, failed, text in records.unpack_records(data):
+        record = records.parse_record(text)
         if (record["line"], record["error"] is not None) != (number, failed):
             raise ValueError("a record is not the one that its row announces")

@@ -216,9 +216,8 @@ def _rebuild(store: Store, job: Job) -> JobState:
         with suppress(Damaged):
             counts, _ = recount(store, job, counts)
         codes = counts.error_counts
-        status = _final_status(
-            counts, "batch_cancelled" in codes, not LOAD_FAILURES.isdisjoint(codes)
-        )
+        no_model_loads = not LOAD_FAILURES.isdisjoint(codes)
+        status = _final_status(counts, "batch_cancelled" in codes, no_model_loads)
         state.ending = Ending(
             status=status, decided_at=time.time(), tally=counts, unfinished={}, unrun={}
         )

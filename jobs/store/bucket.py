@@ -21,10 +21,7 @@ _CONFIG = Config(
     connect_timeout=3,
     read_timeout=20,
     max_pool_connections=64,
-    retries={
-        "mode": "standard",
-        "total_max_attempts": 1,
-    },  # `with_retries` also covers reading bodies
+    retries={"mode": "standard", "total_max_attempts": 1},  # `with_retries` covers bodies too
     request_checksum_calculation="when_required",  # some S3 servers refuse the default
     response_checksum_validation="when_required",
 )
@@ -56,14 +53,6 @@ class Declined(Exception):
         self.on_retry = False
 
 
-def _new_client() -> Any:
-    client = botocore.session.get_session().create_client("s3", config=_CONFIG)
-    client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
-    for operation in ("PutObject", "UploadPart", "DeleteObjects"):
-        client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
-    return client
-
-
 def _add_content_md5(request: Any, **_: object) -> None:
     """Object Lock and batch deletes need a checksum, and this is the one that all servers know."""
     for name in ("Content-MD5", "x-amz-checksum-crc32", "x-amz-sdk-checksum-algorithm"):
@@ -83,9 +72,12 @@ class Bucket:
         self.name = name
         self._has_answered = False
         try:
-            self._client = _new_client()
+            self._client = botocore.session.get_session().create_client("s3", config=_CONFIG)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise StoreError(f"The AWS settings are wrong: {error}.") from None
+        self._client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+        for operation in ("PutObject", "UploadPart", "DeleteObjects"):
+            self._client.meta.events.register(f"before-sign.s3.{operation}", _add_content_md5)
 
     def call(self, operation: str, **arguments: Any) -> Any:
         return self.with_retries(lambda: self.once(operation, **arguments))

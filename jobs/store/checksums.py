@@ -1,15 +1,12 @@
 """Checksums, which show that stored bytes are whole."""
 
 import hashlib
-import re
 from typing import BinaryIO
 
 import orjson
 
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of
-
-_CHECKSUM = re.compile(r"[0-9]+-[0-9a-f]{16}")
 
 
 class Checksum:
@@ -32,18 +29,12 @@ def checksum_text(length: int, sha256: str) -> str:
 
 
 def checksum(data: bytes) -> str:
-    running = Checksum()
-    running.update(data)
-    return str(running)
+    return checksum_text(len(data), hashlib.sha256(data).hexdigest())
 
 
 def digest(value: object) -> str:
     """A short hash of a JSON value, which does not depend on the order of its keys."""
     return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
-
-
-def is_checksum(text: str) -> bool:
-    return _CHECKSUM.fullmatch(text) is not None
 
 
 def verified(stream: Readable, expected: str, address: str) -> BinaryIO:

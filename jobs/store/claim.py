@@ -5,12 +5,8 @@ that document. Unlike a shard's lease it fences nobody out, so the work must be 
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 from batchmill.jobs.store.versioned import new_token
-
-T = TypeVar("T")
 
 
 class TimedClaim:
@@ -27,12 +23,3 @@ class TimedClaim:
 
     def deadline(self) -> float:
         return time.time() + self._seconds
-
-    def renewing(self, items: Iterable[T], extend: Callable[[float], None]) -> Iterator[T]:
-        """Pass items through, and store a new deadline after each third of the claim's time."""
-        renewed_at = time.time()
-        for item in items:
-            if time.time() > renewed_at + self._seconds / 3:
-                extend(self.deadline())
-                renewed_at = time.time()
-            yield item

@@ -69,12 +69,10 @@ class FolderStore(Store):
 
     def entries(self, folder: str, after: str = "") -> Iterator[Entry]:
         path = self._path(folder)
-        children: list[tuple[str, os.DirEntry[str]]] = []
+        children: dict[str, os.DirEntry[str]] = {}
         with _explained(path), suppress(*_ABSENT), os.scandir(path) as scan:
-            children = [
-                (folder + each.name + ("/" if each.is_dir() else ""), each) for each in scan
-            ]
-        for key, child in sorted(children, key=lambda pair: pair[0]):
+            children = {folder + each.name + ("/" if each.is_dir() else ""): each for each in scan}
+        for key, child in sorted(children.items()):
             if key.endswith("/"):
                 if key > after or after.startswith(key):
                     yield from self.entries(key, after)

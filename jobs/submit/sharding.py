@@ -24,11 +24,6 @@ SECTION_BYTES = 32 << 20
 SHARD_BYTES = 8 << 20
 
 
-def default_shard_size(lines: int) -> int:
-    """Shards are kept small enough that a modest job spreads over several workers."""
-    return min(max(math.ceil(lines / 16), 32), 1000)
-
-
 class Staging:
     """Takes lines in input order. An exception within its block removes what it wrote."""
 
@@ -104,7 +99,8 @@ class Staging:
             return
         job = self.job
         job.total += self._lines
-        size = job.options.shard_size or default_shard_size(job.total)
+        # By default shards are small enough that a modest job spreads over several workers.
+        size = job.options.shard_size or min(max(math.ceil(job.total / 16), 32), 1000)
         objects = []
         for model, requests in sorted(self._requests.items()):
             requests.sort(key=lambda pair: pair[0])
@@ -119,9 +115,7 @@ class Staging:
         objects.append((job.line_list_key(section), orjson.dumps(self._line_list)))
         for key, data in objects:
             job.checksums[key.removeprefix(job.work_key(""))] = checksum(data)
-        catalog.mark_active(
-            self._store, catalog.Listing.of(job)
-        )  # so `tick` sees it is not abandoned
+        catalog.mark_active(self._store, catalog.Listing.of(job))  # or `tick` would sweep it
         self._store.map(lambda pair: self._store.put(*pair), objects)
         self._requests.clear()
         self._settled.clear()

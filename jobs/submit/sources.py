@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -40,12 +39,9 @@ def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
     if not address or not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
         raise InputRefused(f"The input {address!r} does not exist.")
     if not path.is_dir():
-        return [InputFile(_printable(path.name), partial(_open_path, path))]
+        return [_local_file(path, path.name)]
     names = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
-    return [
-        InputFile(_printable(name), partial(_open_path, path / name))
-        for name in _inputs_among(names, address)
-    ]
+    return [_local_file(path / name, name) for name in _inputs_among(names, address)]
 
 
 def stored_file(store: Store, key: str, name: str) -> InputFile:
@@ -103,12 +99,11 @@ def _inputs_among(names: Iterable[str], address: str) -> list[str]:
     raise InputRefused(f"The input {address!r} does not exist, or holds no files.")
 
 
-def _open_path(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InputRefused(f"Cannot read {path}: {error.strerror}.") from None
+def _local_file(path: Path, name: str) -> InputFile:
+    def open_path() -> BinaryIO:
+        try:
+            return path.open("rb")
+        except OSError as error:
+            raise InputRefused(f"Cannot read {path}: {error.strerror}.") from None
 
-
-def _printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
+    return InputFile(os.fsencode(name).decode(errors="replace"), open_path)

@@ -66,7 +66,7 @@ def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationRepor
                     if isinstance(line, BadLine):
                         report.add(line)
                     else:
-                        tokenizer.stdin.write(_pack(line))
+                        tokenizer.stdin.write(b"%b\t%b\n" % (orjson.dumps(line[:5]), line.body))
             reply, _ = tokenizer.communicate()
         finally:
             tokenizer.kill()
@@ -78,11 +78,8 @@ def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationRepor
     return report
 
 
-def _pack(line: GoodLine) -> bytes:
-    return b"%b\t%b\n" % (orjson.dumps(line[:5]), line.body)
-
-
 def unpack(row: bytes) -> GoodLine:
+    """Read a row that `validate` wrote to the tokenizer's process."""
     head, _, body = row.partition(b"\t")
     line, source, custom_id, url, model = orjson.loads(head)
     return GoodLine(line, source, custom_id, url, model, body, b"")

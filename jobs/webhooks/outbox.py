@@ -4,6 +4,7 @@ import json
 import re
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
@@ -96,17 +97,14 @@ def read(store: Store) -> Backlog:
     del entries[_READ_AT_EACH_END:-_READ_AT_EACH_END]
 
     def read_one(entry: Entry) -> None:
+        rebuild = partial(_rebuild, store, entry.key)
         try:
-            event, version = OutboxEvent.read_versioned(
-                store, entry.key, rebuild=lambda: _rebuild(store, entry.key)
-            )
+            with suppress(NewerFormat):
+                event, version = OutboxEvent.read_versioned(store, entry.key, rebuild)
+                if event and version and event.key == entry.key:
+                    backlog.events.append((event, version))
         except Damaged:
             backlog.damaged.append(entry)
-        except NewerFormat:
-            pass
-        else:
-            if event and version and event.key == entry.key:
-                backlog.events.append((event, version))
 
     store.map(read_one, entries)
     return backlog

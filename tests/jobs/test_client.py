@@ -21,7 +21,7 @@ from batchmill.jobs.settings import Settings
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.shard_files import read_shard
 from batchmill.jobs.submit import sharding
-from batchmill.jobs.submit.duplicates import SeenIds
+from batchmill.jobs.submit.intake import SeenIds
 from batchmill.jobs.tick import Tick
 from testkit.fleet import codes, folder_records, prompts, write_jsonl
 from testkit.handwork import answer, answer_all, claim
