@@ -51,15 +51,13 @@ def quantize(
         raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
     inputs, convert = matrix.shape[1], quantizer or _fastest_quantizer(matrix.device)
     if scheme == "int8":
-        codes, scales = _in_chunks(
-            lambda sub_blocks: convert.to_int8(sub_blocks, _INT8_LIMITS), matrix, SUB_BLOCK
-        )
+        codes, scales = _in_chunks(matrix, SUB_BLOCK, convert.to_int8, _INT8_LIMITS)
         return Weight(Encoding.INT, 8, inputs, codes[:, :inputs].contiguous(), scales, zeros=128)
     if matrix.is_cuda:
         return int4_for_gpu(matrix, input_magnitudes)
     importance = _importance(matrix, input_magnitudes, SUB_BLOCK)
     codes, scales, zeros, row_scales = _in_chunks(
-        lambda sub_blocks: convert.to_int4(sub_blocks, importance, _INT4_LIMITS), matrix, SUB_BLOCK
+        matrix, SUB_BLOCK, convert.to_int4, importance, _INT4_LIMITS
     )
     codes = codes[:, : -(-inputs // 2)].contiguous()
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, SUB_BLOCK, row_scales=row_scales)
@@ -68,17 +66,14 @@ def quantize(
 def int4_for_gpu(matrix: Tensor, input_magnitudes: Tensor | None = None) -> Weight:
     """A GPU multiplies floats, so it gets plain scales, for larger groups."""
     inputs, importance = matrix.shape[1], _importance(matrix, input_magnitudes, _GPU_GROUP)
-    codes, scales, zeros = _in_chunks(
-        lambda groups: to_scaled_int4(groups, importance), matrix, _GPU_GROUP
-    )
+    codes, scales, zeros = _in_chunks(matrix, _GPU_GROUP, to_scaled_int4, importance)
     codes = codes[:, : -(-inputs // 2)].contiguous()
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, _GPU_GROUP)
 
 
 def _importance(matrix: Tensor, input_magnitudes: Tensor | None, group_size: int) -> Tensor:
-    squares = (
-        matrix.new_ones(matrix.shape[1]) if input_magnitudes is None else input_magnitudes
-    ).float() ** 2
+    given = matrix.new_ones(matrix.shape[1]) if input_magnitudes is None else input_magnitudes
+    squares = given.float() ** 2
     relative = (squares / squares.mean()).nan_to_num(1.0).clamp(min=_LEAST_IMPORTANCE)
     return _in_groups(relative[None], group_size)[0]
 
@@ -86,17 +81,18 @@ def _importance(matrix: Tensor, input_magnitudes: Tensor | None, group_size: int
 def _fastest_quantizer(device: torch.device) -> Quantizer:
     if device.type == "cpu":
         with suppress(ImportError):  # the C kernels are optional
-            from batchmill.kernels.cpu import cpu_quantizer
+            from batchmill.kernels.cpu import load_kernels
+            from batchmill.kernels.cpu.quantizer import CpuQuantizer
 
-            return cpu_quantizer()
+            return CpuQuantizer(load_kernels()[1])
     return ReferenceQuantizer()
 
 
 def _in_chunks(
-    convert: Callable[[Tensor], tuple[Tensor, ...]], matrix: Tensor, group_size: int
+    matrix: Tensor, group_size: int, convert: Callable[..., tuple[Tensor, ...]], *arguments: object
 ) -> list[Tensor]:
     def convert_rows(rows: slice) -> tuple[Tensor, ...]:
-        return convert(_in_groups(matrix[rows].float(), group_size))
+        return convert(_in_groups(matrix[rows].float(), group_size), *arguments)
 
     results = [row.new_empty(len(matrix), row.shape[1]) for row in convert_rows(slice(1))]
     chunk_rows = max(1, _CHUNK_WEIGHTS[matrix.device.type] // matrix.shape[1])

@@ -81,9 +81,17 @@ def make_backend(
     if fallback := backend_fallback(name, device):
         log.warning("%s", fallback.warning)
     elif name == "cpu":
-        return _cpu_backend(device, dtype, threads)
+        if device.type != "cpu":
+            raise UnusableDevice(f"The cpu back end cannot run on {device}; add --device cpu.")
+        from batchmill.kernels.cpu import CpuBackend
+
+        return CpuBackend(dtype, threads)
     elif name == "triton":
-        return _triton_backend(device, dtype)
+        if device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+        from batchmill.kernels.gpu import TritonBackend
+
+        return TritonBackend(device, dtype)
     return ReferenceBackend(device, dtype)
 
 
@@ -91,22 +99,6 @@ def _resolve(backend: str, device: torch.device) -> str:
     if backend != "auto":
         return backend
     return "cpu" if device.type == "cpu" else "triton"
-
-
-def _cpu_backend(device: torch.device, dtype: torch.dtype, threads: int | None) -> Backend:
-    if device.type != "cpu":
-        raise UnusableDevice(f"The cpu back end cannot run on {device}; add --device cpu.")
-    from batchmill.kernels.cpu import CpuBackend
-
-    return CpuBackend(dtype, threads)
-
-
-def _triton_backend(device: torch.device, dtype: torch.dtype) -> Backend:
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    from batchmill.kernels.gpu import TritonBackend
-
-    return TritonBackend(device, dtype)
 
 
 def _gpu_problem() -> str | None:

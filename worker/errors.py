@@ -23,3 +23,7 @@ class UnusableMachine(ModelUnavailable):
 
 class ImpossibleSplit(ModelUnavailable):
     """This worker's --tensor-parallel does not suit the model, which another worker may run."""
+
+
+def unsupported(what: str) -> ModelError:
+    return ModelError(f"{what} is not supported. docs/models.md lists the formats that are.")

@@ -47,26 +47,14 @@ _short = partial(_Chunk, _SHORT, [7])
 _second_alone = partial(_Chunk, _SECOND, [11, 9, 8, 10, 4])
 
 # A prefill; a mixed step in which two more sequences share its blocks; and a padded decode step.
-_SHARING = (
-    _Step([_first(0, _PREFIX + 7)]),
-    _Step(
-        [
-            _first(_PREFIX + 7, _PREFIX + 8),
-            _second(_PREFIX, _PREFIX + 5),
-            _third(_PREFIX, _PREFIX + 1),
-            _short(0, 3),
-        ]
-    ),
-    _Step(
-        [
-            _first(_PREFIX + 8, _PREFIX + 9),
-            _second(_PREFIX + 5, _PREFIX + 6),
-            _third(_PREFIX + 1, _PREFIX + 2),
-            _short(3, 4),
-        ],
-        padding=2,
-    ),
-)
+_MIXED = [
+    _first(_PREFIX + 7, _PREFIX + 8),
+    _second(_PREFIX, _PREFIX + 5),
+    _third(_PREFIX, _PREFIX + 1),
+    _short(0, 3),
+]
+_DECODE = [chunk._replace(start=chunk.end, end=chunk.end + 1) for chunk in _MIXED]
+_SHARING = (_Step([_first(0, _PREFIX + 7)]), _Step(_MIXED), _Step(_DECODE, padding=2))
 # Nothing is shared. What was decoded above is prefilled, and one prefill is cut round a decode.
 _SEPARATE = (
     _Step([_short(0, 4), _first(0, 70), _second_alone(0, _PREFIX + 6)]),
@@ -130,6 +118,5 @@ def _batch(step: _Step, device: torch.device) -> AttentionMetadata:
         list(accumulate(counts + [0] * padding, initial=0)),
         [blocks + [0] * (_TABLE_WIDTH - len(blocks)) for blocks in tables],
     )
-    return AttentionMetadata(
-        *(torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
-    )
+    tensors = (torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
+    return AttentionMetadata(*tensors)

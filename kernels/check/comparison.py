@@ -25,32 +25,26 @@ class Comparison:
     def add(self, runs: Iterable[Run], reference: Callable[[], Sequence[Tensor]]) -> None:
         """`reference` computes each result for the whole sample."""
         expected = reference()
-        seen = [_SeenRows() for _ in expected]
+        seen: list[dict[int, Tensor]] = [{} for _ in expected]
         for sources, results in runs:
             for got, wanted, earlier in zip(results, expected, seen, strict=True):
                 if got.shape != (len(sources), *wanted.shape[1:]):
                     self.error = math.inf
                     return
                 parts = -(-len(sources) // _ROWS_AT_ONCE)
-                for rows, part in zip(
-                    *(t.tensor_split(parts) for t in (sources, got)), strict=True
-                ):
+                pieces = zip(sources.tensor_split(parts), got.tensor_split(parts), strict=True)
+                for rows, part in pieces:
                     self.error = max(self.error, distance(part, wanted[rows]))
-                    self.same_bits &= earlier.match(rows.tolist(), part)
+                    self.same_bits &= _same_bits(earlier, rows.tolist(), part)
 
 
-class _SeenRows:
-    """The bits of the first result for each row of a sample."""
-
-    def __init__(self) -> None:
-        self._bits: dict[int, Tensor] = {}
-
-    def match(self, sources: list[int], results: Tensor) -> bool:
-        bits = results.reshape(len(sources), -1).contiguous().view(torch.uint8)
-        for row, source in enumerate(sources):
-            if source not in self._bits:
-                self._bits[source] = bits[row].clone()
-        return bits.equal(torch.stack([self._bits[source] for source in sources]))
+def _same_bits(seen: dict[int, Tensor], sources: list[int], results: Tensor) -> bool:
+    """`seen` keeps the bits of the first result for each row of a sample."""
+    bits = results.reshape(len(sources), -1).contiguous().view(torch.uint8)
+    for row, source in enumerate(sources):
+        if source not in seen:
+            seen[source] = bits[row].clone()
+    return bits.equal(torch.stack([seen[source] for source in sources]))
 
 
 def distance(got: Tensor, expected: Tensor) -> float:

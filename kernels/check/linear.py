@@ -8,14 +8,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import (
-    EXAMPLE_WIDTH,
-    HALF_TOLERANCE,
-    INT8_TOLERANCE,
-    SAMPLE_ROWS,
-    Trial,
-    trial_of,
-)
+from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of
 from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.samples import random_weight
@@ -23,6 +16,7 @@ from batchmill.kernels.weights import Encoding, Format, Weight
 
 _SAMPLE_OUTPUTS = 37
 _SAMPLE_EXPERTS = 3
+_INTEGERS = (Encoding.INT, Encoding.E8P)
 
 # On a CPU, the width matters only past the last whole panel of 64, and the experts' number and
 # slots select no code.
@@ -64,7 +58,7 @@ def _example_experts() -> Iterator[GroupedProjection]:
 @trial_of(Projection, _example_projections)
 def linear(like: Projection, trial: Trial) -> None:
     if not like.full_precision:
-        trial.allow_rounding(_tolerance(like.weight))
+        trial.allow_rounding(to_int8=like.weight.encoding in _INTEGERS)
     for shrinkage in _shrinkages(like.weight, trial):
         _linear(like, shrinkage, trial)
 
@@ -74,16 +68,13 @@ def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
     small = _sample_weight(like.weight, like.gated, shrinkage, trial)
     bias = None if like.bias is None else trial.normal(small.outputs)
     sample = replace(like, weight=small, bias=bias, norm=like.norm and trial.norm(small.inputs))
-    kernel = trial.backend.make(
-        replace(
-            sample, weight=small.take_rows(outputs), bias=None if bias is None else bias[outputs]
-        )
-    )
+    full_bias = None if bias is None else bias[outputs]
+    kernel = trial.backend.make(replace(sample, weight=small.take_rows(outputs), bias=full_bias))
     adds = like.norm is None and not like.gated  # as the projections onto the residual do
-    columns = outputs[: len(outputs) // (1 + like.gated)]
+    columns = outputs[: len(outputs) // (2 if like.gated else 1)]
 
     def expected(x: Tensor) -> list[Tensor]:
-        return [trial.reference.make(sample)(x)[:, columns]] * (1 + adds)
+        return [trial.reference.make(sample)(x)[:, columns]] * (2 if adds else 1)
 
     def run(x: Tensor, rows: Tensor) -> Run:
         product = kernel(x[rows])
@@ -104,7 +95,7 @@ def _added(kernel: Linear, x: Tensor, width: int) -> Tensor:
 
 @trial_of(GroupedProjection, _example_experts)
 def grouped_linear(like: GroupedProjection, trial: Trial) -> None:
-    trial.allow_rounding(_tolerance(like.experts[0]))
+    trial.allow_rounding(to_int8=like.experts[0].encoding in _INTEGERS)
     if trial.backend.device.type == "cpu":
         slots = min(like.slots, _CPU_SLOTS)
         like = replace(like, experts=like.experts[:_SAMPLE_EXPERTS], slots=slots)
@@ -118,7 +109,7 @@ def _grouped_linear(like: GroupedProjection, shrinkage: int, trial: Trial) -> No
     distinct = min(experts, _SAMPLE_EXPERTS)
     smalls = [_sample_weight(first, gated, shrinkage, trial) for _ in range(distinct)]
     kernel = _repeated_experts(like, smalls, outputs, trial)
-    columns = outputs[: len(outputs) // (1 + gated)]
+    columns = outputs[: len(outputs) // (2 if gated else 1)]
     choices = torch.randint(distinct, (SAMPLE_ROWS, slots), generator=trial.generator)
     choices = choices.to(trial.backend.device, torch.int32)
 
@@ -144,10 +135,6 @@ def _repeated_experts(
     return trial.backend.make(replace(like, experts=repeated))
 
 
-def _tolerance(weight: Weight) -> float:
-    return INT8_TOLERANCE if weight.encoding in (Encoding.INT, Encoding.E8P) else HALF_TOLERANCE
-
-
 def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Tensor:
     """For each choice among the first `distinct` experts, a random expert with the same matrix."""
     copies = (experts - choices + distinct - 1) // distinct
@@ -163,8 +150,8 @@ def _shrinkages(like: Weight, trial: Trial) -> tuple[int, ...]:
 
 
 def _sample_weight(like: Weight, gated: bool, shrinkage: int, trial: Trial) -> Weight:
-    """It is on the device, so that the full-size weight never crosses the bus."""
-    outputs = (1 + gated) * _SAMPLE_OUTPUTS
+    """A small weight on the device, so that the full-size one never crosses the bus."""
+    outputs = (2 if gated else 1) * _SAMPLE_OUTPUTS
     weight = random_weight(like.format, outputs, like.inputs, trial.generator)
     weight = _shrunk(weight, shrinkage) if shrinkage > 1 else weight
     tables = weight.row_tables.items()
@@ -173,7 +160,7 @@ def _sample_weight(like: Weight, gated: bool, shrinkage: int, trial: Trial) -> W
 
 def _output_pattern(like: Weight, gated: bool, trial: Trial) -> Tensor:
     """For each row of a full-size weight, the sample's row that it repeats."""
-    halves = 1 + gated
+    halves = 2 if gated else 1
     width = like.outputs // halves
     if trial.backend.device.type == "cpu":
         width = _CPU_OUTPUTS + width % 64

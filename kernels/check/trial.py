@@ -24,8 +24,8 @@ EXAMPLE_WIDTH = 256
 
 # In the units of `comparison.distance`, where a kernel that returns zeros scores 1.
 _FLOAT32_TOLERANCE = 0.0002
-HALF_TOLERANCE = 0.025
-INT8_TOLERANCE = 0.06
+_HALF_TOLERANCE = 0.025
+_INT8_TOLERANCE = 0.06
 
 
 class Trial:
@@ -36,10 +36,10 @@ class Trial:
         self.comparison = Comparison()
         self.tolerance = _FLOAT32_TOLERANCE
 
-    def allow_rounding(self, tolerance: float = HALF_TOLERANCE) -> None:
-        """For a kernel that may round to the back end's dtype."""
+    def allow_rounding(self, to_int8: bool = False) -> None:
+        """For a kernel that may round its inputs to the back end's dtype, or even to int8."""
         if self.backend.dtype != torch.float32:
-            self.tolerance = tolerance
+            self.tolerance = _INT8_TOLERANCE if to_int8 else _HALF_TOLERANCE
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.backend.device)

@@ -1,7 +1,7 @@
 """The C kernels. Importing this fails if they were not built."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from batchmill.kernels import host
+from batchmill.kernels.cpu.arrays import norm_arguments
 from batchmill.kernels.cpu.attention import CpuAttention
 from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
-from batchmill.kernels.cpu.quantizer import CpuQuantizer
-from batchmill.kernels.cpu.rows import CpuGate, CpuNorm, CpuRouter
+from batchmill.kernels.cpu.rows import CpuRouter, gated_activation, rms_norm
 from batchmill.kernels.cpu.sampler import CpuSampler
 from batchmill.kernels.interface import KernelSpec, UnusableDevice
 from batchmill.kernels.ops.attention import AttentionSpec
@@ -44,11 +44,6 @@ def load_kernels() -> tuple[str, ModuleType]:
     return isa, import_module(f"{__name__}._{isa}")
 
 
-def cpu_quantizer() -> CpuQuantizer:
-    """It runs on the threads of the back end, if there is one."""
-    return CpuQuantizer(load_kernels()[1])
-
-
 class CpuBackend:
     name = "cpu"
     device = torch.device("cpu")
@@ -74,13 +69,13 @@ class CpuBackend:
             case Projection():
                 return CpuLinear(native, spec, self.dtype)
             case GroupedProjection():
-                return CpuGroupedLinear(native, spec.experts, spec.gated, self.dtype)
+                return CpuGroupedLinear(native, spec, self.dtype)
             case RouterSpec():
                 return CpuRouter(native, spec.slots, spec.renormalize)
             case Norm():
-                return CpuNorm(native, spec)
+                return partial(rms_norm, native, norm_arguments(spec))
             case GatedActivation():
-                return CpuGate(native)
+                return partial(gated_activation, native)
             case AttentionSpec():
                 return CpuAttention(native, spec, narrow=self.dtype != torch.float32)
             case SamplerSpec():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchmill.kernels import lattice
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
-from batchmill.kernels.ops.linear import Projection
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 Storage = IntEnum(
@@ -31,7 +31,7 @@ class CpuLinear:
         self._multiply = native.multiply
         self._matrix = _pack(native, [projection.weight], projection.gated, dtype, projection.bias)
         self._norm = norm_arguments(projection.norm)
-        self._width = projection.weight.outputs // (1 + projection.gated)
+        self._width = projection.weight.outputs // (2 if projection.gated else 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.numpy()
@@ -44,12 +44,10 @@ class CpuLinear:
 
 
 class CpuGroupedLinear:
-    def __init__(
-        self, native: ModuleType, experts: Sequence[Weight], gated: bool, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, native: ModuleType, spec: GroupedProjection, dtype: torch.dtype) -> None:
         self._multiply = native.multiply
-        self._matrix = _pack(native, experts, gated, dtype)
-        self._width = experts[0].outputs // (1 + gated)
+        self._matrix = _pack(native, spec.experts, spec.gated, dtype)
+        self._width = spec.experts[0].outputs // (2 if spec.gated else 1)
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         pairs = experts.numpy().reshape(-1)

@@ -1,4 +1,4 @@
-"""The conversions of `kernels.quantize`, in C."""
+"""The conversions of `kernels.quantize`, in C, on the threads of the back end if there is one."""
 
 from types import ModuleType
 

@@ -5,29 +5,19 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from batchmill.kernels.cpu.arrays import new, norm_arguments
-from batchmill.kernels.ops.rows import Norm
+from batchmill.kernels.cpu.arrays import Array, new
 
 
-class CpuNorm:
-    def __init__(self, native: ModuleType, norm: Norm) -> None:
-        self._native = native
-        self._norm = norm_arguments(norm)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        y, results = new(torch.float32, *x.shape)
-        self._native.normalize(x.numpy(), results, *self._norm)
-        return y
+def rms_norm(native: ModuleType, norm: tuple[Array | None, float], x: Tensor) -> Tensor:
+    y, results = new(torch.float32, *x.shape)
+    native.normalize(x.numpy(), results, *norm)
+    return y
 
 
-class CpuGate:
-    def __init__(self, native: ModuleType) -> None:
-        self._native = native
-
-    def __call__(self, x: Tensor) -> Tensor:
-        y, results = new(torch.float32, len(x), x.shape[1] // 2)
-        self._native.gate(x.numpy(), results)
-        return y
+def gated_activation(native: ModuleType, x: Tensor) -> Tensor:
+    y, results = new(torch.float32, len(x), x.shape[1] // 2)
+    native.gate(x.numpy(), results)
+    return y
 
 
 class CpuRouter:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -72,7 +73,7 @@ class GroupedProjection(KernelSpec[GroupedLinear]):
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> GroupedLinear:
         specs = (Projection(w, gated=self.gated, activation=self.activation) for w in self.experts)
-        return ReferenceGroupedLinear([ReferenceLinear(spec, device) for spec in specs])
+        return partial(_by_expert, [ReferenceLinear(spec, device) for spec in specs])
 
 
 def _describe(weight: Weight) -> str:
@@ -122,15 +123,11 @@ class ReferenceLinear:
         residual += self(x) * scale
 
 
-class ReferenceGroupedLinear:
-    def __init__(self, experts: list[ReferenceLinear]) -> None:
-        self._experts = experts
-
-    def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
-        expert_of_pair = experts.flatten()
-        x = x.repeat_interleave(len(expert_of_pair) // len(x), dim=0)
-        y = torch.empty(len(x), self._experts[0].outputs, device=x.device)
-        for expert in expert_of_pair.unique().tolist():
-            pairs = expert_of_pair == expert
-            y[pairs] = self._experts[expert](x[pairs])
-        return y
+def _by_expert(linears: list[ReferenceLinear], x: Tensor, experts: Tensor) -> Tensor:
+    expert_of_pair = experts.flatten()
+    x = x.repeat_interleave(len(expert_of_pair) // len(x), dim=0)
+    y = torch.empty(len(x), linears[0].outputs, device=x.device)
+    for expert in expert_of_pair.unique().tolist():
+        pairs = expert_of_pair == expert
+        y[pairs] = linears[expert](x[pairs])
+    return y

@@ -3,7 +3,7 @@
 import torch
 from checkpoints import config_of, random_checkpoint
 
-from batchmill.worker.bench.measure import Bench, describe
+from batchmill.worker.bench.measure import Bench
 from batchmill.worker.bench.workloads import Workload, standard_workloads, time_workload, warm_up
 from batchmill.worker.engine.request import SamplingParams
 
@@ -70,4 +70,4 @@ def rival(part):
         part.note(attention=model.config._attn_implementation)
         time_workload(warm_up(workloads(part)[0]), generate, config.vocab_size)
         for workload in workloads(part):
-            part.add(runs=describe(time_workload(workload, generate, config.vocab_size)))
+            part.add(runs=time_workload(workload, generate, config.vocab_size).describe())

@@ -46,4 +46,4 @@ def test_lengths_double_while_time_and_the_context_allow(monkeypatch, seconds, c
     jobs = standard_workloads(2)[:1]
     timings = list(time_workloads(jobs, lambda _, count: spent.append(count), 99, context, seconds))
     assert timings[-1].workload.output_tokens == longest
-    assert timings[-1].output_tokens_per_second == 2
+    assert timings[-1].describe()["output_tokens_per_second"] == 2

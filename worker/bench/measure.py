@@ -8,15 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from batchmill.kernels.select import choose_device
+from batchmill.worker.bench import workloads
 from batchmill.worker.bench.roofline import Peaks, Roofline, measure_peaks
-from batchmill.worker.bench.workloads import (
-    Prompts,
-    Timing,
-    Workload,
-    standard_workloads,
-    time_workload,
-    time_workloads,
-)
+from batchmill.worker.bench.workloads import Prompts, Timing, Workload, time_workload
 from batchmill.worker.engine.request import EngineRequest, RequestFailed, SamplingParams
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
@@ -27,11 +21,7 @@ _GREEDY = SamplingParams(temperature=0)
 
 class Bench:
     def __init__(
-        self,
-        folder: Path,
-        machine: MachineOptions,
-        quantize: str | None = None,
-        dtype: str | None = None,
+        self, folder: Path, machine: MachineOptions, quantize: str | None, dtype: str | None = None
     ) -> None:
         self._config = read_config(folder)
         device = choose_device(machine.device)
@@ -49,8 +39,8 @@ class Bench:
     def run(self, requests: int, seconds: float) -> Iterator[dict[str, Any]]:
         """A row for each workload and scale. Raises RequestFailed if a request does."""
         limits = self._config.vocab_size, self._config.context_length, seconds
-        for timing in time_workloads(standard_workloads(requests), self._generate, *limits):
-            yield self._row(timing)
+        standard = workloads.standard_workloads(requests)
+        return map(self._row, workloads.time_workloads(standard, self._generate, *limits))
 
     def time(self, workload: Workload, sampling: SamplingParams = _GREEDY) -> dict[str, Any]:
         """The row of one workload, at its own size."""
@@ -60,7 +50,7 @@ class Bench:
     def _row(self, timing: Timing) -> dict[str, Any]:
         limit = self._roofline.seconds(timing.workload)
         shares = {"roofline_seconds": limit, "share_of_roofline": limit / timing.seconds}
-        return describe(timing) | shares
+        return timing.describe() | shares
 
     def _generate(
         self, prompts: Prompts, output_tokens: int, sampling: SamplingParams = _GREEDY
@@ -69,8 +59,3 @@ class Bench:
         for outcome in self._engine.generate(engine_requests):
             if isinstance(outcome, RequestFailed):
                 raise outcome
-
-
-def describe(timing: Timing) -> dict[str, Any]:
-    speed = {"seconds": timing.seconds, "output_tokens_per_second": timing.output_tokens_per_second}
-    return timing.workload._asdict() | speed

@@ -58,9 +58,8 @@ class Roofline:
         self._head = config.decoder.final_norm.size * config.vocab_size
         if config.quantization:
             stored = sum(path.stat().st_size for path in local_weight_files(folder, config))
-            self._weight_bytes = stored / (
-                self._body(1 << 30) + (2 - config.decoder.tied_embeddings) * self._head
-            )
+            tables = 1 if config.decoder.tied_embeddings else 2
+            self._weight_bytes = stored / (self._body(1 << 30) + tables * self._head)
         elif quantize:
             self._weight_bytes = {"int8": 1, "int4": 0.5}[quantize]
         else:

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], None]  # answers each prompt with this many tokens
@@ -42,9 +42,9 @@ class Timing(NamedTuple):
     workload: Workload
     seconds: float
 
-    @property
-    def output_tokens_per_second(self) -> float:
-        return self.workload.requests * self.workload.output_tokens / self.seconds
+    def describe(self) -> dict[str, Any]:
+        rate = self.workload.requests * self.workload.output_tokens / self.seconds
+        return self.workload._asdict() | {"seconds": self.seconds, "output_tokens_per_second": rate}
 
 
 def standard_workloads(requests: int) -> list[Workload]:
@@ -66,11 +66,7 @@ def warm_up(like: Workload) -> Workload:
 
 
 def time_workloads(
-    workloads: list[Workload],
-    generate: Generate,
-    vocabulary: int,
-    context_length: int,
-    seconds: float,
+    workloads: list[Workload], generate: Generate, vocabulary: int, context: int, seconds: float
 ) -> Iterator[Timing]:
     """Run them all at each scale in turn: the first whatever it takes, the others if they fit."""
     deadline = time.monotonic() + seconds
@@ -78,7 +74,7 @@ def time_workloads(
     for scale in _SCALES:
         scale_began = time.monotonic()
         for workload in (workload.scaled(scale) for workload in workloads):
-            if workload.length <= context_length:
+            if workload.length <= context:
                 yield time_workload(workload, generate, vocabulary)
         now = time.monotonic()
         if now + _GROWTH * (now - scale_began) > deadline:

@@ -29,6 +29,10 @@ class Matrix:
     scattered_inputs: Tensor | None = None
 
 
+def span(run: range) -> slice:
+    return slice(run.start, run.stop)
+
+
 def take_codes(codes: Tensor, bits: int, columns: Tensor) -> Tensor:
     """Some columns of packed codes, packed again."""
     per_byte = 8 // bits

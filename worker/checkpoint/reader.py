@@ -12,8 +12,8 @@ from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Weight
 from batchmill.worker.checkpoint.formats import format_for
-from batchmill.worker.checkpoint.formats.module import Module, span
-from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.checkpoint.formats.module import Module
+from batchmill.worker.checkpoint.matrix import Matrix, span
 from batchmill.worker.checkpoint.tensors import FLOATS, Tensors
 from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError
@@ -104,9 +104,8 @@ class Checkpoint:
         """The norm that a matrix comes `after` tells which of its inputs matter most."""
         if scheme is None:
             return matrix
-        return replace(
-            matrix, weight=quantize(matrix.weight.codes, scheme, after.weight if after else None)
-        )
+        weight = quantize(matrix.weight.codes, scheme, after.weight if after else None)
+        return replace(matrix, weight=weight)
 
     def layer_bytes(self) -> int:
         """The least that the decoder layers will take in memory."""

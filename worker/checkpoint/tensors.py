@@ -12,6 +12,8 @@ from batchmill.worker.checkpoint.containers import Container, Entry, open_contai
 from batchmill.worker.errors import ModelError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+WORDS = (torch.int32, torch.uint32)
+INDICES = (torch.int32, torch.int64)
 
 # transformers 5 stacks experts as bare parameters. They are given the names a module's would have.
 _STACKED_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(_scale|_scale_inv)?$")

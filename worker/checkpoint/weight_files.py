@@ -1,6 +1,6 @@
 """Which files hold a model's weights, found by name alone. No torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from batchmill.worker.errors import ModelError
@@ -14,7 +14,7 @@ def find_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) ->
         if path := get(_inside_model(name)):
             return [path]
         if index := get(f"{name}.index.json"):
-            return [_shard(index, shard, get) for shard in _shard_names(index)]
+            return list(_shards(index, get))
     raise ModelError(
         "The model has no weights that can be read: it needs model.safetensors, "
         "pytorch_model.bin or an index of their shards. GGUF and ONNX files are not supported."
@@ -40,15 +40,14 @@ def _candidates(quantization: Fields) -> list[str]:
     ]
 
 
-def _shard_names(index: Path) -> list[str]:
+def _shards(index: Path, get: Callable[[str], Path | None]) -> Iterator[Path]:
     shards = Fields.read(index).section("weight_map")
-    return sorted({_inside_model(shards.text(tensor)) for tensor in shards.values})
-
-
-def _shard(index: Path, name: str, get: Callable[[str], Path | None]) -> Path:
-    if path := get(name):
-        return path
-    raise ModelError(f"{index.name} lists {name}, which the model lacks. Copy the model again.")
+    for name in sorted({_inside_model(shards.text(tensor)) for tensor in shards.values}):
+        if not (path := get(name)):
+            raise ModelError(
+                f"{index.name} lists {name}, which the model lacks. Copy the model again."
+            )
+        yield path
 
 
 def _inside_model(name: str) -> str:

@@ -8,13 +8,7 @@ from typing import TypeVar
 from batchmill.kernels.interface import NO_TOKEN
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
-from batchmill.worker.engine.request import (
-    Completion,
-    EngineRequest,
-    FinishReason,
-    Outcome,
-    RequestFailed,
-)
+from batchmill.worker.engine.request import EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
@@ -136,11 +130,11 @@ class Engine:
         if logprobs:
             sequence.prompt_logprobs.extend(logprobs)
         self.scheduler.advance(chunk)
+        state = self._sampling_states[sequence]
         if sample is None:
             if sequence.computed == len(sequence.tokens):
-                self._complete(sequence, "length")
+                self._end(sequence, sequence.completion("length", state.logprobs))
             return
-        state = self._sampling_states[sequence]
         if state.failure:
             raise state.failure
         if sample.token == NO_TOKEN:
@@ -150,7 +144,7 @@ class Engine:
         if sample.logprobs is not None:
             state.logprobs.extend(sample.logprobs)
         if reason := state.accept(sample.token, sample.surprise):
-            self._complete(sequence, reason)
+            self._end(sequence, sequence.completion(reason, state.logprobs))
         else:
             self._check_fit(sequence)
 
@@ -195,17 +189,6 @@ class Engine:
                 f"The request needs room for {len(sequence.tokens)} tokens and the KV cache holds "
                 f"{capacity}. Raise --kv-cache-mb.",
             )
-
-    def _complete(self, sequence: Sequence, reason: FinishReason) -> None:
-        request = sequence.request
-        completion = Completion(
-            sequence.tokens[sequence.prompt_length :],
-            reason,
-            sequence.cached_tokens or 0,
-            self._sampling_states[sequence].logprobs if request.logprobs is not None else None,
-            sequence.prompt_logprobs if sequence.scores_prompt else None,
-        )
-        self._end(sequence, completion)
 
     def _end(self, sequence: Sequence, outcome: Outcome | None) -> None:
         """Every request leaves the engine here, whatever ended it."""

@@ -4,7 +4,7 @@
 `sample` does: penalties, grammars and Mirostat depend on the last token.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -15,13 +15,7 @@ from torch import Tensor
 from batchmill.kernels.ops.sampler import LogprobsTensors
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
-from batchmill.worker.engine.sampling.sampler import (
-    SampledSlab,
-    SampledToken,
-    Sampler,
-    needs_sampling,
-    read_logprobs,
-)
+from batchmill.worker.engine.sampling.sampler import SampledSlab, SampledToken, Sampler, split_rows
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sequence import Chunk, Sequence
 from batchmill.worker.engine.transfer import fence, to_device
@@ -57,7 +51,7 @@ class LaunchedStep(NamedTuple):
         if self.logprobs is not None:
             spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
             scored = (chunk.sequence for chunk in self.scoring)
-            prompt_logprobs = dict(zip(scored, read_logprobs(self.logprobs, spans), strict=True))
+            prompt_logprobs = dict(zip(scored, split_rows(self.logprobs, spans), strict=True))
         return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_logprobs)
 
 
@@ -96,15 +90,12 @@ class Executor:
 
     @torch.inference_mode()
     def sample(
-        self,
-        forwarded: ForwardOutput,
-        chunks: list[Chunk],
-        states: Mapping[Sequence, SamplingState],
+        self, forwarded: ForwardOutput, chunks: list[Chunk], states: dict[Sequence, SamplingState]
     ) -> LaunchedStep:
         """`chunks` and `states` leave out the sequences that have ended since `forward`."""
         hidden, candidates, scoring = forwarded
         rows = [row for row, sequence in enumerate(candidates) if sequence in states]
-        rows.sort(key=lambda row: needs_sampling(states[candidates[row]]))
+        rows.sort(key=lambda row: states[candidates[row]].needs_sampling)
         sampling = [candidates[row] for row in rows]
         sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
         logprobs = self._score(hidden[len(candidates) :], scoring) if scoring else None

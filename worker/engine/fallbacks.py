@@ -33,7 +33,7 @@ def refuse(fallbacks: list[Fallback]) -> None:
 
 
 class StrictBackend(CheckedBackend):
-    """It refuses at the first kernel that fails, so that the other layers are never loaded."""
+    """Refuses the model at the first kernel that fails, before the other layers are loaded."""
 
     _CONSEQUENCE = "The model is refused."
 

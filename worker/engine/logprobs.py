@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self, overload
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple, Self
 
 
 class TokenLogprob(NamedTuple):
@@ -14,7 +14,7 @@ class TokenLogprob(NamedTuple):
     top_logprobs: list[float]
 
 
-class TokenLogprobs(Sequence[TokenLogprob]):
+class TokenLogprobs:
     """A row of 32-bit words for each token: its logprob, `width` ids, and their logprobs."""
 
     __slots__ = ("rows", "width")
@@ -22,15 +22,6 @@ class TokenLogprobs(Sequence[TokenLogprob]):
     def __init__(self, width: int = 0, rows: bytes | bytearray = b"") -> None:
         self.width = width
         self.rows = bytearray(rows)
-
-    @classmethod
-    def of(cls, logprobs: Sequence[TokenLogprob]) -> "TokenLogprobs":
-        if isinstance(logprobs, TokenLogprobs):
-            return logprobs
-        packed = cls(len(logprobs[0].top_ids) if logprobs else 0)
-        for logprob, ids, tops in logprobs:
-            packed.rows += struct.pack(packed._layout, logprob, *ids, *tops)
-        return packed
 
     @classmethod
     def joined(cls, parts: Iterable["TokenLogprobs"]) -> Self:
@@ -57,53 +48,40 @@ class TokenLogprobs(Sequence[TokenLogprob]):
 
     @property
     def size(self) -> int:
-        """How many log-probabilities it holds, alternatives included."""
+        """The number of log-probabilities, alternatives included."""
         return len(self) * (1 + self.width)
 
     @property
     def is_finite(self) -> bool:
-        """Whether the tokens' own logprobs are. An alternative may well be impossible."""
+        """Whether the tokens' own logprobs are finite. An alternative's need not be."""
         return math.isfinite(sum(self.logprobs()))
 
     def __len__(self) -> int:
         return len(self.rows) // self._row_bytes
 
-    @overload
-    def __getitem__(self, index: int) -> TokenLogprob: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "TokenLogprobs": ...
-
-    def __getitem__(self, index: int | slice) -> "TokenLogprob | TokenLogprobs":
-        if isinstance(index, slice):
-            start, stop, step = index.indices(len(self))
-            if step != 1:
-                raise ValueError("Logprobs can only be sliced in steps of one.")
-            size = self._row_bytes
-            return TokenLogprobs(self.width, self.rows[start * size : stop * size])
-        start = range(len(self))[index]
-        return next(iter(self[start : start + 1]))
+    def __getitem__(self, tokens: slice) -> "TokenLogprobs":
+        start, stop, step = tokens.indices(len(self))
+        if step != 1:
+            raise ValueError("Logprobs can only be sliced in steps of one.")
+        size = self._row_bytes
+        return TokenLogprobs(self.width, self.rows[start * size : stop * size])
 
     def __iter__(self) -> Iterator[TokenLogprob]:
         middle = 1 + self.width
-        for row in struct.iter_unpack(self._layout, self.rows):
+        for row in struct.iter_unpack(f"=f{self.width}i{self.width}f", self.rows):
             yield TokenLogprob(row[0], list(row[1:middle]), list(row[middle:]))
 
     def __add__(self, other: "TokenLogprobs") -> "TokenLogprobs":
         return TokenLogprobs.joined([self, other])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
+        return isinstance(other, TokenLogprobs | list) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        return f"TokenLogprobs.of({list(self)})"
+        return f"TokenLogprobs({list(self)})"
 
     def __reduce__(self) -> tuple[type, tuple[int, bytes]]:
         return TokenLogprobs, (self.width, bytes(self.rows))
-
-    @property
-    def _layout(self) -> str:
-        return f"=f{self.width}i{self.width}f"
 
     @property
     def _row_bytes(self) -> int:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.distributed.followers import mirror
 from batchmill.worker.engine.distributed.group import join_rendezvous
 from batchmill.worker.engine.engine import Engine
-from batchmill.worker.engine.ipc.link import ForwardLogs, Link
+from batchmill.worker.engine.ipc.link import Link
 from batchmill.worker.engine.ipc.messages import Add, Cancel, Follow, Load, Loaded, StepReport
 from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
 from batchmill.worker.engine.startup import start_engine
@@ -35,7 +36,7 @@ def main(backend_factory: BackendFactory = make_backend) -> None:
     with suppress(OSError):  # short of memory, Linux should kill this process, not its supervisor
         Path("/proc/self/oom_score_adj").write_text("1000")
     link = Link(int(sys.argv[1]))
-    logging.getLogger("batchmill").addHandler(ForwardLogs(link))
+    logging.getLogger("batchmill").addHandler(QueueHandler(link))  # type: ignore[arg-type]
     logging.getLogger("batchmill").setLevel(logging.INFO)
 
     match link.inbox.get():

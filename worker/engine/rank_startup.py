@@ -13,14 +13,9 @@ from batchmill.kernels import host
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.interface import Backend, UnusableDevice
 from batchmill.kernels.select import choose_device, device_fallback
+from batchmill.worker.engine import fallbacks
 from batchmill.worker.engine.distributed.group import Group
 from batchmill.worker.engine.distributed.lockstep import LockstepRunner
-from batchmill.worker.engine.fallbacks import (
-    StrictBackend,
-    kernel_fallbacks,
-    machine_fallbacks,
-    refuse,
-)
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.cache_size import cache_blocks, room_for_cache
@@ -56,15 +51,15 @@ class LoadedRank:
         self.token_budget = machine.max_batch_tokens or _TOKEN_BUDGET[device.type]
         self.max_sequences = min(self.token_budget, _MAX_SEQUENCES[device.type])
         self.dtype = dtype or _default_dtype(read_config(folder), quantize, machine, device)
-        self._machine_fallbacks = machine_fallbacks(machine, device)
+        self._machine_fallbacks = fallbacks.machine_fallbacks(machine, device)
         if machine.no_fallback:
-            refuse(self._machine_fallbacks)
+            fallbacks.refuse(self._machine_fallbacks)
         elif unexpected_cpu := device_fallback(machine.device, machine.backend):
             log.warning("%s", unexpected_cpu.warning)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             keep_compiled_kernels(machine.kernel_cache)
-        checked = StrictBackend if machine.no_fallback else CheckedBackend
+        checked = fallbacks.StrictBackend if machine.no_fallback else CheckedBackend
         self.backend = checked(
             backend_factory(machine.backend, device, getattr(torch, self.dtype), _threads(machine))
         )
@@ -77,8 +72,8 @@ class LoadedRank:
     @property
     def warnings(self) -> list[str]:
         """Why this rank is slower than the options ask for."""
-        fallbacks = self._machine_fallbacks + kernel_fallbacks(self.backend)
-        warnings = [fallback.warning for fallback in fallbacks]
+        found = self._machine_fallbacks + fallbacks.kernel_fallbacks(self.backend)
+        warnings = [fallback.warning for fallback in found]
         return [*warnings, _NO_GRAPHS] if self._capture_failed else warnings
 
     @torch.inference_mode()

@@ -47,7 +47,7 @@ class EngineRequest:
     job: str = ""  # the engine is shared equally between jobs
 
     def count_logprobs(self, output_tokens: int) -> int:
-        """How many it comes to with so long an output, alternatives included."""
+        """How many logprobs an output of this length returns, alternatives included."""
         count = 0
         if self.logprobs is not None:
             count += output_tokens * (1 + self.logprobs)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.engine.request import EngineRequest
+from batchmill.worker.engine.request import Completion, EngineRequest, FinishReason
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +39,15 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None
+
+    def completion(self, reason: FinishReason, logprobs: TokenLogprobs) -> Completion:
+        return Completion(
+            self.tokens[self.prompt_length :],
+            reason,
+            self.cached_tokens or 0,
+            logprobs if self.request.logprobs is not None else None,
+            self.prompt_logprobs if self.scores_prompt else None,
+        )
 
 
 class Chunk(NamedTuple):

@@ -83,7 +83,7 @@ def start_engine(
 
 def _versions(backend: Backend) -> dict[str, str]:
     versions = {}
-    for package in [*_DECIDE_ANSWERS, *["triton"] * (backend.name == "triton")]:
+    for package in (*_DECIDE_ANSWERS, "triton") if backend.name == "triton" else _DECIDE_ANSWERS:
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:  # a bare GPU host lacks some, and none is imported

@@ -32,7 +32,7 @@ def build_attention(
     spec: blocks.Attention, layer: str, norm: Norm, context: BuildContext
 ) -> tuple[SelfAttention, Branch]:
     """The token mixer, and the output projection that follows it."""
-    checkpoint, backend, rank, rotary_tables = context
+    checkpoint, backend, rank, rotary_table = context
     prefix, head_dim = f"{layer}.{spec.name}", spec.head_dim
     query, key, value, output = (f"{prefix}.{name}" for name in spec.projections)
 
@@ -49,7 +49,7 @@ def build_attention(
         len(rank.shard(spec.num_kv_heads)),
         head_dim,
         spec.scale,
-        rotary_tables.get(spec.rope, head_dim),
+        rotary_table(spec.rope, head_dim),
         spec.window,
         *(checkpoint.norm(head_norm, prefix) for head_norm in spec.qk_norms or ()),
     )

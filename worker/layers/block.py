@@ -14,7 +14,7 @@ from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.attention import AttentionMetadata
 from batchmill.worker.checkpoint.reader import Checkpoint
 from batchmill.worker.layers.parallel import Branch, Rank
-from batchmill.worker.layers.rope import RotaryTables
+from batchmill.worker.models.rope import Rope
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,4 +56,4 @@ class BuildContext(NamedTuple):
     checkpoint: Checkpoint
     backend: Backend
     rank: Rank
-    rotary_tables: RotaryTables
+    rotary_table: Callable[[Rope | None, int], Tensor]  # layers with the same settings share one

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -50,21 +51,16 @@ def _part(backend: Backend, matrix: Matrix) -> Callable[[Tensor], Tensor]:
     return rotated if bias is None else lambda x: rotated(x) + bias
 
 
+@dataclass(frozen=True)
 class SeparateLinears:
-    def __init__(
-        self,
-        parts: Sequence[Callable[[Tensor], Tensor]],
-        norm: RowKernel | None,
-        activation: RowKernel | None,
-    ) -> None:
-        self._parts = parts
-        self._norm = norm
-        self._activation = activation
+    parts: Sequence[Callable[[Tensor], Tensor]]
+    norm: RowKernel | None
+    activation: RowKernel | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self._norm(x) if self._norm else x
-        y = torch.cat([part(x) for part in self._parts], dim=1)
-        return self._activation(y) if self._activation else y
+        x = self.norm(x) if self.norm else x
+        y = torch.cat([part(x) for part in self.parts], dim=1)
+        return self.activation(y) if self.activation else y
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
         residual += self(x) * scale
@@ -79,7 +75,13 @@ def make_grouped(
     for index, expert in enumerate(experts):
         ids_by_format[expert.weight.format].append(index)
     if len(ids_by_format) > 1:
-        return MixedFormats(backend, experts, list(ids_by_format.values()), slots, gate)
+        kernels = []
+        for ids in ids_by_format.values():
+            places = torch.full((len(experts),), -1, dtype=torch.int32)
+            places[ids] = torch.arange(len(ids), dtype=torch.int32)
+            kernel = make_grouped(backend, [experts[index] for index in ids], slots, gate)
+            kernels.append((kernel, places.to(backend.device)))
+        return MixedFormats(kernels)
     if experts[0].sides:
         return Rotated(backend, experts)
     weights = [expert.weight for expert in experts]
@@ -103,28 +105,16 @@ def make_gated_experts(
     return separately
 
 
+@dataclass(frozen=True)
 class MixedFormats:
     """Experts that differ in format. Each format's kernel takes every pair, so that no shape
     depends on the routing, and each pair keeps the result of its own."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        experts: Sequence[Matrix],
-        groups: list[list[int]],
-        slots: int,
-        gate: Activation | None,
-    ) -> None:
-        self._kernels = []
-        for ids in groups:
-            places = torch.full((len(experts),), -1, dtype=torch.int32)
-            places[ids] = torch.arange(len(ids), dtype=torch.int32)
-            kernel = make_grouped(backend, [experts[index] for index in ids], slots, gate)
-            self._kernels.append((kernel, places.to(backend.device)))
+    kernels: list[tuple[GroupedLinear, Tensor]]  # each with every expert's place in it, or -1
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         result = None
-        for kernel, places in self._kernels:
+        for kernel, places in self.kernels:
             chosen = places[experts]
             y = kernel(x, chosen.clamp(min=0))
             result = y if result is None else y.where(chosen.view(-1, 1) >= 0, result)

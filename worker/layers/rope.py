@@ -9,21 +9,7 @@ from torch import Tensor
 from batchmill.worker.models.rope import Rope
 
 
-class RotaryTables:
-    """Layers with the same settings share one table."""
-
-    def __init__(self, positions: int, device: torch.device) -> None:
-        self._positions = positions
-        self._device = device
-        self._tables: dict[tuple[Rope | None, int], Tensor] = {}
-
-    def get(self, rope: Rope | None, head_dim: int) -> Tensor:
-        if (key := (rope, head_dim)) not in self._tables:
-            self._tables[key] = _rotary_table(rope, head_dim, self._positions).to(self._device)
-        return self._tables[key]
-
-
-def _rotary_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
+def rotary_table(rope: Rope | None, head_dim: int, positions: int, device: torch.device) -> Tensor:
     """float32 [positions, head_dim], as `AttentionSpec.rotary` describes it. With no
     `rope`, every angle is zero."""
     # Angles are rounded to float32, as they were in training. NumPy works on one thread, so the
@@ -36,7 +22,7 @@ def _rotary_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
     np.sin(angles, out=angles)
     if rope and rope.kind == "yarn":
         table *= _yarn_magnitude(rope)
-    return torch.from_numpy(table)
+    return torch.from_numpy(table).to(device)
 
 
 def _frequencies(rope: Rope, head_dim: int) -> Tensor:

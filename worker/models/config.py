@@ -44,14 +44,10 @@ def read_config(folder: Path) -> ModelConfig:
     family = _family(folder, config)
     decoder: Decoder = import_module(f"{families.__name__}.{family}").describe(config)
     dtype = config.text(config.first_of("dtype", "torch_dtype"), "float32")
+    dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
+    ends, quantization = _eos_token_ids(folder, config), _quantization(folder, config)
     return ModelConfig(
-        family,
-        dtype if dtype in ("bfloat16", "float16") else "float32",
-        decoder.context_length,
-        decoder.vocab_size,
-        _eos_token_ids(folder, config),
-        decoder,
-        _quantization(folder, config),
+        family, dtype, decoder.context_length, decoder.vocab_size, ends, decoder, quantization
     )
 
 

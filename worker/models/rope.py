@@ -34,13 +34,7 @@ def read_rope(config: Fields) -> Rope:
     theta = rope.number("rope_theta", outer.number("rope_theta", 10000.0))
     if kind == "yarn" and theta <= 1:  # it takes logarithms to this base
         raise ModelError(f"rope_theta in config.json should be above 1 for YaRN, not {theta:g}.")
-    return Rope(
-        kind=kind,
-        theta=theta,
-        factor=rope.number("factor", implied_factor),
-        trained_length=trained,
-        details=rope,
-    )
+    return Rope(kind, theta, rope.number("factor", implied_factor), trained, details=rope)
 
 
 def context_length(config: Fields) -> int:

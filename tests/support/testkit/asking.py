@@ -1,6 +1,7 @@
 """Putting request bodies to a model, and checking what comes back with OpenAI's own types."""
 
 import json
+import struct
 from datetime import date
 
 import orjson
@@ -67,6 +68,13 @@ class Puppet:
 
     def choice(self, body, output, finish_reason="stop", **scores):
         tokens = self.tokenizer.encode(output, False) if isinstance(output, str) else output
-        packed = {name: TokenLogprobs.of(listed) for name, listed in scores.items()}
+        packed = {name: pack_logprobs(listed) for name, listed in scores.items()}
         completion = Completion(tokens, finish_reason, **packed)
         return as_openai(self.frontend.render(self.prepare(body), [completion]))["choices"][0]
+
+
+def pack_logprobs(listed):
+    """A list of `TokenLogprob`, as the engine sends it."""
+    width = len(listed[0].top_ids) if listed else 0
+    rows = (struct.pack(f"=f{width}i{width}f", own, *ids, *tops) for own, ids, tops in listed)
+    return TokenLogprobs(width, b"".join(rows))

@@ -9,9 +9,9 @@ import orjson
 import pytest
 
 from batchmill.jobs.requests.errors import InvalidRequest
-from batchmill.worker.engine.logprobs import TokenLogprob, TokenLogprobs
+from batchmill.worker.engine.logprobs import TokenLogprob
 from batchmill.worker.engine.request import Completion, RequestFailed
-from testkit.asking import HELLO, Puppet, request_for
+from testkit.asking import HELLO, Puppet, pack_logprobs, request_for
 from testkit.models import TOKENS, tiny_model
 
 SCORED_CHAT = HELLO | {"logprobs": True, "top_logprobs": 20}
@@ -91,7 +91,7 @@ def test_logprobs_have_the_bytes_that_plain_objects_would_get(roomy, length, wid
     pieces = roomy.tokenizer.token_bytes
 
     def written(body):
-        completion = Completion(tokens, "length", logprobs=TokenLogprobs.of(scores))
+        completion = Completion(tokens, "length", logprobs=pack_logprobs(scores))
         (choice,) = roomy.frontend.render(roomy.prepare(body), [completion])["choices"]
         return orjson.dumps(choice["logprobs"])
 
@@ -124,7 +124,7 @@ def test_logprobs_have_the_bytes_that_plain_objects_would_get(roomy, length, wid
 
 def test_an_answer_takes_little_more_memory_than_its_text(roomy):
     tokens, scores = random_answer(100, width=20)
-    sent = pickle.dumps(Completion(tokens, "length", logprobs=TokenLogprobs.of(scores)))
+    sent = pickle.dumps(Completion(tokens, "length", logprobs=pack_logprobs(scores)))
     prepared = roomy.prepare(SCORED_CHAT | {"n": 24, "max_tokens": 100})
     tracemalloc.start()
     try:

@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import load_file
 
 from batchmill.worker.errors import ModelUnavailable
-from batchmill.worker.loader import memory
 from batchmill.worker.loader.load import load_model
 from testkit.models import tiny_model
 
@@ -55,7 +54,7 @@ def test_loading_peaks_under_1_3_times_the_weights_plus_the_largest_tensor(
 
 def test_a_worker_too_small_for_the_model_says_so(tmp_path, reference, monkeypatch):
     folder = tiny_model(tmp_path)
-    monkeypatch.setattr(memory, "free_memory", lambda: 200_000)
+    monkeypatch.setattr("batchmill.worker.loader.load.free_memory", lambda: 200_000)
     with pytest.raises(ModelUnavailable, match="larger worker"):
         load_model(folder, reference)
     assert load_model(folder, reference, "int8").quantization == "int8"

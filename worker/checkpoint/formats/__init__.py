@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from batchmill.worker.checkpoint.formats.awq import Awq
 from batchmill.worker.checkpoint.formats.gptq import Gptq
-from batchmill.worker.checkpoint.formats.module import Format, unsupported
+from batchmill.worker.checkpoint.formats.module import Format
 from batchmill.worker.checkpoint.formats.quip import Quip
 from batchmill.worker.checkpoint.formats.scaled import compressed_tensors, fp8
+from batchmill.worker.errors import unsupported
 from batchmill.worker.fields import Fields
 
 FORMATS: dict[str, Callable[[Fields], Format]] = {

@@ -4,15 +4,10 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import (
-    WORDS,
-    Groups,
-    Module,
-    Rule,
-    block_size,
-    unsupported,
-)
+from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule
 from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.worker.checkpoint.tensors import WORDS
+from batchmill.worker.errors import unsupported
 from batchmill.worker.fields import Fields
 
 FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # within a word
@@ -34,7 +29,7 @@ class Awq:
         if not module.has("qweight"):
             return None
         count = module.grid("scales")[0]
-        size = block_size(module, "scales", module.inputs, count, [Rule(self._group_size)])
+        size = module.block_size("scales", module.inputs, count, [Rule(self._group_size)])
         groups = Groups(module, size)
         width = -(-module.outputs // 8)
         words = range(module.rows.start // 8, -(-module.rows.stop // 8))

@@ -9,19 +9,10 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import (
-    WORDS,
-    Groups,
-    Module,
-    Rule,
-    block_size,
-    packed_bits,
-    span,
-    unsupported,
-    word_count,
-)
-from batchmill.worker.checkpoint.matrix import Matrix
-from batchmill.worker.errors import ModelError
+from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule, word_count
+from batchmill.worker.checkpoint.matrix import Matrix, span
+from batchmill.worker.checkpoint.tensors import WORDS
+from batchmill.worker.errors import ModelError, unsupported
 from batchmill.worker.fields import Fields
 
 BITS = (2, 3, 4, 8)
@@ -57,7 +48,7 @@ class Gptq:
     def read(self, module: Module) -> Matrix | None:
         if not module.has("qweight"):
             return None
-        bits = packed_bits(module, "qweight", module.grid("qweight")[0], self._bits)
+        bits = module.packed_bits("qweight", module.grid("qweight")[0], self._bits)
         groups = Groups.from_index(module, "g_idx") or self._plain_groups(module)
         grid = word_count(module.inputs, bits), module.outputs
         words = module.read("qweight", grid, WORDS, groups.words(bits), module.rows)
@@ -69,7 +60,7 @@ class Gptq:
 
     def _plain_groups(self, module: Module) -> Groups:
         count = module.grid("scales")[0]
-        return Groups(module, block_size(module, "scales", module.inputs, count, self._group_sizes))
+        return Groups(module, module.block_size("scales", module.inputs, count, self._group_sizes))
 
     def _zero_points(self, module: Module, stored: Tensor, bits: int) -> Tensor:
         def fields(*offsets: int) -> Tensor:

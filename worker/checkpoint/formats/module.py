@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, Weight
-from batchmill.worker.checkpoint.matrix import Matrix, take_codes, take_groups
-from batchmill.worker.checkpoint.tensors import FLOATS, Tensors
-from batchmill.worker.errors import ModelError
+from batchmill.worker.checkpoint.matrix import Matrix, span, take_codes, take_groups
+from batchmill.worker.checkpoint.tensors import FLOATS, INDICES, Tensors
+from batchmill.worker.errors import ModelError, unsupported
 
-WORDS = (torch.int32, torch.uint32)
-INDICES = (torch.int32, torch.int64)
+
+class Rule(NamedTuple):
+    """A group size that the settings give to some modules. The first that matches wins."""
+
+    size: int
+    pattern: str = ""  # a regular expression for the start of a module's name
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,30 @@ class Module:
         """The wanted rows of an unpacked [N, K] `weight`."""
         return self.read("weight", (self.outputs, self.inputs), dtypes, self.rows, columns)
 
+    def packed_bits(self, suffix: str, words: int, allowed: Iterable[int]) -> int:
+        """How wide the codes are, if `words` hold the K of one output. Layers may differ."""
+        for bits in allowed:
+            if word_count(self.inputs, bits) == words:
+                return bits
+        widths = ", ".join(map(str, sorted(set(allowed))))
+        raise self.misshapen(suffix, f"{self.inputs} inputs packed at {widths} bits")
+
+    def block_size(self, suffix: str, size: int, blocks: int, rules: Iterable[Rule]) -> int:
+        """How many of `size` values share a scale, given the number of scales.
+
+        The tensors come before the rules, whose patterns may use other names than the file does.
+        """
+        fitting = [rule for rule in rules if rule.size > 0 and -(-size // rule.size) == blocks]
+        if blocks in (1, size) or (blocks and not fitting and size % blocks == 0):
+            return size // blocks
+        if len({rule.size for rule in fitting}) == 1:
+            return fitting[0].size
+        for rule in fitting:
+            with suppress(re.error):
+                if re.match(rule.pattern, self.name):
+                    return rule.size
+        raise self.misshapen(suffix, f"groups of the stated size among {size} values")
+
     def misshapen(self, suffix: str, expected: str) -> ModelError:
         return self.tensors.misshapen(f"{self.name}.{suffix}", expected)
 
@@ -62,49 +90,8 @@ class Format(Protocol):
         """The wanted part, without its bias; None if this module was left in floating point."""
 
 
-class Rule(NamedTuple):
-    """A group size that the settings give to some modules. The first that matches wins."""
-
-    size: int
-    pattern: str = ""  # a regular expression for the start of a module's name
-
-
-def unsupported(what: str) -> ModelError:
-    return ModelError(f"{what} is not supported. docs/models.md lists the formats that are.")
-
-
-def span(run: range) -> slice:
-    return slice(run.start, run.stop)
-
-
 def word_count(values: int, bits: int) -> int:
     return -(-values * bits // 32)
-
-
-def packed_bits(module: Module, suffix: str, words: int, allowed: Iterable[int]) -> int:
-    """How wide the codes are, if `words` hold the K of one output. Layers may differ in this."""
-    for bits in allowed:
-        if word_count(module.inputs, bits) == words:
-            return bits
-    widths = ", ".join(map(str, sorted(set(allowed))))
-    raise module.misshapen(suffix, f"{module.inputs} inputs packed at {widths} bits")
-
-
-def block_size(module: Module, suffix: str, size: int, blocks: int, rules: Iterable[Rule]) -> int:
-    """How many of `size` values share a scale, given the number of scales.
-
-    The tensors come before the rules, whose patterns may use other names than the file does.
-    """
-    fitting = [rule for rule in rules if rule.size > 0 and -(-size // rule.size) == blocks]
-    if blocks in (1, size) or (blocks and not fitting and size % blocks == 0):
-        return size // blocks
-    if len({rule.size for rule in fitting}) == 1:
-        return fitting[0].size
-    for rule in fitting:
-        with suppress(re.error):
-            if re.match(rule.pattern, module.name):
-                return rule.size
-    raise module.misshapen(suffix, f"groups of the stated size among {size} values")
 
 
 class Groups:
@@ -156,14 +143,8 @@ class Groups:
             symmetric = least == most == 1 << (bits - 1)
             zeros = least if symmetric else take_groups(zeros, self._size, wanted)[0].contiguous()
         whole = len(wanted) == self._module.inputs
-        weight = Weight(
-            encoding,
-            bits,
-            len(wanted),
-            codes.contiguous(),
-            scales.contiguous(),
-            zeros,
-            group_size=size if size < len(wanted) else None,
-            order=order.int() if whole and order is not None else None,
-        )
+        group_size = size if size < len(wanted) else None
+        own_order = order.int() if whole and order is not None else None
+        codes, scales = codes.contiguous(), scales.contiguous()
+        weight = Weight(encoding, bits, len(wanted), codes, scales, zeros, group_size, own_order)
         return Matrix(weight, scattered_inputs=None if whole else order)

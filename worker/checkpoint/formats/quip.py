@@ -3,9 +3,9 @@
 import torch
 
 from batchmill.kernels.weights import Encoding, Weight
-from batchmill.worker.checkpoint.formats.module import Module, unsupported
+from batchmill.worker.checkpoint.formats.module import Module
 from batchmill.worker.checkpoint.matrix import Matrix, Side
-from batchmill.worker.errors import ImpossibleSplit
+from batchmill.worker.errors import ImpossibleSplit, unsupported
 from batchmill.worker.fields import Fields
 
 LARGEST_FIXED_HADAMARD = 252

@@ -11,20 +11,10 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import (
-    INDICES,
-    WORDS,
-    Groups,
-    Module,
-    Rule,
-    block_size,
-    packed_bits,
-    span,
-    unsupported,
-    word_count,
-)
-from batchmill.worker.checkpoint.matrix import Matrix
-from batchmill.worker.checkpoint.tensors import FLOATS
+from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule, word_count
+from batchmill.worker.checkpoint.matrix import Matrix, span
+from batchmill.worker.checkpoint.tensors import FLOATS, INDICES, WORDS
+from batchmill.worker.errors import unsupported
 from batchmill.worker.fields import Fields
 
 LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
@@ -46,8 +36,8 @@ class ScaledWeights:
         scales = scales if scales.dtype in FLOATS else scales.float()
         if len(module.tensors.entry(f"{module.name}.{suffix}").shape) == 1:
             scales = scales.T  # one for each output, or one for all
-        height = block_size(module, suffix, module.outputs, scales.shape[0], self._heights)
-        width = block_size(module, suffix, module.inputs, scales.shape[1], self._widths)
+        height = module.block_size(suffix, module.outputs, scales.shape[0], self._heights)
+        width = module.block_size(suffix, module.inputs, scales.shape[1], self._widths)
         groups = Groups.from_index(module, "weight_g_idx") or Groups(module, width)
         if groups.count != scales.shape[1]:
             raise module.misshapen(suffix, f"{groups.count} groups of inputs")
@@ -70,7 +60,7 @@ def _codes(module: Module, groups: Groups) -> tuple[Encoding, int, Tensor]:
         *_, inputs = module.read("weight_shape", dtypes=INDICES)[0].tolist()
         if inputs != module.inputs:
             raise module.misshapen("weight_packed", f"{module.inputs} inputs, not {inputs}")
-    bits = packed_bits(module, "weight_packed", module.grid("weight_packed")[1], PACKED_BITS)
+    bits = module.packed_bits("weight_packed", module.grid("weight_packed")[1], PACKED_BITS)
     grid = module.outputs, word_count(module.inputs, bits)
     words = module.read("weight_packed", grid, WORDS, module.rows, groups.words(bits))
     return Encoding.INT, bits, words.view(torch.uint8)

@@ -50,7 +50,7 @@ class Group:
         return gathered.view(self.rank.count, *tensor.shape)
 
     def gather_zeros(self, size: int) -> None:
-        """Take part in a gather with this many zero bytes. It takes no memory."""
+        """Take part in a gather with this many zero bytes, without allocating memory."""
         gathered = self._room_for(size).zero_()
         _all_gather(gathered, gathered.view(self.rank.count, size)[self.rank.index])
 

@@ -13,7 +13,6 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import NamedTuple
 
-from batchmill.worker.engine.ipc.messages import Log
 from batchmill.worker.errors import ModelError, ModelUnavailable
 
 ENGINE_COMMAND = (sys.executable, "-P", "-m", "batchmill.worker.engine")
@@ -86,8 +85,8 @@ class EngineProcess:
         with connection, suppress(EOFError, OSError):
             while True:
                 message = connection.recv()
-                if isinstance(message, Log):
-                    log.log(message.level, "%s", message.message)
+                if isinstance(message, logging.LogRecord):
+                    log.log(message.levelno, "%s", message.getMessage())
                 else:
                     self._inbox.put(message)
         self._inbox.put(Exited(self._process.wait()))

@@ -1,14 +1,11 @@
 """An engine process's end of the socket to whoever started it."""
 
-import logging
 import os
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
-
-from batchmill.worker.engine.ipc.messages import Log
 
 
 class Link:
@@ -25,17 +22,10 @@ class Link:
         with self._sending, suppress(ConnectionError):
             self._connection.send(message)
 
+    put_nowait = send  # what a logging QueueHandler calls
+
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 self.inbox.put(self._connection.recv())
         os._exit(0)
-
-
-class ForwardLogs(logging.Handler):
-    def __init__(self, link: Link) -> None:
-        super().__init__()
-        self._link = link
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._link.send(Log(record.levelno, record.getMessage()))

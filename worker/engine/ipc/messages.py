@@ -43,8 +43,3 @@ class StepReport(NamedTuple):
 
     ended: list[tuple[int, Outcome]]
     starting: list[int]  # keys that are about to be computed for the first time
-
-
-class Log(NamedTuple):
-    level: int
-    message: str

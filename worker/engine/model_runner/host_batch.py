@@ -17,7 +17,7 @@ _ARRAYS = [field.name for field in fields(ForwardBatch) if field.name != "tokens
 
 
 class HostBatch(NamedTuple):
-    """It has a `ForwardBatch`'s fields but for the tokens, which may be known only on a device."""
+    """A `ForwardBatch`'s fields without the tokens, which may be known only on a device."""
 
     positions: Integers
     sequence_of_row: Integers

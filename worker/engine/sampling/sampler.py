@@ -49,11 +49,11 @@ class SampledSlab(NamedTuple):
         logprobs: list[TokenLogprobs | None] = [None] * rows
         if self.logprobs is not None:
             widths = [state.request.logprobs for state in self.states]
-            logprobs = list(read_logprobs(self.logprobs, [(1, width) for width in widths]))
+            logprobs = list(split_rows(self.logprobs, [(1, width) for width in widths]))
         return map(SampledToken, self.tokens.tolist(), finite, surprises, logprobs)
 
 
-def read_logprobs(
+def split_rows(
     logprobs: LogprobsTensors, spans: Iterable[tuple[int, int | None]]
 ) -> Iterator[TokenLogprobs | None]:
     """Cut the rows into spans, each given by its length and how many alternatives it wants."""
@@ -70,10 +70,6 @@ def read_logprobs(
             size = len(packed[width]) // len(own)
             yield TokenLogprobs(width, packed[width][start * size : (start + length) * size])
         start += length
-
-
-def needs_sampling(state: SamplingState) -> bool:
-    return not state.greedy or state.edits_logits
 
 
 def slab_rows(width: int, device: torch.device) -> int:
@@ -94,12 +90,9 @@ class Sampler:
         self.slab_rows = slab_rows(width, device)
 
     def score(self, hidden: Tensor, targets: list[int], top: int) -> LogprobsTensors:
-        slabs = zip(
-            hidden.split(self.slab_rows),
-            to_device(targets, np.int32, self._device).split(self.slab_rows),
-            strict=True,
-        )
-        parts = [self._kernel.score(self._logits(rows), wanted, top) for rows, wanted in slabs]
+        wanted = to_device(targets, np.int32, self._device)
+        slabs = zip(hidden.split(self.slab_rows), wanted.split(self.slab_rows), strict=True)
+        parts = [self._kernel.score(self._logits(rows), ids, top) for rows, ids in slabs]
         return LogprobsTensors(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
 
     def sample(self, hidden: Tensor, states: list[SamplingState]) -> list[SampledSlab]:
@@ -112,7 +105,7 @@ class Sampler:
         widths = [s.request.logprobs for s in states if s.request.logprobs is not None]
         tokens = best = self._kernel.best(logits)
         surprises = logprobs = None
-        plain = bisect_left(states, True, key=needs_sampling)
+        plain = bisect_left(states, True, key=lambda state: state.needs_sampling)
         if drawing := states[plain:]:
             edited = logits[plain:]
             if any(state.edits_logits for state in drawing):
@@ -135,11 +128,5 @@ def _settings(state: SamplingState) -> tuple[float, ...]:
     if state.greedy:
         return 1.0, 1.0, 0, 1.0, math.inf, 0.0  # only the best tokens stay, and the first is taken
     sampling = state.request.sampling
-    return (
-        min(sampling.temperature, 1e30),
-        sampling.min_p,
-        min(sampling.top_k, 2**24),
-        sampling.top_p,
-        state.max_surprise,
-        state.uniform(),
-    )
+    temperature, top_k = min(sampling.temperature, 1e30), min(sampling.top_k, 2**24)
+    return temperature, sampling.min_p, top_k, sampling.top_p, state.max_surprise, state.uniform()

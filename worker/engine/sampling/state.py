@@ -65,6 +65,10 @@ class SamplingState:
         bias = self.request.sampling.logit_bias
         return bool(self.seen or self.constraint or bias or self.banned)
 
+    @property
+    def needs_sampling(self) -> bool:
+        return not self.greedy or self.edits_logits
+
     def allowed(self) -> Tensor | None:
         """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
         try:

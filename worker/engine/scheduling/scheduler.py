@@ -54,10 +54,7 @@ class Scheduler:
         self._jobs: dict[str, JobQueue] = {}  # in the order in which the next step serves them
 
     def add(self, sequence: Sequence) -> None:
-        job = sequence.request.job
-        if job not in self._jobs:
-            self._jobs[job] = JobQueue()
-        self._jobs[job].push(sequence)
+        self._jobs.setdefault(sequence.request.job, JobQueue()).push(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Free all that a sequence holds, wherever it is."""

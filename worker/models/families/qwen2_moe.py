@@ -1,13 +1,7 @@
 """Qwen1.5-MoE and Qwen2-MoE: routed experts beside a shared one."""
 
 from batchmill.worker.fields import Fields
-from batchmill.worker.models.blocks import (
-    Decoder,
-    Experts,
-    Mlp,
-    Residual,
-    SharedExpert,
-)
+from batchmill.worker.models.blocks import Decoder, Experts, Mlp, Residual, SharedExpert
 from batchmill.worker.models.families.qwen2 import DEFAULTS, is_upper
 from batchmill.worker.models.standard import attention, decoder, experts, mlp, pre_norm, window
 
