@@ -17,7 +17,7 @@ def doctor(
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
-    backend: flags.Backend = flags.BackendName.auto,
+    backend: flags.Backend = "auto",
     store: flags.Store = None,
     redis: flags.Redis = None,
     as_json: flags.AsJson = False,

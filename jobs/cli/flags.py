@@ -1,12 +1,11 @@
 """The arguments and options that several commands share."""
 
-import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from enum import StrEnum
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -22,13 +21,6 @@ MachineOptions = dict[str, Any]
 LazyJobOptions = Callable[[], "JobOptions"]  # lazy, so that `run` can start its engine first
 
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-
-
-class BackendName(StrEnum):
-    auto = "auto"
-    triton = "triton"
-    cpu = "cpu"
-    reference = "reference"
 
 
 def option(metavar: str, help: str, **more: Any) -> Any:
@@ -60,22 +52,30 @@ Model = Annotated[
 ]
 Quantize = Annotated[str | None, option("int8|int4", "Quantize the weights as they load.")]
 Dtype = Annotated[str | None, option("TYPE", "float32, float16 or bfloat16.")]
-Seed = Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")]
-Date = Annotated[str | None, option("YYYY-MM-DD", "What chat templates see. Default: today.")]
-Set = Annotated[
-    list[str] | None, option("KEY=VALUE", "A default for each body; @file reads the value.")
-]
-Template = Annotated[
-    str | None, option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
-]
-IdColumn = Annotated[str | None, option("NAME", "The column that holds each row's id.")]
-InputFormat = Annotated[str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")]
-ShardSize = Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")]
-Queue = Annotated[str | None, option("NAME", "The queue. Default: default.")]
-ExpiresIn = Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")]
-Metadata = Annotated[list[str] | None, option("KEY=VALUE", "A label for the manifest.")]
+_JOB_FLAGS: dict[str, Any] = {
+    "model": Model,
+    "quantize": Quantize,
+    "dtype": Dtype,
+    "seed": Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")],
+    "date": Annotated[str | None, option("YYYY-MM-DD", "What chat templates see. Default: today.")],
+    "set": Annotated[
+        list[str] | None, option("KEY=VALUE", "A default for each body; @file reads the value.")
+    ],
+    "template": Annotated[
+        str | None, option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
+    ],
+    "id_column": Annotated[str | None, option("NAME", "The column that holds each row's id.")],
+    "input_format": Annotated[
+        str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")
+    ],
+    "shard_size": Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")],
+    "queue": Annotated[str | None, option("NAME", "The queue. Default: default.")],
+    "expires_in": Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")],
+    "metadata": Annotated[list[str] | None, option("KEY=VALUE", "A label for the manifest.")],
+}
 
 Device = Annotated[str, option("NAME", "auto, cpu, cuda or cuda:N.", show_default=False)]
+BackendName = Literal["auto", "triton", "cpu", "reference"]
 Backend = Annotated[BackendName, typer.Option(help="Which kernels to use.", show_default=False)]
 Threads = Annotated[int | None, option("N", "CPU threads. Default: all that it may use.", min=1)]
 TensorParallel = Annotated[
@@ -121,7 +121,7 @@ def export_settings(**settings: object) -> None:
 
 def machine(
     device: Device = "auto",
-    backend: Backend = BackendName.auto,
+    backend: Backend = "auto",
     threads: Threads = None,
     tensor_parallel: TensorParallel = 1,
     kv_cache_mb: KvCacheMb = None,
@@ -137,7 +137,7 @@ def machine(
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
     return {
         "device": device,
-        "backend": str(backend),
+        "backend": backend,
         "threads": threads,
         "tensor_parallel": tensor_parallel,
         "kv_cache_mb": kv_cache_mb,
@@ -164,26 +164,14 @@ def _engine_settings() -> dict[str, object]:
     return settings
 
 
-def job_options(
-    model: Model = None,
-    quantize: Quantize = None,
-    dtype: Dtype = None,
-    seed: Seed = None,
-    date: Date = None,
-    set: Set = None,
-    template: Template = None,
-    id_column: IdColumn = None,
-    input_format: InputFormat = None,
-    shard_size: ShardSize = None,
-    queue: Queue = None,
-    expires_in: ExpiresIn = None,
-    metadata: Metadata = None,
+def _job_options(
+    set: list[str] | None, template: str | None, metadata: list[str] | None = None, **others: Any
 ) -> "JobOptions":
     from batchmill.jobs.inputs.defaults import parse_defaults, read_argument
     from batchmill.jobs.options import JobOptions
     from batchmill.jobs.requests.errors import InvalidRequest
 
-    if id_column is not None and template is None:
+    if others["id_column"] is not None and template is None:
         raise UsageError("--id-column needs --template; a request's id is its 'custom_id'.")
     try:
         template = None if template is None else read_argument(template)
@@ -193,38 +181,27 @@ def job_options(
     labels = [pair.partition("=") for pair in metadata or ()]
     if not all(key and equals for key, equals, _ in labels):
         raise UsageError("--metadata takes KEY=VALUE.")
-    return JobOptions.check(
-        model=model,
-        quantize=quantize,
-        dtype=dtype,
-        seed=seed,
-        date=date,
-        set=defaults,
-        template=template,
-        id_column=id_column,
-        input_format=input_format,
-        shard_size=shard_size,
-        queue=queue,
-        expires_in=expires_in,
-        metadata={key: value for key, _, value in labels},
-    )
+    by_key = {key: value for key, _, value in labels}
+    return JobOptions.check(set=defaults, template=template, metadata=by_key, **others)
 
 
 def with_machine(command: Command) -> Command:
     """Give a command the flags of `machine`, and pass it their result as `machine`."""
-    flags = inspect.signature(machine).parameters
-    return _with_flags(command, "machine", flags, lambda given: machine(**given))
+    flags = signature(machine).parameters
+    return _with_flags("machine", flags, lambda given: machine(**given), command)
 
 
-def with_job_options(command: Command, order: Sequence[str] = ()) -> Command:
-    """Give a command the flags of `job_options`. Its `options` checks them when it is called."""
-    parameters = inspect.signature(job_options).parameters
-    flags = {name: parameters[name] for name in [*order, *parameters]}  # as --help lists them
-    return _with_flags(command, "options", flags, lambda given: partial(job_options, **given))
+def with_job_options(names: str = " ".join(_JOB_FLAGS)) -> Callable[[Command], Command]:
+    """Give a command these job flags, in this order. Its `options` checks them when called."""
+    flags = {
+        name: Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_JOB_FLAGS[name])
+        for name in names.split()
+    }
+    return partial(_with_flags, "options", flags, lambda given: partial(_job_options, **given))
 
 
 def _with_flags(
-    command: Command, name: str, flags: Mapping[str, inspect.Parameter], make: Callable[[Any], Any]
+    name: str, flags: Mapping[str, Parameter], make: Callable[[Any], object], command: Command
 ) -> Command:
     """Replace the command's parameter `name` by `flags`, in the signature that Typer reads."""
 
@@ -235,9 +212,9 @@ def _with_flags(
 
     parameters = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for own in inspect.signature(command).parameters.values()
+        for own in signature(command).parameters.values()
         for parameter in (flags.values() if own.name == name else [own])
     ]
-    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call

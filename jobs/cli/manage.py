@@ -2,10 +2,9 @@
 
 import json
 import sys
-from enum import StrEnum
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,10 +12,7 @@ from batchmill.jobs.cli import flags, report
 from batchmill.jobs.cli.flags import option
 from batchmill.jobs.errors import BatchmillError, Unreadable
 
-
-class ResultFormat(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
+ResultFormat = Literal["jsonl", "csv"]
 
 
 def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = None) -> None:
@@ -63,9 +59,7 @@ def results(
     id: flags.JobId,
     out: flags.Out,
     partial: Annotated[bool, typer.Option("--partial", help="What is done so far.")] = False,
-    format: Annotated[
-        ResultFormat, typer.Option(help="csv also writes results.csv.")
-    ] = ResultFormat.jsonl,
+    format: Annotated[ResultFormat, typer.Option(help="csv also writes results.csv.")] = "jsonl",
     store: flags.Store = None,
 ) -> None:
     """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
@@ -73,7 +67,7 @@ def results(
     counts = manifest.request_counts
     for warning in manifest.warnings if partial else ():
         print(report.plain(f"Warning: {warning}"), file=sys.stderr)
-    if format is ResultFormat.csv:
+    if format == "csv":
         _write_table(out)
     done = counts.completed + counts.failed
     print(f"{out} holds {done:,} of {counts.total:,} lines.", file=sys.stderr)

@@ -3,7 +3,6 @@
 import json
 import sys
 from datetime import datetime
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,13 +17,15 @@ if TYPE_CHECKING:
     from batchmill.jobs.store import Store
 
 app = typer.Typer(help="Run a suite or an input at set times.", no_args_is_help=True)
-_HELP_ORDER = "model quantize dtype set template id_column input_format seed date queue expires_in"
 
 Name = Annotated[str, argument("NAME", "The schedule's name.")]
 
 
 @app.command()
-@partial(flags.with_job_options, order=_HELP_ORDER.split())
+@flags.with_job_options(
+    "model quantize dtype set template id_column input_format seed date queue expires_in "
+    "shard_size metadata"
+)
 def add(
     name: Name,
     source: Annotated[str, argument("SOURCE", "A suite (.toml) or an input, local or s3://….")],
@@ -74,7 +75,7 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
         last = [run.id, registry.status_of(opened, schedule, run)] if run else ["-", "-"]
         timing = schedule.cron, schedule.timezone, _next(schedule)
         rows.append([schedule.name, *timing, *last, schedule.source])
-        notes += [f"{run.id}: {run.reason}" for run in schedule.runs[:1] if run.reason]
+        notes += [f"{run.id}: {run.reason}"] if run and run.reason else []
     print_lines(columns(rows) + notes)
 
 

@@ -13,7 +13,7 @@ from batchmill.jobs.launch import LocalRunner
 
 
 @flags.with_machine
-@flags.with_job_options
+@flags.with_job_options()
 def run(
     input: flags.Input,
     out: flags.Out,
@@ -50,7 +50,7 @@ def run(
     report.conclude(manifest, f"The results are in {out}.", lambda: (out / ERRORS).open("rb"))
 
 
-@flags.with_job_options
+@flags.with_job_options()
 def submit(
     input: flags.Input,
     id: Annotated[str | None, option("NAME", "The job's id. Makes a repeat harmless.")] = None,

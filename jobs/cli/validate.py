@@ -14,24 +14,16 @@ if TYPE_CHECKING:
 _MAX_PRINTED = 50
 
 
+@flags.with_job_options("model date set template id_column input_format")
 def validate(
-    input: flags.Input,
-    model: flags.Model = None,
-    date: flags.Date = None,
-    set: flags.Set = None,
-    template: flags.Template = None,
-    id_column: flags.IdColumn = None,
-    input_format: flags.InputFormat = None,
-    as_json: flags.AsJson = False,
+    input: flags.Input, options: flags.LazyJobOptions, as_json: flags.AsJson = False
 ) -> None:
     """Find the lines that would fail, and count tokens. Needs no weights."""
     from batchmill.jobs.submit import validation
     from batchmill.jobs.submit.sources import input_files
 
-    options = flags.job_options(
-        model, date=date, set=set, template=template, id_column=id_column, input_format=input_format
-    )
-    report = validation.validate(input_files(input), options)
+    job_options = options()
+    report = validation.validate(input_files(input), job_options)
     print(report.model_dump_json(indent=2, ensure_ascii=True) if as_json else _in_words(report))
     raise typer.Exit(1 if report.no_model_loads else 3 if report.failed else 0)
 

@@ -29,10 +29,8 @@ def create_app(
     for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
         app.add_exception_handler(kind, respond)
     app.state.service = Service(client, admission, max_file_bytes)
-    registry = monitoring.new_registry(client)
     for module in (files, batches, pages, jobs, evaluations):
         app.include_router(module.router)
-    app.include_router(monitoring.router(client, registry))
     app.add_middleware(Guard, api_key, max_file_bytes)
-    app.add_middleware(monitoring.Meter, registry)
+    monitoring.install(app, client)  # last, so that it counts the guard's refusals too
     return app

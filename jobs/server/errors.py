@@ -3,6 +3,7 @@
 import json
 
 from fastapi.exceptions import RequestValidationError
+from python_multipart.exceptions import FormParserError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -65,6 +66,8 @@ def _as_api_error(request: Request, cause: Exception) -> ApiError:
             return ApiError(cause.status_code, f"{cause.detail}.")
         case RequestValidationError():
             return _invalid(cause)
+        case FormParserError():
+            return ApiError(400, f"The multipart form is malformed: {cause}.")
         case ClientDisconnect():
             return ApiError(400, "The caller hung up.")
         case errors.JobNotFound():

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import anyio
 import prometheus_client as prometheus
-from fastapi import APIRouter
+from fastapi import APIRouter, FastAPI
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector, CollectorRegistry
 from starlette.responses import JSONResponse, Response
@@ -23,14 +23,11 @@ _PROBE_SECONDS = 5
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
 
 
-def new_registry(client: Client) -> CollectorRegistry:
+def install(app: FastAPI, client: Client) -> None:
+    """Add the routes for probes and Prometheus, and the middleware that counts requests."""
     registry = CollectorRegistry()
     registry.register(_StoreCollector(client))
     prometheus.ProcessCollector(registry=registry)
-    return registry
-
-
-def router(client: Client, registry: CollectorRegistry) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
     probing = anyio.CapacityLimiter(4)  # apart from the routes' threads, which an outage ties up
 
@@ -51,11 +48,11 @@ def router(client: Client, registry: CollectorRegistry) -> APIRouter:
 
     @routes.get("/metrics")
     def metrics() -> Response:
-        return Response(
-            prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST
-        )
+        text = prometheus.generate_latest(registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
-    return routes
+    app.include_router(routes)
+    app.add_middleware(_Meter, registry)
 
 
 def _probes(client: Client) -> dict[str, Callable[[], object]]:
@@ -65,7 +62,7 @@ def _probes(client: Client) -> dict[str, Callable[[], object]]:
     return probes
 
 
-class Meter:
+class _Meter:
     """Counts requests by the pattern of their route, so that callers cannot invent labels."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:

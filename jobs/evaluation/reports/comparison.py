@@ -4,19 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from batchmill.jobs.errors import BatchmillError, UsageError
-from batchmill.jobs.evaluation.reports import statistics
-from batchmill.jobs.evaluation.reports.differences import differences
-from batchmill.jobs.evaluation.reports.report import (
-    VERDICTS,
-    Comparison,
-    Flip,
-    Judged,
-    MetricChange,
-    Result,
-    Verdict,
-)
+from batchmill.jobs.evaluation.reports import report, statistics, wording
+from batchmill.jobs.evaluation.reports.report import Comparison, Judged, Result, Verdict
 from batchmill.jobs.evaluation.reports.runs import Outcome, Run
-from batchmill.jobs.evaluation.reports.wording import describe_change, describe_failures
 
 MAX_FLIPS = 50  # shown in each direction
 _MAX_MOVED_LOSSES = 5  # nearly every loss moves, if any does
@@ -46,9 +36,9 @@ def compare_runs(
     threshold: float | None = None,
 ) -> Judged:
     """Compare two runs on every task that they share. A named model is the only one compared."""
-    for report in (before.report, after.report):
-        if not report.results:
-            raise BatchmillError(f"{report.id} has no scores: {' '.join(report.reasons)}")
+    for side in (before.report, after.report):
+        if not side.results:
+            raise BatchmillError(f"{side.id} has no scores: {' '.join(side.reasons)}")
     old, new = _chosen(before, before_model), _chosen(after, after_model)
     pairs = [(before_model or counterpart(model, new, old), model) for model in new]
     tasks = [task for task in after.report.tasks if task in before.report.tasks]
@@ -77,15 +67,16 @@ def judge(
     doubts: Sequence[str] = (),
 ) -> Judged:
     """The worst comparison's verdict. Too many failed requests, or any doubt, rule out a pass."""
-    doubts = [*doubts, *(describe_failures(r) for r in results if not is_sound(r, max_failed))]
-    ranked = sorted(comparisons, key=lambda c: -VERDICTS.index(c.verdict))
+    unsound = (result for result in results if not is_sound(result, max_failed))
+    doubts = [*doubts, *map(wording.describe_failures, unsound)]
+    ranked = sorted(comparisons, key=lambda c: -report.VERDICTS.index(c.verdict))
     reasons = [f"{c.model} on {c.task}: {c.reason}" for c in ranked if c.reason]
     verdict = _worst([*(c.verdict for c in comparisons), "inconclusive" if doubts else "pass"])
     return Judged(verdict=verdict, reasons=doubts + reasons, comparisons=comparisons)
 
 
 def is_sound(result: Result, max_failed: float) -> bool:
-    return result.failed < result.items and result.failed / result.items <= max_failed
+    return result.is_answered and result.failed / result.items <= max_failed
 
 
 def compare(
@@ -99,21 +90,22 @@ def compare(
     verdict, reason = _worst(change.verdict for change in metrics.values()), None
     if verdict != "pass":
         metric = next(name for name, change in metrics.items() if change.verdict == verdict)
-        reason = describe_change(metric, metrics[metric], threshold)
+        reason = wording.describe_change(metric, metrics[metric], threshold)
     elif not metrics or 2 * len(pairs) < len(items):
         verdict = "inconclusive"
         paired = len(pairs) if metrics else 0
         reason = f"only {paired} of {len(items)} items pair with the baseline's."
+    old, new = before.run.report, after.run.report
     flipped, flips = _flips(pairs, list(metrics))
     return Comparison(
         model=after.model,
         task=task,
-        baseline_run=before.run.report.id,
+        baseline_run=old.id,
         baseline_model=before.model,
         threshold=threshold,
         paired=len(pairs),
         unpaired=len(items) - len(pairs),
-        flags=differences(before.run.report, before.model, after.run.report, after.model, task),
+        flags=wording.differences(old, before.model, new, after.model, task),
         metrics=metrics,
         flipped=flipped,
         flips=flips,
@@ -130,7 +122,7 @@ def _chosen(run: Run, model: str | None) -> list[str]:
 
 
 def _worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=VERDICTS.index, default="pass")
+    return max(verdicts, key=report.VERDICTS.index, default="pass")
 
 
 def _pair(before: Sequence[Outcome], after: Sequence[Outcome]) -> list[Pair]:
@@ -152,7 +144,7 @@ def _common_metrics(pairs: Sequence[Pair]) -> list[str]:
     return metrics
 
 
-def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> MetricChange | None:
+def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> report.MetricChange | None:
     before, after = ([pair[side].measures[metric] for pair in pairs] for side in (0, 1))
     tested = statistics.change(metric, before, after)
     old, new = statistics.score(metric, before), statistics.score(metric, after)
@@ -163,7 +155,7 @@ def _change(metric: str, pairs: Sequence[Pair], threshold: float) -> MetricChang
     if (change.value if statistics.is_loss(metric) else -change.value) > threshold + _ROUNDING:
         verdict = "regressed" if p_value < statistics.SIGNIFICANCE else "inconclusive"
     deltas = [_worsening(metric, pair) for pair in pairs]
-    return MetricChange(
+    return report.MetricChange(
         before=old.value,
         after=new.value,
         change=change,
@@ -179,13 +171,13 @@ def _worsening(metric: str, pair: Pair) -> float:
     return new - old if statistics.is_loss(metric) else old - new
 
 
-def _flips(pairs: Sequence[Pair], metrics: list[str]) -> tuple[int, list[Flip]]:
+def _flips(pairs: Sequence[Pair], metrics: list[str]) -> tuple[int, list[report.Flip]]:
     deltas = (next(filter(None, (_worsening(name, pair) for name in metrics)), 0) for pair in pairs)
     moved = [(delta, pair) for delta, pair in zip(deltas, pairs, strict=True) if delta]
     moved.sort(key=lambda entry: -abs(entry[0]))
     most = _MAX_MOVED_LOSSES if any(map(statistics.is_loss, metrics)) else MAX_FLIPS
     return len(moved), [
-        Flip(
+        report.Flip(
             key=new.key,
             worse=worse,
             prompt=_clipped(new.prompt),

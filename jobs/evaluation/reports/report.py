@@ -15,11 +15,6 @@ Verdict = Literal["pass", "inconclusive", "regressed"]
 VERDICTS: tuple[Verdict, ...] = ("pass", "inconclusive", "regressed")  # the worst comes last
 
 
-def _outcome(status: str, verdict: Verdict | None) -> str:
-    """The verdict, unless there is none yet, or it is inconclusive because the run failed."""
-    return status if verdict is None or (status, verdict) == ("failed", "inconclusive") else verdict
-
-
 class RunSummary(Document):
     """A run's entry in the index."""
 
@@ -36,7 +31,9 @@ class RunSummary(Document):
 
     @property
     def outcome(self) -> str:
-        return _outcome(self.status, self.verdict)
+        """The verdict, unless there is none yet, or it is inconclusive because the run failed."""
+        has_failed = (self.status, self.verdict) == ("failed", "inconclusive")
+        return self.status if self.verdict is None or has_failed else self.verdict
 
     @property
     def cursor(self) -> str:
@@ -155,7 +152,7 @@ class RunReport(Judged):
 
     @property
     def outcome(self) -> str:
-        return _outcome(self.status, self.verdict)
+        return self.summary().outcome
 
     def as_past(self) -> PastRun:
         digests = {name: task.digests for name, task in self.tasks.items()}

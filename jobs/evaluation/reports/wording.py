@@ -1,9 +1,11 @@
 """Figures and findings in words, the same in a terminal, a page and a webhook."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 
-from batchmill.jobs.evaluation.reports.report import Comparison, MetricChange, Result
+from batchmill.jobs.evaluation.reports import report
 from batchmill.jobs.evaluation.reports.statistics import Score, is_loss
+from batchmill.jobs.state.counts import Provenance
 
 
 def figure(metric: str, value: float) -> str:
@@ -43,7 +45,7 @@ def timestamp(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def against(comparison: Comparison, own_run: str | None) -> str:
+def against(comparison: report.Comparison, own_run: str | None) -> str:
     """The baseline's name, less the run or the model if both sides share it."""
     run, model = comparison.baseline_run, comparison.baseline_model
     if run == own_run:
@@ -51,13 +53,13 @@ def against(comparison: Comparison, own_run: str | None) -> str:
     return run if model == comparison.model else f"{run}:{model}"
 
 
-def notes(comparison: Comparison) -> list[str]:
+def notes(comparison: report.Comparison) -> list[str]:
     unpaired = comparison.unpaired
     left_out = f"The test leaves out {unpaired:,} items that are new, or failed on either side."
     return [*comparison.flags.values(), *([left_out] if unpaired else [])]
 
 
-def describe_change(metric: str, change: MetricChange, threshold: float) -> str:
+def describe_change(metric: str, change: report.MetricChange, threshold: float) -> str:
     doubt = "" if change.verdict == "regressed" else ", but chance could explain it"
     return (
         f"{metric} went from {figure(metric, change.before)} to {figure(metric, change.after)} "
@@ -66,11 +68,59 @@ def describe_change(metric: str, change: MetricChange, threshold: float) -> str:
     )
 
 
-def describe_failures(result: Result) -> str:
+def describe_failures(result: report.Result) -> str:
     failures = result.failures.items()
     causes = " ".join(f"{cause.count:,} {code}: {cause.message}" for code, cause in failures)
     counts = f"{result.failed:,} of {result.items:,} requests failed"
     return f"{result.model} on {result.task}: {counts}. {causes}"
+
+
+def differences(
+    before: report.RunReport,
+    before_model: str,
+    after: report.RunReport,
+    after_model: str,
+    task: str,
+) -> dict[str, str]:
+    """What differs between two sides of a comparison, and so might explain a change."""
+    old, new = before.tasks[task], after.tasks[task]
+    flags = {}
+    if old.data_digest != new.data_digest and old.data_sha256 != new.data_sha256:
+        flags["data"] = f"The data changed ({old.items:,} items, now {new.items:,})."
+    elif old.items != new.items:
+        flags["data"] = f"The number of items changed from {old.items:,} to {new.items:,}."
+    if old.prompt_digest != new.prompt_digest:
+        flags["prompt"] = "The prompt changed: its template, instructions or examples."
+    if old.settings_digest != new.settings_digest:
+        flags["settings"] = "The seed, the date, or the settings of generation or scoring changed."
+
+    models = before.models[before_model], after.models[after_model]
+    aspects = [("model", "model", weights), ("hardware", "hardware", hardware)]
+    for flag, noun, describe in [*aspects, ("backend", "back end", backend)]:
+        was, now = (described(model, describe) for model in models)
+        if was and now and was != now:
+            flags[flag] = f"The {noun} changed from {was} to {now}."
+    return flags
+
+
+def described(model: report.ModelVersion, describe: Callable[[Provenance], str]) -> str:
+    return " and ".join(sorted(set(map(describe, model.provenance))))
+
+
+def weights(origin: Provenance) -> str:
+    facts = [origin.revision.rpartition(":")[2][:12], origin.dtype, origin.quantization]
+    return f"{origin.model} ({', '.join(filter(None, facts))})"
+
+
+def hardware(origin: Provenance) -> str:
+    count = f"{origin.tensor_parallel} x " if origin.tensor_parallel > 1 else ""
+    return f"{count}{origin.device}" + (f" ({origin.isa})" if origin.isa else "")
+
+
+def backend(origin: Provenance) -> str:
+    facts = [f"{name} {version}" for name, version in sorted(origin.versions.items())]
+    facts += [f"reference {kernel}" for kernel in origin.fallbacks]
+    return origin.backend + (f" ({', '.join(facts)})" if facts else "")
 
 
 def _signed(fraction: float) -> str:

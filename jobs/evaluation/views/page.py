@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from batchmill.jobs.evaluation.reports import differences, statistics, wording
+from batchmill.jobs.evaluation.reports import statistics, wording
 from batchmill.jobs.evaluation.reports.report import VERDICTS, RunReport
 from batchmill.jobs.evaluation.views import chart
 
@@ -32,7 +32,6 @@ def _template() -> Template:
     environment.globals |= {
         "style": folder.joinpath("page.css").read_text("utf-8"),
         "words": wording,
-        "facts": differences,
         "frame": chart,
         "is_loss": statistics.is_loss,
     }

@@ -51,10 +51,9 @@ def retrieve_file(file_id: str, service: Served) -> FileObject:
 )
 def download_file(file_id: str, service: Served) -> Response:
     file = load(service.client.store, file_id)
-    content = file.open(service.client.store)
-    if content is None:
-        raise no_such_file(file_id)
-    return Download(blocks_of(content), file.filename, file.bytes)
+    if content := file.open(service.client.store):
+        return Download(blocks_of(content), file.filename, file.bytes)
+    raise no_such_file(file_id)
 
 
 @router.delete("/v1/files/{file_id}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.files import results
@@ -32,16 +32,12 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Expiry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Expiry(BaseModel, extra="forbid"):
     anchor: Literal["created_at"]
     seconds: int = Field(ge=3600, le=30 * 86_400)
 
 
-class NewBatch(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewBatch(BaseModel, extra="forbid"):
     input_file_id: str = Field(max_length=256)
     endpoint: Literal[*ENDPOINTS]  # type: ignore[valid-type]
     completion_window: str = Field(examples=["24h"], json_schema_extra={"pattern": WINDOW})

@@ -60,7 +60,7 @@ async def receive_file(request: Request, store: Store, max_bytes: int) -> File:
 
     try:
         async for chunk in request.stream():
-            form.feed(chunk)
+            form.parser.write(chunk)
             if len(form.content) >= BLOCK_BYTES:
                 await run_sync(write)
         lifetime = form.finish()
@@ -85,27 +85,18 @@ class _Form:
         kind, options = parse_options_header(content_type)
         if kind != b"multipart/form-data" or not options.get(b"boundary"):
             raise ApiError(400, "Send the file as multipart/form-data, with 'file' and 'purpose'.")
-        try:
-            self._parser = MultipartParser(
-                options[b"boundary"],
-                {
-                    "on_part_begin": lambda: setattr(self, "_name", ""),
-                    "on_header_field": lambda data, i, j: self._header.extend(data[i:j]),
-                    "on_header_value": lambda data, i, j: self._value.extend(data[i:j]),
-                    "on_header_end": self._end_header,
-                    "on_part_data": self._add_data,
-                    "on_part_end": self._end_part,
-                    "on_end": lambda: setattr(self, "_is_whole", True),
-                },
-            )
-        except FormParserError as error:
-            raise _malformed(error) from None
-
-    def feed(self, chunk: bytes) -> None:
-        try:
-            self._parser.write(chunk)
-        except FormParserError as error:
-            raise _malformed(error) from None
+        self.parser = MultipartParser(
+            options[b"boundary"],
+            {
+                "on_part_begin": lambda: setattr(self, "_name", ""),
+                "on_header_field": lambda data, i, j: self._header.extend(data[i:j]),
+                "on_header_value": lambda data, i, j: self._value.extend(data[i:j]),
+                "on_header_end": self._end_header,
+                "on_part_data": self._add_data,
+                "on_part_end": self._end_part,
+                "on_end": lambda: setattr(self, "_is_whole", True),
+            },
+        )
 
     def take(self) -> bytes:
         taken = bytes(self.content)
@@ -116,7 +107,7 @@ class _Form:
     def finish(self) -> int | None:
         """Check the form as a whole. Returns the seconds that the file is to be kept for."""
         if not self._is_whole:
-            raise _malformed("it ends before its last boundary")
+            raise FormParserError("it ends before its last boundary")
         for name in ("file", "purpose"):
             if name not in self._fields:
                 message = f"The form has no '{name}'."
@@ -154,7 +145,7 @@ class _Form:
                 raise too_large("The file", self._max_bytes)
             self.content += memoryview(data)[start:end]
         elif not self._name:
-            raise _malformed("a part has no name")
+            raise FormParserError("a part has no name")
         elif len(self._fields[self._name]) + end - start > _FIELD_BYTES:
             raise ApiError(400, f"'{self._name}' is too long.", "invalid_value", self._name)
         else:
@@ -167,7 +158,3 @@ class _Form:
 
     def _text(self, name: str) -> str:
         return self._fields[name].decode(errors="replace")
-
-
-def _malformed(reason: object) -> ApiError:
-    return ApiError(400, f"The multipart form is malformed: {reason}.")

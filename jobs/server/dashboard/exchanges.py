@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
 from batchmill.jobs.endpoints import ENDPOINTS, endpoint_of
 from batchmill.jobs.endpoints.base import TextPart
 from batchmill.jobs.errors import Damaged, UnknownFormat
-from batchmill.jobs.records import AnswerUsage, Line, Record, RecordError
+from batchmill.jobs.records import AnswerUsage, Line, Record
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.shard_files import read_shard, sections
@@ -37,13 +37,10 @@ class Passage(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    line: int
-    custom_id: str | None
-    source: dict[str, Any] | None
+    record: Record
     prompt: list[Passage]  # none for a line that was refused at intake: its text is not kept
     answers: list[Passage]  # labelled with their finish reasons
     usage: AnswerUsage | None
-    error: RecordError | None
 
 
 def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, Exchange]:
@@ -60,15 +57,7 @@ def _exchange(record: Record, prompts: dict[int, list[Passage]]) -> Exchange:
             endpoint = endpoint_of(body.get("id", ""))
             answers = list(map(Passage.of, endpoint.answer_parts(body)))
             usage = endpoint.count(body)
-    return Exchange(
-        line=record["line"],
-        custom_id=record["custom_id"],
-        source=record.get("source"),
-        prompt=_abridged(prompts.get(record["line"], [])),
-        answers=_abridged(answers),
-        usage=usage,
-        error=record["error"],
-    )
+    return Exchange(record, _abridged(prompts.get(record["line"], [])), _abridged(answers), usage)
 
 
 def _prompts(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:

@@ -163,7 +163,9 @@ def test_a_terminal_gets_a_bar_with_lines_failures_speed_and_time_left(monkeypat
         shown = b""
         while b"The results are in" not in shown:
             shown += os.read(screen, 4096)
-    assert all(it.encode() in shown for it in ("━", "/91 lines, 1 failed,", "tokens/s", " left"))
+    assert all(
+        text.encode() in shown for text in ("━", "/91 lines, 1 failed,", "tokens/s", " left")
+    )
 
 
 def test_a_table_goes_in_and_out_through_a_folder_store_with_no_redis(tmp_path, monkeypatch):

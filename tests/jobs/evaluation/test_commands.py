@@ -70,8 +70,8 @@ def test_likelihood_scores_are_those_of_transformers(tmp_path):
 
     options = [[f"é{n}", f"a{n % 3}", f"the{n}", "x" * (n + 2)] for n in range(6)]
     rows = [
-        {"question": f"Q{n}: ça va?", "choices": it, "answer": it[n % 4]}
-        for n, it in enumerate(options)
+        {"question": f"Q{n}: ça va?", "choices": choices, "answer": choices[n % 4]}
+        for n, choices in enumerate(options)
     ]
     suite = write_suite(tmp_path, LIKELIHOODS, [*rows, {**rows[0], "question": "x" * 600}])
     done = cli("eval", suite, "--json", "--out", "out", command=REAL)
@@ -83,14 +83,17 @@ def test_likelihood_scores_are_those_of_transformers(tmp_path):
     outcomes = json.loads((tmp_path / "out/items/tiny/pick.json").read_text())["items"]
     for row, outcome in zip(rows[1:], outcomes, strict=False):
         prompt = f"Q0: ça va? → é0\n\n{row['question']} →"
-        sums = {it: logprob(f"{prompt} {it}", prompt)[0] for it in row["choices"]}
-        raw, normalized = max(sums, key=sums.get), max(sums, key=lambda it: sums[it] / len(it))
+        sums = {text: logprob(f"{prompt} {text}", prompt)[0] for text in row["choices"]}
+        raw, normalized = (
+            max(sums, key=sums.get),
+            max(sums, key=lambda text: sums[text] / len(text)),
+        )
         assert outcome["answer"] in (raw, f"{raw} (normalized: {normalized})")
         assert outcome["measures"]["accuracy_normalized"][0] == (normalized == row["answer"])
 
     total, tokens = map(sum, zip(*(logprob(row["question"]) for row in rows), strict=True))
     scored_bytes = sum(len(row["question"].encode()) - 1 for row in rows)
-    assert [it["value"] for it in read["scores"].values()] == pytest.approx(
+    assert [score["value"] for score in read["scores"].values()] == pytest.approx(
         [math.exp(-total / tokens), -total / math.log(2) / scored_bytes], rel=1e-4
     )
 
@@ -147,12 +150,14 @@ def test_report_and_compare_take_ids_and_folders(client, tmp_path, monkeypatch):
     suite = write_suite(tmp_path)
     evaluate(client, suite, run_id="good")
     evaluate(client, suite, doubler(range(9), mistake="\x1b[Jno"), run_id="bad", isa="avx2")
-    assert [it["id"] for it in json.loads(command("report", "--json").stdout)] == ["bad", "good"]
+    assert [run["id"] for run in json.loads(command("report", "--json").stdout)] == ["bad", "good"]
     assert command("report", "good", "--out", "copy").exit_code == 0
     assert "77.5% (62.5% to 87.7%)" in command("report", "bad", "--wait").stdout
 
     compared = command("compare", "copy/report.json", "bad:main")
     assert compared.exit_code == 4
-    assert all(it in compared.stdout for it in ("9 worse", "p = 0.004", "hardware changed", "[Jno"))
+    assert all(
+        text in compared.stdout for text in ("9 worse", "p = 0.004", "hardware changed", "[Jno")
+    )
     assert "\x1b" not in compared.stdout
     assert json.loads(command("compare", "bad", "copy", "--json").stdout)["verdict"] == "pass"

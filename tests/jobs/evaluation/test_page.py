@@ -38,7 +38,7 @@ def test_the_page_shows_scores_history_and_flips_and_text_stays_text(browser, cl
                 "75.0% 59.8% to 85.8%",
                 "97.5% 87.1% to 99.6% 1 failed",
             ]
-            heights = [it.bounding_box()["y"] for it in page.locator("g.series-0 circle").all()]
+            heights = [dot.bounding_box()["y"] for dot in page.locator("g.series-0 circle").all()]
             assert heights[0] == heights[1] < heights[2]
             cells = page.locator("details[open] .flips td").all_inner_texts()
             assert cells[:5] == ["worse", "Twice 0 is", "0", " 0.", HOSTILE]
@@ -50,7 +50,7 @@ def test_a_failed_run_has_a_page_that_says_why(browser, client, tmp_path):
     tick(client)
     with Tab(browser) as tab:
         text = opened(tab, client, "a").locator("body").inner_text()
-    assert all(it in text for it in ("run failed", "40 batch_cancelled", "<b>bold</b>"))
+    assert all(words in text for words in ("run failed", "40 batch_cancelled", "<b>bold</b>"))
     assert "no answer to compare" in text
 
 
@@ -58,4 +58,4 @@ def test_a_failed_run_has_a_page_that_says_why(browser, client, tmp_path):
 @pytest.mark.parametrize("width", [0, 3e-16, 1e-6])
 def test_a_chart_of_all_but_equal_losses_has_levels_that_differ(low, width):
     levels = chart._round_levels(low, low * (1 + width), math.inf)
-    assert len({f"{it:.4g}" for it in levels}) == len(levels) > 1
+    assert len({f"{level:.4g}" for level in levels}) == len(levels) > 1

@@ -30,14 +30,14 @@ def suite(tmp_path):
 
 def test_a_repeated_submission_is_one_run(client, suite, tmp_path):
     assert submit(client, suite, "a") == submit(client, suite, "a") == "a"
-    assert [it.status for it in runs.recent(client.store)] == ["running"]
+    assert [run.status for run in runs.recent(client.store)] == ["running"]
     answer_job(client, "a", doubler())
     for _ in range(2):
         with pytest.raises(JobConflict):
             submit(client, write_suite(tmp_path / "other", "seed = 1" + DOUBLING), "a")
         tick(client)
     submit(client, suite, "a")
-    assert [(it.id, it.verdict) for it in runs.recent(client.store)] == [("a", "pass")]
+    assert [(run.id, run.verdict) for run in runs.recent(client.store)] == [("a", "pass")]
     assert (len(list(client.jobs())), unfinished(client.store)) == (1, [])
 
 
@@ -56,7 +56,7 @@ def test_anything_but_a_pass_calls_the_webhook(hooked, suite):
     client.delete(submit(client, suite))
     tick(client)
     assert [event["type"] for event in hooked.events] == [
-        f"evaluation.{it}" for it in ("inconclusive", "regressed", "failed", "failed")
+        f"evaluation.{outcome}" for outcome in ("inconclusive", "regressed", "failed", "failed")
     ]
     regressed, cancelled, deleted = (event["data"] for event in hooked.events[1:])
     assert (regressed["id"], regressed["reasons"]) == (report.id, report.reasons)
@@ -72,7 +72,7 @@ def test_ticks_at_once_make_one_report(hooked, suite):
         list(pool.map(lambda _: tick(Client(client.store.address)), range(4)))
     tick(client)
     assert len({event["id"] for event in hooked.events}) == 1
-    assert [it.verdict for it in runs.recent(client.store)] == ["regressed", "pass"]
+    assert [run.verdict for run in runs.recent(client.store)] == ["regressed", "pass"]
     assert len(history.before(client.store, "nightly", time.time(), "")) == 2
 
 
@@ -91,7 +91,7 @@ def test_a_submission_that_dies_anywhere_is_whole_or_nothing(tmp_path, suite, mo
         if queued.exists(client.store, "a"):
             answer_job(client, "a", doubler())
             tick(client)
-        endings[tuple(it.verdict for it in runs.recent(client.store))] += 1
+        endings[tuple(run.verdict for run in runs.recent(client.store))] += 1
     assert set(endings) == {(), ("pass",)}
 
 
@@ -130,7 +130,7 @@ def test_a_tick_does_no_more_as_finished_runs_pile_up(client, suite, monkeypatch
             touched.append(entry.key)
             yield entry
 
-    monkeypatch.setattr(FolderStore, "get", lambda it, key: touched.append(key) or get(it, key))
+    monkeypatch.setattr(FolderStore, "get", lambda self, key: touched.append(key) or get(self, key))
     monkeypatch.setattr(FolderStore, "entries", listing)
     costs = []
     for _ in range(6):
@@ -145,5 +145,5 @@ def test_the_list_pages_newest_first(client, suite):
     for run_id in "abc":
         submit(client, suite, run_id)
     newest = next(runs.recent(client.store))
-    assert [newest.id, *(it.id for it in runs.recent(client.store, newest.cursor))] == list("cba")
+    assert [newest.id, *(run.id for run in runs.recent(client.store, newest.cursor))] == list("cba")
     assert runs.report(client.store, "../a") is runs.page(client.store, "../a") is None

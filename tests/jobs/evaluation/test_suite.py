@@ -114,7 +114,9 @@ def test_the_same_rows_are_the_same_items_however_they_were_saved(tmp_path, name
 def test_examples_from_the_data_are_not_asked(tmp_path):
     plan = plan_of(tmp_path, DOUBLING + "shots = 2\nlimit = 3\ninstructions = 'Double it.'")
     opening = "Double it.\n\nTwice 0 is 0\n\nTwice 1 is 2\n\n"
-    assert [it["prompt"] for it in plan.requests()] == [f"{opening}Twice {n} is" for n in (2, 3, 4)]
+    assert [body["prompt"] for body in plan.requests()] == [
+        f"{opening}Twice {n} is" for n in (2, 3, 4)
+    ]
     assert next(plan.requests())["stop"] == ["\n\n"]
 
 
@@ -123,7 +125,7 @@ def test_a_chat_has_each_example_as_a_turn(tmp_path, examples):
     write_rows(tmp_path / "train.jsonl", doubling_rows([7]))
     extra = f"chat = true\ninstructions = 'Be brief.'\nexamples = {examples}\n"
     plan = plan_of(tmp_path, DOUBLING + extra + "example_answer = 'It is {{ answer }}.'")
-    assert [tuple(it.values()) for it in next(plan.requests())["messages"]] == [
+    assert [tuple(message.values()) for message in next(plan.requests())["messages"]] == [
         ("system", "Be brief."),
         ("user", "Twice 7 is"),
         ("assistant", "It is 14."),
@@ -134,7 +136,7 @@ def test_a_chat_has_each_example_as_a_turn(tmp_path, examples):
 def test_an_item_has_one_seed_whatever_its_model_or_place(tmp_path):
     def seeds(text, numbers):
         requests = plan_of(tmp_path, text, doubling_rows(numbers)).requests()
-        return {(it["prompt"], it["seed"]) for it in requests}
+        return {(body["prompt"], body["seed"]) for body in requests}
 
     assert seeds(DOUBLING, [1, 2]) == seeds(DOUBLING + "[models.b]\nmodel = 'x'", [2, 1])
     assert seeds(DOUBLING, [1, 2]).isdisjoint(seeds("seed = 1" + DOUBLING, [1, 2]))

@@ -16,7 +16,9 @@ def run(client, tmp_path):
 
 
 def with_baseline(**keys):
-    return DOUBLING + "[baseline]\n" + "".join(f"{key} = {it!r}\n" for key, it in keys.items())
+    return (
+        DOUBLING + "[baseline]\n" + "".join(f"{key} = {value!r}\n" for key, value in keys.items())
+    )
 
 
 def test_the_first_run_passes_with_nothing_to_compare(run):
@@ -50,7 +52,7 @@ def test_a_task_may_have_its_own_threshold(run):
 def test_flipped_items_show_both_answers_and_the_worse_come_first(run):
     run(wrong=[1])
     (comparison,) = run(wrong=[7]).comparisons
-    assert [(it.worse, it.prompt, it.expected, it.before, it.after) for it in comparison.flips] == [
+    assert [(f.worse, f.prompt, f.expected, f.before, f.after) for f in comparison.flips] == [
         (True, "Twice 7 is", "14", " 14.", "-1"),
         (False, "Twice 1 is", "2", "-1", " 2."),
     ]
@@ -71,7 +73,7 @@ def test_the_baseline_is_the_one_that_the_suite_names(run, baseline, expected):
         run(range(wrong), run_id=run_id)
     run(failing=[3], run_id="unsound")
     comparisons = run(text=with_baseline(run=baseline)).comparisons
-    assert [it.baseline_run for it in comparisons] == [expected] * bool(expected)
+    assert [c.baseline_run for c in comparisons] == [expected] * bool(expected)
 
 
 def test_the_best_run_outlives_the_history(run, client, monkeypatch):
@@ -106,8 +108,8 @@ def test_a_named_baseline_must_exist_and_have_the_task(run, client):
 def test_models_of_one_run_are_compared(client, tmp_path):
     text = with_baseline(model="main") + "[models.small]\nmodel = 'some/model'\nquantize = 'int4'"
     models = {"main": doubler(), "small": doubler(range(10))}
-    report = evaluate(client, write_suite(tmp_path, text), lambda it: models[it["model"]](it))
-    assert [(it.model, it.baseline_model, it.verdict) for it in report.comparisons] == [
+    report = evaluate(client, write_suite(tmp_path, text), lambda body: models[body["model"]](body))
+    assert [(c.model, c.baseline_model, c.verdict) for c in report.comparisons] == [
         ("small", "main", "regressed")
     ]
 
@@ -127,7 +129,7 @@ def test_failed_requests_stay_in_the_denominator_and_rule_out_a_pass(run):
     ("change", "flags", "paired"),
     [
         ({}, [], 40),
-        ({"rows": [it | {"note": 1} for it in doubling_rows(range(40))[::-1]]}, [], 40),
+        ({"rows": [row | {"note": 1} for row in doubling_rows(range(40))[::-1]]}, [], 40),
         ({"rows": doubling_rows(range(5, 50))}, ["data"], 35),
         ({"text": DOUBLING + "limit = 30"}, ["data"], 30),
         ({"text": DOUBLING.replace("Twice", "Two times")}, ["prompt"], 40),
@@ -149,7 +151,7 @@ def test_items_pair_by_content_and_what_changed_is_flagged(run, change, flags, p
 
 
 def test_items_still_pair_when_the_prompt_reads_another_column(run):
-    rows = [it | {"hint": f"Hint {it['n']}."} for it in doubling_rows(range(40))]
+    rows = [row | {"hint": f"Hint {row['n']}."} for row in doubling_rows(range(40))]
     run(rows=rows)
     (comparison,) = run(rows=rows, text=DOUBLING.replace("Twice", "{{ hint }} Twice")).comparisons
     assert (list(comparison.flags), comparison.paired) == (["prompt"], 40)
@@ -176,7 +178,7 @@ def test_other_tokenizers_are_compared_by_bits_per_byte_alone(client, tmp_path):
 def test_any_two_runs_can_be_compared(run, client):
     run(run_id="good"), run(range(9), run_id="bad")
     run(text=DOUBLING.replace("double", "other"), run_id="other")
-    good, bad, other = (runs.find(client.store, it) for it in ("good", "bad", "other"))
+    good, bad, other = (runs.find(client.store, name) for name in ("good", "bad", "other"))
     assert compare_runs(good, bad).verdict == "regressed"
     assert compare_runs(bad, good).verdict == "pass"
     assert compare_runs(good, bad, threshold=0.5).verdict == "pass"

@@ -61,14 +61,18 @@ def test_cancelling_keeps_what_is_done(server):
 
 
 def test_a_batch_expires_after_its_window(server, monkeypatch):
-    day, week = (server.create(chat_lines(2), completion_window=it).id for it in ("24h", "7d"))
+    day, week = (
+        server.create(chat_lines(2), completion_window=window).id for window in ("24h", "7d")
+    )
     later = time.time() + 86_401
     monkeypatch.setattr(time, "time", lambda: later)
     Tick(server.client).run()
 
     batch, moments = looked_up(server, day)
     assert (batch.status, moments, batch.output_file_id) == ("expired", {"expired"}, None)
-    assert {it["error"]["code"] for it in server.records(batch.error_file_id)} == {"batch_expired"}
+    assert {record["error"]["code"] for record in server.records(batch.error_file_id)} == {
+        "batch_expired"
+    }
     assert looked_up(server, week)[0].status == "in_progress"
 
 
@@ -182,7 +186,7 @@ def test_an_alias_is_fixed_into_the_job(tmp_path):
 
     job = catalog.load(server.client.store, batch.id)
     assert (job.options.queue, server.client.status(plain.id).queue) == ("gpu", "default")
-    assert [(it.location, it.revision, it.quantize, it.dtype) for it in job.models] == [
+    assert [(m.location, m.revision, m.quantize, m.dtype) for m in job.models] == [
         ("org/small", commit, "int4", None),
         ("org/large@v2", None, None, "bfloat16"),
     ]

@@ -47,7 +47,7 @@ def site(tmp_path_factory):
         nightly = editing.draft("nightly", "0 2 * * *", "UTC", write_suite(folder), False)
         editing.add(client.store, nightly, JobOptions())
         registry.update(
-            client.store, "nightly", lambda it: setattr(it, "next_at", time.time() - 86_400)
+            client.store, "nightly", lambda entry: setattr(entry, "next_at", time.time() - 86_400)
         )
         Tick(client).run()
         run = registry.load(client.store, "nightly").runs[0]
@@ -58,7 +58,7 @@ def site(tmp_path_factory):
         JobState.update(
             client.store,
             lease.job.state_key,
-            lambda it: setattr(it, "started_at", time.time() - 60),
+            lambda state: setattr(state, "started_at", time.time() - 60),
         )
         answer(lease, lease.unrecorded_lines()[:5])
         now = time.time()

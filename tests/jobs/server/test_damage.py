@@ -36,7 +36,7 @@ def fill(server, folder):
     answer_all(client, client.submit([*prompts(3), "{no"], id="done"))
     nightly = editing.draft("nightly", "0 2 * * *", "UTC", write_suite(folder), False)
     editing.add(store, nightly, JobOptions())
-    registry.update(store, "nightly", lambda it: setattr(it, "next_at", time.time() - 86_400))
+    registry.update(store, "nightly", lambda entry: setattr(entry, "next_at", time.time() - 86_400))
     Tick(client).run()
     run = registry.load(store, "nightly").runs[0].id
     answer_job(client, run, doubler())
@@ -55,7 +55,7 @@ def fill(server, folder):
     return [
         *(f"/jobs/{job}{page}" for job in ("done", "running") for page in pages),
         *(f"/v1/batches/{job}" for job in ("done", "running")),
-        *(f"/v1/files/{it}/content" for it in (file, "file-output-done")),
+        *(f"/v1/files/{name}/content" for name in (file, "file-output-done")),
         *(f"/evaluations/{run}{page}" for page in ("", "/report.json")),
     ]
 
@@ -66,7 +66,7 @@ def test_stray_files_in_every_folder_change_no_answer(server, tmp_path):
     def answers():
         replies = [server.http.get(path) for path in paths]
         lists = [server.http.get(path).json() for path in ("/v1/batches", "/v1/files?order=asc")]
-        return [(it.status_code, it.text.count("<tr")) for it in replies], lists
+        return [(reply.status_code, reply.text.count("<tr")) for reply in replies], lists
 
     before = answers()
     assert {status for status, _ in before[0]} == {200}
@@ -92,10 +92,10 @@ def test_each_damaged_object_leaves_the_lists_whole_and_is_named_elsewhere(serve
             reply = server.http.get(path)
             assert reply.status_code == 200, (damaged, path)
             assert path != "/metrics" or 'batchmill_up{service="store"} 1.0' in reply.text, damaged
-            assert path != "/" or all(f">{it}<" in reply.text for it in ("done", "running")), (
+            assert path != "/" or all(f">{name}<" in reply.text for name in ("done", "running")), (
                 damaged
             )
-        for path in (it for it in singles if (job[1] in it if job else "jobs/" not in it)):
+        for path in (path for path in singles if (job[1] in path if job else "jobs/" not in path)):
             reply = server.http.get(path)
             if reply.status_code != 200:
                 error = reply.json()["error"]
@@ -149,7 +149,7 @@ def test_a_changed_result_never_downloads_as_if_it_were_whole(server, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda it: it[: len(it) // 2], lambda it: it.replace(b"r1", b"r9")]
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b"r1", b"r9")]
 )
 def test_a_damaged_upload_makes_no_batch(server, tmp_path, damage):
     file = server.upload(chat_lines(2))

@@ -40,7 +40,7 @@ def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkey
         for line, request in enumerate(prompts(400), start=1)
     ]
     job = answer_all(server.client, server.client.submit(lines, options=JobOptions(shard_size=20)))
-    good = [line for line, it in enumerate(lines, start=1) if isinstance(it, dict)]
+    good = [line for line, request in enumerate(lines, start=1) if isinstance(request, dict)]
 
     for start in (1, 2, 39, 100, 141, 255, 380, 399, 400, 10**30):
         expected = [line for line in good if line >= start]
@@ -49,7 +49,7 @@ def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkey
         assert link == (f"?from={expected[25]}" if expected[25:] else None)
     table = server.http.get(f"/jobs/{job}/files/results.csv").content.decode("utf-8-sig")
     numbers = [int(row["line"]) for row in csv.DictReader(table.splitlines())]
-    assert numbers == [line for line, it in enumerate(lines, start=1) if it]
+    assert numbers == [line for line, request in enumerate(lines, start=1) if request]
 
 
 def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(server):
@@ -61,7 +61,9 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
     again = client.retry(job)
     lease = claim(client, again)
     JobState.update(
-        client.store, lease.job.state_key, lambda it: setattr(it, "started_at", time.time() - 1e6)
+        client.store,
+        lease.job.state_key,
+        lambda state: setattr(state, "started_at", time.time() - 1e6),
     )
     assert JobStats.read(client, again).seconds_left is None
 
@@ -69,7 +71,7 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
     progress = JobStats.read(client, again)
     assert progress.tokens_per_second == pytest.approx(1e-6, rel=0.01)
     assert progress.seconds_left == pytest.approx(3e6, rel=0.01)
-    done = {it["line"]: it["line"] for it in client.results(again, partial=True)}
+    done = {record["line"]: record["line"] for record in client.results(again, partial=True)}
     assert (len(done), shown(server, f"/jobs/{again}/results")[0]) == (5, done)
     examples = shown(server, f"/jobs/{job}")[0]
     assert (len(examples), list(examples)) == (3, list(examples.values()))

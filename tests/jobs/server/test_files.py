@@ -59,9 +59,9 @@ def test_every_page_size_order_and_purpose_lists_each_file_once(kind, request, t
         for limit in (1, 4):
             assert ids(limit=limit, order="asc") == made
             assert ids(limit=limit) == made[::-1]
-        results = [it for it in made if "batch_" in it]
+        results = [name for name in made if "batch_" in name]
         assert ids(limit=2, order="asc", purpose="batch_output") == results
-        assert ids(purpose="batch") == [it for it in made[::-1] if it not in results]
+        assert ids(purpose="batch") == [name for name in made[::-1] if name not in results]
         assert ids(purpose="fine-tune") == []
 
         for file in server.api.files.list(limit=1):  # each cursor names a deleted file

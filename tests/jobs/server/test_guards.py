@@ -28,7 +28,7 @@ def test_the_key_guards_everything_but_health(tmp_path):
 
         def statuses(paths, authorization=None, **options):
             headers = {"authorization": authorization.encode()} if authorization else {}
-            return {server.http.get(it, headers=headers, **options).status_code for it in paths}
+            return {server.http.get(path, headers=headers, **options).status_code for path in paths}
 
         for wrong in (None, "Bearer", "Bearer sésam", "Bearer sésame2", "sésame", "Basic é!"):
             assert statuses([*api, *pages, "/nothing", "/health/../v1/files"], wrong) == {401}
@@ -99,7 +99,7 @@ def test_no_id_reaches_a_file_or_a_key_that_is_not_the_apis(server, tmp_path):
     secret.write_bytes(chat_lines(1))
     job = answer_all(server.client, server.create(chat_lines(1)).id)
     names = [str(secret), "../secret.jsonl", "store.json", f"jobs/{job}/job.json", "\0", "x" * 999]
-    names += [f"file-output-{it}" for it in ("..", f"{job}/../{job}", f"{job}\n")]
+    names += [f"file-output-{tail}" for tail in ("..", f"{job}/../{job}", f"{job}\n")]
     for name in names:
         encoded = quote(name, safe="").replace(".", "%2E")
         for path in ("/v1/files/{}/content", "/v1/batches/{}", "/jobs/{}", "/evaluations/{}"):

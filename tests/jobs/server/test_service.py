@@ -53,7 +53,7 @@ def test_the_openai_client_runs_batches_on_redis_s3_and_the_real_engine(fleet, t
 
         fleet.start("worker", "--queue", "small", command=REAL, BATCHMILL_LEASE_SECONDS=30)
         batch = ended(server, batch)
-        assert [it.id for it in client.batches.list(limit=1)] == [batch.id, dropped.id]
+        assert [each.id for each in client.batches.list(limit=1)] == [batch.id, dropped.id]
         assert len(list(client.files.list(limit=1))) == 4
         output = client.files.content(batch.output_file_id).content
         failures = server.records(batch.error_file_id)
@@ -64,11 +64,14 @@ def test_the_openai_client_runs_batches_on_redis_s3_and_the_real_engine(fleet, t
     FileObject.model_validate(listed.to_dict(), strict=True)
     assert (batch.status, batch.metadata, batch.model) == ("completed", {"team": "é"}, str(model))
     assert batch.request_counts.to_dict() == {"total": 41, "completed": 39, "failed": 2}
-    assert [it["error"]["code"] for it in failures] == ["context_length_exceeded", "invalid_json"]
+    assert [record["error"]["code"] for record in failures] == [
+        "context_length_exceeded",
+        "invalid_json",
+    ]
     answers = [json.loads(line)["response"]["body"] for line in output.splitlines()]
-    usages = [openai.types.chat.ChatCompletion.model_validate(it).usage for it in answers]
-    assert batch.usage.input_tokens == sum(it.prompt_tokens for it in usages)
-    assert batch.usage.output_tokens == sum(it.completion_tokens for it in usages) > 0
+    usages = [openai.types.chat.ChatCompletion.model_validate(answer).usage for answer in answers]
+    assert batch.usage.input_tokens == sum(usage.prompt_tokens for usage in usages)
+    assert batch.usage.output_tokens == sum(usage.completion_tokens for usage in usages) > 0
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
     assert (listed.purpose, listed.bytes) == ("batch_output", len(output))
     assert output == fleet.s3.get(f"{fleet.store}/jobs/{batch.id}/output.jsonl")
