@@ -1,4 +1,4 @@
-"""Random inputs for kernels, for the self-check, the tests and the benchmarks."""
+"""Random inputs for kernels, for the start-up check, the tests and the benchmarks."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
 """The Redis queues. A message carries no work: it wakes one worker, which looks in the store.
 
-A queue is kept as long as it has free shards, and a second list names its busy workers, so an
-autoscaler wants the sum of the two.
+A queue's list has one message for each free shard, and a second list names its busy workers. An
+autoscaler wants the sum of their lengths.
 """
 
 import json

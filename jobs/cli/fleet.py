@@ -15,7 +15,7 @@ _TROUBLES_SHOWN = 20
 def worker(
     queue: Annotated[str, option("NAME", "The queue to serve.")] = "default",
     exit_when_idle: Annotated[
-        float | None, option("SECONDS", "Exit when the queue has been empty so long.", min=0)
+        float | None, option("SECONDS", "Exit after so long with no job to work on.", min=0)
     ] = None,
     metrics_port: Annotated[
         int | None, option("N", "Serve Prometheus metrics.", min=1, max=65535)
@@ -29,7 +29,7 @@ def worker(
     checkpoint_seconds: flags.CheckpointSeconds = None,
     models: flags.Models = None,
 ) -> None:
-    """Run a Celery worker."""
+    """Run a worker, which leases shards from the store and runs them."""
     flags.export_settings(
         store=store,
         redis=redis,

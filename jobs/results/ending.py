@@ -22,7 +22,8 @@ def end_job(
     force: bool = False,
     retire: bool = False,
 ) -> Manifest | None:
-    """Write the results and wake whoever waits. None if the job runs on, or another process does.
+    """Write the results and wake whoever waits. Returns None if the job is not over, or if another
+    process is assembling it.
 
     `force` is for `run`, which knows that all other processes are dead. Workers and ticks also
     `retire` the job. A client leaves that to the next tick, as it may lack the webhook's settings.

@@ -5,10 +5,10 @@
     held     One worker runs it, until `until`.          `claim`; each `write` renews it
     paused   It was handed back, and waits for `until`.  `release` with a pause
     blocked  The shard's input cannot be read.           `block`
-    done     Every line has a record. This is final.     `stage` of the last records
+    done     Every line has a record. This is final.     the last `add_records`
 
-A holder also records facts, which leave the state as it is: `stage`, `start_over`, `report_loaded`,
-`name_suspects` and `forget_crashes`. No other module can write a lease, as `ShardState` is frozen.
+A holder also records facts, which leave the state as it is: `add_records`, `start_over`,
+`report_loaded`, `name_suspects` and `forget_crashes`. `ShardState` is frozen to other modules.
 
 Records are first stored under a name of their own, and count only once the lease lists them.
 Each write of the lease is conditional on the last, so a holder that was replaced is fenced out,
@@ -65,12 +65,12 @@ class ShardState(Document):
     attempts: int = 0  # claims since the last checkpoint, but for those that were handed back
     hand_backs: int = 0  # those with a reason, since the last checkpoint
     waiting_reason: str | None = None
-    # Why the holder is slow, under its name: an earlier release keeps this field when it claims.
+    # The holder's fallbacks, keyed by its name, as the first release claims without clearing them.
     warnings: dict[str, list[str]] = Field(default_factory=dict)
     narrowing: bool = False  # whether the shard runs in isolation, to find a poison line
     suspects: list[int] = Field(default_factory=list)  # in isolation: the lines that are running
     strikes: int = 0  # how many workers have died while running just these
-    # The seconds that `until` was meant to lie ahead, under the token for the same reason.
+    # The lease's length in seconds, keyed by the claim's token for the same reason.
     lengths: dict[str, float] = Field(default_factory=dict)
     sighting: Sighting | None = None
     # Checkpoints that ceased to count after damage. They serve if the job ends before a new run.
@@ -207,7 +207,7 @@ class Lease:
         self._state.checkpoints, self._state.tally = [], Counts()
         return lines
 
-    def stage(self, records: Sequence[Recorded], counts: Counts) -> None:
+    def add_records(self, records: Sequence[Recorded], counts: Counts) -> None:
         """Store a checkpoint, and list it in the lease."""
         data = pack_records(records)
         name = shard_files.checkpoint_name(data)

@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out. Plain data: it crosses a pipe, without torch."""
+"""What goes into the engine and what comes out. Plain data: it crosses a socket, without torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -209,7 +209,7 @@ class Worker:
         self._client.store.put(info.key, info.encode())
 
     def _info(self) -> WorkerInfo:
-        shards, loaded = self.runner.claimer.shards, self.runner.loader.loaded
+        shards, loaded = self.runner.claimer.shards, self.runner.switcher.loaded
         counts, _ = self.context.totals()
         return WorkerInfo(
             name=self.context.name,
@@ -219,7 +219,7 @@ class Worker:
             until=time.time() + 3 * self._period,
             model=loaded[0].name if loaded else None,
             device=loaded[1].device if loaded else None,
-            warnings=self.runner.loader.warnings,
+            warnings=self.runner.switcher.warnings,
             jobs=sorted({leased.job.id for leased in shards}),
             shards=len(shards),
             lines=counts.lines,

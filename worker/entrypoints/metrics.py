@@ -55,7 +55,7 @@ class _Collector(Collector):
         yield GaugeMetricFamily("batchmill_shards_held", "Leases held.", len(runner.claimer.shards))
         yield GaugeMetricFamily("batchmill_requests_in_flight", "In the engine.", runner.in_flight)
         meaning = "1 if the engine has fallen back to something slow, or has refused to."
-        yield GaugeMetricFamily("batchmill_fallback", meaning, int(bool(runner.loader.warnings)))
+        yield GaugeMetricFamily("batchmill_fallback", meaning, int(bool(runner.switcher.warnings)))
 
 
 def _by_label(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:

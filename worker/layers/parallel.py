@@ -47,7 +47,7 @@ class SummedOverRanks:
 
     part: Branch
     rank: Rank
-    scattered_inputs: Tensor | None = None  # see `Matrix`; they lie on every rank
+    scattered_inputs: Tensor | None = None  # under act-order: the inputs that this rank needs
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
         if self.scattered_inputs is not None:

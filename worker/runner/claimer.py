@@ -55,7 +55,7 @@ class ShardClaimer:
         self._wake.set()
 
     def prefetch(self, lines: int) -> None:
-        """Keep so many unanswered lines leased. The thread is woken once as they fall short."""
+        """Keep this many unanswered lines leased. The claimer wakes when they first drop below."""
         self._prefetch_lines = lines
         needs_work = self._needs_work()
         if needs_work and not self._needed_work:

@@ -176,7 +176,7 @@ class LeasedShard:
         if not (fresh or changes or waiters or is_due or is_retry):
             return
         if fresh:
-            self._stage(fresh, counts)
+            self._store_records(fresh, counts)
         for change in changes:
             change(lease)
         with self._lock:
@@ -187,9 +187,9 @@ class LeasedShard:
         for stored in waiters:
             stored.set()
 
-    def _stage(self, fresh: list[Recorded], counts: Counts) -> None:
+    def _store_records(self, fresh: list[Recorded], counts: Counts) -> None:
         try:
-            self._lease.stage(fresh, counts)
+            self._lease.add_records(fresh, counts)
         except StoreError:
             with self._lock:
                 self._records[:0] = fresh

@@ -22,7 +22,7 @@ from batchmill.worker.runner import policy
 from batchmill.worker.runner.claimer import ShardClaimer
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
-from batchmill.worker.runner.loading import Loader
+from batchmill.worker.runner.model_switcher import ModelSwitcher
 from batchmill.worker.serving.interface import ModelServer
 
 MAX_UNSTORED_BYTES = 32 << 20  # of the records that await a checkpoint
@@ -46,7 +46,7 @@ class Runner:
         self._server = server
         self._changed = threading.Event()
         self.claimer = ShardClaimer(context, self._changed)
-        self.loader = Loader(context, server)
+        self.switcher = ModelSwitcher(context, server)
         self._keys = count()
         self._running: dict[int, _RunningLine] = {}
         self._ready: dict[LeasedShard, Provenance] = {}  # the shards whose model is loaded
@@ -120,13 +120,13 @@ class Runner:
             # Only a small job overtakes a waiting shard: a large one could hold it up for hours.
             may_start = leased.handle.is_small or not is_switching
             if may_start and leased.is_open and leased not in self._ready:
-                loaded = self.loader.loaded
-                if provenance := self.loader.prepare(leased, may_switch=not self._ready):
+                loaded = self.switcher.loaded
+                if provenance := self.switcher.prepare(leased, may_switch=not self._ready):
                     self._ready[leased] = provenance
                 elif leased.is_open:
                     is_switching = True
-                if self.loader.loaded is not loaded:
-                    self.claimer.keep_model(_KEEP_MODEL_LOADS * self.loader.load_seconds)
+                if self.switcher.loaded is not loaded:
+                    self.claimer.keep_model(_KEEP_MODEL_LOADS * self.switcher.load_seconds)
 
     def _feed(self) -> None:
         if not self._ready:
@@ -224,7 +224,7 @@ class Runner:
             answers = self._server.poll(_POLL_SECONDS)
         except ModelUnavailable as error:
             self._running.clear()
-            self.loader.forget_model()
+            self.switcher.forget_model()
             for leased in self._ready:
                 leased.back_off(str(error))
             return

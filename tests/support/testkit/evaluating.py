@@ -81,7 +81,7 @@ def answer_job(client, job_id, reply, **provenance):
             }
             tally.count_result(endpoint.count(body), origin, wants_json=False)
             recorded.append(records.result(job.token, line, body))
-        lease.stage(recorded, tally)
+        lease.add_records(recorded, tally)
         lease.write()
 
 

@@ -36,7 +36,7 @@ def answer(lease, lines, text="yes"):
     tally = Counts()
     for _ in lines:
         tally.count_result(records.AnswerUsage(3, 1, 0, ["stop"]), ORIGIN, wants_json=False)
-    lease.stage([records.result(lease.job.token, line, body) for line in lines], tally)
+    lease.add_records([records.result(lease.job.token, line, body) for line in lines], tally)
     lease.write()
 
 

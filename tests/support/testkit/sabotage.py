@@ -16,7 +16,9 @@ import torch
 
 from batchmill.kernels.select import make_backend
 
-FATAL_POSITION = 300  # beyond the self-check's, so only a request of this length meets the fault
+FATAL_POSITION = (
+    300  # beyond the start-up check's, so only a request of this length meets the fault
+)
 
 
 class Overridden:
@@ -103,7 +105,7 @@ def _uneven_shortage():
 
     def tap(qkv, batch):
         is_later_layer, batches[0] = batch is batches[0], batch
-        if not torch.distributed.is_initialized():  # the self-check
+        if not torch.distributed.is_initialized():  # the start-up check
             return
         if torch.distributed.get_rank() == 0:
             is_short = 20 < len(qkv) <= 40

@@ -32,7 +32,7 @@ def limit_pool(monkeypatch, blocks):
 
 
 def unchecked(backend):
-    """The self-check would take most of the interpreter's time."""
+    """The start-up check would take most of the interpreter's time."""
     backend.fallbacks = []
     return backend
 

@@ -47,7 +47,7 @@ def test_only_a_small_job_overtakes_a_shard_that_waits_for_its_model(client):
     large.handle.is_small = False
     runner = Runner(WorkerContext("test", client.store, client.settings, "default"), Mock())
     runner.claimer.shards = tuple(shards)
-    runner.loader.prepare = lambda leased, may_switch: leased is not waiting
+    runner.switcher.prepare = lambda leased, may_switch: leased is not waiting
     runner._prepare_models()
     assert list(runner._ready) == [running_now, small]
 

@@ -78,7 +78,7 @@ class Scheduler:
                 self._share(jobs, plan)
         except _InFlight:
             return []
-        # Sharers of blocks become neighbours.
+        # Sequences with a shared prefix become adjacent, so that attention reads it once.
         return sorted(plan.chunks.values(), key=lambda chunk: chunk.sequence.blocks)
 
     def launch(self, chunks: list[Chunk]) -> None:

@@ -20,7 +20,7 @@ from batchmill.worker.runner.leased_shard import LeasedShard
 from batchmill.worker.serving.interface import ModelServer, PinnedModel
 
 
-class Loader:
+class ModelSwitcher:
     def __init__(self, context: WorkerContext, server: ModelServer) -> None:
         self.loaded: tuple[PinnedModel, Environment] | None = None
         self.load_seconds = 0.0  # of the latest load
