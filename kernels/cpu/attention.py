@@ -1,4 +1,4 @@
-"""Paged attention. `native/cache.h` has the cache's layout."""
+"""Paged attention. `native/cache.c` has the cache's layout."""
 
 import mmap
 from contextlib import suppress

@@ -100,7 +100,7 @@ def _sum_probs(source, min_prob, min_key, COLUMNS: tl.constexpr):
 def _select(source, min_prob, min_key, wanted, COUNT: tl.constexpr, COLUMNS: tl.constexpr):
     """The highest `min_key` that keeps `wanted` probability or, if COUNT, that many tokens."""
     digit = tl.arange(0, DIGITS)[None, :]
-    found = tl.full(min_key.shape, 0, tl.int32)  # as unsigned: xor NO_BAR makes it a sort key
+    found = tl.full(min_key.shape, 0, tl.int32)  # as unsigned: xor LOWEST_KEY gives a sort key
     for step in range(8):
         shift = 28 - 4 * step
         candidates = (found | digit << shift) ^ LOWEST_KEY

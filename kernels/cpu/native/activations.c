@@ -1,6 +1,4 @@
-#include "activations.h"
-
-#include "shorts.h"
+/* Packing a row of activations, as activations.h lays them out. */
 
 static void put_words(const Matrix *m, const float *x, word *tile, int row) {
     for (int j = 0, count = activation_words(m, m->padded_inputs); j < count; j += SLICE_WORDS)
@@ -36,6 +34,7 @@ static void round_to_bfloats(float *x, int count) {
     }
 }
 
+/* Normalizes, reorders and quantizes `x` into one row of a tile. Returns the row's scale. */
 float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, word *tile, int row,
                        float *scratch) {
     normalize(norm, x, scratch, m->inputs);

@@ -4,9 +4,6 @@
  * For floats and int16 that is SLICE_WORDS words. For int8 it is an activation group (the inputs
  * that share a scale), or OTHER_GROUP inputs of a longer one. A group starts with two header words
  * for each row: the initial value of its sums, which cancels BYTE_ZERO, and its scale. */
-#pragma once
-
-#include "matrix.h"
 
 #define SLICE_WORDS 4
 #define HEADER_WORDS 2
@@ -33,10 +30,3 @@ INLINE size_t scratch_inputs(const Matrix *m) { return ROUND_UP(m->padded_inputs
 
 /* The floats of aligned scratch that `pack_activations` needs. */
 INLINE size_t scratch_floats(const Matrix *matrix) { return 2 * scratch_inputs(matrix); }
-
-/* Normalizes, reorders and quantizes `x` into one row of a tile. Returns the row's scale. */
-float pack_activations(const Matrix *matrix, int expert, Norm norm, const float *x, word *tile,
-                       int row, float *scratch);
-
-/* Quantizes a row with a moderate `l2_norm`, padded with zeros to a whole super-block. */
-float round_to_bytes(const Matrix *matrix, const float *x, float l2_norm, word *tile, int row);

@@ -1,8 +1,33 @@
-#include "arguments.h"
+/* Python arrays as checked C pointers. No kernel runs on anything that was not checked here.
+ *
+ * A call takes all its arrays and states its conditions without looking at errors: after the first
+ * they do nothing. `begin` then says whether to run, and `finish` cleans up either way. */
 
 #include <pthread.h>
 
+#define MAX_ARRAYS 12
 #define LARGEST_SIZE (1 << 28) /* so that sums and small multiples of sizes fit an int */
+#define ANY (-1)
+
+typedef struct {
+    Py_buffer arrays[MAX_ARRAYS];
+    int taken;
+    bool failed;
+    PyThreadState *python; /* while a kernel runs */
+} Call;
+
+#define QUOTE(name) #name
+#define NAME_OF(module) QUOTE(module)
+
+/* Starts a function's `call`. */
+#define PARSE(format, ...)                                                                         \
+    Call call = {0};                                                                               \
+    if (!PyArg_ParseTuple(arguments, format, __VA_ARGS__)) return NULL
+
+INLINE bool within(int value, int least, int most) { return least <= value && value <= most; }
+
+typedef enum { FLOATS = 'f', INTS = 'i', BYTES = 'B' } Element;
+typedef enum { READ, WRITE, OPTIONAL } Access;
 
 static pthread_mutex_t one_kernel_at_a_time = PTHREAD_MUTEX_INITIALIZER;
 
@@ -11,6 +36,8 @@ static bool has_size(const Py_buffer *view, int axis, int *size) {
     return view->shape[axis] == *size;
 }
 
+/* The data of a contiguous array of this element and shape; NULL for an OPTIONAL None.
+ * A size that is ANY is filled in. A one-dimensional array has no `columns`. */
 void *take(Call *call, PyObject *array, const char *name, Element element, Access access, int *rows,
            int *columns) {
     if (call->failed || (access == OPTIONAL && array == Py_None)) return NULL;
@@ -34,6 +61,7 @@ void *take(Call *call, PyObject *array, const char *name, Element element, Acces
     return NULL;
 }
 
+/* Raises ValueError unless `condition` holds. Returns false after any failure. */
 bool require(Call *call, bool condition, const char *message) {
     if (!call->failed && !condition) {
         PyErr_SetString(PyExc_ValueError, message);
@@ -42,6 +70,7 @@ bool require(Call *call, bool condition, const char *message) {
     return !call->failed;
 }
 
+/* Requires 0 <= id < end of each id. */
 void require_ids(Call *call, const int32_t *ids, ptrdiff_t count, int end, const char *message) {
     if (call->failed || !ids) return;
     int outside = 0;
@@ -49,6 +78,7 @@ void require_ids(Call *call, const int32_t *ids, ptrdiff_t count, int end, const
     require(call, !outside, message);
 }
 
+/* Unless a check failed, releases the GIL, locks the thread pool and returns true. */
 bool begin(Call *call) {
     if (call->failed) return false;
     call->python = PyEval_SaveThread();
@@ -56,6 +86,7 @@ bool begin(Call *call) {
     return true;
 }
 
+/* Returns None, or NULL with the error set. */
 PyObject *finish(Call *call, bool out_of_memory) {
     if (call->python) {
         pthread_mutex_unlock(&one_kernel_at_a_time);
@@ -64,4 +95,10 @@ PyObject *finish(Call *call, bool out_of_memory) {
     while (call->taken) PyBuffer_Release(&call->arrays[--call->taken]);
     if (call->failed) return NULL;
     return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+/* Ends a call whose kernel is one `task` over the rows, and needs no scratch. */
+static PyObject *run_rows(Call *call, Task *task, const void *job, int rows) {
+    if (begin(call)) pool_run(task, job, rows, rows);
+    return finish(call, false);
 }

@@ -1,9 +1,7 @@
-/* Each query reads its KV tiles in order, with an online softmax. Queries that share a tile read it
+/* Paged attention.
+ *
+ * Each query reads its KV tiles in order, with an online softmax. Queries that share a tile read it
  * as one matrix product. A query's arithmetic does not depend on the others: batch invariance. */
-#include "attention.h"
-
-#include "pool.h"
-#include "softmax.h"
 
 #define PREFETCH_PAGES 6     /* how far the prefetcher runs ahead */
 #define MAX_GROUP_QUERIES 96 /* the most in a row group */
@@ -91,6 +89,7 @@ static void attend_task(const void *argument, int first, int end, int thread) {
     }
 }
 
+/* Stores the rows' keys and values, then attends. Returns false if there is no memory. */
 bool attend(const Attention *a) {
     int gqa_group = a->heads / a->kv_heads, all_pairs = CEIL_DIV(a->rows, 2);
     int blocks = MAX(CEIL_DIV(all_pairs, MAX(MAX_GROUP_QUERIES / (2 * gqa_group), 1)), 1);

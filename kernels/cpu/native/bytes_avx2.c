@@ -7,7 +7,6 @@
  *
  * Each sub-block gets the least scale that meets both: the row's scale times a 16-bit multiple,
  * which widens its sum. A row's multiples add up to under 2^16, so its total fits in 32 bits. */
-#include "activations.h"
 
 #if ISA_AVX2
 
@@ -91,7 +90,7 @@ INLINE BySubBlock choose_scales(const f32x8 x[16], RowScale bounds, int act_grou
     bool split = act_group < BLOCK;
     BySubBlock max = reduce_each(false, split, maxima), square = reduce_each(true, split, squares);
     return (BySubBlock){scale_for(bounds, max.low, square.low, factors[0]),
-                   scale_for(bounds, max.high, square.high, factors[1])};
+                        scale_for(bounds, max.high, square.high, factors[1])};
 }
 
 INLINE void starting_sums(BySubBlock sums, Headers starts) {
@@ -137,6 +136,7 @@ INLINE void round_row(int act_group, int inputs, RowScale bounds, const float *x
     }
 }
 
+/* Quantizes a row with a moderate `l2_norm`, padded with zeros to a whole super-block. */
 float round_to_bytes(const Matrix *m, const float *x, float l2_norm, word *tile, int row) {
     RowScale bounds = choose_row_scale(m, x, l2_norm);
     if (m->act_group == BLOCK) round_row(BLOCK, m->padded_inputs, bounds, x, tile, row);

@@ -1,5 +1,4 @@
 /* Quantizing activations to int8 for VNNI, which adds in 32 bits. A group has a float scale. */
-#include "activations.h"
 
 #if ISA_AVX512
 
@@ -36,6 +35,7 @@ INLINE void round_groups(int act_group, int slice, int inputs, const float *x, w
     }
 }
 
+/* Quantizes a row with a moderate `l2_norm`, padded with zeros to a whole super-block. */
 float round_to_bytes(const Matrix *m, const float *x, float l2_norm, word *tile, int row) {
     int inputs = m->padded_inputs;
     if (m->act_group == BLOCK) round_groups(BLOCK, BLOCK, inputs, x, tile, row);

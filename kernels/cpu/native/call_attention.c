@@ -1,6 +1,4 @@
 /* The module's functions for attention. */
-#include "arguments.h"
-#include "attention.h"
 
 /* Reads (heads, kv_heads, head_dim, window, is_int16, scale). */
 static int as_attention(PyObject *shape, void *attention) {

@@ -1,7 +1,4 @@
 /* The module's functions that quantize, pack and multiply matrices. */
-#include "arguments.h"
-#include "matmul.h"
-#include "quantize.h"
 
 #include <stdlib.h>
 
@@ -68,8 +65,7 @@ static PyObject *py_to_int8(PyObject *module, PyObject *arguments) {
     q.codes = take(&call, codes, "codes", BYTES, WRITE, &q.rows, &q.width);
     q.row_scales = take(&call, row_scales, "units", FLOATS, WRITE, &q.rows, &(int){1});
     require(&call, q.width % SUB_BLOCK == 0, "the width must be a whole number of runs");
-    if (begin(&call)) quantize_int8(&q);
-    return finish(&call, false);
+    return run_rows(&call, int8_task, &q, q.rows);
 }
 
 static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
@@ -85,8 +81,7 @@ static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
     q.zeros = take(&call, zeros, "zeros", BYTES, WRITE, &q.rows, &sub_blocks);
     q.row_scales = take(&call, row_scales, "units", FLOATS, WRITE, &q.rows, &(int){1});
     require(&call, q.width % SUB_BLOCK == 0, "the width must be a whole number of runs");
-    if (begin(&call)) quantize_int4(&q);
-    return finish(&call, false);
+    return run_rows(&call, int4_task, &q, q.rows);
 }
 
 static PyObject *py_multiply(PyObject *module, PyObject *arguments) {

@@ -1,7 +1,4 @@
 /* The module's functions that work row by row: norms, gates, routing and sampling. */
-#include "arguments.h"
-#include "rows.h"
-#include "sampler.h"
 
 static PyObject *py_normalize(PyObject *module, PyObject *arguments) {
     PyObject *x, *y, *norm;
@@ -10,8 +7,7 @@ static PyObject *py_normalize(PyObject *module, PyObject *arguments) {
     job.norm.weight = take(&call, norm, "norm", FLOATS, READ, &job.width, NULL);
     job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &job.width);
     job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
-    if (begin(&call)) normalize_rows(&job);
-    return finish(&call, false);
+    return run_rows(&call, normalize_task, &job, job.rows);
 }
 
 static PyObject *py_gate(PyObject *module, PyObject *arguments) {
@@ -20,8 +16,7 @@ static PyObject *py_gate(PyObject *module, PyObject *arguments) {
     PARSE("OO", &x, &y);
     job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
     job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &(int){2 * job.width});
-    if (begin(&call)) gate_rows(&job);
-    return finish(&call, false);
+    return run_rows(&call, gate_task, &job, job.rows);
 }
 
 static PyObject *py_route(PyObject *module, PyObject *arguments) {
@@ -34,8 +29,7 @@ static PyObject *py_route(PyObject *module, PyObject *arguments) {
     job.chosen = take(&call, chosen, "experts", INTS, WRITE, &job.rows, &job.slots);
     job.weights = take(&call, weights, "shares", FLOATS, WRITE, &job.rows, &job.slots);
     require(&call, within(job.slots, 1, job.experts), "there are more slots than experts, or none");
-    if (begin(&call)) route(&job);
-    return finish(&call, false);
+    return run_rows(&call, route_task, &job, job.rows);
 }
 
 static PyObject *py_mix(PyObject *module, PyObject *arguments) {
@@ -47,8 +41,7 @@ static PyObject *py_mix(PyObject *module, PyObject *arguments) {
     job.weights = take(&call, weights, "shares", FLOATS, READ, &job.rows, &job.slots);
     job.outputs = take(&call, outputs, "outputs", FLOATS, READ, &pairs, &job.width);
     require(&call, pairs == (int64_t)job.rows * job.slots, "each share needs one row of outputs");
-    if (begin(&call)) sum_experts(&job);
-    return finish(&call, false);
+    return run_rows(&call, sum_task, &job, job.rows);
 }
 
 static Logits take_logits(Call *call, PyObject *array, int tokens) {
@@ -64,8 +57,7 @@ static PyObject *py_best(PyObject *module, PyObject *arguments) {
     PARSE("OiO", &array, &tokens, &chosen);
     Logits logits = take_logits(&call, array, tokens);
     int32_t *best = take(&call, chosen, "chosen", INTS, WRITE, &logits.rows, NULL);
-    if (begin(&call)) choose_best(logits, best);
-    return finish(&call, false);
+    return run_rows(&call, best_task, &(BestJob){logits, best}, logits.rows);
 }
 
 static PyObject *py_draw(PyObject *module, PyObject *arguments) {
@@ -98,6 +90,5 @@ static PyObject *py_score(PyObject *module, PyObject *arguments) {
     s.top_logprobs = take(&call, top_logprobs, "top logprobs", FLOATS, WRITE, rows, &s.top);
     require(&call, s.top <= tokens, "more top tokens are asked for than there are");
     require_ids(&call, s.targets, *rows, s.logits.width, "a target has no logit");
-    if (begin(&call)) score(&s);
-    return finish(&call, false);
+    return run_rows(&call, score_task, &s, s.logits.rows);
 }

@@ -1,16 +1,24 @@
-/* Rows are sorted by expert and packed into tiles. Then each thread takes panels, and multiplies a
+/* y = W · norm(x) + bias, for one matrix or for each pair's expert.
+ *
+ * Rows are sorted by expert and packed into tiles. Then each thread takes panels, and multiplies a
  * band of tiles by one chunk of the panel's inputs at a time, while that chunk is in the L1 cache.
  *
  * Each output is one lane's sum over the inputs in order, whatever the tile, band or thread. */
-#include "matmul.h"
-
-#include "activations.h"
-#include "pool.h"
-#include "tile.h"
 
 #define BAND_TILES 32
 #define OWN_BAND_ROWS 48 /* from here on, a band repays its own read of all the weights */
 #define FEW_TILES 8      /* up to here, widening bfloats in a separate pass does not pay */
+
+typedef struct {
+    const Matrix *matrix;
+    Norm norm;
+    const float *x;         /* [pairs / pairs_per_input][inputs] */
+    float *y;               /* [pairs][result_width]; may be x */
+    const int32_t *experts; /* [pairs]; NULL for a single matrix */
+    int pairs, pairs_per_input;
+    bool adds; /* y += scale * result */
+    float scale;
+} Product;
 
 /* A block of rows that one expert multiplies. They fill tiles from `first_tile` on. */
 typedef struct {
@@ -192,6 +200,7 @@ static void arrange(Plan *plan, int32_t *next_row) {
         plan->pairs[next_row[expert_of(product, pair)]++] = pair;
 }
 
+/* Returns false if there is no memory. */
 bool multiply(const Product *product) {
     const Matrix *m = product->matrix;
     Plan plan = {product, .tile_words = activation_words(m, m->padded_inputs) * TILE_ROWS};

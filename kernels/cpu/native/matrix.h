@@ -10,11 +10,8 @@
  * TWO_LEVEL_INT4 adds a fifth line to each block. The 16-bit halves of an 8-bit word belong to
  * two sub-blocks, and each half of that line holds its multiplier, and above it an offset.
  *
- * For SHORT_PRODUCTS, 16-bit floats become integers once they are packed; see shorts.h.
+ * For SHORT_PRODUCTS, 16-bit floats become integers once they are packed; see shorts.c.
  */
-#pragma once
-
-#include "rows.h"
 
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
 #define PANEL (PANEL_VECTORS * LANES)
@@ -95,17 +92,3 @@ INLINE const word *codes_at(const Matrix *m, ptrdiff_t panel, int first) {
 INLINE int plain_group_size(const Matrix *matrix) {
     return matrix->storage == TWO_LEVEL_INT4 ? SUB_BLOCK : matrix->group_size;
 }
-
-/* Completes a matrix whose first three lines of fields are set. If the `arithmetic` asked for is
- * not available, it takes an earlier one, and INT4 for TWO_LEVEL_INT4.
- * Returns false if there is no memory. */
-bool reserve_matrix(Matrix *matrix);
-void release_matrix(Matrix *matrix);
-void pack_expert(Matrix *matrix, int expert, const PlainWeights *weights);
-
-/* Inputs `first` up to `end` of a panel (counted over all experts), as lines that are ready to
- * multiply: in place if they are stored so, and otherwise widened into `scratch`. */
-const word *open_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *scratch);
-
-/* Likewise as floats, for narrower codes that `shorten_panel` has not turned into integers. */
-void widen_panel(const Matrix *matrix, ptrdiff_t panel, int first, int end, word *scratch);

@@ -1,7 +1,4 @@
-/* The Python module, named MODULE. The wrappers beside this folder are its only callers.
- * build.c includes it after the call_ files, whose functions it lists. */
-#include "arguments.h"
-#include "pool.h"
+/* The Python module, named MODULE. The wrappers beside this folder are its only callers. */
 
 #ifdef __GLIBC__
 #include <malloc.h>

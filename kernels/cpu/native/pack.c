@@ -1,7 +1,4 @@
 /* Repacking weights from plain rows into panels, once, at load. */
-#include "matrix.h"
-#include "pool.h"
-#include "shorts.h"
 
 #define MAX_BYTE_INPUTS (1 << 17) /* beyond which a row's integer total could overflow */
 #define LARGE_NORM 230 /* past it AVX2 halves its groups, or inputs would round coarsely */
@@ -32,6 +29,9 @@ static int choose_act_group(const Matrix *m, bool one_group) {
     return one_group || m->group_size % OTHER_GROUP == 0 ? OTHER_GROUP : BLOCK;
 }
 
+/* Completes a matrix whose first three lines of fields are set. If the `arithmetic` asked for is
+ * not available, it takes an earlier one, and INT4 for TWO_LEVEL_INT4.
+ * Returns false if there is no memory. */
 bool reserve_matrix(Matrix *m) {
     m->arithmetic = possible_arithmetic(m);
     if (m->storage == TWO_LEVEL_INT4 && m->arithmetic != BYTE_PRODUCTS) m->storage = INT4;

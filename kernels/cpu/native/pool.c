@@ -1,23 +1,26 @@
-/* A work-stealing thread pool. Each thread, the caller too, starts with an equal range of the
- * items, so that from kernel to kernel it gets the rows in its own cache. Then it steals from the
- * ends of the other ranges. No thread waits for one that has not started, so a core lost to another
- * process costs only that core's part of the work. */
-#include "pool.h"
+/* The threads and scratch memory that all kernels share. One kernel runs at a time.
+ *
+ * The pool balances by work stealing. Each thread, the caller too, starts with an equal range of
+ * the items, so that from kernel to kernel it gets the rows in its own cache. Then it steals from
+ * the ends of the other ranges. No thread waits for one that has not started, so a core lost to
+ * another process costs only that core's part of the work. */
 
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <time.h>
 
-#include "simd.h"
-
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
 
+#define MAX_THREADS 1024
 #define WORKER_SPIN_NANOSECONDS 300000 /* bridges the Python between two kernels */
 #define CALLER_SPIN_NANOSECONDS 200000
 #define HUGE_PAGE (2 << 20)
+
+/* Does the items from `first` up to `end`. Results must not depend on how items are divided. */
+typedef void Task(const void *job, int first, int end, int thread);
 
 typedef struct {
     _Alignas(8) int first;
@@ -116,6 +119,7 @@ void pool_resize(int threads) {
 /* A thread that has just been retired may still take a range, so it keeps its scratch. */
 int pool_threads(void) { return pool.started; }
 
+/* Returns when all `count` items are done. A thread takes at most `most` at once. */
 void pool_run(Task *task, const void *job, int count, int most) {
     pool.task = task;
     pool.job = job;
@@ -135,17 +139,7 @@ void pool_run(Task *task, const void *job, int count, int most) {
         if (nanoseconds() > deadline) nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);
 }
 
-void *pool_scratch(size_t bytes) {
-    static void *scratch;
-    static size_t size;
-    if (!scratch || bytes > size) {
-        release_pages(scratch, size);
-        size = ROUND_UP(bytes + bytes / 2 + 1, HUGE_PAGE);
-        scratch = reserve_pages(size);
-    }
-    return scratch;
-}
-
+/* Aligned and zeroed memory, on huge pages if it is large. Give it back with `release_pages`. */
 void *reserve_pages(size_t bytes) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return NULL;
@@ -157,4 +151,16 @@ void *reserve_pages(size_t bytes) {
 
 void release_pages(void *pages, size_t bytes) {
     if (pages) munmap(pages, bytes);
+}
+
+/* Aligned memory that lasts until the next call; NULL if there is none. */
+void *pool_scratch(size_t bytes) {
+    static void *scratch;
+    static size_t size;
+    if (!scratch || bytes > size) {
+        release_pages(scratch, size);
+        size = ROUND_UP(bytes + bytes / 2 + 1, HUGE_PAGE);
+        scratch = reserve_pages(size);
+    }
+    return scratch;
 }

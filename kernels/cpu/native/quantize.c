@@ -1,12 +1,24 @@
-#include "quantize.h"
-
-#include "pool.h"
+/* `kernels.quantize` for a CPU, ten times as fast as torch. `kernels.reference_quantizer` explains
+ * the methods. */
 
 #define TINY 1e-30f
 #define TRIED_MULTIPLIERS 3
 #define LARGEST_MULTIPLIER 17
 #define SUB_VECTORS (SUB_BLOCK / LANES)
 #define FOR_EACH_VECTOR UNROLLED for (int v = 0; v < SUB_VECTORS; v++)
+
+typedef struct {
+    const float *matrix; /* [rows][width], a whole number of sub-blocks wide */
+    int rows, width;
+    float max, max_norm; /* bounds on a quantized value, and on a sub-block's L2 norm */
+    uint8_t *codes;      /* [rows][width * bits / 8] */
+    float *row_scales;   /* [rows] */
+
+    /* int4 only */
+    const float *importance; /* [width] */
+    float *scales;           /* [rows][width / SUB_BLOCK] */
+    uint8_t *zeros;          /* likewise */
+} Quantization;
 
 static float row_scale_of(const Quantization *job, const float *x) {
     float max = MAX(TINY, largest_magnitude(x, job->width)), largest = 0;
@@ -28,8 +40,6 @@ static void int8_task(const void *argument, int first, int end, int thread) {
         for (int i = 0; i < width; i++) codes[i] = (int)(x[i] / scale + 128.5f);
     }
 }
-
-void quantize_int8(const Quantization *job) { pool_run(int8_task, job, job->rows, job->rows); }
 
 INLINE floats clamped(floats x, floats low, floats high) { return smaller(larger(x, low), high); }
 INLINE floats nearest(floats x) { return to_floats(nearest_ints(x)); }
@@ -97,5 +107,3 @@ static void quantize_row(const Quantization *job, ptrdiff_t row) {
 static void int4_task(const void *job, int first, int end, int thread) {
     for (int row = first; row < end; row++) quantize_row(job, row);
 }
-
-void quantize_int4(const Quantization *job) { pool_run(int4_task, job, job->rows, job->rows); }

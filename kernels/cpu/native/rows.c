@@ -1,7 +1,9 @@
-#include "rows.h"
+/* Operations on single rows, and on the rows of a mixture of experts. */
 
-#include "pool.h"
-#include "sampler.h"
+typedef struct {
+    const float *weight; /* NULL: no norm */
+    float eps;
+} Norm;
 
 float sum_of_squares(const float *x, int width) {
     floats even = {0}, odd = {0};
@@ -13,6 +15,7 @@ float sum_of_squares(const float *x, int width) {
     return sum_of_lanes(multiply_add(a, a, even) + multiply_add(b, b, odd));
 }
 
+/* NaN if the row is not finite. */
 float largest_magnitude(const float *x, int width) {
     floats largest = {0};
     words suspect = {0};
@@ -24,6 +27,7 @@ float largest_magnitude(const float *x, int width) {
     return largest_lane(largest) + sum_of_lanes((floats)suspect);
 }
 
+/* RMSNorm, or a copy if there is none. `x` and `y` may be the same. */
 void normalize(Norm norm, const float *x, float *y, int width) {
     if (!norm.weight) {
         memmove(y, x, sizeof(float) * width);
@@ -35,13 +39,19 @@ void normalize(Norm norm, const float *x, float *y, int width) {
     for (int i = 0; i < width; i++) y[i] = x[i] * factor * norm.weight[i];
 }
 
+/* y = f(x) for each of `rows` rows; `width` is that of y. */
+typedef struct {
+    const float *x;
+    float *y;
+    int rows, width;
+    Norm norm;
+} RowJob;
+
 static void normalize_task(const void *argument, int first, int end, int thread) {
     const RowJob *job = argument;
     for (ptrdiff_t row = first; row < end; row++)
         normalize(job->norm, job->x + row * job->width, job->y + row * job->width, job->width);
 }
-
-void normalize_rows(const RowJob *job) { pool_run(normalize_task, job, job->rows, job->rows); }
 
 static void gate_task(const void *argument, int first, int end, int thread) {
     const RowJob *job = argument;
@@ -54,7 +64,13 @@ static void gate_task(const void *argument, int first, int end, int thread) {
     }
 }
 
-void gate_rows(const RowJob *job) { pool_run(gate_task, job, job->rows, job->rows); }
+typedef struct {
+    const float *logits; /* [rows][experts] */
+    int32_t *chosen;     /* [rows][slots] */
+    float *weights;      /* [rows][slots] routing weights */
+    int rows, experts, slots;
+    bool renormalize;
+} RouteJob;
 
 static void route_task(const void *argument, int first, int end, int thread) {
     const RouteJob *job = argument;
@@ -75,7 +91,13 @@ static void route_task(const void *argument, int first, int end, int thread) {
     }
 }
 
-void route(const RouteJob *job) { pool_run(route_task, job, job->rows, job->rows); }
+typedef struct {
+    float *residual;      /* [rows][width] */
+    const float *outputs; /* [rows][slots][width] */
+    const float *weights; /* [rows][slots] routing weights */
+    int rows, slots, width;
+    float scale;
+} SumJob;
 
 static void sum_task(const void *argument, int first, int end, int thread) {
     const SumJob *job = argument;
@@ -91,5 +113,3 @@ static void sum_task(const void *argument, int first, int end, int thread) {
         }
     }
 }
-
-void sum_experts(const SumJob *job) { pool_run(sum_task, job, job->rows, job->rows); }

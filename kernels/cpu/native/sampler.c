@@ -1,8 +1,13 @@
-#include "sampler.h"
+/* Choosing and scoring tokens. `kernels.ops.sampler.SamplingKernel` explains the results. */
 
-#include "pool.h"
-
+#define NO_TOKEN (-1)
 #define SCAN_WIDTH 128 /* values that are summed, or skipped, together */
+
+/* Rows of `width` logits, of which the first `tokens` can be chosen. */
+typedef struct {
+    const float *values;
+    int rows, width, tokens;
+} Logits;
 
 typedef struct {
     float max;
@@ -38,6 +43,7 @@ static RowStats scan(const float *x, int count) {
     return found;
 }
 
+/* The `wanted` largest of `count` finite values: the largest first, the lower index on a tie. */
 void find_largest(const float *x, int count, int wanted, int32_t *indices, float *values) {
     for (int start = 0, found = 0; wanted && start < count; start += SCAN_WIDTH) {
         if (found == wanted && chunk_max(x + start, count - start) <= values[wanted - 1])
@@ -52,6 +58,7 @@ void find_largest(const float *x, int count, int wanted, int32_t *indices, float
     }
 }
 
+/* The sum of exp(x - max). */
 float sum_of_exps(const float *x, int count, float max) {
     double total = 0;
     for (int start = 0; start < count; start += SCAN_WIDTH) {
@@ -84,9 +91,13 @@ static void best_task(const void *argument, int first, int end, int thread) {
     }
 }
 
-void choose_best(Logits logits, int32_t *chosen) {
-    pool_run(best_task, &(BestJob){logits, chosen}, logits.rows, logits.rows);
-}
+typedef struct {
+    Logits logits;
+    const int32_t *targets;
+    int top;
+    float *logprobs, *top_logprobs;
+    int32_t *top_ids;
+} Scores;
 
 static void score_task(const void *argument, int first, int end, int thread) {
     const Scores *job = argument;
@@ -107,8 +118,6 @@ static void score_task(const void *argument, int first, int end, int thread) {
             top[rank] = (double)top[rank] - all.max - log_total;
     }
 }
-
-void score(const Scores *job) { pool_run(score_task, job, job->logits.rows, job->logits.rows); }
 
 /* The tokens that have passed the filters so far, in the order of their ids. Probabilities are not
  * normalized: the likeliest token has 1. Each filter is a threshold, so nothing is sorted. */
@@ -183,6 +192,14 @@ static int index_of(const Candidates *list, double goal) {
     return index;
 }
 
+typedef struct {
+    Logits logits;
+    const float *temperature, *min_p, *top_p, *max_surprise, *uniform;
+    const int32_t *top_k;
+    int32_t *chosen;
+    float *surprises;
+} Draws;
+
 static void sample_row(const Draws *draws, int row, Candidates list) {
     const float *x = row_of(draws->logits, row);
     RowStats real = scan(x, list.count);
@@ -223,6 +240,7 @@ static void draw_task(const void *argument, int first, int end, int thread) {
     for (int row = first; row < end; row++) sample_row(job->draws, row, all);
 }
 
+/* Returns false if there is no memory. */
 bool draw(const Draws *draws) {
     DrawJob job = {draws, .stride = ROUND_UP(draws->logits.tokens, SCAN_WIDTH)};
     if (!(job.scratch = pool_scratch(sizeof(float) * 2 * job.stride * pool_threads())))

@@ -1,5 +1,11 @@
-#include "shorts.h"
+/* Quantizing to 16-bit integers, which AVX2 and VNNI multiply at up to twice the rate of floats.
+ *
+ * A row of activations has one scale, and so has a column of weights: the least that keeps each
+ * value within 16 bits and the L2 norm under 2^15.5. By Cauchy-Schwarz their dot product
+ * then fits in 32 bits, and it does not matter that it wraps around on the way. */
 
+/* The error grows with the root of the inputs, and here it is about that of bfloat16. */
+#define MAX_SHORT_INPUTS (1 << 15)
 #define MAX_L2_NORM 46000 /* 2^15.5, less what rounding can add to MAX_SHORT_INPUTS values */
 #define LEAST_MAX 1e-30f  /* so that a column of zeros has a scale to divide by */
 
@@ -40,6 +46,7 @@ static void choose_column_scales(const Matrix *m, ptrdiff_t panel, floats scales
     }
 }
 
+/* Rounds a freshly packed panel (counted over all experts) in place, and sets its scales. */
 void shorten_panel(Matrix *m, ptrdiff_t panel) {
     Block weights;
     floats scales[PANEL_VECTORS];
@@ -57,6 +64,7 @@ void shorten_panel(Matrix *m, ptrdiff_t panel) {
     }
 }
 
+/* Rounds a row with a moderate `l2_norm` into its own first half. Returns the scale. */
 float round_to_shorts(float *x, int count, float l2_norm) {
     float scale = least_scales(splat(largest_magnitude(x, count)), splat(l2_norm))[0];
     for (int i = 0; i < count; i += 2 * LANES) {

@@ -1,9 +1,8 @@
 /* The few vector operations that differ between instruction sets.
  *
- * Every source file is compiled once for each set, with ISA_AVX2, ISA_AVX512 (with VNNI),
+ * build.c is compiled once for each set, with ISA_AVX2, ISA_AVX512 (with VNNI),
  * ISA_AVX512 and ISA_BF16, or none of them. All else is written with the compiler's vector types.
  */
-#pragma once
 
 #include <math.h>
 #include <stdbool.h>

@@ -1,5 +1,21 @@
-/* One step of online softmax, for a few queries. No row's arithmetic depends on another's. */
-#include "softmax.h"
+/* A query's online softmax, which takes one KV tile at a time. Scores are in base 2.
+ * A step takes a few queries, and no query's arithmetic depends on another's. */
+
+typedef struct {
+    ALIGNED word encoded[MAX_HEAD_DIM];
+    float output[MAX_HEAD_DIM]; /* not yet normalized */
+    floats exp_sums;            /* their sum is the softmax's denominator so far */
+    float max;                  /* the highest score so far */
+    float scale;                /* turns a product with a key into a score */
+    int first_seen, position;
+    float unused[CACHE_LINE / sizeof(float)]; /* keeps queries out of each other's cache sets */
+} Query;
+
+/* How often `attend_kv_tile` calls the prefetcher for this many queries: once for each strip. */
+INLINE int count_prefetch_calls(const Attention *a, const KvTile *kv, int queries) {
+    int strips = (2 * kv->blocks * BLOCK_TOKENS + padded_dim(a)) / STRIP;
+    return CEIL_DIV(queries, TILE_ROWS) * strips;
+}
 
 typedef struct {
     ALIGNED word probs[TILE_ROWS][KV_TILE]; /* first the scores */
@@ -137,6 +153,7 @@ INLINE void softmax_step(int rows, bool is_int16, bool masked, QueryTile *tile) 
     sum_values(rows, is_int16, tile, 0, 0, is_int16 ? tile->most : tile->fewest);
 }
 
+/* Updates at most TILE_ROWS queries with a KV tile. */
 __attribute__((noinline)) void attend_kv_tile(const Attention *a, Query *queries, int rows,
                                               const KvTile *kv, Prefetcher *ahead) {
     QueryTile tile;

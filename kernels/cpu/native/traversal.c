@@ -1,4 +1,4 @@
-#include "traversal.h"
+/* Walking the KV tiles, as traversal.h describes them. */
 
 #define LINE_WORDS (CACHE_LINE / (int)sizeof(word))
 

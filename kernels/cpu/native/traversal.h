@@ -2,9 +2,6 @@
  *
  * A sequence is cut into KV tiles of KV_TILE tokens, counted from position 0. Adjacent rows that
  * share a tile's blocks read it together: the rows of one prompt, or of a shared prefix. */
-#pragma once
-
-#include "cache.h"
 
 #define KV_TILE_BLOCKS 4
 #define KV_TILE (KV_TILE_BLOCKS * BLOCK_TOKENS)

@@ -1,12 +1,11 @@
 /* Unpacking stored codes into words that are ready to multiply, a cache-sized chunk at a time. */
-#include "matrix.h"
 
 typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 INLINE words load_zeros(const uint8_t *zeros) {
 #if ISA_AVX2 /* the compiler would convert them one by one */
     return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)zeros));
-#elif ISA_AVX512 && !defined(EMULATED)
+#elif NATIVE_AVX512
     return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)zeros));
 #else
     return __builtin_convertvector(*(const lane_bytes *)zeros, words);
@@ -89,6 +88,8 @@ INLINE void widen_two_level(int inputs, const word *codes, word *to) {
     }
 }
 
+/* Inputs `first` up to `end` of a panel (counted over all experts), as floats. Only for narrower
+ * codes that `shorten_panel` has not turned into integers. */
 void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
     const word *codes = codes_at(m, panel, first);
     switch (m->storage) { /* each case gets code of its own */
@@ -101,6 +102,8 @@ void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to)
     }
 }
 
+/* The same inputs as lines that are ready to multiply: in place if they are stored so, and
+ * otherwise widened into `to`. */
 const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
     const word *codes = codes_at(m, panel, first);
     if (bits_of(m->storage) * inputs_per_word(m->arithmetic) == 32) return codes;
