@@ -11,16 +11,13 @@ from batchmill.jobs import errors
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.records import RETRYABLE, Record, parse_record
-from batchmill.jobs.results import downloads, salvage
-from batchmill.jobs.results.ending import end_job
-from batchmill.jobs.results.waiting import read_progress, wait_for_end
+from batchmill.jobs.results import downloads, ending, salvage, waiting
 from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
-from batchmill.jobs.state import catalog, heartbeat, transitions
+from batchmill.jobs.state import catalog, heartbeat, result_files, transitions
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.result_files import open_result
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.submit.retry import stage_retry
 
@@ -59,7 +56,7 @@ class Client(Services):
         """The manifest as it stands."""
         if manifest := final_manifest(self.store, id):
             return manifest
-        return read_progress(self, ProgressReader(self.store, catalog.load(self.store, id)))
+        return waiting.read_progress(self, ProgressReader(self.store, catalog.load(self.store, id)))
 
     def jobs(self, after: str | None = None) -> Iterator[Manifest]:
         """Every job, newest first, starting beyond the one called `after`. Lazy."""
@@ -93,7 +90,7 @@ class Client(Services):
         on_progress: Callable[[Manifest], None] | None = None,
     ) -> Manifest:
         """The final manifest. Outlasts an outage of the store; raises TimeoutError."""
-        return wait_for_end(self, id, timeout, on_progress)
+        return waiting.wait_for_end(self, id, timeout, on_progress)
 
     def results(self, id: str, *, partial: bool = False) -> Iterator[Record]:
         """Results and failures together, in input order. `partial`: those there are so far."""
@@ -112,7 +109,7 @@ class Client(Services):
         if name not in (OUTPUT, ERRORS):
             raise errors.UsageError(f"A job's files are {OUTPUT} and {ERRORS}.")
         self._final(id)
-        return open_result(self.store, id, name, start)
+        return result_files.open_result(self.store, id, name, start)
 
     def download(
         self, id: str, folder: str | os.PathLike[str], *, partial: bool = False
@@ -143,7 +140,7 @@ class Client(Services):
             return downloads.describe_remains(self.store, id)
         if job.is_stand_in:
             salvage.replace_damaged(self.store, job)
-        return end_job(self, ProgressReader(self.store, job).snapshot()) or self.status(id)
+        return ending.end_job(self, ProgressReader(self.store, job).snapshot()) or self.status(id)
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""

@@ -1,9 +1,12 @@
 """What can go wrong outside a single line. Each message is a sentence for the user."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import BaseModel
+
+Model = TypeVar("Model", bound="BaseModel")
 
 
 class BatchmillError(Exception):
@@ -78,10 +81,17 @@ class QueueUnavailable(BatchmillError):
     """Redis cannot be reached."""
 
 
-def first_complaint(error: "ValidationError") -> tuple[str, str]:
-    """The name of the first wrong field, and what is wrong with it."""
-    complaint = error.errors()[0]
+def validated(
+    model: type[Model], values: Mapping[str, object], refusal: Callable[[str, str], Exception]
+) -> Model:
+    """None means absent. Raises the `refusal` of the first wrong field's name and its fault."""
+    from pydantic import ValidationError  # `--help` should not wait for pydantic
+
+    try:
+        return model.model_validate({k: v for k, v in values.items() if v is not None})
+    except ValidationError as error:
+        complaint = error.errors()[0]
     name = ".".join(str(part) for part in complaint["loc"])
     if complaint["type"] == "extra_forbidden":
-        return name, "there is no such option"
-    return name, complaint["msg"].removeprefix("Value error, ")
+        raise refusal(name, "there is no such option")
+    raise refusal(name, complaint["msg"].removeprefix("Value error, "))

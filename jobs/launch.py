@@ -9,9 +9,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from batchmill.jobs.errors import BatchmillError
 
@@ -37,7 +37,7 @@ def replace_process(command: Sequence[str]) -> NoReturn:
     os.execv(command[0], list(command))
 
 
-class LocalRunner:
+class LocalRunner(AbstractContextManager["LocalRunner"]):
     """A runner process on a private folder store within `out`. Its engine starts at once.
 
     worker/entrypoints/run.py describes the protocol on the socket between the two processes.
@@ -49,9 +49,6 @@ class LocalRunner:
         self.store = out.absolute() / STATE_FOLDER
         self._lock = self._take_lock()
         self._start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._stop()

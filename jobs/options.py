@@ -5,10 +5,9 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from batchmill.jobs.errors import UsageError, first_complaint
+from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.paths import expand
 
 DEFAULT_QUEUE = "default"
@@ -101,11 +100,7 @@ class JobOptions(BaseModel):
     @classmethod
     def check(cls, /, **values: Any) -> Self:
         """As the constructor, but None means absent, and a mistake raises UsageError."""
-        try:
-            return cls.model_validate({k: v for k, v in values.items() if v is not None})
-        except pydantic.ValidationError as error:
-            name, complaint = first_complaint(error)
-            raise UsageError(f"Option {name[:80]!r}: {complaint}.") from None
+        return validated(cls, values, lambda name, why: UsageError(f"Option {name[:80]!r}: {why}."))
 
     def choice_for(self, name: str) -> ModelChoice:
         chosen = self.aliases.get(name) or ModelChoice.model_construct(model=name)

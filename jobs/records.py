@@ -6,19 +6,10 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import orjson
 
-RETRYABLE = frozenset(
-    {
-        "out_of_memory",
-        "engine_crashed",
-        "request_timeout",
-        "batch_cancelled",
-        "batch_expired",
-        "batch_aborted",
-    }
-)
-ENGINE_FAULTS = frozenset(
-    {"non_finite_logits", "out_of_memory", "engine_crashed", "request_timeout"}
-)
+UNRUN = frozenset({"batch_cancelled", "batch_expired", "batch_aborted"})  # the job ended first
+_MACHINE_FAULTS = frozenset({"out_of_memory", "engine_crashed", "request_timeout"})
+RETRYABLE = UNRUN | _MACHINE_FAULTS
+ENGINE_FAULTS = _MACHINE_FAULTS | {"non_finite_logits"}
 LOAD_FAILURES = frozenset({"model_not_found", "model_load_failed"})
 
 # A quote within a text is escaped, so the first match is the record's own field.

@@ -8,10 +8,9 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
-import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
-from batchmill.jobs.errors import UsageError, first_complaint
+from batchmill.jobs.errors import UsageError, validated
 
 _LONGEST_PATIENCE_SECONDS = 3600
 
@@ -40,12 +39,7 @@ class Settings(BaseModel):
         """Read the environment. A flag that is not None wins."""
         values = {name: os.environ.get(_variable(name)) or None for name in cls.model_fields}
         values |= {name: value for name, value in flags.items() if value is not None}
-        try:
-            return cls.model_validate({k: v for k, v in values.items() if v is not None})
-        except pydantic.ValidationError as error:
-            name, complaint = first_complaint(error)
-            subject = f"{_variable(name)}: " if name else ""
-            raise UsageError(f"{subject}{complaint}.") from None
+        return validated(cls, values, _refusal)
 
     @model_validator(mode="after")
     def _webhook_is_signed(self) -> Self:
@@ -91,3 +85,7 @@ def covers(patterns: Collection[str], name: str) -> bool:
 
 def _variable(name: str) -> str:
     return f"BATCHMILL_{name.upper()}"
+
+
+def _refusal(name: str, why: str) -> UsageError:
+    return UsageError(f"{_variable(name)}: {why}." if name else f"{why}.")

@@ -11,9 +11,8 @@ from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, JobNotFound, NewerFormat, StoreUnavailable
 from batchmill.jobs.results.ending import end_job, retire_job
-from batchmill.jobs.state import catalog, heartbeat, leftovers, transitions
+from batchmill.jobs.state import catalog, heartbeat, lease, leftovers, transitions
 from batchmill.jobs.state.job import JobState
-from batchmill.jobs.state.lease import unblock
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.jobs.webhooks import webhook
@@ -132,7 +131,7 @@ class Tick:
         shards = progress.blocked(state)
         for shard in random.sample(shards, min(len(shards), _DAMAGED_SHARDS_TRIED)):
             with self.guarded():
-                unblock(self.client.store, progress.job, shard)
+                lease.unblock(self.client.store, progress.job, shard)
 
     def _read_or_tidy(self, listing: catalog.Listing, touched_at: float) -> JobProgress | None:
         """The progress of a job that has not ended. Any other index entry is cleaned up."""

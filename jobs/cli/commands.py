@@ -2,7 +2,7 @@
 
 import typer
 
-from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, serve, start, validate
+from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, start, validate
 
 app = typer.Typer(
     help="A serverless batch worker for language models.",
@@ -32,7 +32,7 @@ app.command()(evaluate.report)
 app.command()(evaluate.compare)
 app.add_typer(schedule.app, name="schedule")
 app.command("lm-eval", context_settings=evaluate.PASS_ALL, add_help_option=False)(evaluate.harness)
-app.command()(serve.serve)
+app.command()(fleet.serve)
 
 
 def _show_version(wanted: bool) -> None:

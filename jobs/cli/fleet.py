@@ -1,12 +1,17 @@
 """The commands that an operator runs."""
 
+import os
+import shlex
 import time
 from typing import Annotated
+
+import typer
 
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.cli.flags import option
-from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.errors import BatchmillError, UsageError
+from batchmill.jobs.paths import LOCAL_STORE
 
 _TROUBLES_SHOWN = 20
 
@@ -30,13 +35,8 @@ def worker(
     models: flags.Models = None,
 ) -> None:
     """Run a worker, which leases shards from the store and runs them."""
-    flags.export_settings(
-        store=store,
-        redis=redis,
-        lease_seconds=lease_seconds,
-        checkpoint_seconds=checkpoint_seconds,
-        models=models,
-    )
+    flags.export_settings(store=store, redis=redis, models=models)
+    flags.export_settings(lease_seconds=lease_seconds, checkpoint_seconds=checkpoint_seconds)
     options = {"queue": queue, "exit_when_idle": exit_when_idle}
     metrics = (metrics_host, metrics_port) if metrics_port else None
     launch.replace_process(launch.command(launch.FLEET_WORKER, machine, **options, metrics=metrics))
@@ -71,3 +71,83 @@ def tick(
         if every is None:
             return
         time.sleep(every)
+
+
+@flags.with_machine
+def serve(
+    host: Annotated[
+        str, option("ADDRESS", "Any but loopback needs BATCHMILL_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = 8000,
+    with_worker: Annotated[
+        bool, typer.Option("--with-worker", help="Also run a worker, with the machine options.")
+    ] = False,
+    alias: Annotated[
+        list[str] | None,
+        option(
+            "NAME=MODEL", "Then any of ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES."
+        ),
+    ] = None,
+    queue: Annotated[
+        str, option("NAME", "The queue of batches whose alias names none.")
+    ] = "default",
+    max_file_mb: Annotated[
+        int, option("MB", "The largest upload.", min=1, envvar="BATCHMILL_MAX_FILE_MB")
+    ] = 4096,
+    *,
+    machine: flags.MachineOptions,
+    store: flags.Store = None,
+    redis: flags.Redis = None,
+    models: flags.Models = None,
+) -> None:
+    """Serve the OpenAI Files and Batches API, and the dashboard."""
+    from batchmill.jobs import logs
+    from batchmill.jobs.client import Client
+    from batchmill.jobs.options import check_name
+    from batchmill.jobs.server import process
+    from batchmill.jobs.server.admission import Admission, parse_aliases
+    from batchmill.jobs.server.app import create_app
+
+    api_key = _api_key(host)
+    if machine != flags.machine() and not with_worker:
+        raise UsageError("The machine options are for a worker: add --with-worker.")
+    if with_worker and not store and not os.environ.get("BATCHMILL_STORE"):
+        store = LOCAL_STORE
+    flags.export_settings(store=store, redis=redis, models=models)
+    client = Client()
+    check_name(queue, "queue name")
+    aliases = parse_aliases(alias or _aliases_in_environment(), queue, client.settings)
+
+    listener = process.listen(host, port)
+    client.check()
+    logs.use_json()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    message = f"The dashboard is at {url}, and the API at {url}/v1."
+    logs.info("server_started", message, url=url, store=client.store.address)
+    for name, entry in aliases.items():
+        if with_worker and entry.queue != queue:
+            need = f"a worker of its own, for the queue {entry.queue!r}"
+            logs.warning("queue_unserved", f"The alias {name!r} needs {need}.")
+    app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
+    worker = launch.command(launch.FLEET_WORKER, machine, queue=queue)
+    raise typer.Exit(process.run(app, listener, worker if with_worker else None))
+
+
+def _api_key(host: str) -> str | None:
+    from batchmill.jobs.server.guard import is_loopback
+    from batchmill.jobs.settings import Settings
+
+    secret = Settings.load().api_key
+    key = secret and secret.get_secret_value().strip()  # a mounted secret may end in a line break
+    if not key and not is_loopback(host):
+        raise UsageError(
+            f"Other machines could reach {host!r}: set BATCHMILL_API_KEY, or listen on 127.0.0.1."
+        )
+    return key or None
+
+
+def _aliases_in_environment() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("BATCHMILL_ALIASES", ""))
+    except ValueError as error:
+        raise UsageError(f"BATCHMILL_ALIASES: {error}.") from None

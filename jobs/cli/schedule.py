@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from batchmill.jobs.cli import flags
+from batchmill.jobs.cli import flags, report
 from batchmill.jobs.cli.flags import argument, option
-from batchmill.jobs.cli.report import print_lines
 from batchmill.jobs.errors import Unreadable
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
         timing = schedule.cron, schedule.timezone, _next(schedule)
         rows.append([schedule.name, *timing, *last, schedule.source])
         notes += [f"{run.id}: {run.reason}"] if run and run.reason else []
-    print_lines(columns(rows) + notes)
+    report.print_lines(columns(rows) + notes)
 
 
 @app.command()

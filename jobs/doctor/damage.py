@@ -13,14 +13,12 @@ from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.errors import Damaged, InputRefused, JobNotFound, UnknownFormat, Unreadable
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import registry
-from batchmill.jobs.schedules.starting import files_at
-from batchmill.jobs.state import catalog, leftovers, shard_files
+from batchmill.jobs.schedules import registry, starting
+from batchmill.jobs.state import catalog, leftovers, shard_files, transitions
 from batchmill.jobs.state.job import MANIFEST, Job
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 
 NEWEST = 200  # how many finished things of each kind a thorough search looks at
@@ -80,7 +78,7 @@ def _check_progress(store: Store, listing: catalog.Listing) -> None:
     """Raises the damage that a worker or an assembler has met."""
     job = catalog.resolve(store, listing)
     if job and not final_manifest(store, job.id):
-        state = read_state(store, job)
+        state = transitions.read_state(store, job)
         if state.damage:
             raise Damaged(state.damage)
         for shard in ProgressReader(store, job).snapshot().blocked(state):
@@ -93,13 +91,13 @@ def _check_job(store: Store, job_id: str) -> None:
         for name, facts in manifest.files.items():
             _check_length(store, job.key(name), facts.bytes, may_be_deleted=True)
     else:
-        read_state(store, job)
+        transitions.read_state(store, job)
         if catalog.is_unlisted(store, job):
             catalog.mark_active(store, catalog.Listing.of(job))
         try:
             _check_objects(store, job)
         except Damaged:
-            read_state(store, job)
+            transitions.read_state(store, job)
             if store.get(job.key(MANIFEST)) is None:  # else it has ended, and dropped its records
                 raise
 
@@ -130,7 +128,7 @@ def _check_report(store: Store, run_id: str) -> None:
 
 def _check_copies(store: Store, schedule: registry.Schedule) -> None:
     for address in schedule.copies:
-        for file in files_at(store, schedule, address):
+        for file in starting.files_at(store, schedule, address):
             try:
                 with closing(file.open()) as stream:
                     while stream.read(1 << 20):

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
-from batchmill.jobs.inputs.decoding import peek
+from batchmill.jobs.inputs import decoding, json_items, tables
 from batchmill.jobs.inputs.items import InputError, Item, parse_item
-from batchmill.jobs.inputs.json_items import array_items, line_items, pretty_items
-from batchmill.jobs.inputs.tables import table_items
 from batchmill.jobs.options import InputFormat
 from batchmill.jobs.streams import Chunks
 
@@ -23,7 +21,7 @@ def read_items(
 ) -> tuple[Iterator[Item], bool]:
     """A file's items, and whether they are its lines. A table must have the `columns` of the
     template that will read it; None means that there is no template."""
-    head, chunks = peek(chunks, 4096)
+    head, chunks = decoding.peek(chunks, 4096)
     suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
     is_json = suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head)
     if stated:
@@ -36,12 +34,12 @@ def read_items(
         return _json_items(chunks, stated)
     if columns is None:
         raise InputError("a table needs --template, such as 'Summarize: {{ text }}'.")
-    return table_items(chunks, columns, delimiters), False
+    return tables.table_items(chunks, columns, delimiters), False
 
 
 def _json_items(chunks: Chunks, stated: InputFormat | None) -> tuple[Iterator[Item], bool]:
     """A file in doubt is read as JSON lines, where a broken item can harm no other."""
-    head, chunks = peek(chunks, _HEAD_BYTES)
+    head, chunks = decoding.peek(chunks, _HEAD_BYTES)
     if b"\n" not in head.rstrip() and re.search(rb"[\[{}]\r\s*[{\"]", head):
         head = head.replace(b"\r", b"\n")
         chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
@@ -59,11 +57,11 @@ def _json_items(chunks: Chunks, stated: InputFormat | None) -> tuple[Iterator[It
         if lines and not (may_be_cut or _has_request_line(lines)):
             raise InputError("it does not have one JSON object on each line.")
     if is_array:
-        return array_items(chunks), False
+        return json_items.array_items(chunks), False
     if is_pretty:
         indented = len(lines) > 1 and not lines[0][:1].isspace() and lines[1][:1].isspace()
-        return pretty_items(chunks, indented), False
-    return line_items(chunks), True
+        return json_items.pretty_items(chunks, indented), False
+    return json_items.line_items(chunks), True
 
 
 def _is_array(lines: list[bytes]) -> bool:

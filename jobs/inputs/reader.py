@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchmill.jobs.inputs.decoding import utf8_chunks
-from batchmill.jobs.inputs.detection import read_items
+from batchmill.jobs.inputs import decoding, detection
 from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
 from batchmill.jobs.options import JobOptions
@@ -38,8 +37,8 @@ def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[Good
         name = printable(file.name)
         try:
             with closing(file.open()) as stream:
-                chunks = chunks_of(stream) if file.is_decoded else utf8_chunks(stream)
-                items, are_lines = read_items(chunks, name, columns, stated)
+                chunks = chunks_of(stream) if file.is_decoded else decoding.utf8_chunks(stream)
+                items, are_lines = detection.read_items(chunks, name, columns, stated)
                 keeps_numbers = are_lines and not template and len(files) == 1
                 for row, value, problem in map(template.apply, items) if template else items:
                     ordinal += 1

@@ -16,15 +16,13 @@ from batchmill.jobs.local.resuming import Command
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
 from batchmill.jobs.records import INPUT_LOST, LOAD_FAILURES, RETRYABLE
-from batchmill.jobs.results.downloads import download_final
-from batchmill.jobs.results.ending import end_job
+from batchmill.jobs.results import downloads, ending
 from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
-from batchmill.jobs.state import catalog, shard_files
+from batchmill.jobs.state import catalog, shard_files, transitions
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest, read_current_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.submit.retry import stage_retry
@@ -82,7 +80,7 @@ def run_job(
     previous.index_only(store, job)
     if not manifest:
         manifest = _run_to_end(services, runner, job, on_progress)
-    download_final(store, manifest, runner.out)
+    downloads.download_final(store, manifest, runner.out)
     catalog.retire(store, job)
     return manifest
 
@@ -108,7 +106,7 @@ def _run_to_end(
             break
         runner.restart()
     progress = reader.snapshot()
-    if manifest := end_job(services, progress, force=True):
+    if manifest := ending.end_job(services, progress, force=True):
         return manifest
     reason = progress.waiting_reason() or f"The runner stopped early (exit status {status})."
     raise BatchmillError(f"{reason} The same command resumes the job.")
@@ -138,7 +136,7 @@ def _is_whole(store: Store, job: Job) -> bool:
     manifest = final_manifest(store, job.id)
     if manifest is None:
         shard_files.check_input(store, job)
-        return not read_state(store, job).damage
+        return not transitions.read_state(store, job).damage
     for name, facts in manifest.files.items():
         with Path(store.address, job.key(name)).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != facts.sha256:

@@ -21,7 +21,6 @@ from batchmill.jobs.state.progress import JobProgress
 from batchmill.jobs.state.result_files import FileDigest, FileFacts, KeepAlive, recount
 from batchmill.jobs.store import Store, Upload
 from batchmill.jobs.store.claim import TimedClaim
-from batchmill.jobs.streams import chunks_of
 
 _FAILURE_BYTES = 1 << 10
 _MANY_TOKENS = 10_000_000  # fewer make no file that is too large for S3's smallest parts
@@ -133,12 +132,9 @@ def _publish(store: Store, job: Job, name: str, upload: Upload, facts: FileFacts
     if upload.commit():
         return
     if stream := store.open(job.key(name)):
-        existing = hashlib.sha256()
         with stream:
-            for block in chunks_of(stream):
-                existing.update(block)
-        if existing.hexdigest() == facts.sha256:
-            return
+            if hashlib.file_digest(stream, "sha256").hexdigest() == facts.sha256:  # type: ignore[call-overload]
+                return
         transitions.read_state(store, job)
         if final_manifest(store, job.id):
             raise _Abandoned

@@ -6,12 +6,11 @@ from tempfile import SpooledTemporaryFile
 
 from batchmill.jobs.errors import Damaged, StoreUnavailable
 from batchmill.jobs.records import INPUT_LOST, Line, Problem, Recorded, failure
-from batchmill.jobs.state import shard_files
+from batchmill.jobs.state import shard_files, transitions
 from batchmill.jobs.state.job import MANIFEST, Ending
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.progress import JobProgress
 from batchmill.jobs.state.shard_files import MissingObject, read_checkpoint
-from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 
 _MEMORY_BYTES = 96 << 20  # a section's records go to a temporary file beyond this
@@ -123,7 +122,7 @@ class OrderedRecords:
 
     def _check_still_running(self) -> None:
         """Checkpoints also vanish when the job ends or is deleted, and that is no damage."""
-        read_state(self._store, self._job)
+        transitions.read_state(self._store, self._job)
         if self._store.get(self._job.key(MANIFEST)):
             raise MissingObject(f"The job {self._job.id!r} ended while it was being read.")
 

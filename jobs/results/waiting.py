@@ -8,11 +8,10 @@ from contextlib import closing, suppress
 from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.services import Services
-from batchmill.jobs.state import catalog
+from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.state.transitions import read_state
 
 PROGRESS_SECONDS = 2.0
 _QUICKEST_POLL_SECONDS = 0.1
@@ -21,7 +20,7 @@ _SLOWEST_POLL_SECONDS = 2.0
 
 def read_progress(services: Services, reader: ProgressReader) -> Manifest:
     """An unfinished job's manifest. A cancelled job that no worker holds is ended first."""
-    progress, state = reader.snapshot(), read_state(services.store, reader.job)
+    progress, state = reader.snapshot(), transitions.read_state(services.store, reader.job)
     if state.cancelled_at is not None and progress.is_over(state):
         with suppress(StoreError, Damaged):  # a reader may have no right to write
             if manifest := end_job(services, progress):
@@ -55,7 +54,7 @@ def wait_for_end(
                 if now >= report_at:
                     report_at = now + progress_seconds
                     # Reading the state raises if the job has been deleted.
-                    if on_progress or read_state(store, job).cancelled_at is not None:
+                    if on_progress or transitions.read_state(store, job).cancelled_at is not None:
                         manifest = read_progress(services, reader)
                         if manifest.is_finished:
                             return manifest

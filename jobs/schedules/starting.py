@@ -18,8 +18,7 @@ from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import verified
 from batchmill.jobs.streams import Hashed, chunks_of
-from batchmill.jobs.submit.sources import input_files, stored_file
-from batchmill.jobs.submit.submission import submit
+from batchmill.jobs.submit import sources, submission
 
 
 def start(client: Client, schedule: Schedule, run_id: str) -> None:
@@ -40,11 +39,11 @@ def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
     """What is in S3 now, or the copy of a local file that was made for the schedule."""
     if address in schedule.copies:
         return [_copy(store, schedule, key, name) for name, key in schedule.copies[address].items()]
-    return input_files(address)
+    return sources.input_files(address)
 
 
 def _copy(store: Store, schedule: Schedule, key: str, name: str) -> InputFile:
-    file, expected = stored_file(store, key, name), schedule.checksums.get(key, "")
+    file, expected = sources.stored_file(store, key, name), schedule.checksums.get(key, "")
     return InputFile(name, lambda: verified(file.open(), expected, f"{store.address}/{key}"))
 
 
@@ -56,11 +55,11 @@ def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
             path = Path(folder, str(number))
             with closing(Hashed(file.open(), digest.update)) as source, path.open("wb") as copy:
                 copy.writelines(chunks_of(source))
-            copies.append(input_files(path)[0]._replace(name=file.name))
+            copies.append(sources.input_files(path)[0]._replace(name=file.name))
         origin = {
             "via": "schedule",
             "schedule": schedule.name,
             "input": schedule.source,
             "input_sha256": digest.hexdigest(),
         }
-        submit(client, copies, job_id, schedule.options or JobOptions(), origin)
+        submission.submit(client, copies, job_id, schedule.options or JobOptions(), origin)

@@ -7,11 +7,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.server import monitoring
+from batchmill.jobs.server import errors, monitoring
 from batchmill.jobs.server.admission import Admission
 from batchmill.jobs.server.api import batches, files
 from batchmill.jobs.server.dashboard import evaluations, jobs, pages
-from batchmill.jobs.server.errors import respond
 from batchmill.jobs.server.guard import Guard
 from batchmill.jobs.server.service import Service
 
@@ -27,7 +26,7 @@ def create_app(
         redirect_slashes=False,
     )
     for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
-        app.add_exception_handler(kind, respond)
+        app.add_exception_handler(kind, errors.respond)
     app.state.service = Service(client, admission, max_file_bytes)
     for module in (files, batches, pages, jobs, evaluations):
         app.include_router(module.router)

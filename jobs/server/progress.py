@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobNotFound, UnknownFormat
+from batchmill.jobs.records import UNRUN
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest
-
-_UNRUN = ("batch_cancelled", "batch_expired", "batch_aborted")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class JobStats:
     @property
     def lines_unrun(self) -> int:
         """The lines that have a record only because the job ended early."""
-        return sum(self.manifest.error_counts.get(code, 0) for code in _UNRUN)
+        return sum(self.manifest.error_counts.get(code, 0) for code in UNRUN)
 
     @property
     def lines_left(self) -> int:

@@ -1,5 +1,6 @@
 """Counts of records, which add up from a checkpoint to a whole job."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from pydantic import BaseModel, Field
@@ -35,8 +36,8 @@ class Provenance(BaseModel):
 
 class Counts(BaseModel):
     completed: int = 0
-    error_counts: dict[str, int] = Field(default_factory=dict)
-    finish_reasons: dict[str, int] = Field(default_factory=dict)
+    error_counts: Counter[str] = Field(default_factory=Counter)
+    finish_reasons: Counter[str] = Field(default_factory=Counter)
     truncated_json: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -46,7 +47,7 @@ class Counts(BaseModel):
 
     @property
     def failed(self) -> int:
-        return sum(self.error_counts.values())
+        return self.error_counts.total()
 
     @property
     def lines(self) -> int:
@@ -54,7 +55,7 @@ class Counts(BaseModel):
 
     def count_failure(self, code: str, lines: int = 1) -> None:
         if lines:
-            _bump(self.error_counts, code, lines)
+            self.error_counts[code] += lines
 
     def count_result(self, usage: AnswerUsage, origin: Provenance, wants_json: bool) -> None:
         self.completed += 1
@@ -62,7 +63,7 @@ class Counts(BaseModel):
         self.completion_tokens += usage.completion_tokens
         self.cached_tokens += usage.cached_tokens
         for reason in usage.finish_reasons:
-            _bump(self.finish_reasons, reason, 1)
+            self.finish_reasons[reason] += 1
         if wants_json:
             self.truncated_json += usage.finish_reasons.count("length")
         self._credit(origin, 1)
@@ -74,10 +75,8 @@ class Counts(BaseModel):
         self.completion_tokens += other.completion_tokens
         self.cached_tokens += other.cached_tokens
         self.load_seconds += other.load_seconds
-        for code, lines in other.error_counts.items():
-            _bump(self.error_counts, code, lines)
-        for reason, count in other.finish_reasons.items():
-            _bump(self.finish_reasons, reason, count)
+        self.error_counts.update(other.error_counts)
+        self.finish_reasons.update(other.finish_reasons)
         for origin in other.provenance.values():
             self._credit(origin, origin.lines)
 
@@ -92,7 +91,3 @@ class Counts(BaseModel):
 
 def distinct_warnings(warnings: Iterable[str]) -> list[str]:
     return sorted(set(warnings))[:_MAX_WARNINGS]
-
-
-def _bump(counts: dict[str, int], name: str, amount: int) -> None:
-    counts[name] = counts.get(name, 0) + amount

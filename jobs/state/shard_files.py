@@ -43,6 +43,10 @@ def sections(job: Job) -> Iterator[tuple[int, range]]:
         start += section.shard_count
 
 
+def line_count(job: Job, section: int, shards: range) -> int:
+    return job.sections[section].settled_lines + sum(job.shards[shard].lines for shard in shards)
+
+
 def read_shard(store: Store, job: Job, shard: int) -> list[Line]:
     def parse(data: bytes) -> list[Line]:
         lines = list(records.unpack_lines(data))

@@ -7,11 +7,9 @@ from itertools import islice
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import INPUT_LOST, Line, Recorded, parse_head
 from batchmill.jobs.results.downloads import final_records
-from batchmill.jobs.state import model_identity
+from batchmill.jobs.state import model_identity, shard_files, transitions
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import final_manifest
-from batchmill.jobs.state.shard_files import read_shard, sections
-from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store import Store
 from batchmill.jobs.submit.sharding import Staging
 
@@ -19,16 +17,15 @@ from batchmill.jobs.submit.sharding import Staging
 def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> Job:
     if old.is_stand_in:
         raise Damaged(f"The options of the job {old.id!r} were lost: submit its input again.")
-    state, manifest = read_state(store, old), final_manifest(store, old.id)
+    state, manifest = transitions.read_state(store, old), final_manifest(store, old.id)
     assert state.ending and manifest, "the job has not ended"
     counts = state.ending.tally
     options = old.options.model_copy(update={"date": old.date, "expires_in": None})
     with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
         staging.job.endpoints = list(old.endpoints)
-        kept_errors = {code: n for code, n in counts.error_counts.items() if code not in codes}
-        staging.job.settled = counts.model_copy(
-            update={"error_counts": kept_errors, "load_seconds": 0}, deep=True
-        )
+        staging.job.settled = counts.model_copy(update={"load_seconds": 0}, deep=True)
+        for code in codes:
+            del staging.job.settled.error_counts[code]
         # A model that gave results keeps its revision; one that gave none may have been fixed.
         staging.job.models = [
             model.model_copy(update={"revision": state.pins.get(index, model.revision)})
@@ -37,11 +34,9 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
             for index, model in enumerate(old.models)
         ]
         records = final_records(store, manifest, parse_head)
-        for section, shards in sections(old):
+        for section, shards in shard_files.sections(old):
             requests = None
-            count = old.sections[section].settled_lines
-            count += sum(old.shards[shard].lines for shard in shards)
-            for head, text in islice(records, count):
+            for head, text in islice(records, shard_files.line_count(old, section, shards)):
                 line, error = Line.of(head), head["error"]
                 if not error or error["code"] not in codes:
                     staging.add_record(line, Recorded(line.number, error is not None, text))
@@ -63,6 +58,6 @@ def _requests_in(store: Store, job: Job, shards: range) -> dict[int, tuple[Line,
     requests = {}
     for shard in shards:
         with suppress(Damaged):
-            for place, line in enumerate(read_shard(store, job, shard)):
+            for place, line in enumerate(shard_files.read_shard(store, job, shard)):
                 requests[line.number] = line, job.shards[shard].model, b"%08d %08d" % (shard, place)
     return requests

@@ -4,8 +4,7 @@ import datetime
 import math
 import time
 from collections import defaultdict
-from contextlib import suppress
-from typing import Self
+from contextlib import AbstractContextManager, suppress
 
 import orjson
 
@@ -24,7 +23,7 @@ SECTION_BYTES = 32 << 20
 SHARD_BYTES = 8 << 20
 
 
-class Staging:
+class Staging(AbstractContextManager["Staging"]):
     """Takes lines in input order. An exception within its block removes what it wrote."""
 
     def __init__(
@@ -51,9 +50,6 @@ class Staging:
         self._settled: list[Recorded] = []
         self._line_list: list[tuple[object, ...]] = []  # as `read_line_list` reads it
         self._lines = self._bytes = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and self.job.sections:

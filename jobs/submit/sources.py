@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from batchmill.jobs import paths, streams
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.inputs import InputFile, is_input_name
-from batchmill.jobs.paths import expand
 from batchmill.jobs.store import Store, open_store
-from batchmill.jobs.streams import as_file, chunks_of
 
 Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
 
@@ -25,7 +24,7 @@ def files_of(input: Input) -> list[InputFile]:
         return [inline_file(cast("Iterable[str]", input))]
     name = Path(str(getattr(input, "name", "stream"))).name
     # The wrapper leaves it to the caller to close the stream.
-    return [InputFile(name, lambda: as_file(chunks_of(cast("BinaryIO", input))))]
+    return [InputFile(name, lambda: streams.as_file(streams.chunks_of(cast("BinaryIO", input))))]
 
 
 def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
@@ -35,7 +34,7 @@ def input_files(address: str | os.PathLike[str]) -> list[InputFile]:
         return [InputFile("stdin", lambda: sys.stdin.buffer)]
     if address.startswith("s3://"):
         return _s3_files(address)
-    path = expand(address)
+    path = paths.expand(address)
     if not address or not os.path.exists(path):  # noqa: PTH110 (Path.exists can raise)
         raise InputRefused(f"The input {address!r} does not exist.")
     if not path.is_dir():
@@ -60,7 +59,7 @@ def inline_file(requests: Iterable[Mapping[str, Any] | str]) -> InputFile:
         text = request if isinstance(request, str) else json.dumps(request)
         return (text.strip().replace("\n", " ") + "\n").encode(errors="surrogatepass")
 
-    return InputFile("requests.jsonl", lambda: as_file(map(encode, requests)))
+    return InputFile("requests.jsonl", lambda: streams.as_file(map(encode, requests)))
 
 
 def _s3_files(address: str) -> list[InputFile]:

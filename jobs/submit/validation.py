@@ -1,6 +1,7 @@
 """Checking an input without running it. What needs a tokenizer is done in a worker's process."""
 
 import subprocess
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
@@ -31,20 +32,19 @@ class ModelTotals(BaseModel):
 class ValidationReport(BaseModel):
     total: int = 0
     failed: int = 0
-    error_counts: dict[str, int] = {}
+    error_counts: Counter[str] = Counter()
     errors: list[Annotated[BadLine, PlainSerializer(BadLine._asdict)]] = []  # the first MAX_LISTED
     models: list[ModelTotals] = []
 
     def add(self, bad: BadLine) -> None:
         self.failed += 1
-        self.error_counts[bad.code] = self.error_counts.get(bad.code, 0) + 1
+        self.error_counts[bad.code] += 1
         if len(self.errors) < MAX_LISTED:
             self.errors.append(bad)
 
     def absorb(self, other: "ValidationReport") -> None:
         self.failed += other.failed
-        for code, lines in other.error_counts.items():
-            self.error_counts[code] = self.error_counts.get(code, 0) + lines
+        self.error_counts.update(other.error_counts)
         self.errors = sorted(self.errors + other.errors, key=lambda error: error.line)[:MAX_LISTED]
         self.models += other.models
 

@@ -34,7 +34,6 @@ def consuming(url):
     """An event that is set when a message has woken the consumer."""
     woken = threading.Event()
     consumer = Consumer(create_app(url, "small", woken.set), "test")
-    consumer.start()
     try:
         yield woken
     finally:

@@ -60,5 +60,4 @@ def main() -> None:
     os._exit(0)  # NCCL can hang in an orderly exit while graphs hold on to it
 
 
-if __name__ == "__main__":
-    main()
+main()

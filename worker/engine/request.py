@@ -70,14 +70,13 @@ class Completion:
     prompt_logprobs: TokenLogprobs | None = None  # one for each prompt token but the first
 
 
+@dataclass(eq=False)
 class RequestFailed(Exception):
     """A request cannot be answered. `code` is one of the public error codes."""
 
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(code, message, param)
-        self.code = code
-        self.message = message
-        self.param = param
+    code: str
+    message: str
+    param: str | None = None
 
     def __str__(self) -> str:
         return self.message

@@ -56,16 +56,14 @@ def create_app(url: str, queue: str, on_wake: Callable[[], None]) -> Celery:
 
 
 class Consumer:
-    """A Celery worker in a background thread."""
+    """A Celery worker in a background thread, which starts at once."""
 
     def __init__(self, app: Celery, name: str) -> None:
         self._app = app
         self._name = name
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._consume, daemon=True)
-
-    def start(self) -> None:
-        self._app.set_default()  # the thread looks its tasks up in the default app
+        app.set_default()  # the thread looks its tasks up in the default app
         self._thread.start()
 
     def stop(self, timeout: float) -> None:

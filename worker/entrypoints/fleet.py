@@ -22,11 +22,10 @@ from batchmill.jobs.broker.queues import Queues
 from batchmill.jobs.client import Client
 from batchmill.jobs.options import check_name
 from batchmill.jobs.results.ending import end_job
-from batchmill.jobs.state import catalog
+from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import MANIFEST
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
-from batchmill.jobs.state.transitions import read_state
 from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.tick import Tick
 from batchmill.jobs.webhooks import webhook
@@ -70,7 +69,6 @@ class Worker:
         consumer = None
         if url:
             consumer = Consumer(create_app(url, context.queue, self._on_wake), context.name)
-            consumer.start()
         heartbeat = threading.Thread(target=self._heartbeat_loop, daemon=True)
         heartbeat.start()
         self._tick_lock.acquire()  # until the first tick has ended
@@ -157,7 +155,7 @@ class Worker:
             job = None if claimer.has_declined(listing) else catalog.resolve(store, listing)
             if job is None or store.get(job.key(MANIFEST)):
                 return False
-            state = read_state(store, job)
+            state = transitions.read_state(store, job)
             reader = ProgressReader(store, job)
             is_stuck = claimer.was_stuck(listing) and reader.snapshot().is_stuck(state)
             return not (is_stuck or state.damage)

@@ -3,10 +3,10 @@
 import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from batchmill.jobs.cli import flags
-from batchmill.jobs.errors import UsageError, first_complaint
+from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.options import Dtype, ModelName, Quantization
 from batchmill.worker.engine.request import SamplingParams
 from batchmill.worker.engine.settings import MachineOptions
@@ -17,11 +17,7 @@ class _Arguments(BaseModel):
 
     @classmethod
     def check(cls, flag: str, values: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate({k: v for k, v in values.items() if v is not None})
-        except ValidationError as error:
-            name, complaint = first_complaint(error)
-            raise UsageError(f"{flag}: {name}: {complaint}.") from None
+        return validated(cls, values, lambda name, why: UsageError(f"{flag}: {name}: {why}."))
 
 
 class ModelArguments(_Arguments):

@@ -6,11 +6,10 @@ from functools import cache, partial
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
-from batchmill.jobs.evaluation.reports import history, runs
+from batchmill.jobs.evaluation.reports import history, runs, scoring
 from batchmill.jobs.evaluation.reports.comparison import ModelRun, compare, judge
 from batchmill.jobs.evaluation.reports.report import Comparison, ModelVersion, RunReport, RunSummary
 from batchmill.jobs.evaluation.reports.runs import Outcomes, Run
-from batchmill.jobs.evaluation.reports.scoring import score_all
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.evaluation.suites.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
 from batchmill.jobs.evaluation.views.page import render_page
@@ -34,7 +33,7 @@ def score_run(
 ) -> RunReport:
     """Write each item's outcome, and compare the scores with their baselines."""
     report = _unscored(store, start, plan)
-    for result, outcomes, fingerprints in score_all(plan, records):
+    for result, outcomes, fingerprints in scoring.score_all(plan, records):
         key = runs.folder_of(start.id) + runs.outcomes_name(result.model, result.task)
         store.put(key, Outcomes(items=outcomes).encode())
         report.results.append(result)

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation.reports import runs as stored
+from batchmill.jobs.evaluation.reports import statistics
 from batchmill.jobs.evaluation.reports.comparison import counterpart, is_sound
 from batchmill.jobs.evaluation.reports.report import PastRun, Result, RunReport
-from batchmill.jobs.evaluation.reports.statistics import is_loss
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
@@ -79,7 +79,7 @@ def _rebuild(store: Store, suite: str) -> History:
 
 def _sort_key(result: Result) -> list[float]:
     scores = [(metric, score) for metric, score in result.scores.items() if score]
-    return [score.value if is_loss(metric) else -score.value for metric, score in scores]
+    return [score.value if statistics.is_loss(metric) else -score.value for metric, score in scores]
 
 
 def _key(suite: str) -> str:

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from batchmill.jobs.evaluation.suites import tasks
-from batchmill.jobs.evaluation.suites.generation import listed
+from batchmill.jobs.evaluation.suites import generation, tasks
 from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Mistake, Question, Text
 from batchmill.jobs.requests.errors import shown
 
@@ -29,7 +28,7 @@ class MultipleChoice(tasks.FewShotTask):
 
     def question(self, filled: Mapping[str, str]) -> Question:
         if isinstance(self.choices, str):
-            cells = listed(filled["choices"])
+            cells = generation.listed(filled["choices"])
         else:
             cells = [filled[f"choices[{n}]"] for n in range(len(self.choices))]
         cells = [cell.strip() for cell in cells]

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
@@ -14,13 +15,12 @@ Text = Annotated[str, Field(min_length=1)]
 CompletionChoice = dict[str, Any]  # one of the `choices` of an OpenAI completion
 
 
+@dataclass(eq=False)
 class Mistake(Exception):
     """An error in a suite, at `key`. Callers prefix the key with their own section's."""
 
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(key, message)
-        self.key = key
-        self.message = message
+    key: str
+    message: str
 
 
 class Section(BaseModel):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.files import results
 from batchmill.jobs.files.file import File
+from batchmill.jobs.options import Metadata
 from batchmill.jobs.state.manifest import Manifest, RequestCounts
 from batchmill.jobs.state.transitions import Status
 
@@ -41,9 +42,7 @@ class NewBatch(BaseModel, extra="forbid"):
     input_file_id: str = Field(max_length=256)
     endpoint: Literal[*ENDPOINTS]  # type: ignore[valid-type]
     completion_window: str = Field(examples=["24h"], json_schema_extra={"pattern": WINDOW})
-    metadata: (
-        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
-    ) = Field(None, max_length=16)
+    metadata: Metadata | None = Field(None, max_length=16)
     output_expires_after: Expiry | None = None
 
 

@@ -4,12 +4,11 @@ from contextlib import suppress
 
 import anyio
 from anyio.to_thread import run_sync
-from pydantic import ValidationError
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
-from batchmill.jobs.errors import StoreError, first_complaint
+from batchmill.jobs.errors import StoreError, validated
 from batchmill.jobs.files import uploads
 from batchmill.jobs.files.file import File
 from batchmill.jobs.files.uploads import Metadata
@@ -116,13 +115,7 @@ class _Form:
             raise ApiError(400, "The file is empty.", "invalid_file", "file")
         names = {"anchor": _ANCHOR, "seconds": _SECONDS}
         expiry = {key: self._text(name) for key, name in names.items() if name in self._fields}
-        try:
-            return Expiry.model_validate(expiry).seconds if expiry else None
-        except ValidationError as error:
-            name, complaint = first_complaint(error)
-            param = f"expires_after.{name}"
-            message = f"Invalid '{param}': {complaint}."
-            raise ApiError(400, message, "invalid_value", param) from None
+        return validated(Expiry, expiry, _invalid_expiry).seconds if expiry else None
 
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
@@ -158,3 +151,8 @@ class _Form:
 
     def _text(self, name: str) -> str:
         return self._fields[name].decode(errors="replace")
+
+
+def _invalid_expiry(name: str, why: str) -> ApiError:
+    param = f"expires_after.{name}"
+    return ApiError(400, f"Invalid '{param}': {why}.", "invalid_value", param)

@@ -13,9 +13,8 @@ from batchmill.jobs.endpoints import ENDPOINTS, endpoint_of
 from batchmill.jobs.endpoints.base import TextPart
 from batchmill.jobs.errors import Damaged, UnknownFormat
 from batchmill.jobs.records import AnswerUsage, Line, Record
-from batchmill.jobs.state import catalog
+from batchmill.jobs.state import catalog, shard_files
 from batchmill.jobs.state.job import Job
-from batchmill.jobs.state.shard_files import read_shard, sections
 from batchmill.jobs.store import Store
 
 _SHOWN_CHARACTERS = 4000
@@ -77,12 +76,8 @@ def _prompts(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]
 
 def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:
     """Shards are sorted by prompt, so a line may be in any shard of its section."""
-    spans = [shards for _, shards in sections(job)]
-    sizes = (
-        section.settled_lines + sum(job.shards[shard].lines for shard in shards)
-        for section, shards in zip(job.sections, spans, strict=True)
-    )
-    ends = list(accumulate(sizes))
+    spans = [shards for _, shards in shard_files.sections(job)]
+    ends = list(accumulate(shard_files.line_count(job, *section) for section in enumerate(spans)))
     found: dict[int, list[Passage]] = {}
     wanted, index = set(lines), len(spans)
     while wanted and index > 0:
@@ -104,7 +99,7 @@ def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]
 
 def _lines_of(store: Store, job: Job, shard: int) -> Iterable[Line]:
     try:
-        return read_shard(store, job, shard)
+        return shard_files.read_shard(store, job, shard)
     except Damaged:  # its records can be shown all the same
         return ()
 

@@ -14,8 +14,7 @@ from starlette.responses import Response
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import RETRYABLE
-from batchmill.jobs.results.downloads import final_records
-from batchmill.jobs.results.export import write_csv
+from batchmill.jobs.results import downloads, export
 from batchmill.jobs.server.dashboard import browse
 from batchmill.jobs.server.dashboard.exchanges import Exchange, exchanges
 from batchmill.jobs.server.errors import ApiError
@@ -125,7 +124,7 @@ def _records(client: Client, job_id: str, name: str, line: int, code: str | None
 def _table(client: Client, job: Manifest) -> Blocks:
     records: Iterable[bytes]
     if job.is_finished:
-        records = (text for _, text in final_records(client.store, job))
+        records = (text for _, text in downloads.final_records(client.store, job))
     else:
         files = (browse.texts(client, job, name) for name in (OUTPUT, ERRORS))
         records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
@@ -137,7 +136,7 @@ def _table(client: Client, job: Manifest) -> Blocks:
 
 def _as_csv(records: list[bytes]) -> bytes:
     table = io.StringIO(newline="")
-    write_csv(records, (), table)
+    export.write_csv(records, (), table)
     return table.getvalue().encode()
 
 

@@ -10,7 +10,7 @@ from openai.types import Batch
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.errors import UsageError
-from batchmill.jobs.server.aliases import parse_aliases
+from batchmill.jobs.server.admission import parse_aliases
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state import catalog
 from batchmill.jobs.tick import Tick

@@ -9,8 +9,7 @@ import openai
 import uvicorn
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.server.admission import Admission
-from batchmill.jobs.server.aliases import parse_aliases
+from batchmill.jobs.server.admission import Admission, parse_aliases
 from batchmill.jobs.server.app import create_app
 from batchmill.jobs.server.process import listen
 from testkit import echo
