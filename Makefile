@@ -14,7 +14,7 @@ COMPILE := $(BIN)/python -m compileall -q jobs kernels worker
 BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
 PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
 
-.PHONY: test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
+.PHONY: test-families test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
 .PHONY: bench-harness
 
@@ -63,6 +63,10 @@ gpu-check:
 
 gpu-wheels:
 	$(PYTHON) tests/gpu_check/wheels.py $(WHEELS)
+
+# Each family through Triton's interpreter, and a trained mixture of experts (a 2.7 GB download).
+test-families: .venv/.developing
+	$(BIN)/pytest -m slow tests/worker/models -k 'each_family or granite_matches' $(ARGS)
 
 # Compiles every variant of the Triton kernels for each card. It needs no GPU.
 test-variants: .venv/.developing
