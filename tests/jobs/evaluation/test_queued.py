@@ -115,7 +115,7 @@ def test_scoring_that_dies_anywhere_is_finished_by_the_next_tick(hooked, suite):
 
 
 def test_a_fault_in_scoring_fails_the_run_and_not_every_tick(client, suite, monkeypatch):
-    monkeypatch.setattr(conclusion, "score_all", lambda *_: 1 / 0)
+    monkeypatch.setattr(conclusion.scoring, "score_all", lambda *_: 1 / 0)
     assert evaluate(client, suite).outcome == "failed"
     assert not unfinished(client.store)
 

@@ -33,7 +33,7 @@ def limit_pool(monkeypatch, blocks):
 
 def unchecked(backend):
     """The start-up check would take most of the interpreter's time."""
-    backend.fallbacks = []
+    backend.fallbacks = backend.failures = []
     return backend
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -155,8 +154,8 @@ def load(
     """The layers of the first of `ranks`, the head, and the sampler."""
     checkpoint = _Checkpoint(forms, len(config.decoder.layers))
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
-    tables = SimpleNamespace(get=lambda rope, head_dim: empty(8192, head_dim))
-    context, decoder = BuildContext(checkpoint, backend, rank, tables), config.decoder
+    context = BuildContext(checkpoint, backend, rank, lambda _, head_dim: empty(8192, head_dim))
+    decoder = config.decoder
     blocks = [
         build_block(residual, layer, context)
         for layer, residuals in decoder.layers.items()
