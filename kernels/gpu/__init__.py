@@ -65,11 +65,12 @@ class TritonBackend:
 
 
 def _overwrites_operands(isa: str) -> bool:
-    """Whether Triton would unpack weights into registers that the tensor cores are still reading.
+    """Whether Triton may unpack weights into registers that the tensor cores are still reading.
 
     See github.com/triton-lang/triton/issues/9433. Only Hopper's tensor cores read them late.
+    Triton 3.8 still does it in some variants, so no release is trusted.
     """
-    return isa == "sm_90" and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+    return isa == "sm_90"
 
 
 def _check_interpreter(dtype: torch.dtype) -> None:
