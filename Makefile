@@ -43,7 +43,7 @@ demo: install
 	@$(BIN)/python examples/show_results.py out/demo
 
 test: .venv/.developing tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .
@@ -87,6 +87,7 @@ $(OLDEST)/.installed:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-compile \
 		torch==2.11.0 triton==3.6.0 'numpy<2.4' safetensors pytest
+	$(OLDEST)/bin/pip --disable-pip-version-check --quiet install --no-deps tokenizers
 	touch $@
 
 test-oldest-triton: $(OLDEST)/.installed
