@@ -18,6 +18,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 BLOCK_TOKENS = 32  # tokens in a block of the KV cache
+WINDOW_TILE = 128  # behind a sliding window, attention skips whole tiles of this many tokens
 NO_TOKEN = -1  # stands for the choice from a row that has none
 
 Kernel = TypeVar("Kernel")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,6 +48,9 @@ class Fields:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         return Fields(self.source, {**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields(self.source, {**self.values, **values})
+
     def first_of(self, *keys: str) -> str:
         """Which of a field's spellings is in use."""
         return next((key for key in keys if key in self), keys[0])
@@ -78,6 +81,19 @@ class Fields:
         if any(type(item) is not kind for item in items):
             raise self.invalid(key, f"a list of {kind.__name__}")
         return items
+
+    def numbers(self, key: str) -> list[float]:
+        """A list of numbers of at least 0. transformers writes infinity as an object."""
+        items = self._get(key, [], (list,), "a list of numbers")
+        items = [math.inf if item == {"__float__": "Infinity"} else item for item in items]
+        if not all(type(item) in (int, float) and item >= 0 for item in items):
+            raise self.invalid(key, "a list of numbers of at least 0")
+        return [float(item) for item in items]
+
+    def choice(self, key: str, default: str, allowed: Collection[str]) -> str:
+        if (value := self.text(key, default)) not in allowed:
+            raise self.invalid(key, " or ".join(allowed))
+        return value
 
     def section(self, key: str) -> "Fields":
         return Fields(f"{self.source}'s {key}", self._get(key, {}, (dict,), "an object"))

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from batchmill.kernels.check import attention, linear, rows  # noqa: F401  (they register trials)
+# Importing these registers their trials.
+from batchmill.kernels.check import attention, linear, recurrent, rows  # noqa: F401
 from batchmill.kernels.check.trial import EXAMPLES, TRIALS, Trial
 from batchmill.kernels.interface import Backend, Kernel, KernelSpec
 from batchmill.kernels.reference import ReferenceBackend

@@ -65,7 +65,9 @@ _SEPARATE = (
 
 def _examples() -> list[AttentionSpec]:
     plain, norm = AttentionSpec(4, 2, 64, 1.0, torch.zeros(1, 64)), Norm(torch.ones(64), 1e-5)
-    return [plain, replace(plain, window=64, query_norm=norm, key_norm=norm)]
+    normed = replace(plain, window=64, query_norm=norm, key_norm=norm)
+    partial_rope = replace(plain, rotary=torch.zeros(1, 16), rotary_dim=16, sinks=torch.zeros(4))
+    return [plain, normed, replace(partial_rope, value_norm=norm, reads_only=True)]
 
 
 @trial_of(AttentionSpec, _examples)
@@ -76,13 +78,18 @@ def attention(like: AttentionSpec, trial: Trial) -> None:
 
 
 def _attention(like: AttentionSpec, trial: Trial) -> None:
-    angles = trial.normal(_TABLE_WIDTH * BLOCK_TOKENS, like.head_dim // 2)
+    rotary = None
+    if like.rotary is not None:
+        angles = trial.normal(_TABLE_WIDTH * BLOCK_TOKENS, like.rotary.shape[1] // 2)
+        rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
     spec = replace(
         like,
         scale=like.head_dim**-0.5,
-        rotary=torch.cat([angles.cos(), angles.sin()], dim=1),
+        rotary=rotary,
         query_norm=like.query_norm and trial.norm(like.head_dim),
         key_norm=like.key_norm and trial.norm(like.head_dim),
+        value_norm=like.value_norm and trial.norm(like.head_dim),
+        sinks=None if like.sinks is None else 2 + trial.normal(like.heads),
     )
     for qkv in trial.activations(_PADDING + 1, (spec.heads + 2 * spec.kv_heads) * spec.head_dim):
         runs = (_run(trial.backend, spec, qkv, steps) for steps in (_SHARING, _SEPARATE))
@@ -99,13 +106,18 @@ def _expected(reference: Backend, spec: AttentionSpec, qkv: Tensor) -> list[Tens
 def _run(
     backend: Backend, spec: AttentionSpec, qkv: Tensor, steps: Sequence[_Step]
 ) -> Iterator[Run]:
-    kernel = backend.make(spec)
+    kernel = backend.make(replace(spec, reads_only=False))
+    reader = backend.make(spec) if spec.reads_only else None
     cache = kernel.new_cache(_BLOCKS)
     cache.view(torch.uint8).fill_(255)  # NaN in every slot that is not written
     for step in steps:
         tokens = [token for c in step.chunks for token in c.tokens[c.start : c.end]]
         sources = torch.tensor(tokens + [_PADDING] * step.padding, device=qkv.device)
-        yield Run(sources, [kernel(qkv[sources], _batch(step, qkv.device), cache)])
+        batch = _batch(step, qkv.device)
+        output = kernel(qkv[sources], batch, cache)
+        if reader:
+            output = reader(qkv[sources, : spec.qkv_width].contiguous(), batch, cache)
+        yield Run(sources, [output])
 
 
 def _batch(step: _Step, device: torch.device) -> AttentionMetadata:

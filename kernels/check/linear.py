@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of
+from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of, within_reach
 from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.samples import random_weight
@@ -59,6 +59,7 @@ def _example_experts() -> Iterator[GroupedProjection]:
 def linear(like: Projection, trial: Trial) -> None:
     if not like.full_precision:
         trial.allow_rounding(to_int8=like.weight.encoding in _INTEGERS)
+    like = replace(like, activation=within_reach(like.activation))
     for shrinkage in _shrinkages(like.weight, trial):
         _linear(like, shrinkage, trial)
 
@@ -99,6 +100,7 @@ def grouped_linear(like: GroupedProjection, trial: Trial) -> None:
     if trial.backend.device.type == "cpu":
         slots = min(like.slots, _CPU_SLOTS)
         like = replace(like, experts=like.experts[:_SAMPLE_EXPERTS], slots=slots)
+    like = replace(like, activation=within_reach(like.activation))
     for shrinkage in _shrinkages(like.experts[0], trial):
         _grouped_linear(like, shrinkage, trial)
 
@@ -108,13 +110,15 @@ def _grouped_linear(like: GroupedProjection, shrinkage: int, trial: Trial) -> No
     outputs = _output_pattern(first, gated, trial)
     distinct = min(experts, _SAMPLE_EXPERTS)
     smalls = [_sample_weight(first, gated, shrinkage, trial) for _ in range(distinct)]
-    kernel = _repeated_experts(like, smalls, outputs, trial)
+    biases = None if like.biases is None else trial.normal(distinct, smalls[0].outputs)
+    sample = replace(like, experts=smalls, biases=biases)
+    kernel = _repeated_experts(sample, experts, outputs, trial)
     columns = outputs[: len(outputs) // (2 if gated else 1)]
     choices = torch.randint(distinct, (SAMPLE_ROWS, slots), generator=trial.generator)
     choices = choices.to(trial.backend.device, torch.int32)
 
     def expected(x: Tensor) -> list[Tensor]:
-        y = trial.reference.make(replace(like, experts=smalls))(x.flatten(0, 1), choices)
+        y = trial.reference.make(sample)(x.flatten(0, 1), choices)
         return [y[:, columns].view(SAMPLE_ROWS, -1)]
 
     def run(x: Tensor, rows: Tensor) -> Run:
@@ -127,12 +131,13 @@ def _grouped_linear(like: GroupedProjection, shrinkage: int, trial: Trial) -> No
 
 
 def _repeated_experts(
-    like: GroupedProjection, smalls: Sequence[Weight], outputs: Tensor, trial: Trial
+    sample: GroupedProjection, count: int, outputs: Tensor, trial: Trial
 ) -> GroupedLinear:
     """Only the kernel holds every expert, in memory that the model's own kernel takes next."""
-    fulls = [small.take_rows(outputs) for small in smalls]
-    repeated = [fulls[expert % len(fulls)] for expert in range(len(like.experts))]
-    return trial.backend.make(replace(like, experts=repeated))
+    fulls = [small.take_rows(outputs) for small in sample.experts]
+    copied = [expert % len(fulls) for expert in range(count)]
+    biases = None if sample.biases is None else sample.biases[:, outputs][copied]
+    return trial.backend.make(replace(sample, experts=[fulls[i] for i in copied], biases=biases))
 
 
 def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Tensor:

@@ -1,4 +1,4 @@
-"""The trials of the kernels that work row by row: norms, activations, routers and the sampler."""
+"""The trials of the kernels that work row by row: norms, activations, routers and samplers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from batchmill.kernels.activations import GELU_TANH, SILU
 from batchmill.kernels.check.comparison import Run
-from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of
+from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of, within_reach
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
 
 _DRAWS = (  # temperature, min_p, top_k, top_p, max_surprise, uniform
@@ -20,7 +21,7 @@ _DRAWS = (  # temperature, min_p, top_k, top_p, max_surprise, uniform
     (1.5, 0.01, 20, 1.0, math.inf, 0.8),
     (1.2, 0.0, 0, 0.9, 9.0, 0.6),
 )
-# Rows of logits are long and no sampler has tiles, so these few stand in for `branch_rows`.
+# Rows of logits are long and their kernels have no tiles, so these stand in for `branch_rows`.
 _SAMPLER_ROWS = (1, 2 * len(_DRAWS) + 1)
 
 
@@ -31,15 +32,30 @@ def rms_norm(like: Norm, trial: Trial) -> None:
     _compare(lambda backend, x: [backend.make(norm)(x)], [x], trial)
 
 
-@trial_of(GatedActivation, lambda: [GatedActivation(EXAMPLE_WIDTH)])
-def gated_activation(spec: GatedActivation, trial: Trial) -> None:
+@trial_of(GatedActivation, lambda: [GatedActivation(EXAMPLE_WIDTH, f) for f in (SILU, GELU_TANH)])
+def gated_activation(like: GatedActivation, trial: Trial) -> None:
+    spec = replace(like, activation=within_reach(like.activation))
     trial.allow_rounding()
     for x in trial.activations(SAMPLE_ROWS, 2 * spec.width):
         _compare(lambda backend, x: [backend.make(spec)(x)], [x], trial)
 
 
-@trial_of(RouterSpec, lambda: [RouterSpec(8, 2, True, EXAMPLE_WIDTH)])
+@trial_of(SoftCap, lambda: [SoftCap(EXAMPLE_WIDTH, 30.0)])
+def soft_cap(spec: SoftCap, trial: Trial) -> None:
+    x = spec.cap * trial.normal(len(_DRAWS), spec.width)
+    patterns = [trial.repeats(rows, len(_DRAWS)) for rows in _SAMPLER_ROWS]
+    _compare(lambda backend, x: [backend.make(spec)(x)], [x], trial, patterns)
+
+
+def _example_routers() -> list[RouterSpec]:
+    return [RouterSpec(8, 2, True, EXAMPLE_WIDTH, bias) for bias in (None, torch.zeros(8))]
+
+
+@trial_of(RouterSpec, _example_routers)
 def router(spec: RouterSpec, trial: Trial) -> None:
+    if spec.sigmoid_bias is not None:
+        spec = replace(spec, sigmoid_bias=trial.normal(spec.experts) / 4)
+
     def route(backend: Backend, logits: Tensor) -> tuple[Tensor, Tensor]:
         return backend.make(spec).route(logits)
 

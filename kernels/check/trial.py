@@ -9,12 +9,14 @@ kernel is still compared, and the repeats must have equal bits. The periods are 
 tile size divides.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from batchmill.kernels.activations import Activation
 from batchmill.kernels.check.comparison import Comparison
 from batchmill.kernels.interface import Backend, KernelSpec
 from batchmill.kernels.ops.rows import Norm
@@ -57,6 +59,11 @@ class Trial:
 
     def repeats(self, count: int, period: int) -> Tensor:
         return (torch.arange(count) % period).to(self.backend.device)
+
+
+def within_reach(activation: Activation) -> Activation:
+    """The activation with a limit that random inputs exceed, if it has one."""
+    return activation if math.isinf(activation.limit) else activation._replace(limit=2.0)
 
 
 Spec = TypeVar("Spec", bound=KernelSpec[Any])

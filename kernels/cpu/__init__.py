@@ -13,13 +13,15 @@ from batchmill.kernels import host
 from batchmill.kernels.cpu.arrays import norm_arguments
 from batchmill.kernels.cpu.attention import CpuAttention
 from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
-from batchmill.kernels.cpu.rows import CpuRouter, gated_activation, rms_norm
+from batchmill.kernels.cpu.recurrent import convolution, recurrence
+from batchmill.kernels.cpu.rows import CpuRouter, gated_activation, rms_norm, soft_cap
 from batchmill.kernels.cpu.sampler import CpuSampler
 from batchmill.kernels.interface import KernelSpec, UnusableDevice
 from batchmill.kernels.ops.attention import AttentionSpec
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.recurrent import Convolution, Recurrence
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec
 
 ISAS = ("portable", "avx2", "avx512", "avx512bf16")  # each needs those before it
@@ -71,11 +73,17 @@ class CpuBackend:
             case GroupedProjection():
                 return CpuGroupedLinear(native, spec, self.dtype)
             case RouterSpec():
-                return CpuRouter(native, spec.slots, spec.renormalize)
+                return CpuRouter(native, spec)
             case Norm():
                 return partial(rms_norm, native, norm_arguments(spec))
             case GatedActivation():
-                return partial(gated_activation, native)
+                return partial(gated_activation, native, spec.activation)
+            case SoftCap():
+                return partial(soft_cap, native, spec.cap)
+            case Convolution():
+                return convolution(native, spec)
+            case Recurrence():
+                return recurrence(native, spec)
             case AttentionSpec():
                 return CpuAttention(native, spec, narrow=self.dtype != torch.float32)
             case SamplerSpec():

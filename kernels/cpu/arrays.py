@@ -1,11 +1,14 @@
 """Tensors as the NumPy views that native calls take, and can check."""
 
+import mmap
+from contextlib import suppress
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchmill.kernels.host import HUGE_PAGE
 from batchmill.kernels.ops.rows import Norm
 
 Array = NDArray[Any]
@@ -23,3 +26,13 @@ def new(dtype: torch.dtype, *shape: int) -> tuple[Tensor, Array]:
     """An empty tensor and its view. Unlike NumPy's, its memory starts on a cache line."""
     tensor = torch.empty(shape, dtype=dtype)
     return tensor, tensor.numpy()
+
+
+def untouched(dtype: torch.dtype, rows: int, width: int) -> Tensor:
+    """A matrix on pages of its own, which take up memory only once they are written."""
+    size = rows * width * dtype.itemsize
+    size += -size % HUGE_PAGE  # Linux aligns whole huge pages
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype, count=rows * width).view(rows, width)

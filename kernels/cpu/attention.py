@@ -1,38 +1,33 @@
 """Paged attention. `native/cache.c` has the cache's layout."""
 
-import mmap
-from contextlib import suppress
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
-from batchmill.kernels.host import HUGE_PAGE
+from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments, untouched
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 
 
 class CpuAttention:
     def __init__(self, native: ModuleType, spec: AttentionSpec, narrow: bool) -> None:
-        shape = spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, narrow, spec.scale
+        sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0
+        pairs = 0 if spec.rotary is None else spec.rotary.shape[1] // 2
+        shape = *sizes, narrow, spec.reads_only, spec.scale, pairs, spec.pair_distance
         self._attend = native.attend
         self._block_words = native.block_words(shape)
         self._width = spec.heads * spec.head_dim
         self._layer = (
             shape,
             as_array(spec.rotary, torch.float32),
+            as_array(spec.sinks, torch.float32),
             *norm_arguments(spec.query_norm),
             *norm_arguments(spec.key_norm),
+            *norm_arguments(spec.value_norm),
         )
 
     def new_cache(self, blocks: int) -> Tensor:
-        """Pages of its own, which take up memory only once they are written."""
-        words = blocks * self._block_words
-        size = 4 * words + -4 * words % HUGE_PAGE  # Linux aligns whole huge pages
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=torch.int32, count=words).view(blocks, -1)
+        return untouched(torch.int32, blocks, self._block_words)
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         rows = qkv.numpy()

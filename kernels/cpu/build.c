@@ -26,8 +26,12 @@
 #include "native/traversal.c"
 #include "native/attention.c"
 
+#include "native/convolution.c"
+#include "native/recurrence.c"
+
 #include "native/arguments.c"
 #include "native/call_attention.c"
 #include "native/call_matrices.c"
+#include "native/call_recurrent.c"
 #include "native/call_rows.c"
 #include "native/module.c"

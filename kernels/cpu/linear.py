@@ -29,7 +29,8 @@ class CpuLinear:
     def __init__(self, native: ModuleType, projection: Projection, dtype: torch.dtype) -> None:
         dtype = torch.float32 if projection.full_precision else dtype
         self._multiply = native.multiply
-        self._matrix = _pack(native, [projection.weight], projection.gated, dtype, projection.bias)
+        biases = None if projection.bias is None else projection.bias[None]
+        self._matrix = _pack(native, [projection.weight], biases, projection, dtype)
         self._norm = norm_arguments(projection.norm)
         self._width = projection.weight.outputs // (2 if projection.gated else 1)
 
@@ -46,7 +47,7 @@ class CpuLinear:
 class CpuGroupedLinear:
     def __init__(self, native: ModuleType, spec: GroupedProjection, dtype: torch.dtype) -> None:
         self._multiply = native.multiply
-        self._matrix = _pack(native, spec.experts, spec.gated, dtype)
+        self._matrix = _pack(native, spec.experts, spec.biases, spec, dtype)
         self._width = spec.experts[0].outputs // (2 if spec.gated else 1)
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
@@ -59,9 +60,9 @@ class CpuGroupedLinear:
 def _pack(
     native: ModuleType,
     experts: Sequence[Weight],
-    gated: bool,
+    biases: Tensor | None,
+    spec: Projection | GroupedProjection,
     dtype: torch.dtype,
-    bias: Tensor | None = None,
 ) -> object:
     first = experts[0]
     matrix = native.new_matrix(
@@ -71,8 +72,9 @@ def _pack(
         first.outputs,
         first.inputs,
         first.group_size or first.inputs,
-        gated,
+        spec.gated,
         first.order is not None,
+        spec.activation,
     )
     for index, weight in enumerate(map(_widened, experts)):
         zeros = None
@@ -86,7 +88,7 @@ def _pack(
             as_array(zeros, torch.uint8),
             as_array(weight.row_scales, torch.float32),
             as_array(weight.order, torch.int32),
-            as_array(bias, torch.float32),
+            as_array(None if biases is None else biases[index], torch.float32),
         )
     return matrix
 

@@ -16,13 +16,15 @@ from batchmill.kernels.gpu.attention import TritonAttention
 from batchmill.kernels.gpu.experts import TritonRouter
 from batchmill.kernels.gpu.launch import INTERPRETED
 from batchmill.kernels.gpu.linear import TritonGroupedLinear, TritonLinear
-from batchmill.kernels.gpu.rows import gated_activation, norm_on, prepare_rows
+from batchmill.kernels.gpu.recurrent import TritonConvolution, TritonRecurrence
+from batchmill.kernels.gpu.rows import gated_activation, norm_on, prepare_rows, soft_cap
 from batchmill.kernels.gpu.sampler import TritonSampler
 from batchmill.kernels.interface import KernelSpec
 from batchmill.kernels.ops.attention import AttentionSpec
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.recurrent import Convolution, Recurrence
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec
 
 
@@ -50,13 +52,19 @@ class TritonBackend:
             case Projection():
                 return TritonLinear(spec, card, device, dtype)
             case GroupedProjection():
-                return TritonGroupedLinear(spec.experts, None, spec.gated, card, device, dtype)
+                return TritonGroupedLinear(spec.experts, spec.biases, spec, card, device, dtype)
             case RouterSpec():
-                return TritonRouter(spec.slots, spec.renormalize, card)
+                return TritonRouter(spec, card, device)
             case Norm():
                 return partial(prepare_rows, card, dtype=torch.float32, norm=norm_on(device, spec))
             case GatedActivation():
-                return partial(gated_activation, card)
+                return partial(gated_activation, card, spec.activation)
+            case SoftCap():
+                return partial(soft_cap, card, float(spec.cap))
+            case Convolution():
+                return TritonConvolution(spec, card, device)
+            case Recurrence():
+                return TritonRecurrence(spec, device)
             case AttentionSpec():
                 return TritonAttention(spec, card, device, dtype)
             case SamplerSpec():

@@ -18,7 +18,7 @@ from torch import Tensor
 from batchmill.kernels import interface
 from batchmill.kernels.gpu.launch import INFINITY, LOG2_E, add_product, launch
 from batchmill.kernels.gpu.rope import BLOCK_TOKENS, key_offsets, rope_and_cache_kernel
-from batchmill.kernels.gpu.rows import aligned, norm_on
+from batchmill.kernels.gpu.rows import aligned, floats_on, norm_on
 from batchmill.kernels.gpu.shared_prefix import UNLIMITED, shared_prefix_kernel
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
@@ -34,13 +34,17 @@ class TritonAttention:
         self._card = card
         self._device = device
         self._dtype = dtype
-        self._rotary = spec.rotary.to(device).contiguous()
-        self._norms = [n and norm_on(device, n) for n in (spec.query_norm, spec.key_norm)]
+        self._rotary = floats_on(device, spec.rotary)
+        self._sinks = floats_on(device, spec.sinks)
+        norms = spec.query_norm, spec.key_norm, spec.value_norm
+        self._norms = [norm and norm_on(device, norm) for norm in norms]
         self._dims = max(16, triton.next_power_of_2(spec.head_dim))
         if dtype == torch.float32:
             self._tile = card.float32_attention
+        elif self._dims <= 128:
+            self._tile = card.attention
         else:
-            self._tile = card.attention if self._dims <= 128 else card.wide_attention
+            self._tile = card.wide_attention if self._dims <= 256 else card.widest_attention
         gqa_group = spec.heads // spec.kv_heads
         self._queries = max(self._tile.queries, triton.next_power_of_2(gqa_group))
         self._tile_rows = self._queries // gqa_group
@@ -65,7 +69,7 @@ class TritonAttention:
             launch(
                 _attention_kernel,
                 (sequences + triton.cdiv(rows, self._tile_rows), spec.kv_heads),
-                *(queries, cache, output, saved_acc, saved_stats, *groups),
+                *(queries, cache, output, saved_acc, saved_stats, self._sinks, *groups),
                 *(batch.first_rows, *metadata),
                 sequences=sequences,
                 window=min(spec.window or UNLIMITED.value, UNLIMITED.value),
@@ -86,9 +90,11 @@ class TritonAttention:
         self, qkv: Tensor, output: Tensor, cache: Tensor, metadata: tuple[object, ...]
     ) -> Tensor:
         """Fill the cache, zero the output of padding rows, and return the queries."""
-        spec, vectors = self._spec, self._card.vectors
+        spec = self._spec
+        vectors = max(1, self._card.vectors * 256 // max(self._dims, 256))  # as registers allow
+        kv_heads = 0 if spec.reads_only else spec.kv_heads
         queries = torch.empty_like(output)
-        programs = sum(triton.cdiv(len(qkv) * n, vectors) for n in (spec.heads, spec.kv_heads))
+        programs = sum(triton.cdiv(len(qkv) * n, vectors) for n in (spec.heads, kv_heads))
         launch(
             rope_and_cache_kernel,
             (programs,),
@@ -97,10 +103,12 @@ class TritonAttention:
             *metadata,
             *(norm.eps if norm else 0.0 for norm in self._norms),
             heads=spec.heads,
-            kv_heads=spec.kv_heads,
+            kv_heads=kv_heads,
             HEAD_DIM=spec.head_dim,
             VECTORS=vectors,
             HALF=self._dims // 2,
+            PAIRS=0 if self._rotary is None else self._rotary.shape[1] // 2,
+            DISTANCE=spec.pair_distance,
         )
         return queries
 
@@ -125,7 +133,7 @@ class TritonAttention:
     do_not_specialize_on_alignment=["first_rows", "positions", "sequence_of_row", "block_tables"],
 )
 def _attention_kernel(
-    queries, cache, output, saved_acc, saved_stats, shared_tokens, group_ends,
+    queries, cache, output, saved_acc, saved_stats, sinks, shared_tokens, group_ends,
     first_rows, positions, sequence_of_row, block_tables, rows, table_width,
     sequences, window, scale, shared_pass,
     KV_HEADS: tl.constexpr, GQA_GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
@@ -162,6 +170,9 @@ def _attention_kernel(
     acc = tl.load(saved_acc + offsets, mask=inside & saved[:, None], other=0.0)
     row_max = tl.load(saved_stats + 2 * vector, mask=saved, other=LOWEST_SCORE)
     exp_sum = tl.load(saved_stats + 2 * vector + 1, mask=saved, other=0.0)
+    if sinks is not None:  # a sink is the first score, so it counts once in either pass
+        sink = tl.load(sinks + kv_head * GQA_GROUP + index % GQA_GROUP) * LOG2_E
+        row_max, exp_sum = tl.where(saved, row_max, sink), tl.where(saved, exp_sum, 1.0)
 
     block_tables += tl.load(sequence_of_row + first) * table_width
     for start in range(lowest // KEYS * KEYS, stop, KEYS):

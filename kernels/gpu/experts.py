@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from batchmill.kernels.gpu.launch import INFINITY, launch
-from batchmill.kernels.gpu.rows import aligned, columns_for, program_rows
+from batchmill.kernels.gpu.rows import aligned, columns_for, floats_on, program_rows
 from batchmill.kernels.gpu.tiles import Card
+from batchmill.kernels.ops import router
 
 SORTED_AT_ONCE = 2048
+TINY = tl.constexpr(router.TINY)
 
 
 def sort_pairs(expert_of_pair: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -22,22 +24,25 @@ def sort_pairs(expert_of_pair: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 class TritonRouter:
-    def __init__(self, slots: int, renormalize: bool, card: Card) -> None:
-        self._slots = slots
-        self._renormalize = renormalize
+    def __init__(self, spec: router.RouterSpec, card: Card, device: torch.device) -> None:
+        self._slots = spec.slots
+        self._renormalize = spec.renormalize
+        self._bias = floats_on(device, spec.sigmoid_bias)
         self._card = card
 
     def route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         chosen = logits.new_empty(rows, self._slots, dtype=torch.int32)
         routing_weights = logits.new_empty(rows, self._slots)
+        padded = triton.next_power_of_2(experts)
+        tokens = max(1, self._card.vectors * 256 // max(padded, 256))  # as registers allow
         launch(
             _route_kernel,
-            (triton.cdiv(rows, self._card.vectors),),
-            *(aligned(logits), chosen, routing_weights, rows, experts, self._slots),
+            (triton.cdiv(rows, tokens),),
+            *(aligned(logits), self._bias, chosen, routing_weights, rows, experts, self._slots),
             RENORMALIZE=self._renormalize,
-            ROWS=self._card.vectors,
-            EXPERTS=triton.next_power_of_2(experts),
+            ROWS=tokens,
+            EXPERTS=padded,
         )
         return chosen, routing_weights
 
@@ -78,7 +83,7 @@ def _sort_kernel(expert_of_pair, sorted_pairs, first_pairs, pairs, PAIRS: tl.con
 
 @triton.jit(do_not_specialize=["rows"])
 def _route_kernel(
-    logits, chosen, routing_weights, rows, experts, slots,
+    logits, sigmoid_bias, chosen, routing_weights, rows, experts, slots,
     RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
 ):  # fmt: skip
     row, valid = program_rows(rows, ROWS)
@@ -87,7 +92,11 @@ def _route_kernel(
     values = tl.load(logits + row * experts + expert, mask=valid & exists, other=0.0)
     finite = tl.min((tl.abs(values) < INFINITY).to(tl.int32), 1, keep_dims=True) == 1
     values = tl.where(exists, tl.where(finite, values, 0.0), -INFINITY)
-    probs = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    if sigmoid_bias is None:
+        probs = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    else:
+        probs = 1 / (1 + tl.exp(-values))
+        values = probs + tl.load(sigmoid_bias + expert, mask=exists, other=-INFINITY)
 
     slot = tl.full((ROWS, EXPERTS), -1, tl.int32)
     for turn in range(slots):
@@ -97,7 +106,9 @@ def _route_kernel(
         values = tl.where(taken, -INFINITY, values)
     if RENORMALIZE:
         probs = tl.where(slot >= 0, probs, 0.0)
-    weight = tl.where(finite, probs / tl.sum(probs, 1, keep_dims=True), float("nan"))
+    if RENORMALIZE or sigmoid_bias is None:
+        probs /= tl.sum(probs, 1, keep_dims=True) + TINY
+    weight = tl.where(finite, probs, float("nan"))
     tl.store(chosen + row * slots + slot, expert, mask=valid & (slot >= 0))
     tl.store(routing_weights + row * slots + slot, weight, mask=valid & (slot >= 0))
 

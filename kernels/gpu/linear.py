@@ -11,9 +11,9 @@ from batchmill.kernels.gpu import matmul
 from batchmill.kernels.gpu.experts import sort_pairs
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.gpu.packing import pack_weights
-from batchmill.kernels.gpu.rows import norm_on, prepare_rows
+from batchmill.kernels.gpu.rows import activation_arguments, aligned, norm_on, prepare_rows
 from batchmill.kernels.gpu.tiles import Card, TileTable, choose_tile
-from batchmill.kernels.ops.linear import Projection
+from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Encoding, Weight
 
 BAND_TILES = 8  # row tiles that run side by side, and so share weights through the L2 cache
@@ -28,17 +28,18 @@ class _Matrices:
     def __init__(
         self,
         weights: Sequence[Weight],
-        bias: Tensor | None,
-        gated: bool,
+        biases: Tensor | None,
+        spec: Projection | GroupedProjection,
         card: Card,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self._weights = pack_weights(weights, device, dtype)
-        bias = torch.zeros(self._weights.outputs) if bias is None else bias
-        self._bias = bias.to(device, torch.float32).contiguous()
-        self._gated = gated
-        self._width = self._weights.outputs // (2 if gated else 1)
+        biases = torch.zeros(len(weights), self._weights.outputs) if biases is None else biases
+        self._bias = aligned(biases.to(device, torch.float32))
+        self._gated = spec.gated
+        self._activation = activation_arguments(spec.activation)
+        self._width = self._weights.outputs // (2 if spec.gated else 1)
         self._stride = self._width + -self._width % ALIGNED_OUTPUTS
         self._no_pairs = (torch.empty(1, dtype=torch.int32, device=device),) * 2
         self.card = card  # the tuner replaces it, to time other tiles on the same weights
@@ -88,6 +89,7 @@ class _Matrices:
             pairs_per_row=rows // len(x),
             scale=float(scale),
             epilogue=epilogue,
+            **self._activation,
             ENCODING=packed.encoding.value,
             BITS=packed.bits,
             SCALE_WIDTH=math.gcd(packed.group_size, MAX_SCALE_WIDTH),
@@ -108,8 +110,7 @@ class TritonLinear(_Matrices):
     ) -> None:
         if projection.full_precision or (projection.gated and projection.float32_output):
             dtype = torch.float32  # a gated product has the type of its inputs
-        weights = [projection.weight]
-        super().__init__(weights, projection.bias, projection.gated, card, device, dtype)
+        super().__init__([projection.weight], projection.bias, projection, card, device, dtype)
         self._norm = projection.norm and norm_on(device, projection.norm)
         self._float32_output = projection.float32_output and not projection.gated
 

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 
 from batchmill.kernels.gpu.launch import add_product
-from batchmill.kernels.gpu.rows import silu_and_mul
+from batchmill.kernels.gpu.rows import activate
 from batchmill.kernels.gpu.unpacking import unpack_tile
 
 # The epilogues: what is done with the accumulator.
 CAST = tl.constexpr(0)  # store it in x's type
-GATED = tl.constexpr(1)  # store silu(first half) * second half, in x's type
+GATED = tl.constexpr(1)  # store activation(first half) * second half, in x's type
 FLOAT32 = tl.constexpr(2)  # store it in float32, whatever the type of the pointer y
 ACCUMULATE = tl.constexpr(3)  # add it times `scale` to y, which is float32
 
@@ -30,7 +30,7 @@ ACCUMULATE = tl.constexpr(3)  # add it times `scale` to y, which is float32
 def matmul_kernel(
     x, y, codes, group_scales, codebook, row_scales, bias, sorted_pairs, first_pairs,
     rows, inputs, outputs, width, y_stride, group_size, codes_stride, scales_stride, experts,
-    pairs_per_row, scale, epilogue,
+    pairs_per_row, scale, epilogue, slope, cubic, limit, offset, times_gate,
     ENCODING: tl.constexpr, BITS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr, RAGGED: tl.constexpr, WAITS: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
@@ -53,6 +53,7 @@ def matmul_kernel(
     row //= pairs_per_row
     codes += expert * codes_stride
     row_scales += expert * outputs
+    bias += expert * outputs
     if ENCODING != "float":
         group_scales += expert * scales_stride
 
@@ -93,7 +94,8 @@ def matmul_kernel(
     target = (sorted_pairs, experts, end, y_stride)
     if epilogue == GATED:
         gate, up = acc.reshape(OUTPUTS // 16, 2, 8, ROWS).permute(0, 2, 3, 1).split()
-        _store(y, silu_and_mul(gate, up).reshape(OUTPUTS // 2, ROWS), first, target)
+        result = activate(gate, up, slope, cubic, limit, offset, times_gate)
+        _store(y, result.reshape(OUTPUTS // 2, ROWS), first, target)
     elif y.dtype.element_ty != tl.float32 and epilogue == CAST:
         _store(y, acc, first, target)
     else:

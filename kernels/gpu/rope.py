@@ -1,4 +1,4 @@
-"""QK norm and RoPE, and the write of keys and values to the KV cache."""
+"""The heads' norms and RoPE, and the write of keys and values to the KV cache."""
 
 import triton
 import triton.language as tl
@@ -22,37 +22,43 @@ def key_offsets(block, kv_head, position, kv_heads, HEAD_DIM: tl.constexpr):
     do_not_specialize_on_alignment=["positions", "sequence_of_row", "block_tables"],
 )
 def rope_and_cache_kernel(
-    qkv, queries, output, cache, rotary, query_norm, key_norm,
-    positions, sequence_of_row, block_tables, rows, table_width, query_eps, key_eps,
+    qkv, queries, output, cache, rotary, query_norm, key_norm, value_norm,
+    positions, sequence_of_row, block_tables, rows, table_width, query_eps, key_eps, value_eps,
     heads, kv_heads, HEAD_DIM: tl.constexpr, VECTORS: tl.constexpr, HALF: tl.constexpr,
+    PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
 ):  # fmt: skip
     """The first programs take VECTORS queries each, and the rest as many keys with their values.
 
-    HALF is HEAD_DIM / 2, rounded up to a power of two.
+    HALF is HEAD_DIM / 2, rounded up to a power of two. RoPE turns PAIRS pairs, whose dimensions are
+    DISTANCE apart. `kv_heads` is 0 if the rows hold queries alone.
     """
     query_programs = (rows * heads + VECTORS - 1) // VECTORS
     is_query = tl.program_id(0) < query_programs
     vector = (tl.program_id(0) - tl.where(is_query, 0, query_programs)) * VECTORS
     vector += tl.arange(0, VECTORS)[:, None]
-    row = tl.where(is_query, vector // heads, vector // kv_heads)
+    row = vector // tl.where(is_query, heads, kv_heads)
     position = tl.load(positions + row, mask=row < rows, other=-1)
     dim = tl.arange(0, HALF)[None, :]
     inside = (row < rows) & (dim < HEAD_DIM // 2)
     active = inside & (position >= 0)
-    qkv += row.to(tl.int64) * ((heads + 2 * kv_heads) * HEAD_DIM) + dim
-    rotary += position.to(tl.int64) * HEAD_DIM + dim
+    qkv += row.to(tl.int64) * ((heads + 2 * kv_heads) * HEAD_DIM)
+    if rotary is not None:
+        rotary += position.to(tl.int64) * (2 * PAIRS) + dim
 
     if is_query:
         qkv += vector % heads * HEAD_DIM
-        first, second = _rotate(qkv, rotary, query_norm, query_eps, dim, active, HEAD_DIM)
+        first, second = _load_normed(qkv, query_norm, query_eps, dim, active, HEAD_DIM, DISTANCE)
+        first, second = _rotate(first, second, rotary, dim, active, PAIRS)
         offsets = vector.to(tl.int64) * HEAD_DIM + dim
         _store_halves(queries + offsets, first, second, active, HEAD_DIM)
         _store_halves(output + offsets, 0.0, 0.0, inside & (position < 0), HEAD_DIM)
     else:
         kv_head = vector % kv_heads
         qkv += (heads + kv_head) * HEAD_DIM
-        first, second = _rotate(qkv, rotary, key_norm, key_eps, dim, active, HEAD_DIM)
-        low, high = _load_halves(qkv + kv_heads * HEAD_DIM, active, HEAD_DIM)
+        first, second = _load_normed(qkv, key_norm, key_eps, dim, active, HEAD_DIM, DISTANCE)
+        first, second = _rotate(first, second, rotary, dim, active, PAIRS)
+        qkv += kv_heads * HEAD_DIM
+        low, high = _load_normed(qkv, value_norm, value_eps, dim, active, HEAD_DIM, HEAD_DIM // 2)
 
         # 0 * NaN is NaN, so a bad value would reach rows that give it no weight. A bad key reaches
         # only those that see it. So a fault in either is stored as a NaN key and a zero value.
@@ -70,15 +76,29 @@ def rope_and_cache_kernel(
 
 
 @triton.jit
-def _rotate(head, rotary, norm, eps, dim, active, HEAD_DIM: tl.constexpr):
-    first, second = _load_halves(head, active, HEAD_DIM)
+def _load_normed(head, norm, eps, dim, active, HEAD_DIM: tl.constexpr, DISTANCE: tl.constexpr):
+    """A head as pairs. Queries and keys are stored in this order, which leaves their product."""
+    low, high = dim, dim + HEAD_DIM // 2
+    if DISTANCE != HEAD_DIM // 2:
+        low = tl.where(dim < DISTANCE, dim, dim + DISTANCE)
+        high = tl.where(dim < DISTANCE, dim + DISTANCE, high)
+    first = tl.load(head + low, mask=active, other=0.0).to(tl.float32)
+    second = tl.load(head + high, mask=active, other=0.0).to(tl.float32)
     if norm is not None:
         squares = tl.sum(first * first + second * second, 1, keep_dims=True)
         factor = inverse_rms(squares, HEAD_DIM, eps)
-        first_weight, second_weight = _load_halves(norm + dim, dim < HEAD_DIM // 2, HEAD_DIM)
-        first, second = first * factor * first_weight, second * factor * second_weight
-    cos, sin = _load_halves(rotary, active, HEAD_DIM)
-    return first * cos - second * sin, second * cos + first * sin
+        first = first * factor * tl.load(norm + low, mask=dim < HEAD_DIM // 2, other=0.0)
+        second = second * factor * tl.load(norm + high, mask=dim < HEAD_DIM // 2, other=0.0)
+    return first, second
+
+
+@triton.jit
+def _rotate(first, second, rotary, dim, active, PAIRS: tl.constexpr):
+    if rotary is not None:
+        cos = tl.load(rotary, mask=active & (dim < PAIRS), other=1.0)
+        sin = tl.load(rotary + PAIRS, mask=active & (dim < PAIRS), other=0.0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    return first, second
 
 
 @triton.jit
@@ -87,13 +107,6 @@ def _are_finite(first, second, cache):
     first = first.to(cache.dtype.element_ty).to(tl.float32)
     second = second.to(cache.dtype.element_ty).to(tl.float32)
     return (tl.abs(first) < INFINITY) & (tl.abs(second) < INFINITY)
-
-
-@triton.jit
-def _load_halves(head, mask, HEAD_DIM: tl.constexpr):
-    first = tl.load(head, mask=mask, other=0.0)
-    second = tl.load(head + HEAD_DIM // 2, mask=mask, other=0.0)
-    return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit

@@ -1,10 +1,11 @@
-"""Kernels that map each row on its own: RMSNorm, reordering, and the gated activation."""
+"""Kernels that map each row on its own: RMSNorm, reordering, activations and the soft cap."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from batchmill.kernels.activations import Activation
 from batchmill.kernels.gpu.launch import INFINITY, launch
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.ops.rows import Norm
@@ -21,8 +22,17 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
+def floats_on(device: torch.device, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else aligned(tensor.to(device, torch.float32))
+
+
 def norm_on(device: torch.device, norm: Norm) -> Norm:
     return Norm(aligned(norm.weight.to(device, torch.float32)), float(norm.eps))
+
+
+def activation_arguments(activation: Activation) -> dict[str, float]:
+    """Triton compiles no variant for a float's value, so every activation shares one kernel."""
+    return {name: float(value) for name, value in activation._asdict().items()}
 
 
 def columns_for(card: Card, width: int) -> int:
@@ -60,12 +70,21 @@ def prepare_rows(
     return y
 
 
-def gated_activation(card: Card, x: Tensor) -> Tensor:
+def gated_activation(card: Card, activation: Activation, x: Tensor) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     y = x.new_empty(rows, width)
     columns = columns_for(card, width)
     grid = (triton.cdiv(rows, card.rows), triton.cdiv(width, columns))
-    launch(_gate_kernel, grid, aligned(x), y, rows, width, card.rows, columns, num_warps=8)
+    options = activation_arguments(activation) | {"ROWS": card.rows, "COLUMNS": columns}
+    launch(_gate_kernel, grid, aligned(x), y, rows, width, **options, num_warps=8)
+    return y
+
+
+def soft_cap(card: Card, cap: float, x: Tensor) -> Tensor:
+    (rows, width), y = x.shape, x.new_empty(x.shape)
+    columns = columns_for(card, width)
+    grid = (triton.cdiv(rows, card.rows), triton.cdiv(width, columns))
+    launch(_cap_kernel, grid, aligned(x), y, rows, width, cap, card.rows, columns, num_warps=8)
     return y
 
 
@@ -77,8 +96,12 @@ def inverse_rms(sum_of_squares, width, eps):
 
 
 @triton.jit
-def silu_and_mul(gate, up):
-    return gate / (1 + tl.exp(-gate)) * up
+def activate(gate, up, slope, cubic, limit, offset, times_gate):
+    """As `Activation` defines it. Unlike `tl.minimum`, these clamps keep a NaN."""
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + offset
+    denominator = 1 + tl.exp(-gate * (slope + cubic * gate * gate))
+    return tl.where(times_gate != 0, gate, 1.0) / denominator * up
 
 
 @triton.jit
@@ -120,11 +143,26 @@ def _prepare_kernel(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate_kernel(x, y, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _gate_kernel(
+    x, y, rows, width, slope, cubic, limit, offset, times_gate,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     row, valid = program_rows(rows, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = valid & (column < width)
     x += row * 2 * width + column
     gate = tl.load(x, mask=inside).to(tl.float32)
     up = tl.load(x + width, mask=inside).to(tl.float32)
-    tl.store(y + row * width + column, silu_and_mul(gate, up), mask=inside)
+    result = activate(gate, up, slope, cubic, limit, offset, times_gate)
+    tl.store(y + row * width + column, result, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _cap_kernel(x, y, rows, width, cap, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, valid = program_rows(rows, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = valid & (column < width)
+    values = tl.load(x + row * width + column, mask=inside, other=0.0)
+    capped = cap - 2 * cap / (1 + tl.exp(values * (2 / cap)))
+    capped = tl.where(tl.abs(values) < INFINITY, capped, float("nan"))
+    tl.store(y + row * width + column, capped, mask=inside)

@@ -20,6 +20,9 @@ class AttentionMetadata:
 
     Padding comes last. A padding row has position -1: it writes nothing and its output is zeros.
     A padding sequence has no rows.
+
+    With a window, a table may name any block for the tokens before the first WINDOW_TILE (counted
+    from position 0) that the sequence's rows see.
     """
 
     positions: Tensor  # [T]
@@ -36,7 +39,7 @@ class Attention(Protocol):
     def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         """Norm and rotate, store the keys and values, and attend from the cache.
 
-        [T, (heads + 2 * kv_heads) * head_dim] -> [T, heads * head_dim]. `qkv` may be overwritten.
+        [T, qkv_width] -> [T, heads * head_dim]. `qkv` may be overwritten.
         Slots past a sequence's last position may hold anything, NaN included.
         """
 
@@ -49,16 +52,33 @@ class AttentionSpec(KernelSpec[Attention]):
     kv_heads: int
     head_dim: int
     scale: float
-    # float32 [positions, head_dim] on the back end's device, shared by the layers: the cosines,
-    # then the sines, by which RoPE turns the pairs (j, j + head_dim / 2).
-    rotary: Tensor
+    # float32 [positions, 2 * P] on the back end's device, shared by the layers: the cosines, then
+    # the sines, by which RoPE turns the pairs (j, j + pair_distance) for j < P. None: no RoPE.
+    rotary: Tensor | None
     window: int | None = None  # position i sees j when i - window < j <= i
-    query_norm: Norm | None = None  # for each head, before RoPE; both or neither
+    query_norm: Norm | None = None  # for each head, before RoPE
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    rotary_dim: int | None = None  # the first dimensions, whose halves are paired; None: all
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
+    reads_only: bool = False  # the input is queries alone; another layer has filled the cache
+
+    @property
+    def pair_distance(self) -> int:
+        return (self.rotary_dim or self.head_dim) // 2
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + (0 if self.reads_only else 2 * self.kv_heads)) * self.head_dim
 
     def label(self) -> str:
-        name = f"attention {self.heads}/{self.kv_heads}x{self.head_dim}"
-        return labelled(name, window=self.window, norm=self.query_norm)
+        return labelled(
+            f"attention {self.heads}/{self.kv_heads}x{self.head_dim}",
+            window=self.window,
+            norm=self.query_norm,
+            sinks=self.sinks is not None,
+            reads_only=self.reads_only,
+        )
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> Attention:
         return ReferenceAttention(self, device, dtype)
@@ -78,13 +98,14 @@ class ReferenceAttention:
         spec = self._spec
         positions = batch.positions[batch.positions >= 0].long()
         heads = qkv.float().view(len(qkv), -1, spec.head_dim)[: len(positions)]
-        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
-        queries = self._rotate(queries, spec.query_norm, positions)
-        keys = self._rotate(keys, spec.key_norm, positions)
-
+        queries = self._rotate(_normed(heads[:, : spec.heads], spec.query_norm), positions)
         tables = batch.block_tables[batch.sequence_of_row[: len(positions)]].long()
-        blocks = tables.gather(1, positions[:, None] // BLOCK_TOKENS)[:, 0]
-        cache[blocks, positions % BLOCK_TOKENS] = torch.stack([keys, values], 1).to(cache.dtype)
+        if not spec.reads_only:
+            keys, values = heads[:, spec.heads :].chunk(2, dim=1)
+            keys = self._rotate(_normed(keys, spec.key_norm), positions)
+            both = torch.stack([keys, _normed(values, spec.value_norm)], 1)
+            blocks = tables.gather(1, positions[:, None] // BLOCK_TOKENS)[:, 0]
+            cache[blocks, positions % BLOCK_TOKENS] = both.to(cache.dtype)
 
         output = torch.zeros(len(qkv), spec.heads * spec.head_dim, device=qkv.device)
         for row, position in enumerate(positions.tolist()):
@@ -94,16 +115,27 @@ class ReferenceAttention:
             output[row] = self._attend(queries[row].clone(), history)
         return output
 
-    def _rotate(self, x: Tensor, norm: Norm | None, positions: Tensor) -> Tensor:
-        if norm:
-            x = by_tiles(lambda tile: rms_norm(tile, norm), x.flatten(0, 1)).view(x.shape)
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        if self._spec.rotary is None:
+            return x
         cos, sin = self._spec.rotary[positions, None].chunk(2, dim=-1)
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        pairs, distance, turned = cos.shape[-1], self._spec.pair_distance, x.clone()
+        first, second = x[..., :pairs], x[..., distance : distance + pairs]
+        turned[..., :pairs] = first * cos - second * sin
+        turned[..., distance : distance + pairs] = second * cos + first * sin
+        return turned
 
     def _attend(self, query: Tensor, history: Tensor) -> Tensor:
         """query: [heads, head_dim].  history: [positions, 2, kv_heads, head_dim]."""
         keys, values = history.permute(1, 2, 0, 3)
         grouped = query.view(self._spec.kv_heads, -1, self._spec.head_dim)
         scores = grouped @ keys.transpose(1, 2) * self._spec.scale
-        return torch.matmul(scores.softmax(-1), values).flatten()
+        if (sinks := self._spec.sinks) is not None:
+            scores = torch.cat([scores, sinks.to(scores).view(len(scores), -1, 1)], dim=-1)
+        return torch.matmul(scores.softmax(-1)[..., : len(history)], values).flatten()
+
+
+def _normed(heads: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return heads
+    return by_tiles(lambda tile: rms_norm(tile, norm), heads.flatten(0, 1)).view(heads.shape)

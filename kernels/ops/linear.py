@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels import lattice
-from batchmill.kernels.activations import Activation
+from batchmill.kernels.activations import SILU, Activation
 from batchmill.kernels.interface import KernelSpec, labelled
 from batchmill.kernels.ops.rows import Norm, by_tiles, gated_activation, rms_norm
 from batchmill.kernels.weights import Encoding, Weight, unpack_bits
@@ -42,7 +42,7 @@ class Projection(KernelSpec[Linear]):
     gated: bool = False
     full_precision: bool = False  # round no weight, input or output: for routers and rotations
     float32_output: bool = False  # never round the outputs: for logits and partial sums
-    activation: Activation = Activation.SILU
+    activation: Activation = SILU
 
     def label(self) -> str:
         return labelled(
@@ -65,14 +65,19 @@ class GroupedProjection(KernelSpec[GroupedLinear]):
     experts: Sequence[Weight]
     gated: bool
     slots: int  # the experts that each token goes to
-    activation: Activation = Activation.SILU
+    activation: Activation = SILU
+    biases: Tensor | None = None  # [experts, N]
 
     def label(self) -> str:
         name = f"grouped_linear {_describe(self.experts[0])} {self.slots} of {len(self.experts)}"
-        return labelled(name, gated=self.gated)
+        return labelled(name, gated=self.gated, bias=self.biases is not None)
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> GroupedLinear:
-        specs = (Projection(w, gated=self.gated, activation=self.activation) for w in self.experts)
+        biases = [None] * len(self.experts) if self.biases is None else list(self.biases)
+        specs = (
+            Projection(weight, bias, gated=self.gated, activation=self.activation)
+            for weight, bias in zip(self.experts, biases, strict=True)
+        )
         return partial(_by_expert, [ReferenceLinear(spec, device) for spec in specs])
 
 

@@ -7,14 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchmill.kernels.activations import Activation
+from batchmill.kernels.activations import SILU, Activation
 from batchmill.kernels.interface import KernelSpec
 
 TILE_ROWS = 32
-
-_GATED: dict[Activation, Callable[[Tensor, Tensor], Tensor]] = {
-    Activation.SILU: lambda gate, up: gate / (1 + (-gate).exp()) * up,
-}
 
 
 class RowKernel(Protocol):
@@ -41,13 +37,27 @@ class GatedActivation(KernelSpec[RowKernel]):
     """[T, 2 * width] -> [T, width]: activation(first half) * second half."""
 
     width: int
-    activation: Activation = Activation.SILU
+    activation: Activation = SILU
 
     def label(self) -> str:
         return f"gated_activation {self.width}"
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> RowKernel:
         return lambda x: by_tiles(lambda tile: gated_activation(tile, self.activation), x)
+
+
+@dataclass(frozen=True)
+class SoftCap(KernelSpec[RowKernel]):
+    """cap * tanh(x / cap), in float32. An infinity becomes NaN, so that the fault stays visible."""
+
+    width: int
+    cap: float
+
+    def label(self) -> str:
+        return f"soft_cap {self.width}"
+
+    def reference(self, device: torch.device, dtype: torch.dtype) -> RowKernel:
+        return lambda x: by_tiles(lambda t: (t / self.cap).tanh() * self.cap + (t - t), x)
 
 
 def by_tiles(operation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -68,4 +78,9 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def gated_activation(x: Tensor, activation: Activation) -> Tensor:
-    return _GATED[activation](*x.chunk(2, dim=-1))
+    slope, cubic, limit, offset, times_gate = activation
+    gate, up = x.chunk(2, dim=-1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + offset
+    denominator = 1 + (-gate * (slope + cubic * gate * gate)).exp()
+    result: Tensor = (gate if times_gate else 1) / denominator * up
+    return result

@@ -2,7 +2,8 @@
 
 Prompts are bound by arithmetic. In each decode step, the matmuls take the longer of their
 arithmetic and one read of the weights, and attention the longer of its arithmetic and one read of
-the keys and values. A shared prefix is computed once, and read once a step.
+the keys and values. A recurrent state is read and written once. A shared prefix is computed once,
+and read once a step.
 """
 
 import time
@@ -15,7 +16,15 @@ import torch
 from batchmill.worker.bench.workloads import Workload
 from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.engine.transfer import fence
-from batchmill.worker.models.blocks import Attention, Experts, Mlp
+from batchmill.worker.models.blocks import (
+    Attention,
+    Block,
+    Experts,
+    LinearAttention,
+    Mlp,
+    PerLayerEmbedding,
+    ShortConvolution,
+)
 from batchmill.worker.models.config import ModelConfig
 
 _TRIALS = 5
@@ -82,6 +91,9 @@ class Roofline:
             for end, keys in enumerate(seen[shared + own :], start=own + 1):
                 read = keys + (requests - 1) * min(keys, end)
                 total += max(requests * keys * pair_seconds, read * key_seconds)
+        for linear in (block for block in self._blocks if isinstance(block, LinearAttention)):
+            state_bytes = 4 * linear.value_heads * linear.key_dim * linear.value_dim
+            total += (output - 1) * requests * 2 * state_bytes / bandwidth
         return float(total)
 
     def _body(self, tokens: int) -> int:
@@ -89,12 +101,21 @@ class Roofline:
         return sum(_weights_met(block, tokens) for block in self._blocks)
 
 
-def _weights_met(block: Attention | Mlp | Experts, tokens: int) -> int:
+def _weights_met(block: Block, tokens: int) -> int:
     match block:
         case Attention():
-            return 2 * (block.num_heads + block.num_kv_heads) * block.head_dim * block.hidden_size
+            heads = (3 if block.gate else 2) * block.num_heads
+            heads += 0 if block.kv_layer else 2 * block.num_kv_heads
+            return heads * block.head_dim * block.hidden_size
+        case LinearAttention():
+            keys, values = block.key_heads * block.key_dim, block.value_heads * block.value_dim
+            return (2 * keys + 3 * values) * block.hidden_size
+        case ShortConvolution():
+            return 4 * block.hidden_size**2
+        case PerLayerEmbedding():
+            return 3 * block.table_shape[1] * block.hidden_size
         case Mlp():
-            return 3 * block.hidden_size * block.intermediate_size
+            return (3 if block.activation else 2) * block.hidden_size * block.intermediate_size
         case Experts():
             routed = min(block.count, tokens * block.per_token) * _weights_met(block.expert, tokens)
             return routed + (_weights_met(block.shared.mlp, tokens) if block.shared else 0)

@@ -59,6 +59,22 @@ def open_container(path: Path) -> Container:
     return Safetensors(path) if path.suffix == ".safetensors" else Pickled(path)
 
 
+class Transposed:
+    """One stack of matrices, each read as its transpose. A read lies within one of them."""
+
+    def __init__(self, container: Container, name: str) -> None:
+        self._container = container
+        dtype, (count, height, width) = container.entries[name]
+        self.entries = {name: Entry(dtype, (count, width, height))}
+
+    def read(self, name: str, rows: range, columns: range) -> Tensor:
+        _, height, width = self.entries[name].shape
+        matrix, first = divmod(rows.start, height)
+        stored_rows = range(matrix * width + columns.start, matrix * width + columns.stop)
+        whole = self._container.read(name, stored_rows, range(height))
+        return whole[:, first : first + len(rows)].T.contiguous()
+
+
 def _damaged(path: Path, fault: str) -> ModelError:
     return ModelError(f"{path.name} is damaged or cut short: {fault}. Copy the model again.")
 

@@ -84,10 +84,17 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     weight = weights[0].with_tables(
         {name: torch.cat([part.row_tables[name] for part in weights]) for name in names}
     )
+    return Matrix(weight, stack_biases(matrices))
+
+
+def stack_biases(matrices: Sequence[Matrix]) -> Tensor | None:
+    """One after another, with zeros for a matrix that has none."""
     if all(matrix.bias is None for matrix in matrices):
-        return Matrix(weight)
-    biases = [
-        torch.zeros(m.weight.outputs, device=weight.codes.device) if m.bias is None else m.bias
-        for m in matrices
-    ]
-    return Matrix(weight, torch.cat(biases))
+        return None
+    device = matrices[0].weight.codes.device
+    return torch.cat(
+        [
+            torch.zeros(m.weight.outputs, device=device) if m.bias is None else m.bias
+            for m in matrices
+        ]
+    )

@@ -13,10 +13,10 @@ from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Weight
 from batchmill.worker.checkpoint.formats import format_for
 from batchmill.worker.checkpoint.formats.module import Module
-from batchmill.worker.checkpoint.matrix import Matrix, span
+from batchmill.worker.checkpoint.matrix import Matrix
 from batchmill.worker.checkpoint.tensors import FLOATS, Tensors
 from batchmill.worker.checkpoint.weight_files import local_weight_files
-from batchmill.worker.errors import ModelError
+from batchmill.worker.errors import ModelError, unsupported
 from batchmill.worker.models.blocks import RmsNorm
 from batchmill.worker.models.config import ModelConfig
 
@@ -25,6 +25,10 @@ _SCHEME_BITS = {"int8": 8, "int4": 4}
 _NOT_NEEDED = re.compile(
     r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
 )
+
+
+def dotted(*names: str) -> str:
+    return ".".join(filter(None, names))
 
 
 class Checkpoint:
@@ -42,6 +46,8 @@ class Checkpoint:
         self._scheme = scheme
         self.quantization = self._format.name if self._format else scheme
         self.tensors = Tensors(local_weight_files(folder, config), device)
+        self._tables: dict[str, Tensor] = {}
+        self._device = device
         if adapters := sorted(name for name in self.tensors.unread if ".lora_" in name):
             raise ModelError(
                 f"The checkpoint holds a LoRA adapter ({adapters[0]}), and adapters are not "
@@ -55,9 +61,34 @@ class Checkpoint:
         """Which of a module's names is in use."""
         return next(filter(self.has, modules), modules[0])
 
-    def norm(self, spec: RmsNorm, parent: str | None = None) -> Norm:
-        module = f"{parent}.{spec.name}" if parent else spec.name
-        return Norm(self.tensors.vector(f"{module}.weight", spec.size), spec.eps)
+    def has_tensor(self, name: str) -> bool:
+        return name in self.tensors
+
+    def skip(self, module: str) -> None:
+        """The model does not use this module, though a checkpoint may hold it."""
+        self.tensors.unread -= {n for n in self.tensors.unread if n.startswith(f"{module}.")}
+
+    def transpose_stack(self, module: str) -> None:
+        """Float experts of this family are stored as [experts, inputs, outputs]."""
+        if (name := f"{module}.weight") in self.tensors:
+            if self.tensors.entry(name).dtype not in FLOATS:
+                raise unsupported(f"A quantized stack of transposed experts ({module})")
+            self.tensors.transpose(name)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.tensors.vector(name, size)
+
+    def table(self, name: str, shape: tuple[int, int]) -> Tensor:
+        """A float tensor as stored. Layers that ask for the same one share it."""
+        if name not in self._tables:
+            self._tables[name] = self.tensors.read(name, shape)
+        return self._tables[name]
+
+    def norm(self, spec: RmsNorm, parent: str = "") -> Norm:
+        weight = torch.ones(spec.size, device=self._device)
+        if spec.name is not None:
+            weight = self.vector(dotted(parent, spec.name, spec.tensor), spec.size) + spec.offset
+        return Norm(weight * spec.factor, spec.eps)
 
     def matrix(
         self,
@@ -68,7 +99,7 @@ class Checkpoint:
         after: Norm | None = None,
     ) -> Matrix:
         """Part of a decoder layer's matrix, quantized if --quantize says so."""
-        return self.quantized(self.stored(name, shape, rows, columns), self._scheme, after)
+        return _quantized(self.stored(name, shape, rows, columns), self._scheme, after)
 
     def stored(
         self,
@@ -94,18 +125,14 @@ class Checkpoint:
                 )
             matrix = Matrix(Weight.dense(module.read_weight(FLOATS, columns)))
         if module.has("bias"):
-            bias = self.tensors.vector(f"{name}.bias", module.outputs)
+            bias = self.tensors.values(f"{name}.bias", module.outputs, rows)
             if columns.start == 0 and bias.any():  # AutoGPTQ gives every layer one, of zeros
-                return replace(matrix, bias=bias[span(rows)].clone())
+                return replace(matrix, bias=bias)
         return matrix
 
-    @staticmethod
-    def quantized(matrix: Matrix, scheme: str | None, after: Norm | None = None) -> Matrix:
-        """The norm that a matrix comes `after` tells which of its inputs matter most."""
-        if scheme is None:
-            return matrix
-        weight = quantize(matrix.weight.codes, scheme, after.weight if after else None)
-        return replace(matrix, weight=weight)
+    def as_head(self, matrix: Matrix) -> Matrix:
+        """With any --quantize, the head gets 8 bits."""
+        return _quantized(matrix, "int8" if self._scheme else None)
 
     def layer_bytes(self) -> int:
         """The least that the decoder layers will take in memory."""
@@ -125,3 +152,11 @@ class Checkpoint:
         layers = tuple(f"{layer}." for layer in self._config.decoder.layers)
         in_layers = (name for name in self.tensors.unread if name.startswith(layers))
         return [name for name in in_layers if not _NOT_NEEDED.search(name)]
+
+
+def _quantized(matrix: Matrix, scheme: str | None, after: Norm | None = None) -> Matrix:
+    """The norm that a matrix comes `after` tells which of its inputs matter most."""
+    if scheme is None:
+        return matrix
+    weight = quantize(matrix.weight.codes, scheme, after.weight if after else None)
+    return replace(matrix, weight=weight)

@@ -8,15 +8,27 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batchmill.worker.checkpoint.containers import Container, Entry, open_container
+from batchmill.worker.checkpoint.containers import Container, Entry, Transposed, open_container
 from batchmill.worker.errors import ModelError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 WORDS = (torch.int32, torch.uint32)
 INDICES = (torch.int32, torch.int64)
 
-# transformers 5 stacks experts as bare parameters. They are given the names a module's would have.
-_STACKED_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(_scale|_scale_inv)?$")
+# Families name their tensors as a text-only model does, and as if each belonged to a module.
+_RENAMES = (
+    (re.compile(r"^(model\.language_model|language_model\.model|backbone)\."), "model."),
+    (re.compile(r"^language_model\.lm_head\."), "lm_head."),
+    # transformers 5 stacks experts as bare parameters.
+    (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)_bias$"), r"\1.bias"),
+    (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_scale|_scale_inv)?$"), r"\1.weight\2"),
+)
+
+
+def plain_name(stored: str) -> str:
+    for pattern, replacement in _RENAMES:
+        stored = pattern.sub(replacement, stored)
+    return stored
 
 
 class Tensors:
@@ -25,7 +37,7 @@ class Tensors:
         self._places: dict[str, tuple[Container, str]] = {}
         for container in map(open_container, paths):
             for stored in container.entries:
-                self._places[_STACKED_EXPERTS.sub(r"\1.weight\2", stored)] = container, stored
+                self._places[plain_name(stored)] = container, stored
         self.unread = set(self._places)
 
     def __contains__(self, name: str) -> bool:
@@ -70,6 +82,22 @@ class Tensors:
     def vector(self, name: str, size: int) -> Tensor:
         """float32 [size]."""
         return self.read(name, (1, size))[0].float()
+
+    def values(self, name: str, size: int, wanted: range) -> Tensor:
+        """Some of a tensor's `size` values, as float32. A stack's are read a row at a time."""
+        height, width = self.entry(name).grid
+        if height * width != size:
+            raise self.misshapen(name, f"{size} values")
+        rows = range(wanted.start // width, -(-wanted.stop // width))
+        first = wanted.start % width
+        return self.read(name, rows=rows).flatten()[first : first + len(wanted)].float().clone()
+
+    def transpose(self, name: str) -> None:
+        """From now on, read a stack of matrices as if each were transposed."""
+        container, stored = self._places[name]
+        if len(self.entry(name).shape) != 3:
+            raise self.misshapen(name, "a stack of matrices")
+        self._places[name] = Transposed(container, stored), stored
 
     def misshapen(self, name: str, expected: str) -> ModelError:
         return ModelError(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
 from pathlib import Path
+from queue import Empty
 
 import torch
 
@@ -26,6 +27,8 @@ from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, gro
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 
+_BURST_SECONDS = 0.25
+_BURST_GAP_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 
@@ -90,6 +93,16 @@ def serve(engine: Engine, link: Link) -> None:
             engine.run(chunks)
         else:
             _apply(link.inbox.get(), engine, unstarted)
+            if engine.scheduler.cache.slots:
+                _await_burst(engine, link, unstarted)
+
+
+def _await_burst(engine: Engine, link: Link, unstarted: set[int]) -> None:
+    """A prompt that started alone would pass its forks, and take no snapshots for the rest."""
+    deadline = time.monotonic() + _BURST_SECONDS
+    with suppress(Empty):
+        while time.monotonic() < deadline:
+            _apply(link.inbox.get(timeout=_BURST_GAP_SECONDS), engine, unstarted)
 
 
 def _apply(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:

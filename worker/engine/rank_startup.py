@@ -18,7 +18,7 @@ from batchmill.worker.engine.distributed.group import Group
 from batchmill.worker.engine.distributed.lockstep import LockstepRunner
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.kv_cache.tensors import KvCache
-from batchmill.worker.engine.model_runner.cache_size import cache_blocks, room_for_cache
+from batchmill.worker.engine.model_runner.cache_size import cache_sizes, room_for_cache
 from batchmill.worker.engine.model_runner.cuda_graphs import CudaGraphs
 from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.settings import MachineOptions
@@ -82,7 +82,8 @@ class LoadedRank:
         model, machine, group = self.model, self._machine, self._group
         room = group.minimum(room_for_cache(model, machine, self.token_budget))
         threads = (_threads(machine) or host.usable_cores()) if group.device.type == "cpu" else None
-        cache = KvCache(model, cache_blocks(model, machine, room), threads)
+        sizes = cache_sizes(model, machine, room, self.max_sequences, self.token_budget)
+        cache = KvCache(model, sizes, threads)
         is_split = group.rank.count > 1
         runner = LockstepRunner(model, cache, group) if is_split else ModelRunner(model, cache)
         if group.minimum(int(self._wants_graphs())):

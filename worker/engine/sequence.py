@@ -23,6 +23,11 @@ class Sequence:
     has_placeholder: bool = False  # that step samples a token, which the next one may compute
     blocks: list[int] = field(default_factory=list)
     pending_copy: tuple[int, int] | None = None  # a partly shared block, and its own copy of it
+    window_blocks: list[int] = field(default_factory=list)  # for layers with a sliding window
+    window_start: int = 0  # it has freed those before this one
+    window_copy: tuple[int, int] | None = None
+    room: int = 0  # tokens for which it is known to have blocks of both kinds
+    state_slots: tuple[int, int] = (0, 0)  # of recurrent state: to read, and to write
     cached_tokens: int | None = None  # None until it has started
     started_with: int = 0  # how many tokens it had when it last started
     uses_prefix_cache: bool = True

@@ -15,13 +15,13 @@ from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load, Loaded
 from batchmill.worker.engine.kv_cache.manager import CacheManager
-from batchmill.worker.engine.kv_cache.tensors import block_bytes
 from batchmill.worker.engine.model_runner.cache_size import MB
 from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
 from batchmill.worker.engine.sampling.sampler import Sampler
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
 from batchmill.worker.engine.settings import Environment, MachineOptions
-from batchmill.worker.models.config import check_split, read_config
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.split import check_split
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 # NumPy makes the rotary table, Jinja the prompts of chats, and llguidance the masks of formats.
@@ -41,7 +41,7 @@ def start_engine(
     """With tensor parallelism this process becomes the first rank, and ends when another does."""
     load = Load(folder, machine, quantize, dtype)
     config = read_config(folder)
-    check_split(config, machine.tensor_parallel)
+    check_split(config.decoder, machine.tensor_parallel)
     tokenizer = load_tokenizer(folder)
     group = group_for(machine, 0)
     device = group.device
@@ -57,9 +57,10 @@ def start_engine(
     others = followers.join() if followers else []
     runner = loaded.make_model_runner()
     ranks = [Loaded(backend.fallbacks, loaded.warnings), *others]
-    cache = CacheManager(runner.cache.blocks)
-    megabytes = runner.cache.blocks * block_bytes(model) / MB
-    log.info("The KV cache holds %d tokens in %.0f MB.", cache.capacity, megabytes)
+    cache = CacheManager(runner.cache.sizes)
+    log.info("The KV cache holds %d tokens in %.0f MB.", cache.capacity, runner.cache.nbytes / MB)
+    if cache.slots:
+        log.info("It has recurrent state for %d sequences at once.", cache.slots.max_sequences)
 
     executor = Executor(
         partial(followers.forward, runner) if followers else runner,

@@ -4,14 +4,16 @@ Between kernels stand only gathers, and single multiplications or additions, who
 exact to the bit. Nothing waits for the device, and no shape depends on a value.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.attention import AttentionMetadata
+from batchmill.kernels.ops.recurrent import RecurrentMetadata
 from batchmill.worker.checkpoint.reader import Checkpoint
 from batchmill.worker.layers.parallel import Branch, Rank
 from batchmill.worker.models.rope import Rope
@@ -21,27 +23,53 @@ from batchmill.worker.models.rope import Rope
 class ForwardBatch(AttentionMetadata):
     """A step's inputs. All are int32, on the device."""
 
+    window_tables: Tensor  # the block tables of the layers with a sliding window
+    state_slots: Tensor  # as in `RecurrentMetadata`
     tokens: Tensor  # [T]
     output_rows: Tensor  # [R]: the rows whose hidden states are returned; there may be none
 
-
-class PagedState(NamedTuple):
-    """State that is kept for each token, in the blocks of the KV cache."""
-
-    allocate: Callable[[int], Tensor]  # room for so many blocks, which are its first axis
+    @property
+    def windowed(self) -> AttentionMetadata:
+        rows = self.positions, self.sequence_of_row, self.first_rows
+        return AttentionMetadata(*rows, self.window_tables)
 
     @property
-    def block_bytes(self) -> int:
+    def recurrent(self) -> RecurrentMetadata:
+        rows = self.positions, self.sequence_of_row, self.first_rows
+        return RecurrentMetadata(*rows, self.state_slots)
+
+
+class StateKind(Enum):
+    """Each kind has a pool of its own."""
+
+    FULL = auto()  # blocks of keys and values, for every token
+    WINDOW = auto()  # the same, freed behind a sliding window
+    RECURRENT = auto()  # slots of one size, however long the sequence
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What a block keeps between steps."""
+
+    kind: StateKind
+    allocate: Callable[[int], Tensor]  # room for so many blocks or slots, which are its first axis
+    window: int = 0
+
+    @property
+    def unit_bytes(self) -> int:
         return self.allocate(1).nbytes
 
 
+Caches = Mapping[State, Tensor]
+
+
 class TokenMixer(Protocol):
-    """The part of a block that reads earlier tokens, from the state that it declares."""
+    """The part of a block that needs a row's token, or earlier ones from the states it declares."""
 
     @property
-    def state(self) -> PagedState: ...
+    def states(self) -> tuple[State, ...]: ...
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, cache: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: ForwardBatch, caches: Caches) -> Tensor: ...
 
 
 class Block(NamedTuple):
@@ -50,10 +78,15 @@ class Block(NamedTuple):
     mixer: TokenMixer | None
     branch: Branch
     scale: float
+    rescale: Tensor | None = None  # then the whole residual stream is multiplied by this
 
 
-class BuildContext(NamedTuple):
+@dataclass(frozen=True)
+class BuildContext:
     checkpoint: Checkpoint
     backend: Backend
     rank: Rank
-    rotary_table: Callable[[Rope | None, int], Tensor]  # layers with the same settings share one
+    context_length: int
+    rotary_table: Callable[[Rope, int], Tensor]  # layers with the same settings share one
+    embed: Callable[[Tensor], Tensor]
+    kv_states: dict[str, State] = field(default_factory=dict)  # of the layers built so far

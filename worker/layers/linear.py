@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batchmill.kernels.activations import Activation
+from batchmill.kernels.activations import SILU, Activation
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
 from batchmill.kernels.ops.rows import GatedActivation, Norm, RowKernel
-from batchmill.worker.checkpoint.matrix import Matrix, can_stack, stack
-from batchmill.worker.errors import ModelError
+from batchmill.worker.checkpoint.matrix import Matrix, can_stack, stack, stack_biases
+from batchmill.worker.errors import unsupported
 from batchmill.worker.layers.hadamard import Rotated
 
 
@@ -29,7 +29,7 @@ def make_linear(
     two, and the result is gate(first) * second."""
     if can_stack(matrices):
         matrix = stack(matrices)
-        options = bool(gate), full_precision, float32_output, gate or Activation.SILU
+        options = bool(gate), full_precision, float32_output, gate or SILU
         return backend.make(Projection(matrix.weight, matrix.bias, norm, *options))
     parts = [_part(backend, matrix) for matrix in matrices]
     return SeparateLinears(
@@ -66,11 +66,27 @@ class SeparateLinears:
         residual += self(x) * scale
 
 
+@dataclass(frozen=True)
+class OutputGate:
+    """Gates a mixer's output by a projection of its input."""
+
+    project: Linear
+    activation: RowKernel
+
+    def __call__(self, x: Tensor, output: Tensor) -> Tensor:
+        return self.activation(torch.cat([self.project(x), output], dim=1))
+
+
+def make_gate(
+    backend: Backend, matrix: Matrix, norm: Norm | None, activation: Activation
+) -> OutputGate:
+    merge = backend.make(GatedActivation(_outputs(matrix), activation))
+    return OutputGate(make_linear(backend, [matrix], norm), merge)
+
+
 def make_grouped(
     backend: Backend, experts: Sequence[Matrix], slots: int, gate: Activation | None = None
 ) -> GroupedLinear:
-    if any(expert.bias is not None for expert in experts):
-        raise ModelError("Experts with biases are not supported.")
     ids_by_format = defaultdict(list)
     for index, expert in enumerate(experts):
         ids_by_format[expert.weight.format].append(index)
@@ -82,10 +98,14 @@ def make_grouped(
             kernel = make_grouped(backend, [experts[index] for index in ids], slots, gate)
             kernels.append((kernel, places.to(backend.device)))
         return MixedFormats(kernels)
+    biases = stack_biases(experts)
     if experts[0].sides:
+        if biases is not None:
+            raise unsupported("QuIP# on experts with biases")
         return Rotated(backend, experts)
     weights = [expert.weight for expert in experts]
-    return backend.make(GroupedProjection(weights, bool(gate), slots, gate or Activation.SILU))
+    biases = None if biases is None else biases.view(len(experts), -1)
+    return backend.make(GroupedProjection(weights, bool(gate), slots, gate or SILU, biases))
 
 
 def make_gated_experts(

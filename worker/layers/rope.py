@@ -9,27 +9,33 @@ from torch import Tensor
 from batchmill.worker.models.rope import Rope
 
 
-def rotary_table(rope: Rope | None, head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """float32 [positions, head_dim], as `AttentionSpec.rotary` describes it. With no
-    `rope`, every angle is zero."""
+def rotary_table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> Tensor:
+    """float32 [positions, 2 * pairs], as `AttentionSpec.rotary` describes it."""
     # Angles are rounded to float32, as they were in training. NumPy works on one thread, so the
     # bits do not depend on the thread count.
-    table = np.empty((positions, head_dim), np.float32)
+    pairs = rope.pairs(head_dim)
+    table = np.empty((positions, 2 * pairs), np.float32)
     cosines, angles = np.split(table, 2, axis=1)
-    frequencies = _frequencies(rope, head_dim).numpy() if rope else np.float32(0)
+    frequencies = _frequencies(rope, rope.rotary_dim(head_dim))[:pairs].numpy()
     np.multiply(np.arange(positions, dtype=np.float32)[:, None], frequencies, out=angles)
     np.cos(angles, out=cosines)
     np.sin(angles, out=angles)
-    if rope and rope.kind == "yarn":
+    if rope.kind == "yarn":
         table *= _yarn_magnitude(rope)
+    elif rope.kind == "longrope":
+        growth = math.log(max(rope.factor, 1), rope.trained_length)
+        table *= rope.details.number("attention_factor", math.sqrt(1 + growth))
     return torch.from_numpy(table).to(device)
 
 
 def _frequencies(rope: Rope, head_dim: int) -> Tensor:
-    plain: Tensor = 1 / rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    powers: Tensor = rope.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    plain = powers.reciprocal()
     match rope.kind:
-        case "linear":
+        case "linear" | "proportional":
             return plain / rope.factor
+        case "longrope":
+            return (torch.tensor(rope.divisors) * powers).reciprocal()
         case "llama3":
             low, high = (rope.details.number(f"{end}_freq_factor") for end in ("low", "high"))
             turns = plain * rope.trained_length / (2 * math.pi)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from batchmill.worker.errors import ImpossibleSplit, ModelError
+from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.models import families
-from batchmill.worker.models.blocks import Attention, Decoder, Experts, Mlp
+from batchmill.worker.models.blocks import Attention, Decoder
 
 ADAPTER_FILE = "adapter_config.json"
 # Where quantizers describe their work when config.json does not, and the method each implies.
@@ -18,6 +18,17 @@ QUANTIZATION_FILES = {
     "quantization_config.json": None,
 }
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
+_NEVER_APPLIED = (
+    "alibi",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "rope_interleaved",
+    "sparse_attention_config",
+)
 
 
 @dataclass(frozen=True)
@@ -41,38 +52,17 @@ class ModelConfig(ModelInfo):
 
 def read_config(folder: Path) -> ModelConfig:
     config = Fields.read(folder / "config.json")
-    family = _family(folder, config)
-    decoder: Decoder = import_module(f"{families.__name__}.{family}").describe(config)
-    dtype = config.text(config.first_of("dtype", "torch_dtype"), "float32")
+    family, text = _family(folder, config), _text_settings(config)
+    decoder: Decoder = import_module(f"{families.__name__}.{family}").describe(text)
+    _refuse_unapplied(text, decoder)
+    outer = {key: value for key, value in config.values.items() if key in config}
+    both = Fields(config.source, {**text.values, **outer})
+    dtype = both.text(both.first_of("dtype", "torch_dtype"), "float32")
     dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
-    ends, quantization = _eos_token_ids(folder, config), _quantization(folder, config)
+    ends, quantization = _eos_token_ids(folder, both), _quantization(folder, both)
     return ModelConfig(
         family, dtype, decoder.context_length, decoder.vocab_size, ends, decoder, quantization
     )
-
-
-def check_split(config: ModelConfig, ranks: int) -> None:
-    """Refuse a --tensor-parallel that does not divide the heads and the MLPs."""
-    blocks = config.decoder.blocks
-    heads = {(b.num_heads, b.num_kv_heads) for b in blocks if isinstance(b, Attention)}
-    mixtures = [block for block in blocks if isinstance(block, Experts)]
-    mlps = [mixture.expert for mixture in mixtures]
-    mlps += [mixture.shared.mlp for mixture in mixtures if mixture.shared]
-    mlps += [block for block in blocks if isinstance(block, Mlp)]
-    widths = dict.fromkeys(mlp.intermediate_size for mlp in mlps)
-    fewest, fewest_kv = min(heads)
-    possible = [
-        count
-        for count in range(1, fewest + 1)
-        if all(width % count == 0 for width in widths)
-        and all(q % count == 0 and (kv % count == 0 or count % kv == 0) for q, kv in heads)
-    ]
-    if ranks not in possible:
-        raise ImpossibleSplit(
-            f"This model's {fewest} heads, {fewest_kv} KV heads and MLP width of "
-            f"{' and '.join(map(str, widths))} cannot be split over {ranks} devices. "
-            f"Set --tensor-parallel to one of: {', '.join(map(str, possible))}."
-        )
 
 
 def _family(folder: Path, config: Fields) -> str:
@@ -83,15 +73,46 @@ def _family(folder: Path, config: Fields) -> str:
         )
     if not config:
         raise ModelError("The model's config.json is missing or empty.")
-    name = config.text("model_type")
-    if name not in FAMILIES:
+    stated = config.text("model_type")
+    if (name := stated.removesuffix("_text")) not in FAMILIES:
         raise ModelError(
-            f"The model family '{name}' is not supported. These are: {', '.join(FAMILIES)}."
+            f"The model family '{stated}' is not supported. These are: {', '.join(FAMILIES)}."
         )
     classes = config.items("architectures", str)
-    if classes and not any(name.endswith("ForCausalLM") for name in classes):
+    if classes and not any(each.endswith(_GENERATORS) for each in classes):
         raise ModelError(f"{classes[0]} does not generate text. Use a causal language model.")
     return name
+
+
+def _text_settings(config: Fields) -> Fields:
+    """A multimodal wrapper's language model. Either level may tie the embeddings."""
+    if "text_config" not in config:
+        return config
+    text = config.section("text_config")
+    is_tied = config.flag("tie_word_embeddings")
+    return text.with_values({"tie_word_embeddings": True}) if is_tied else text
+
+
+def _refuse_unapplied(config: Fields, decoder: Decoder) -> None:
+    """These settings change the mathematics, so answers that ignored one would be wrong."""
+    attention = [block for block in decoder.blocks if isinstance(block, Attention)]
+    rope = config.section(config.first_of("rope_scaling", "rope_parameters"))
+    unapplied = [key for key in _NEVER_APPLIED if config.values.get(key)]
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
+        unapplied.append("use_bidirectional_attention")
+    if not config.flag("is_causal", True):
+        unapplied.append("is_causal")
+    if config.values.get("final_logit_softcapping") and not decoder.logit_cap:
+        unapplied.append("final_logit_softcapping")
+    if config.values.get("per_layer_config") and not any(b.value_norm for b in attention):
+        unapplied.append("per_layer_config")  # Gemma 4 alone reads it
+    if rope.values.get("llama_4_scaling_beta") and not any(b.query_growth for b in attention):
+        unapplied.append("llama_4_scaling_beta")
+    if unapplied:
+        raise ModelError(
+            f"The setting {unapplied[0]} in {config.source} is not supported, and answers that "
+            "ignored it could be wrong."
+        )
 
 
 def _eos_token_ids(folder: Path, config: Fields) -> frozenset[int]:

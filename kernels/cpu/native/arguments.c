@@ -78,6 +78,16 @@ void require_ids(Call *call, const int32_t *ids, ptrdiff_t count, int end, const
     require(call, !outside, message);
 }
 
+/* Reads a `kernels.activations.Activation`. */
+static int as_activation(PyObject *tuple, void *activation) {
+    Activation *f = activation;
+    if (!PyArg_ParseTuple(tuple, "ffffp", &f->slope, &f->cubic, &f->limit, &f->offset,
+                          &f->times_gate))
+        return false;
+    f->is_silu = f->slope == 1 && !f->cubic && isinf(f->limit) && !f->offset && f->times_gate;
+    return true;
+}
+
 /* Unless a check failed, releases the GIL, locks the thread pool and returns true. */
 bool begin(Call *call) {
     if (call->failed) return false;

@@ -18,14 +18,14 @@ static void start_queries(const RowGroup *group, Query *query, Prefetcher *ahead
     plan_prefetch(ahead, PREFETCH_PAGES, (group->end_row - group->first_row) * gqa_group);
     for (int row = group->first_row; row < group->end_row; row++) {
         if (row + 2 < group->end_row) prefetch_heads(a, row + 2, first_head, gqa_group);
-        if (is_decode_row(a, row)) prefetch_token(a, row, group->kv_head);
+        if (!a->reads_only && is_decode_row(a, row)) prefetch_token(a, row, group->kv_head);
         for (int head = first_head; head < first_head + gqa_group; head++, query++) {
             prefetch_some(ahead);
             if ((query->position = a->positions[row]) < 0) continue;
             query->first_seen = first_seen(a, row);
             query->scale = encode_head(a, row, head, query->encoded) * a->scale * LOG2_E;
-            query->max = -INFINITY;
-            query->exp_sums = splat(0);
+            query->max = a->sinks ? a->sinks[head] * LOG2_E : -INFINITY;
+            query->exp_sums = (floats){a->sinks != NULL};
             memset(query->output, 0, sizeof(float) * padded_dim(a));
         }
     }
@@ -65,7 +65,7 @@ static void attend_rows(RowGroup group, Query *queries) {
     for (KvTile kv = before_tiles(&group); next_kv_tile(&group, &kv);) {
         int first = (kv.first_row - group.first_row) * gqa_group;
         int end = (kv.end_row - group.first_row) * gqa_group;
-        store_decode_rows(&group, &kv);
+        if (!a->reads_only) store_decode_rows(&group, &kv);
         plan_prefetch(&ahead, kv.blocks, count_prefetch_calls(a, &kv, end - first));
         for (int i = first; i < end; i += TILE_ROWS)
             attend_kv_tile(a, queries + i, MIN(end - i, TILE_ROWS), &kv, &ahead);
@@ -96,7 +96,7 @@ bool attend(const Attention *a) {
     AttentionPlan plan = {a, .block_pairs = CEIL_DIV(all_pairs, blocks)};
     size_t queries = (size_t)pool_threads() * 2 * plan.block_pairs * gqa_group;
     if (!(plan.queries = pool_scratch(sizeof(Query) * queries))) return false;
-    store_prefill_rows(a);
+    if (!a->reads_only) store_prefill_rows(a);
     int items = blocks * a->kv_heads * plan.block_pairs;
     pool_run(attend_task, &plan, items, plan.block_pairs);
     return true;

@@ -11,21 +11,26 @@
 
 #define BLOCK_TOKENS 32
 #define STRIP (2 * LANES)
-#define MAX_HEAD_DIM 256
+#define MAX_HEAD_DIM 512
 
 typedef struct {
     int heads, kv_heads, head_dim, window; /* window 0: none */
     bool is_int16;
+    bool reads_only; /* the rows have no keys and values */
     float scale;
-    const float *rotary; /* [positions][head_dim] */
-    Norm query_norm, key_norm;
+    int pairs, pair_distance; /* that RoPE turns */
+    const float *rotary;      /* [positions][2 * pairs] */
+    const float *sinks;       /* [heads], or NULL */
+    Norm query_norm, key_norm, value_norm;
 
     int rows, table_width;
-    const float *qkv; /* [rows][heads + 2 * kv_heads][head_dim] */
+    const float *qkv; /* [rows][qkv_heads][head_dim] */
     const int32_t *positions, *sequence_of_row, *block_tables;
     word *cache;
     float *output; /* [rows][heads][head_dim] */
 } Attention;
+
+INLINE int qkv_heads(const Attention *a) { return a->heads + 2 * a->kv_heads * !a->reads_only; }
 
 INLINE int padded_dim(const Attention *a) { return ROUND_UP(a->head_dim, STRIP); }
 
@@ -71,7 +76,7 @@ INLINE bool is_decode_row(const Attention *a, int row) {
 typedef int16_t __attribute__((may_alias)) half_word;
 
 static const float *head_of(const Attention *a, int row, int head) {
-    return a->qkv + ((ptrdiff_t)row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+    return a->qkv + ((ptrdiff_t)row * qkv_heads(a) + head) * a->head_dim;
 }
 
 /* Quantizes a head so that `size`, its L2 norm or maximum, is INT16_MAX. Returns the scale. */
@@ -86,24 +91,29 @@ static void clear_padding(const Attention *a, word *head) {
 }
 
 /* Applies RoPE, and returns the sum of the squares. */
-INLINE float rotate(const float *x, const float *cosines, int half, float *rotated) {
+INLINE float rotate(const Attention *layer, const float *x, const float *cosines, float *rotated) {
+    const int pairs = layer->pairs, half = layer->pair_distance, width = layer->head_dim;
+    if (2 * pairs < width) memcpy(rotated, x, sizeof(float) * width);
     floats squares = {0};
-    for (int j = 0, left = half; left > 0; j += LANES, left -= LANES) {
+    for (int j = 0, left = pairs; left > 0; j += LANES, left -= LANES) {
         floats a = load_first(x + j, left, 0), b = load_first(x + half + j, left, 0);
         floats cosine = load_first(cosines + j, left, 0);
-        floats sine = load_first(cosines + half + j, left, 0);
+        floats sine = load_first(cosines + pairs + j, left, 0);
         floats first = a * cosine - b * sine, second = b * cosine + a * sine;
         store_first(rotated + j, left, first), store_first(rotated + half + j, left, second);
         squares += multiply_add(first, first, second * second);
     }
-    return sum_of_lanes(squares);
+    return 2 * pairs < width ? sum_of_squares(rotated, width) : sum_of_lanes(squares);
+}
+
+INLINE const float *cosines_of(const Attention *a, int row) {
+    return a->rotary + (ptrdiff_t)MAX(a->positions[row], 0) * 2 * a->pairs;
 }
 
 /* Prefetches what `encode_head` reads for `count` heads from `head` on. */
 void prefetch_heads(const Attention *a, int row, int head, int count) {
-    size_t bytes = sizeof(float) * a->head_dim;
-    prefetch(head_of(a, row, head), count * bytes);
-    prefetch(a->rotary + (ptrdiff_t)MAX(a->positions[row], 0) * a->head_dim, bytes);
+    prefetch(head_of(a, row, head), sizeof(float) * count * a->head_dim);
+    prefetch(cosines_of(a, row), sizeof(float) * 2 * a->pairs);
 }
 
 /* Head `head` of a row (the keys follow the queries), after its norm and RoPE, as cache words.
@@ -114,8 +124,7 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     Norm norm = head < a->heads ? a->query_norm : a->key_norm;
     if (norm.weight) normalize(norm, x, normed, a->head_dim), x = normed;
 
-    const float *cosines = a->rotary + (ptrdiff_t)a->positions[row] * a->head_dim;
-    float squares = rotate(x, cosines, a->head_dim / 2, (float *)encoded);
+    float squares = rotate(a, x, cosines_of(a, row), (float *)encoded);
     clear_padding(a, encoded);
     /* With both L2 norms at 2^15, no product of a query and a key overflows 32 bits. */
     return a->is_int16 ? quantize_head(a, encoded, sqrtf(squares)) : 1;
@@ -131,8 +140,8 @@ static void store_key(const Attention *a, int row, int kv_head, word *page, int 
 
 static void store_value(const Attention *a, int row, int kv_head, word *page, int slot) {
     ALIGNED word value[MAX_HEAD_DIM];
-    const float *x = head_of(a, row, a->heads + a->kv_heads + kv_head);
-    memcpy(value, x, sizeof(float) * a->head_dim);
+    float *x = (float *)value;
+    normalize(a->value_norm, head_of(a, row, a->heads + a->kv_heads + kv_head), x, a->head_dim);
     clear_padding(a, value);
     value_scales(a, page)[slot] =
         a->is_int16 ? quantize_head(a, value, largest_magnitude(x, a->head_dim)) : 1;

@@ -1,16 +1,18 @@
 /* The module's functions for attention. */
 
-/* Reads (heads, kv_heads, head_dim, window, is_int16, scale). */
+/* Reads (heads, kv_heads, head_dim, window, is_int16, reads_only, scale, pairs, pair_distance). */
 static int as_attention(PyObject *shape, void *attention) {
     Attention *a = attention;
-    int is_int16;
-    if (!PyArg_ParseTuple(shape, "iiiipf", &a->heads, &a->kv_heads, &a->head_dim, &a->window,
-                          &is_int16, &a->scale))
+    int is_int16, reads_only;
+    if (!PyArg_ParseTuple(shape, "iiiippfii", &a->heads, &a->kv_heads, &a->head_dim, &a->window,
+                          &is_int16, &reads_only, &a->scale, &a->pairs, &a->pair_distance))
         return false;
-    a->is_int16 = is_int16;
+    a->is_int16 = is_int16, a->reads_only = reads_only;
     Call call = {0};
     require(&call, within(a->head_dim, 2, MAX_HEAD_DIM) && a->head_dim % 2 == 0,
-            "the head size must be even and at most 256");
+            "the head size must be even and at most 512");
+    require(&call, a->pairs >= 0 && within(a->pair_distance, a->pairs, a->head_dim / 2),
+            "the pairs that RoPE turns do not fit in a head");
     require(&call, within(a->heads, 1, 4096) && a->kv_heads > 0 && a->heads % a->kv_heads == 0,
             "the KV heads must divide the heads");
     return require(&call, a->window >= 0, "the window is negative");
@@ -29,7 +31,7 @@ static void require_slots(Call *call, const Attention *a, int sequences, int blo
     for (int row = 0; row < a->rows && !call->failed; row++) {
         int position = a->positions[row], used = position / BLOCK_TOKENS + 1;
         if (position < 0) continue;
-        require(call, position < reach, "a position is beyond the rotary table");
+        require(call, !a->pairs || position < reach, "a position is beyond the rotary table");
         require(call, used <= a->table_width, "a position is beyond its block table");
         bool next_covers_it = row + 1 < a->rows && a->positions[row + 1] > position &&
                               a->sequence_of_row[row + 1] == a->sequence_of_row[row];
@@ -39,17 +41,22 @@ static void require_slots(Call *call, const Attention *a, int sequences, int blo
 }
 
 static PyObject *py_attend(PyObject *module, PyObject *arguments) {
-    PyObject *rotary, *query_norm, *key_norm;
+    PyObject *rotary, *sinks, *query_norm, *key_norm, *value_norm;
     PyObject *qkv, *positions, *sequences, *tables, *cache, *output;
     Attention a = {.rows = ANY, .table_width = ANY};
     int reach = ANY, sequence_count = ANY, blocks = ANY;
-    PARSE("O&OOfOfOOOOOO", as_attention, &a, &rotary, &query_norm, &a.query_norm.eps, &key_norm,
-          &a.key_norm.eps, &qkv, &positions, &sequences, &tables, &cache, &output);
-    int qkv_width = (a.heads + 2 * a.kv_heads) * a.head_dim;
-    a.rotary = take(&call, rotary, "rotary", FLOATS, READ, &reach, &a.head_dim);
+    PARSE("O&OOOfOfOfOOOOOO", as_attention, &a, &rotary, &sinks, &query_norm, &a.query_norm.eps,
+          &key_norm, &a.key_norm.eps, &value_norm, &a.value_norm.eps, &qkv, &positions, &sequences,
+          &tables, &cache, &output);
+    int qkv_width = qkv_heads(&a) * a.head_dim;
+    if (a.pairs)
+        a.rotary = take(&call, rotary, "rotary", FLOATS, READ, &reach, &(int){2 * a.pairs});
+    a.sinks = take(&call, sinks, "sinks", FLOATS, OPTIONAL, &a.heads, NULL);
     a.query_norm.weight =
         take(&call, query_norm, "query norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
     a.key_norm.weight = take(&call, key_norm, "key norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
+    a.value_norm.weight =
+        take(&call, value_norm, "value norm", FLOATS, OPTIONAL, &a.head_dim, NULL);
     a.qkv = take(&call, qkv, "qkv", FLOATS, READ, &a.rows, &qkv_width);
     a.positions = take(&call, positions, "positions", INTS, READ, &a.rows, NULL);
     a.sequence_of_row = take(&call, sequences, "sequences", INTS, READ, &a.rows, NULL);

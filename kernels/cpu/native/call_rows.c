@@ -13,21 +13,32 @@ static PyObject *py_normalize(PyObject *module, PyObject *arguments) {
 static PyObject *py_gate(PyObject *module, PyObject *arguments) {
     PyObject *x, *y;
     RowJob job = {.rows = ANY, .width = ANY};
-    PARSE("OO", &x, &y);
+    PARSE("OOO&", &x, &y, as_activation, &job.activation);
     job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
     job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &(int){2 * job.width});
     return run_rows(&call, gate_task, &job, job.rows);
 }
 
+static PyObject *py_soft_cap(PyObject *module, PyObject *arguments) {
+    PyObject *x, *y;
+    RowJob job = {.rows = ANY, .width = ANY};
+    PARSE("OOf", &x, &y, &job.cap);
+    job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &job.width);
+    job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
+    return run_rows(&call, soft_cap_task, &job, job.rows);
+}
+
 static PyObject *py_route(PyObject *module, PyObject *arguments) {
-    PyObject *logits, *chosen, *weights;
+    PyObject *logits, *chosen, *weights, *bias;
     RouteJob job = {.rows = ANY, .experts = ANY, .slots = ANY};
     int renormalize;
-    PARSE("OOOp", &logits, &chosen, &weights, &renormalize);
+    PARSE("OOOpO", &logits, &chosen, &weights, &renormalize, &bias);
     job.renormalize = renormalize;
     job.logits = take(&call, logits, "logits", FLOATS, READ, &job.rows, &job.experts);
     job.chosen = take(&call, chosen, "experts", INTS, WRITE, &job.rows, &job.slots);
     job.weights = take(&call, weights, "shares", FLOATS, WRITE, &job.rows, &job.slots);
+    job.bias = take(&call, bias, "bias", FLOATS, OPTIONAL, &job.experts, NULL);
+    require(&call, !job.bias || job.experts <= MAX_SIGMOID_EXPERTS, "there are too many experts");
     require(&call, within(job.slots, 1, job.experts), "there are more slots than experts, or none");
     return run_rows(&call, route_task, &job, job.rows);
 }

@@ -49,11 +49,9 @@ static Epilogue new_epilogue(const Product *product, int expert, int panel) {
     int first = panel * (PANEL >> m->gated);
     Epilogue out = {product->y + first, result_width(m), result_width(m) - first};
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        ptrdiff_t column = panel * PANEL + v * LANES;
+        ptrdiff_t column = ((ptrdiff_t)expert * m->panels + panel) * PANEL + v * LANES;
         out.biases[v] = load(m->bias + column);
-        out.scales[v] = splat(1);
-        if (scales_last(m))
-            out.scales[v] = load(m->scales + (ptrdiff_t)expert * m->panels * PANEL + column);
+        out.scales[v] = scales_last(m) ? load(m->scales + column) : splat(1);
     }
     return out;
 }
@@ -63,6 +61,7 @@ INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue 
     const bool integers = totals_are_integers(plan->product->matrix), adds = plan->product->adds;
     const float scale = plan->product->scale, *row_scales = plan->row_scales + tile * TILE_ROWS;
     const int32_t *pairs = plan->pairs + tile * TILE_ROWS;
+    const Activation *activation = &plan->product->matrix->activation;
     for (int r = 0; r < rows; r++) {
         floats y[PANEL_VECTORS];
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -72,7 +71,7 @@ INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue 
         }
         float *to = out->y + pairs[r] * out->stride;
         UNROLLED for (int v = 0; v < PANEL_VECTORS >> gated; v++, to += LANES) {
-            if (gated) y[v] = gate(y[v], y[v + PANEL_VECTORS / 2]);
+            if (gated) y[v] = gate(activation, y[v], y[v + PANEL_VECTORS / 2]);
             if (adds) y[v] = load_first(to, width - v * LANES, 0) + y[v] * scale;
             store_first(to, width - v * LANES, y[v]);
         }

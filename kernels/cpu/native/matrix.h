@@ -40,6 +40,7 @@ typedef struct {
     Arithmetic arithmetic;
     int experts, outputs, inputs, group_size;
     bool gated, reordered;
+    Activation activation; /* if gated */
 
     int panels, padded_inputs, groups;
     int act_group;      /* BYTE_PRODUCTS: the inputs that share an activation scale */
@@ -49,7 +50,7 @@ typedef struct {
     float *scales;  /* [experts][panels][groups][PANEL] */
     uint8_t *zeros; /* likewise */
     int32_t *order; /* [experts][inputs] */
-    float *bias;    /* [panels][PANEL] */
+    float *bias;    /* [experts][panels][PANEL] */
     size_t bytes;   /* of the pages that start at `codes` and hold all these */
 } Matrix;
 

@@ -45,7 +45,9 @@ static PyMethodDef methods[] = {
     METHOD(normalize),        METHOD(gate),        METHOD(route),
     METHOD(mix),              METHOD(block_words), METHOD(attend),
     METHOD(best),             METHOD(draw),        METHOD(score),
-    METHOD(to_int8),          METHOD(to_int4),     {NULL},
+    METHOD(to_int8),          METHOD(to_int4),     METHOD(soft_cap),
+    METHOD(convolve),         METHOD(recur),       METHOD(state_floats),
+    {NULL},
 };
 
 PyMODINIT_FUNC INIT_OF(MODULE)(void) {

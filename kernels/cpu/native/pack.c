@@ -29,7 +29,7 @@ static int choose_act_group(const Matrix *m, bool one_group) {
     return one_group || m->group_size % OTHER_GROUP == 0 ? OTHER_GROUP : BLOCK;
 }
 
-/* Completes a matrix whose first three lines of fields are set. If the `arithmetic` asked for is
+/* Completes a matrix whose first four lines of fields are set. If the `arithmetic` asked for is
  * not available, it takes an earlier one, and INT4 for TWO_LEVEL_INT4.
  * Returns false if there is no memory. */
 bool reserve_matrix(Matrix *m) {
@@ -47,7 +47,7 @@ bool reserve_matrix(Matrix *m) {
 
     size_t all_panels = (size_t)m->experts * m->panels;
     size_t codes = all_panels * panel_words(m), scales = all_panels * m->groups * PANEL;
-    size_t biases = (size_t)m->panels * PANEL;
+    size_t biases = all_panels * PANEL;
     size_t order = (size_t)m->reordered * m->experts * m->inputs;
     m->bytes = sizeof(word) * (codes + scales + biases + order) + scales;
     if (!(m->codes = reserve_pages(m->bytes))) return false;
@@ -165,7 +165,7 @@ static void pack_panels(const void *argument, int first, int end, int thread) {
                 m->scales[to] = plain->scales[row * plain_groups + g];
                 if (plain->zeros) m->zeros[to] = plain->zeros[row * plain_groups + g];
             }
-            if (plain->bias) m->bias[panel * PANEL + column] = plain->bias[row];
+            if (plain->bias) m->bias[index * PANEL + column] = plain->bias[row];
         }
         if (m->arithmetic == SHORT_PRODUCTS) shorten_panel(m, index);
     }

@@ -5,6 +5,21 @@ typedef struct {
     float eps;
 } Norm;
 
+/* As `kernels.activations` defines it. */
+typedef struct {
+    float slope, cubic, limit, offset;
+    int times_gate;
+    bool is_silu;
+} Activation;
+
+INLINE floats gate(const Activation *f, floats gates, floats ups) {
+    if (f->is_silu) return silu(gates) * ups;
+    gates = smaller(splat(f->limit), gates);
+    ups = larger(splat(-f->limit), smaller(splat(f->limit), ups)) + f->offset;
+    floats exponent = gates * (f->slope + f->cubic * gates * gates) * -LOG2_E;
+    return (f->times_gate ? gates : splat(1)) / (1 + power_of_two(exponent)) * ups;
+}
+
 float sum_of_squares(const float *x, int width) {
     floats even = {0}, odd = {0};
     for (; width >= 2 * LANES; width -= 2 * LANES, x += 2 * LANES) {
@@ -45,6 +60,8 @@ typedef struct {
     float *y;
     int rows, width;
     Norm norm;
+    Activation activation;
+    float cap;
 } RowJob;
 
 static void normalize_task(const void *argument, int first, int end, int thread) {
@@ -58,19 +75,47 @@ static void gate_task(const void *argument, int first, int end, int thread) {
     for (ptrdiff_t row = first; row < end; row++) {
         const float *gates = job->x + 2 * row * job->width, *ups = gates + job->width;
         for (int i = 0, left = job->width; left > 0; i += LANES, left -= LANES) {
-            floats y = gate(load_first(gates + i, left, 0), load_first(ups + i, left, 0));
+            floats y = gate(&job->activation, load_first(gates + i, left, 0),
+                            load_first(ups + i, left, 0));
             store_first(job->y + row * job->width + i, left, y);
         }
     }
 }
 
+static void soft_cap_task(const void *argument, int first, int end, int thread) {
+    const RowJob *job = argument;
+    const float cap = job->cap, factor = 2 * LOG2_E / cap;
+    for (ptrdiff_t row = first; row < end; row++) {
+        for (int i = 0, left = job->width; left > 0; i += LANES, left -= LANES) {
+            floats x = load_first(job->x + row * job->width + i, left, 0);
+            floats y = cap - 2 * cap / (1 + power_of_two(x * factor));
+            store_first(job->y + row * job->width + i, left, y + (x - x));
+        }
+    }
+}
+
+#define MAX_SIGMOID_EXPERTS 4096
+
 typedef struct {
     const float *logits; /* [rows][experts] */
+    const float *bias;   /* [experts]; with it, the routing weights are sigmoids */
     int32_t *chosen;     /* [rows][slots] */
     float *weights;      /* [rows][slots] routing weights */
     int rows, experts, slots;
     bool renormalize;
 } RouteJob;
+
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+static void route_by_sigmoid(const RouteJob *job, const float *logits, int32_t *chosen,
+                             float *weights) {
+    float merits[MAX_SIGMOID_EXPERTS], total = 1e-20f;
+    for (int e = 0; e < job->experts; e++) merits[e] = sigmoid(logits[e]) + job->bias[e];
+    find_largest(merits, job->experts, job->slots, chosen, weights);
+    for (int slot = 0; slot < job->slots; slot++)
+        total += weights[slot] = sigmoid(logits[chosen[slot]]);
+    for (int slot = 0; job->renormalize && slot < job->slots; slot++) weights[slot] /= total;
+}
 
 static void route_task(const void *argument, int first, int end, int thread) {
     const RouteJob *job = argument;
@@ -80,6 +125,10 @@ static void route_task(const void *argument, int first, int end, int thread) {
         float *weights = job->weights + row * job->slots;
         if (isnan(largest_magnitude(logits, job->experts))) {
             for (int slot = 0; slot < job->slots; slot++) chosen[slot] = slot, weights[slot] = NAN;
+            continue;
+        }
+        if (job->bias) {
+            route_by_sigmoid(job, logits, chosen, weights);
             continue;
         }
         find_largest(logits, job->experts, job->slots, chosen, weights);

@@ -230,10 +230,7 @@ INLINE floats bounded_power_of_two(floats x, bool roughly) {
 
 INLINE floats power_of_two(floats x) { return bounded_power_of_two(smaller(splat(128), x), false); }
 
-/* silu(gate) * up */
-INLINE floats gate(floats gates, floats ups) {
-    return gates / (1 + power_of_two(gates * -LOG2_E)) * ups;
-}
+INLINE floats silu(floats x) { return x / (1 + power_of_two(x * -LOG2_E)); }
 
 /* Calls `tile(rows, ...)` with a constant row count, so that its sums stay in registers. */
 #define TILE_ROWS 6

@@ -3,7 +3,7 @@
  * A sequence is cut into KV tiles of KV_TILE tokens, counted from position 0. Adjacent rows that
  * share a tile's blocks read it together: the rows of one prompt, or of a shared prefix. */
 
-#define KV_TILE_BLOCKS 4
+#define KV_TILE_BLOCKS 4 /* a tile must divide `kernels.interface.WINDOW_TILE` */
 #define KV_TILE (KV_TILE_BLOCKS * BLOCK_TOKENS)
 #define STREAMS 4 /* pages fetched side by side; memory delivers a single one more slowly */
 

@@ -45,6 +45,7 @@ class Card(NamedTuple):
     float32: TileTable
     attention: AttentionTile
     wide_attention: AttentionTile  # heads of over 128
+    widest_attention: AttentionTile  # heads of over 256
     float32_attention: AttentionTile
     rows: int  # rows per program, in the kernels that work row by row
     columns: int  # columns that such a program takes at a time
@@ -69,7 +70,7 @@ def card_for(isa: str) -> Card:
     fields["buckets"] = tuple(fields["buckets"])
     for name in ("dense", "packed", "float32"):
         fields[name] = _table(fields[name])
-    for name in ("attention", "wide_attention", "float32_attention"):
+    for name in ("attention", "wide_attention", "widest_attention", "float32_attention"):
         fields[name] = AttentionTile(*fields[name])
     return Card(**fields)
 

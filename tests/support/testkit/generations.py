@@ -48,7 +48,8 @@ def bits(outcomes):
 
 
 def assert_nothing_held(engine):
-    pool = engine.scheduler.cache.pool
+    cache = engine.scheduler.cache
     assert not engine.busy and not engine.scheduler.running
-    assert pool.available == pool.size
-    assert not any(pool.references(block) for block in range(pool.size))
+    for pool in (kind.pool for kind in (cache, cache.windows, cache.slots) if kind):
+        assert pool.available == pool.size
+        assert not any(pool.references(block) for block in range(pool.size))

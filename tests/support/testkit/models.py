@@ -41,26 +41,113 @@ MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+GEMMA_4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+MINISTRAL_3 = {
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 16,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": None},
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "mixtral": EXPERTS,
-    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 128},
+    "qwen2_moe": SHARED_EXPERT,
     "qwen3_moe": QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "granitemoe": EXPERTS | MULTIPLIERS,
     "granite": MULTIPLIERS,
     "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "qwen3_5": DELTA_RULE,
+    "qwen3_5_moe": DELTA_RULE | SHARED_EXPERT,
+    "qwen3_next": DELTA_RULE | SHARED_EXPERT,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64, "conv_bias": True},
+    "nemotron_h": {
+        "hybrid_override_pattern": "ME*-",
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "routed_scaling_factor": 1.5,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 128,
+    },
+    "granitemoehybrid": EXPERTS
+    | MULTIPLIERS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+        "shared_intermediate_size": 128,
+    },
+    "gemma3": WINDOWS | {"head_dim": 32, "query_pre_attn_scalar": 24},
+    "gemma4": GEMMA_4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * WINDOWS["layer_types"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 288,
+    },
+    "gemma4_unified": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_oss": EXPERTS | {"head_dim": 16, "sliding_window": 9, "swiglu_limit": 1.5},
+    "ministral3": MINISTRAL_3,
+    "mistral3": MINISTRAL_3 | {"model_type": "ministral3"},
+    "muse_glimmer": {"head_dim": 16, "sliding_window": 9, "qk_scale_factor": 1.5},
+    "phi3": {"pad_token_id": 0},
+    "olmo2": {},
+    "olmo3": WINDOWS,
 }
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+# The families that are published inside a multimodal wrapper, and a small tower for each.
+WRAPPERS = {
+    "qwen3_5": {"vision_config": QWEN_TOWER | {"out_hidden_size": 64}},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER | {"out_hidden_size": 64}},
+    "gemma3": {"vision_config": TOWER | {"num_hidden_layers": 1}},
+    "gemma4": {"vision_config": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 8}},
+    "gemma4_unified": {},
+    "mistral3": {"vision_config": TOWER | {"num_hidden_layers": 1}},
+    "muse_glimmer": {
+        "vision_config": TOWER | {"num_hidden_layers": 1},
+        "out_hidden_size": 128,
+        "projector_hidden_size": 32,
+    },
+}
+ONLY_WRAPPED = ("mistral3", "muse_glimmer")  # transformers has no text-only model of these
 
 
-def tiny_model(folder, family="llama", seed=0, **config_overrides):
+def tiny_model(folder, family="llama", seed=0, wrapped=False, **config_overrides):
     """Write a model with a byte-level tokenizer and a chat template. Overrides go by the names
     in config.json, such as `max_position_embeddings=4096` or `torch_dtype="bfloat16"`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"model_type": family} | COMMON | FAMILIES[family] | config_overrides
+    text_type = f"{family}_text" if family in WRAPPERS else family
+    config = {"model_type": text_type} | COMMON | FAMILIES[family] | config_overrides
+    if wrapped or family in ONLY_WRAPPED:
+        outer = {key: config[key] for key in ("torch_dtype", "eos_token_id", "tie_word_embeddings")}
+        config = {"model_type": family, "text_config": config} | outer | WRAPPERS[family]
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(
         json.dumps({"eos_token_id": config["eos_token_id"]})
@@ -99,8 +186,10 @@ def _random_tensors(config, seed):
     tensors = {}
     for name, shape in tensor_shapes(config).items():
         values = torch.randn(shape, generator=generator)
-        if "norm" in name:
+        if "norm" in name or name.endswith(("scale", "scalar", ".D")):
             values = 1 + 0.2 * values
+        elif name.endswith("A_log"):
+            values -= 2  # so that a state lasts for many tokens
         elif len(shape) == 1 or "embed" in name:
             values *= 0.3
         else:
@@ -140,14 +229,22 @@ def tensor_shapes(config):
     return shapes
 
 
+def auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+
+
 @cache
 def _shapes_in_transformers(config_json):
     """The tensors that `save_pretrained` would write for transformers' own model."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
     from transformers.core_model_loading import revert_weight_conversion
 
     config = AutoConfig.for_model(**json.loads(config_json))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    stored = revert_weight_conversion(model, dict(model.named_parameters()))
+        model = auto_class(config).from_config(config)
+    saved = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    stored = revert_weight_conversion(model, dict(model.named_parameters()) | buffers)
     return {name: tuple(tensor.shape) for name, tensor in sorted(stored.items())}

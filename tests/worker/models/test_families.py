@@ -6,13 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from batchmill.worker.engine.kv_cache.tensors import KvCache, block_bytes
 from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.loader.load import load_model
 from batchmill.worker.models import config
 from batchmill.worker.models.blocks import Attention
 from batchmill.worker.models.config import read_config
-from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model
+from testkit.forward import (
+    caches_for,
+    logits_of,
+    random_tokens,
+    transformers_logits,
+    transformers_model,
+)
 from testkit.models import FAMILIES, edit_config, tiny_model
 
 PROMPT = random_tokens(70)
@@ -165,14 +170,13 @@ def test_switching_yarn_on_lengthens_the_context(tmp_path):
 def test_only_the_output_rows_are_returned(tmp_path, backend, family):
     model = load_model(tiny_model(tmp_path, family), backend)
     (whole,) = logits_of(model, [PROMPT[:8]])
-    caches = KvCache(model, 1).tensors
-    assert sum(cache.nbytes for cache in caches) == block_bytes(model)
+    caches = caches_for(model, 1)
 
     def step(positions, rows):
         def ints(values):
             return torch.tensor(values, dtype=torch.int32)
 
-        places = ints(positions), ints([0] * 4), ints([0, 4]), ints([[0]])
+        places = ints(positions), ints([0] * 4), ints([0, 4]), *[ints([[0, 0]])] * 3
         batch = ForwardBatch(*places, tokens=ints(PROMPT)[positions], output_rows=ints(rows))
         return model.logits(model.forward(batch, caches))
 

@@ -1,4 +1,4 @@
-"""Reference counts for the blocks of the KV cache, and the order in which they are evicted."""
+"""Reference counts for one kind of block or slot, and the order in which they are evicted."""
 
 from collections import OrderedDict
 from collections.abc import Callable

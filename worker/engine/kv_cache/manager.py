@@ -1,70 +1,156 @@
-"""The cache manager: which blocks each sequence holds, and which it shares with a cached prefix.
+"""The cache manager: which blocks and slots each sequence holds, and which it shares.
 
-It deals in block numbers, so one manager serves the tensors of every rank. Nothing else writes a
-sequence's `blocks` or `pending_copy`.
+It deals in their numbers, so one manager serves the tensors of every rank. Nothing outside this
+package writes those fields of a sequence.
 """
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.kv_cache.prefix_cache import Match, Node, PrefixCache
+from batchmill.worker.engine.kv_cache.sizes import CacheSizes, blocks_for
+from batchmill.worker.engine.kv_cache.snapshots import WORTH_SHARING, RecurrentSlots
+from batchmill.worker.engine.kv_cache.windows import WindowBlocks
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.sequence import Sequence
 
-_WORTH_WAITING_FOR = 4  # tokens that another sequence is about to compute
+
+class Hit(NamedTuple):
+    """A sequence can go on from `start`. `missed` more tokens lack a snapshot, or their window."""
+
+    match: Match
+    start: int
+    missed: int
 
 
 class CacheManager:
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, sizes: CacheSizes) -> None:
+        blocks, window_blocks, slots, window = sizes
         self.prefixes = PrefixCache(blocks)
         self.pool = self.prefixes.pool
-        self.capacity = blocks * BLOCK_TOKENS
+        self.windows = WindowBlocks(window_blocks, window, self.prefixes) if window else None
+        self.slots = RecurrentSlots(slots, self.prefixes) if slots else None
+        self.capacity = blocks * BLOCK_TOKENS  # of one sequence
+        if self.windows and self.windows.capacity:
+            self.capacity = min(self.capacity, self.windows.capacity)
         self._paths: dict[Sequence, list[Node]] = {}  # a root, then its blocks in the prefix cache
 
-    def match(self, sequence: Sequence) -> Match:
-        prompt = sequence.request.prompt if sequence.uses_prefix_cache else []
-        return self.prefixes.match(prompt, sequence.request.prompt_logprobs)
+    def expect(self, sequence: Sequence) -> None:
+        """Note that a sequence waits, so that those before it take the snapshots that it needs."""
+        if self.slots:
+            self.slots.forks.add(sequence)
 
-    def allocate(self, sequence: Sequence, match: Match, headroom: int) -> bool:
-        """Give a sequence blocks for all its tokens, and count the cached ones as computed.
+    def match(self, sequence: Sequence) -> Hit:
+        prompt = sequence.request.prompt if sequence.uses_prefix_cache else []
+        match = self.prefixes.match(prompt, sequence.request.prompt_logprobs)
+        # The token before the first one to score or sample is computed again, for its logits.
+        latest = min(match.length, sequence.prompt_length - 1)
+        if sequence.scores_prompt:
+            latest = max(match.length - 1, 0)
+        start = self._last_start(sequence, match, latest)
+        return Hit(match, start, latest - start)
+
+    def allocate(self, sequence: Sequence, hit: Hit, headroom: int) -> bool:
+        """Give a sequence room to run, and count its cached tokens as computed.
 
         If that would leave fewer than `headroom` blocks available, nothing changes.
         """
-        # The token before the first one to score or sample is computed again, for its logits.
-        cached = min(match.length, sequence.prompt_length - 1)
-        if sequence.scores_prompt:
-            cached = max(match.length - 1, 0)
-        shared = match.path[: cached // BLOCK_TOKENS]
+        match, start, missed = hit
+        shared = match.path[: start // BLOCK_TOKENS]
         own = blocks_for(len(sequence.tokens)) - len(shared)
-        spare = self.pool.available - headroom - own
-        spare -= sum(not self.pool.references(node.block) for node in shared)
-        if spare < 0:
+        spare = self.pool.available - own - sum(not self.pool.references(n.block) for n in shared)
+        if self.windows:
+            spare = min(spare, self.windows.spare(sequence, match, start))
+        if spare < headroom:
             return False
+        if start % BLOCK_TOKENS and spare == headroom:  # no room to hold the block to copy from
+            earlier = self._last_start(sequence, match, start - start % BLOCK_TOKENS)
+            return self.allocate(sequence, Hit(match, earlier, missed + start - earlier), headroom)
 
         self._paths[sequence] = [match.root, *shared]
         sequence.blocks = [node.block for node in shared]
-        source = match.path[len(shared)].block if cached % BLOCK_TOKENS and spare else None
-        for block in sequence.blocks if source is None else [*sequence.blocks, source]:
+        source = [match.path[len(shared)].block] if start % BLOCK_TOKENS else []
+        for block in (*sequence.blocks, *source):
             self.pool.acquire(block)
+        if self.windows:
+            self.windows.allocate(sequence, match, start)
+        if self.slots:
+            self.slots.allocate(sequence, match, start, missed)
         sequence.blocks += [self.pool.allocate() for _ in range(own)]
-        if source is None:
-            cached -= cached % BLOCK_TOKENS
-        else:
-            sequence.pending_copy = source, sequence.blocks[len(shared)]
-        sequence.computed = cached
+        sequence.pending_copy = (source[0], sequence.blocks[len(shared)]) if source else None
+        sequence.computed = start
         if sequence.scores_prompt:
             logprobs = TokenLogprobs.joined(node.logprobs for node in match.path if node.logprobs)
-            sequence.prompt_logprobs = logprobs[:cached]
+            sequence.prompt_logprobs = logprobs[:start]
         return True
 
-    def append_block(self, sequence: Sequence) -> bool:
-        """Give a sequence one more block, if any is available."""
-        if has_room := self.pool.available > 0:
+    def extend(self, sequence: Sequence, end: int) -> int:
+        """Give a sequence blocks for its tokens up to `end`. Returns how far there was room."""
+        while len(sequence.blocks) * BLOCK_TOKENS < end and self.pool.available:
             sequence.blocks.append(self.pool.allocate())
-        return has_room
+        blocks = len(sequence.blocks)
+        if self.windows:
+            blocks = min(blocks, self.windows.extend(sequence, end))
+        sequence.room = blocks * BLOCK_TOKENS
+        return min(end, sequence.room)
 
-    def cache_prompt(self, sequence: Sequence) -> None:
-        """Put a sequence's newly computed prompt blocks into the prefix cache."""
+    def chunk_end(self, sequence: Sequence, start: int, end: int) -> int:
+        return self.slots.chunk_end(sequence, start, end) if self.slots else end
+
+    def commit(self, sequence: Sequence) -> None:
+        """Record that a sequence's step is under way, and will not be run again."""
+        if self.slots:
+            self.slots.swap(sequence)
+
+    def advance(self, sequence: Sequence, start: int) -> None:
+        """Record that a sequence's tokens from `start` up to `computed` are in the cache."""
+        if start < sequence.prompt_length:
+            self._cache_prompt(sequence)
+        if self.windows:
+            self.windows.slide(sequence)
+
+    def awaited_prefix(self, sequence: Sequence, hit: Hit) -> Hashable | None:
+        """A key for a prompt's next uncached tokens. Of two sequences that share it, one waits."""
+        known = hit.match.length - hit.missed
+        if known + WORTH_SHARING > sequence.prompt_length or not sequence.uses_prefix_cache:
+            return None
+        tokens = sequence.tokens[known - known % BLOCK_TOKENS : known + WORTH_SHARING]
+        return hit.match.parent_at(known), tuple(tokens)
+
+    def coming_prefix(self, sequence: Sequence) -> Hashable | None:
+        """The `awaited_prefix` that a running prompt is about to cache."""
+        hit = self.match(sequence)
+        if self.slots and not self.slots.will_share(sequence, hit.start):
+            return None
+        return self.awaited_prefix(sequence, hit)
+
+    def invalidate(self, sequence: Sequence) -> None:
+        """Take all that a faulty sequence read or wrote out of the prefix cache."""
+        for node in self._paths.get(sequence, ()):
+            self.prefixes.evict(node)
+
+    def free(self, sequence: Sequence) -> None:
+        self._finish_copy(sequence)
+        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
+            self.pool.release(block)
+        for kind in (self.windows, self.slots):
+            if kind:
+                kind.free(sequence)
+        self._paths.pop(sequence, None)
+        sequence.blocks, sequence.computed, sequence.room = [], 0, 0
+
+    def _last_start(self, sequence: Sequence, match: Match, start: int) -> int:
+        """The last place up to `start` for which every kind of state is cached."""
+        while True:
+            if self.slots:
+                start = self.slots.last_start(sequence, match, start)
+            earlier = self.windows.last_start(match, start) if self.windows else start
+            if earlier == start:
+                return start
+            start = earlier
+
+    def _cache_prompt(self, sequence: Sequence) -> None:
         self._finish_copy(sequence)
         path, length = self._paths[sequence], sequence.prompt_length
         if not sequence.uses_prefix_cache or path[-1].is_evicted:
@@ -72,7 +158,7 @@ class CacheManager:
         for start in range((len(path) - 1) * BLOCK_TOKENS, length, BLOCK_TOKENS):
             end = min(start + BLOCK_TOKENS, length)
             if end > sequence.computed:
-                return
+                break
             index = start // BLOCK_TOKENS
             block = sequence.blocks[index]
             logprobs = None
@@ -85,34 +171,12 @@ class CacheManager:
                 self.pool.acquire(node.block)
                 self.pool.release(block)
                 sequence.blocks[index] = node.block
-
-    def invalidate(self, sequence: Sequence) -> None:
-        """Take every block that a faulty sequence read or wrote out of the prefix cache."""
-        for node in self._paths.get(sequence, ()):
-            self.prefixes.evict(node)
-
-    def free(self, sequence: Sequence) -> None:
-        self._finish_copy(sequence)
-        for block in reversed(sequence.blocks):  # so that a prefix outlives what follows it
-            self.pool.release(block)
-        self._paths.pop(sequence, None)
-        sequence.blocks, sequence.computed = [], 0
+            if self.windows:
+                self.windows.cache(sequence, index, node)
+        if self.slots and sequence.computed < length:
+            self.slots.snapshot(sequence, path[sequence.computed // BLOCK_TOKENS])
 
     def _finish_copy(self, sequence: Sequence) -> None:
         if sequence.pending_copy:
             self.pool.release(sequence.pending_copy[0])
             sequence.pending_copy = None
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
-def uncached_prefix(sequence: Sequence, match: Match) -> Hashable | None:
-    """A key for a prompt's next uncached tokens. Of two sequences that share it, one waits."""
-    end = match.length + _WORTH_WAITING_FOR
-    if end > sequence.prompt_length or not sequence.uses_prefix_cache:
-        return None
-    full_blocks = match.length // BLOCK_TOKENS
-    parent = match.path[full_blocks - 1] if full_blocks else match.root
-    return parent, tuple(sequence.tokens[full_blocks * BLOCK_TOKENS : end])

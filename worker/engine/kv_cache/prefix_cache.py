@@ -5,6 +5,7 @@ so each distinct token is computed once. Prompt logprobs are kept with their tok
 """
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,12 +34,17 @@ class Match(NamedTuple):
     path: list[Node]
     length: int
 
+    def parent_at(self, position: int) -> Node:
+        """The node of the last whole block before a position."""
+        return self.path[position // BLOCK_TOKENS - 1] if position >= BLOCK_TOKENS else self.root
+
 
 class PrefixCache:
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks, on_evict=lambda block: self.evict(self._nodes[block]))
         self._roots: dict[int | None, Node] = {}  # a tree for each width of logprobs
         self._nodes: dict[int, Node] = {}
+        self.on_evict: list[Callable[[Node], None]] = []  # for those who keep more with a node
 
     def match(self, prompt: list[int], score_width: int | None) -> Match:
         root = node = self._roots.setdefault(score_width, Node())
@@ -61,12 +67,18 @@ class PrefixCache:
         return parent.children[tokens]
 
     def clear(self) -> None:
-        for node in list(self._nodes.values()):
+        for node in [*self._nodes.values(), *self._roots.values()]:
             self.evict(node)
 
     def evict(self, node: Node) -> None:
-        """Drop a node and all that follows from it. Their holders keep the blocks."""
-        if node.is_evicted or node.parent is None:
+        """Drop a node and all that follows from it. Their holders keep the blocks.
+
+        A root stays, with its children, and loses only what others keep with it.
+        """
+        if node.is_evicted:
+            return
+        if node.parent is None:
+            self._notify(node)
             return
         del node.parent.children[node.tokens]
         del node.parent.sorted_children[bisect_left(node.parent.sorted_children, node.tokens)]
@@ -78,6 +90,11 @@ class PrefixCache:
             self.pool.unmark_cached(node.block)
             pending.extend(node.children.values())
             node.children.clear()
+            self._notify(node)
+
+    def _notify(self, node: Node) -> None:
+        for listener in self.on_evict:
+            listener(node)
 
 
 def _nearest_child(node: Node, tokens: Tokens) -> tuple[int, Node]:

@@ -1,19 +1,31 @@
-"""How much memory is left for the KV cache."""
+"""How much memory is left for the cache, and how it is divided among the kinds of state."""
+
+import math
 
 import torch
 
 from batchmill.kernels import host
-from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.worker.engine.kv_cache.tensors import KvCache, block_bytes
+from batchmill.worker.engine.kv_cache.sizes import (
+    SLOTS_A_SEQUENCE,
+    CacheSizes,
+    blocks_for,
+    window_span,
+)
+from batchmill.worker.engine.kv_cache.tensors import KvCache, unit_bytes
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
 from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.sampling.sampler import slab_rows
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.layers.block import StateKind
 from batchmill.worker.layers.model import Model
 
 MB = 1 << 20
 _CPU_CACHE_TOKENS = 65536  # a larger batch would be no faster on a CPU
+_CPU_STATE_BYTES = 3 << 30  # nor would more slots than fill this, or than those of so many
+_CPU_STATE_SEQUENCES = 64
+_LARGEST_SHARE = 0.75  # for slots, and then for windows; full attention keeps the rest
+_TREE_BLOCKS = 4096  # if no layer has full attention, its blocks only bound the prefix tree
 _PEAK_MARGIN = 1.25  # for the graphs' own memory, and for gaps between allocations
 _GPU_RESERVE = 512 * MB  # for kernels that load later, and for the driver
 
@@ -36,24 +48,49 @@ def room_for_cache(model: Model, machine: MachineOptions, step_tokens: int) -> i
 
 def profile_run(model: Model, step_tokens: int) -> None:
     """Run the step that needs most memory: every row an output, and a slab of logits edited."""
-    runner = ModelRunner(model, KvCache(model, blocks=1))
+    runner = ModelRunner(model, KvCache(model, CacheSizes(1, 1, 1)))
     hidden = runner(runner.dummy_tokens(step_tokens), HostBatch.dummy(step_tokens))
     model.logits(hidden[: slab_rows(model.info.vocab_size, model.device)]).clone()
 
 
-def cache_blocks(model: Model, machine: MachineOptions, room: int) -> int:
-    block_size = block_bytes(model)
+def cache_sizes(
+    model: Model, machine: MachineOptions, room: int, sequences: int, step_tokens: int
+) -> CacheSizes:
+    """Slots and windows get what a full batch of `sequences` can use, within their shares."""
+    block, window_block, slot = (unit_bytes(model, kind) for kind in StateKind)
+    window = max((state.window for state in model.states), default=0)
+    context_blocks = blocks_for(model.info.context_length)
+    slots = math.ceil(sequences * SLOTS_A_SEQUENCE) if slot else 0
+    window_blocks = sequences * (window_span(window) + 2) + blocks_for(step_tokens) if window else 0
     if machine.kv_cache_mb is not None:
         size = machine.kv_cache_mb * MB
     elif model.device.type == "cpu":
-        useful_blocks = max(_CPU_CACHE_TOKENS, model.info.context_length) // BLOCK_TOKENS + 1
-        size = min(room // 2, useful_blocks * block_size)
+        useful = blocks_for(_CPU_CACHE_TOKENS)
+        window_blocks = min(window_blocks, max(useful, window_span(window)))
+        fewest = math.ceil(_CPU_STATE_SEQUENCES * SLOTS_A_SEQUENCE)
+        slots = min(slots, max(fewest, _CPU_STATE_BYTES // max(slot, 1)))
+        size = (max(useful, context_blocks) + 1) * block + window_blocks * window_block
+        size = min(room // 2, size + slots * slot)
     else:
         size = room
-    if not block_size <= size <= room:
+
+    least_slots = math.ceil(SLOTS_A_SEQUENCE)
+    if not (least := block + window_block + least_slots * slot) <= size <= room:
         raise ModelUnavailable(
-            f"A KV cache of {size // MB} MB will not do: one block takes "
-            f"{block_size / MB:.1f} MB, and {room // MB} MB are free beside the weights. "
+            f"A KV cache of {size // MB} MB will not do: the least for one sequence is "
+            f"{least / MB:.1f} MB, and {room // MB} MB are free beside the weights. "
             "Change --kv-cache-mb, or use a larger worker."
         )
-    return size // block_size
+    if slot:
+        share = size * _LARGEST_SHARE if block or window else size
+        slots = max(least_slots, min(slots, int(min(share, size - block - window_block)) // slot))
+        size -= slots * slot
+    if window:
+        # A sequence never holds more window blocks than others, so neither need the pools.
+        share = min(
+            size * (_LARGEST_SHARE if block else 1) / window_block, size / (block + window_block)
+        )
+        window_blocks = max(1, min(window_blocks, int(share)))
+        size -= window_blocks * window_block
+    blocks = size // block if block else context_blocks + max(_TREE_BLOCKS, 8 * window_blocks)
+    return CacheSizes(blocks, window_blocks, slots, window)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.worker.engine.kv_cache.manager import blocks_for
+from batchmill.worker.engine.kv_cache.sizes import blocks_for
 from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
 from batchmill.worker.layers.block import ForwardBatch
@@ -33,11 +33,12 @@ class CudaGraphs:
         self._cache = cache
         self._replays: dict[int, Step] = {}
 
-        widest = min(blocks_for(model.info.context_length), cache.blocks)
-        largest = HostBatch.dummy(rows)._replace(block_tables=np.zeros((rows, widest), np.int32))
+        widest = min(blocks_for(model.info.context_length), cache.sizes.blocks)
+        tables = np.zeros((rows, widest), np.int32)
+        largest = HostBatch.dummy(rows)._replace(block_tables=tables, window_tables=tables.copy())
         tokens = torch.zeros(rows, dtype=torch.int32, device=model.device)
         self._inputs = largest.on_device(tokens)
-        self._hidden = tokens.new_zeros(rows, model.embeddings.shape[1], dtype=torch.float32)
+        self._hidden = tokens.new_zeros(rows, model.hidden_size, dtype=torch.float32)
 
     def capture(self) -> bool:
         """Record each size, while the cache is still empty. Returns whether that worked."""

@@ -6,6 +6,7 @@ from torch import Tensor
 from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.cuda_graphs import CudaGraphs
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
+from batchmill.worker.layers.block import StateKind
 from batchmill.worker.layers.model import Model
 
 
@@ -17,7 +18,10 @@ class ModelRunner:
 
     def __call__(self, tokens: Tensor, batch: HostBatch) -> Tensor:
         """The hidden states of the output rows, which last until the next call."""
-        self.cache.prepare(int(batch.block_tables.max()) + 1, batch.copies)
+        self.cache.prepare(StateKind.FULL, int(batch.block_tables.max()) + 1, batch.copies)
+        self.cache.prepare(
+            StateKind.WINDOW, int(batch.window_tables.max()) + 1, batch.window_copies
+        )
         if self.graphs and self.replays(tokens):
             return self.graphs.replay(tokens, batch)
         return self._model.forward(batch.on_device(tokens), self.cache.tensors)

@@ -13,8 +13,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.worker.engine.kv_cache.manager import CacheManager, blocks_for, uncached_prefix
-from batchmill.worker.engine.kv_cache.prefix_cache import Match
+from batchmill.worker.engine.kv_cache.manager import CacheManager, Hit
+from batchmill.worker.engine.kv_cache.sizes import blocks_for
 from batchmill.worker.engine.scheduling.fairness import FairShares, slice_steps
 from batchmill.worker.engine.scheduling.job_queue import Entry, JobQueue
 from batchmill.worker.engine.sequence import Chunk, Sequence
@@ -32,7 +32,7 @@ class _Plan:
     shares: FairShares
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     preempted: set[JobQueue] = field(default_factory=set)
-    prefilling: set[Hashable] | None = None  # each running prompt's `uncached_prefix`, once needed
+    prefilling: set[Hashable] | None = None  # each running prompt's `coming_prefix`, once needed
 
     def take(self, sequence: Sequence, start: int, end: int) -> None:
         self.chunks[sequence] = Chunk(sequence, start, end)
@@ -48,6 +48,8 @@ class Scheduler:
         self.token_budget = token_budget
         self.step_limit = math.inf  # fewer tokens than the budget, while memory is short
         self.max_sequences = max_sequences
+        if cache.slots:
+            self.max_sequences = min(max_sequences, cache.slots.max_sequences)
         self.cache = cache
         self.preemptions = 0
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -55,6 +57,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._jobs.setdefault(sequence.request.job, JobQueue()).push(sequence)
+        self.cache.expect(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Free all that a sequence holds, wherever it is."""
@@ -84,6 +87,7 @@ class Scheduler:
     def launch(self, chunks: list[Chunk]) -> None:
         """Record that a step is under way. Its chunks must `advance` before another is launched."""
         for sequence, start, end in chunks:
+            self.cache.commit(sequence)
             sequence.in_flight = end - start
             goes_on = sequence.output_length + 1 < sequence.request.max_tokens
             sequence.has_placeholder = goes_on and end == len(sequence.tokens)
@@ -91,9 +95,10 @@ class Scheduler:
     def advance(self, chunk: Chunk) -> None:
         """Record that a chunk was computed, with its prompt logprobs."""
         sequence = chunk.sequence
+        if not sequence.in_flight:
+            self.cache.commit(sequence)
         sequence.computed, sequence.in_flight, sequence.has_placeholder = chunk.end, 0, False
-        if chunk.start < sequence.prompt_length:
-            self.cache.cache_prompt(sequence)
+        self.cache.advance(sequence, chunk.start)
 
     def _share(self, jobs: list[JobQueue], plan: _Plan) -> None:
         """Give each job up to its share, and then what is left to those that want more."""
@@ -136,17 +141,19 @@ class Scheduler:
             end = min(len(sequence.tokens) + sequence.has_placeholder, start + plan.budget)
             if start == end or sequence not in job.running:
                 continue
-            if end <= len(sequence.blocks) * BLOCK_TOKENS or self._grow(sequence, plan):
+            if end - start > 1:
+                end = self.cache.chunk_end(sequence, start, end)
+            if end <= sequence.room or (end := self._grow(sequence, start, end, plan)) > start:
                 plan.take(sequence, start, end)
 
-    def _grow(self, sequence: Sequence, plan: _Plan) -> bool:
-        """Find a sequence one more block, unless it is pre-empted itself."""
-        while not self.cache.append_block(sequence):
+    def _grow(self, sequence: Sequence, start: int, end: int, plan: _Plan) -> int:
+        """Find room for some of a chunk. Returns its end, or `start` if it is pre-empted itself."""
+        while (reached := self.cache.extend(sequence, end)) == start:
             victim = plan.shares.victim_for_growth() or next(reversed(self.running))
             self._preempt(victim, plan)
             if victim is sequence:
-                return False
-        return True
+                break
+        return reached
 
     def _preempt(self, sequence: Sequence, plan: _Plan) -> None:
         if sequence.in_flight:
@@ -154,6 +161,7 @@ class Scheduler:
         job = self._jobs[sequence.request.job]
         self._stop(job, sequence)
         job.push(sequence)
+        self.cache.expect(sequence)
         self.preemptions += 1
         if chunk := plan.chunks.pop(sequence, None):
             plan.budget += chunk.end - chunk.start
@@ -176,16 +184,18 @@ class Scheduler:
                     break
                 if not within_share and len(self.running) >= self.max_sequences:
                     break
+                if self.cache.slots and skipped and self._is_booked(len(skipped)):
+                    break
                 if not (entry := job.pop()):
                     break
                 skipped.append(entry)
                 sequence = entry[-1]
-                match = self.cache.match(sequence)
-                prefix = uncached_prefix(sequence, match)
+                hit = self.cache.match(sequence)
+                prefix = self.cache.awaited_prefix(sequence, hit)
                 if prefix is not None and prefix in self._prefilling(plan):
                     continue
-                while not self._start(job, sequence, match, headroom):
-                    if not (within_share and (victim := self._victim(job, sequence, match, plan))):
+                while not self._start(job, sequence, hit, headroom):
+                    if not (within_share and (victim := self._victim(job, sequence, hit, plan))):
                         return sequence
                     headroom -= _headroom(victim)
                     self._preempt(victim, plan)
@@ -194,29 +204,32 @@ class Scheduler:
                 plan.shares.note_start(job, sequence)
                 headroom += _headroom(sequence)
                 end = min(len(sequence.tokens), sequence.computed + plan.budget)
-                plan.take(sequence, sequence.computed, end)
+                end = self.cache.chunk_end(sequence, sequence.computed, end)
+                plan.take(sequence, sequence.computed, self.cache.extend(sequence, end))
         finally:
             job.put_back(skipped)
         return None
 
-    def _victim(
-        self, job: JobQueue, sequence: Sequence, match: Match, plan: _Plan
-    ) -> Sequence | None:
+    def _is_booked(self, awaiting: int) -> bool:
+        """Sequences that await a snapshot keep their places, or it could be evicted unused."""
+        return len(self.running) + awaiting >= self.max_sequences
+
+    def _victim(self, job: JobQueue, sequence: Sequence, hit: Hit, plan: _Plan) -> Sequence | None:
         if len(self.running) >= self.max_sequences:
             return plan.shares.victim_for_place(job)
-        blocks = blocks_for(len(sequence.tokens)) - match.length // BLOCK_TOKENS
+        blocks = blocks_for(len(sequence.tokens)) - hit.start // BLOCK_TOKENS
         return plan.shares.victim_for_blocks(job, blocks)
 
     def _prefilling(self, plan: _Plan) -> set[Hashable]:
         if plan.prefilling is None:
             sequences = (s for s in self.running if s.computed < s.prompt_length)
-            plan.prefilling = {uncached_prefix(s, self.cache.match(s)) for s in sequences}
+            plan.prefilling = set(map(self.cache.coming_prefix, sequences))
         return plan.prefilling
 
-    def _start(self, job: JobQueue, sequence: Sequence, match: Match, headroom: int) -> bool:
+    def _start(self, job: JobQueue, sequence: Sequence, hit: Hit, headroom: int) -> bool:
         """Run a waiting sequence, if the batch and the cache have room for it."""
         is_full = len(self.running) >= self.max_sequences
-        if is_full or not self.cache.allocate(sequence, match, headroom):
+        if is_full or not self.cache.allocate(sequence, hit, headroom):
             return False
         sequence.started_with = len(sequence.tokens)
         if sequence.cached_tokens is None:

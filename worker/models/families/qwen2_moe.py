@@ -8,16 +8,19 @@ from batchmill.worker.models.standard import attention, decoder, experts, mlp, p
 
 def describe(config: Fields) -> Decoder:
     config = config.with_defaults(DEFAULTS | {"qkv_bias": True})
-    shared_mlp = mlp(config, "shared_expert", "shared_expert_intermediate_size")
-    shared = SharedExpert(shared_mlp, gate="shared_expert_gate")
 
     def layer(index: int) -> list[Residual]:
         is_even_and_lower = index % 2 == 0 and not is_upper(config, index)
         slides = config.flag("use_sliding_window") and is_even_and_lower
         attend = attention(config, "self_attn", window=window(config, index, slides))
-        return pre_norm(config, attend, feed_forward(config, index, shared))
+        return pre_norm(config, attend, feed_forward(config, index, shared_expert(config)))
 
     return decoder(config, layer)
+
+
+def shared_expert(config: Fields) -> SharedExpert:
+    shared = mlp(config, "shared_expert", "shared_expert_intermediate_size")
+    return SharedExpert(shared, gate="shared_expert_gate")
 
 
 def feed_forward(config: Fields, layer: int, shared: SharedExpert | None) -> Mlp | Experts:

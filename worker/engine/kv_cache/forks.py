@@ -1,0 +1,61 @@
+"""Finds where a prompt parts from those that are still waiting."""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+
+from batchmill.worker.engine.sequence import Sequence
+
+_TOKEN = np.dtype(">u4")  # big-endian, so that bytes sort as tokens do
+_AFTER_ANY_TOKEN = b"\xff"
+
+
+class Forks:
+    def __init__(self) -> None:
+        self._keys: dict[Sequence, bytes] = {}
+        self._waiting: set[Sequence] = set()
+        self._sorted: dict[int | None, list[bytes]] = {}  # by width of logprobs, as the trees are
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.uses_prefix_cache:
+            self._waiting.add(sequence)
+            insort(self._peers(sequence), self._key(sequence))
+
+    def stop_waiting(self, sequence: Sequence) -> None:
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+            peers = self._peers(sequence)
+            del peers[bisect_left(peers, self._key(sequence))]
+
+    def remove(self, sequence: Sequence) -> None:
+        self.stop_waiting(sequence)
+        self._keys.pop(sequence, None)
+
+    def first_from(self, sequence: Sequence, position: int) -> int | None:
+        """The first place from `position` on at which a waiting sequence could take over."""
+        key, peers = self._key(sequence), self._peers(sequence)
+        ahead = int(sequence.scores_prompt)  # a position's score depends on the next token too
+        size = (position + ahead) * _TOKEN.itemsize
+        if len(prefix := key[:size]) < size:
+            return None
+        first, end = bisect_left(peers, prefix), bisect_left(peers, prefix + _AFTER_ANY_TOKEN)
+        if first == end:
+            return None
+        return min(_shared_tokens(key, peers[first]), _shared_tokens(key, peers[end - 1])) - ahead
+
+    def _peers(self, sequence: Sequence) -> list[bytes]:
+        return self._sorted.setdefault(sequence.request.prompt_logprobs, [])
+
+    def _key(self, sequence: Sequence) -> bytes:
+        """The tokens that a sequence can share. It always computes its last one, for the logits."""
+        if sequence not in self._keys:
+            prompt = sequence.request.prompt
+            tokens = prompt if sequence.scores_prompt else prompt[:-1]
+            self._keys[sequence] = np.array(tokens, _TOKEN).tobytes()
+        return self._keys[sequence]
+
+
+def _shared_tokens(first: bytes, second: bytes) -> int:
+    count = min(len(first), len(second)) // _TOKEN.itemsize
+    differs = np.frombuffer(first, _TOKEN, count) != np.frombuffer(second, _TOKEN, count)
+    return int(differs.argmax()) if differs.any() else count
