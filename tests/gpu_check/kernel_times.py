@@ -13,9 +13,9 @@ from plan import WEIGHTS
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
-from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.loader.load import load_model
+from testkit.forward import caches_for
 
 LAYERS = 4  # their weights and keys outgrow the L2 cache, as a whole model's do
 # For each kind of sequence: how many there are, their new tokens, and their cached ones.
@@ -63,15 +63,20 @@ def _step(model, kinds):
     integers = partial(torch.tensor, dtype=torch.int32, device=model.device)
     first_rows = integers([0, *(new for new, _ in sequences)]).cumsum(0).int()
     positions = integers([cached + offset for new, cached in sequences for offset in range(new)])
+    tables = integers(range(len(sequences) * blocks)).view(-1, blocks)
     batch = ForwardBatch(
         positions,
         integers([index for index, (new, _) in enumerate(sequences) for _ in range(new)]),
         first_rows,
-        integers(range(len(sequences) * blocks)).view(-1, blocks),
+        tables,
+        window_tables=tables,
+        state_slots=integers(range(2 * len(sequences))).view(-1, 2),
         tokens=torch.randint_like(positions, model.info.vocab_size),
         output_rows=first_rows[1:] - 1,
     )
-    caches = [cache.normal_() for cache in KvCache(model, len(sequences) * blocks).tensors]
+    caches = caches_for(model, tables.numel(), 2 * len(sequences))
+    for cache in caches.values():
+        cache.normal_()
     return lambda: model.logits(model.forward(batch, caches))
 
 

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,17 +19,18 @@ from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel, SamplingTensors
 from batchmill.kernels.weights import Encoding, Format, Weight
 from batchmill.worker.checkpoint.matrix import Matrix, Side
+from batchmill.worker.engine.kv_cache.sizes import CacheSizes
 from batchmill.worker.engine.kv_cache.tensors import KvCache
-from batchmill.worker.layers.block import BuildContext, ForwardBatch
-from batchmill.worker.layers.linear import make_linear
+from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.layers.model import Model
 from batchmill.worker.layers.parallel import Rank
-from batchmill.worker.loader.load import build_block
+from batchmill.worker.layers.rope import rotary_table
+from batchmill.worker.loader.build import build_model
 from batchmill.worker.models.blocks import RmsNorm
 from batchmill.worker.models.config import ModelConfig, read_config
 
 META = torch.device("meta")
-CACHE_BLOCKS = 1 << 17  # over 2³¹ elements in each layer
+CACHE_SIZES = CacheSizes(1 << 17, 1 << 17, 1 << 13)  # over 2³¹ elements in each layer
 
 Formats = dict[str, Format]  # a matrix has the format of the first key that its name contains
 
@@ -98,13 +99,10 @@ def _side(size: int) -> Side:
 class _Checkpoint:
     """As much of `Checkpoint` as layers are built from."""
 
-    def __init__(self, forms: Formats, layers: int) -> None:
+    quantization = None
+
+    def __init__(self, forms: Formats) -> None:
         self._forms = forms
-        self.tensors = {
-            f"model.layers.{index}.self_attn.{part}_proj.bias"
-            for index in range(layers)
-            for part in "qkv"
-        }
 
     def _format(self, name: str) -> Format:
         return next(form for part, form in self._forms.items() if part in name)
@@ -115,11 +113,27 @@ class _Checkpoint:
     def first_of(self, *modules: str) -> str:
         return modules[0]
 
+    def has_tensor(self, name: str) -> bool:
+        return name.endswith(".bias")
+
+    def skip(self, module: str) -> None:
+        pass
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return empty(size)
+
+    def table(self, name: str, shape: tuple[int, int]) -> Tensor:
+        return empty(*shape, dtype=torch.bfloat16)
+
     def norm(self, spec: RmsNorm, parent: str | None = None) -> Norm:
         return Norm(empty(spec.size), spec.eps)
 
-    def stored(self, name: str, shape: tuple[int, int]) -> Matrix:
-        return Matrix(meta_weight(self._format(name), *shape))
+    def as_head(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def stored(self, name: str, shape: tuple[int, int], rows: Sized | None = None) -> Matrix:
+        outputs = shape[0] if rows is None else len(rows)
+        return Matrix(meta_weight(self._format(name), outputs, shape[1]))
 
     def matrix(
         self,
@@ -129,7 +143,8 @@ class _Checkpoint:
         columns: Sized | None = None,
         after: Norm | None = None,
     ) -> Matrix:
-        outputs, inputs = len(rows or range(shape[0])), len(columns or range(shape[1]))
+        outputs = shape[0] if rows is None else len(rows)
+        inputs = len(columns or range(shape[1]))
         form = self._format(name)
         sides = (_side(inputs), _side(outputs)) if form.encoding is Encoding.E8P else None
         return Matrix(meta_weight(form, outputs, inputs), sides=sides)
@@ -152,18 +167,9 @@ def load(
     backend: Backend, config: ModelConfig, forms: Formats, ranks: int
 ) -> tuple[Model, SamplingKernel]:
     """The layers of the first of `ranks`, the head, and the sampler."""
-    checkpoint = _Checkpoint(forms, len(config.decoder.layers))
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
-    context = BuildContext(checkpoint, backend, rank, lambda _, head_dim: empty(8192, head_dim))
-    decoder = config.decoder
-    blocks = [
-        build_block(residual, layer, context)
-        for layer, residuals in decoder.layers.items()
-        for residual in residuals
-    ]
-    shape, norm = (config.vocab_size, decoder.final_norm.size), checkpoint.norm(decoder.final_norm)
-    head = make_linear(backend, [checkpoint.stored("lm_head", shape)], norm, float32_output=True)
-    model = Model(config, None, empty(*shape), 1.0, blocks, head)
+    rotary = partial(rotary_table, positions=16, device=META)
+    model = build_model(config, _Checkpoint(forms), backend, rank, rotary)
     return model, backend.make(SamplerSpec(config.vocab_size - 3, config.vocab_size))
 
 
@@ -172,11 +178,11 @@ def run_steps(
 ) -> None:
     """A step of each size, with every matrix in one format."""
     model, sampler = load(backend, config, {"": form}, ranks)
-    caches = KvCache(model, CACHE_BLOCKS).tensors
+    caches = KvCache(model, CACHE_SIZES).tensors
     for rows in row_counts:
-        column, setting = integers(rows), empty(rows)
+        column, setting, tables = integers(rows), empty(rows), integers(rows, rows)
         batch = ForwardBatch(
-            column, column, integers(rows + 1), integers(rows, rows), column, column
+            column, column, integers(rows + 1), tables, tables, integers(rows, 2), column, column
         )
         logits = model.logits(model.forward(batch, caches))
         sampler.best(logits)

@@ -26,7 +26,7 @@ from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.models import (
     AWKWARD,
-    CACHE_BLOCKS,
+    CACHE_SIZES,
     LLAMA_3_8B,
     META,
     MIXTRAL_8X7B,
@@ -92,7 +92,7 @@ def checked_and_launched(
 def _serve(model: Model, kernel: SamplingKernel) -> None:
     """Steps through the engine's own forward pass, graphs and sampler, which all pass slices."""
     with _without_cuda():
-        forward = ModelRunner(model, KvCache(model, CACHE_BLOCKS))
+        forward = ModelRunner(model, KvCache(model, CACHE_SIZES))
         chooser = sampler.Sampler(model.logits, kernel, model.info.vocab_size, META)
         for rows in ROW_COUNTS:
             hidden = forward(forward.dummy_tokens(rows), _batch(rows))
@@ -113,7 +113,8 @@ def _batch(rows: int) -> HostBatch:
     """Every row is wanted. Meta tensors keep only the shapes."""
     sequences = min(rows, 48)
     column, tables = np.zeros(rows, np.int32), np.zeros((sequences, 1 + rows % 32), np.int32)
-    return HostBatch(column, column, np.zeros(sequences + 1, np.int32), tables, column, [])
+    first_rows, slots = np.zeros(sequences + 1, np.int32), np.zeros((sequences, 2), np.int32)
+    return HostBatch(column, column, first_rows, tables, tables, slots, column, [], [])
 
 
 def _without_cuda() -> ExitStack:
