@@ -144,7 +144,7 @@ def _recurrence_kernel(
     slot_floats = VALUE_HEADS * VALUE_DIM * KEY_DIM
     old = cache + tl.load(slots + 2 * sequence).to(tl.int64) * slot_floats
     new = cache + tl.load(slots + 2 * sequence + 1).to(tl.int64) * slot_floats
-    continues = has_value & has_key & (tl.load(positions + first) > 0)
+    continues = has_value & (key_dim < tl.where(tl.load(positions + first) > 0, KEY_DIM, 0))
     state = tl.load(old + output * KEY_DIM + key_dim, mask=continues, other=0.0)
     rate = tl.load(rates + head, mask=has_head, other=0.0)
     bias = tl.load(step_bias + head, mask=has_head, other=0.0)

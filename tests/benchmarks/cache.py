@@ -3,13 +3,18 @@
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from processes import say
+from random_model import write_random_qwen3_5
 
 CACHE = Path(os.environ.get("BENCH_CACHE", Path.home() / ".cache" / "batchmill-bench"))
+
+DENSE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HYBRID_MODEL = str(CACHE / "random-Qwen3.5-0.8B")
 
 _MODEL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json")
@@ -17,6 +22,8 @@ _OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json")
 
 def model_folder(model):
     """Downloads the model file by file, since some mirrors cannot list a repository."""
+    if model == HYBRID_MODEL:
+        return cached(Path(model).name, partial(write_random_qwen3_5, model_folder(DENSE_MODEL)))
     for name in _OPTIONAL_FILES:
         with suppress(EntryNotFoundError):
             hf_hub_download(model, name)

@@ -2,7 +2,8 @@
 
 It is the sum of three parts. Matrix products run at the int8 or the best 16-bit peak, or wait for
 one read of the weights a step if that takes longer. Attention runs at the 16-bit peak. Each
-generated token reads the 16-bit keys and values that it shares with no other request.
+generated token reads the 16-bit keys and values that it shares with no other request, and reads and
+writes any recurrent state.
 """
 
 from dataclasses import dataclass
@@ -57,6 +58,15 @@ def limit_seconds(work, config, peaks, quantized):
     body_weights = layers * (projections + router + experts)  # those that one token meets
     head_weights = hidden * config["vocab_size"]
 
+    state_floats = 0
+    if linear := config.get("layer_types", []).count("linear_attention"):  # Qwen3.5
+        keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        layers -= linear
+        body_weights += linear * (hidden * (2 * keys + 3 * values) - projections)
+        body_weights += layers * hidden * query_width  # attention's gate
+        state_floats = linear * values * config["linear_key_head_dim"]
+
     tokens = work.prompt_tokens + work.decoded_tokens
     matmul_ops = 2 * (tokens * body_weights + work.head_rows * head_weights)
     half_ops = max(peaks.int16_ops, peaks.float_ops)
@@ -64,6 +74,7 @@ def limit_seconds(work, config, peaks, quantized):
     weight_traffic = work.steps * (body_weights + head_weights) * weight_bytes
     attention_ops = 4 * layers * query_width * work.attended_pairs
     key_value_traffic = 2 * 2 * layers * key_width * work.private_keys_read
+    key_value_traffic += 2 * 4 * state_floats * work.decoded_tokens
     return {
         "matmul": max(matmul_ops / matmul_rate, weight_traffic / peaks.memory_bytes),
         "attention": attention_ops / half_ops,

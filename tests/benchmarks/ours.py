@@ -42,6 +42,10 @@ class Job:
     def tokens(self, kind):
         return sum(body["usage"][f"{kind}_tokens"] for body in self.bodies)
 
+    @property
+    def computed_prompt_tokens(self):
+        return self.tokens("prompt") - self.manifest["usage"]["cached_tokens"]
+
     def equal_answers(self, other):
         pairs = zip(self.bodies, other.bodies, strict=True)
         return sum(mine["choices"] == theirs["choices"] for mine, theirs in pairs)
@@ -51,6 +55,7 @@ class Job:
             "seconds": round(self.seconds, 2),
             "wall_seconds": round(self.wall_seconds, 2),
             "prompt_tokens": self.tokens("prompt"),
+            "computed_prompt_tokens": self.computed_prompt_tokens,
             "output_tokens": self.tokens("completion"),
             "peak_bytes": self.peak_bytes or None,
             "foreign_cores": self.foreign_cores,

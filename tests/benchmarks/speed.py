@@ -87,6 +87,8 @@ class Comparison:
         seconds = mean(job.seconds for job in jobs)
         row = {"workload": self.workload.name, "precision": precision}
         row["Batchmill, s"] = f"{seconds:.1f}"
+        computed = max(job.computed_prompt_tokens for job in jobs)
+        row["computed / distinct"] = f"{computed / self.work.prompt_tokens:.2f}"
         if baseline := self.jobs["baseline", precision]:
             theirs = mean(job.seconds for job in baseline)
             row["baseline, s"] = f"{theirs:.1f}"

@@ -5,11 +5,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cache import model_folder
+from cache import DENSE_MODEL, HYBRID_MODEL, model_folder
 
 from testkit.word_problems import word_problems
 
-DENSE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _OPTIONS = 4  # of a scored question
 
@@ -79,6 +78,8 @@ WORKLOADS = {
         Workload("fewshot", "complete", 128, shots=8, prefixes=4),
         Workload("score", "score", 32, output_tokens=(1, 1), shots=5, shot_steps=(3, 3)),
         Workload("moe", "chat", 64, MIXTURE_MODEL),
+        Workload("hybrid", "chat", 64, HYBRID_MODEL, output_tokens=(16, 112)),
+        Workload("hybrid-score", "score", 32, HYBRID_MODEL, (1, 1), shots=5, shot_steps=(3, 3)),
     )
 }
 

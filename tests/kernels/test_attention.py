@@ -1,9 +1,12 @@
 """Every back end's paged attention agrees with the reference, and repeats its own bits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.kernels.interface import BLOCK_TOKENS, WINDOW_TILE
+from batchmill.kernels.ops.rows import Norm
 from testkit.kernels import (
     Layer,
     assert_close,
@@ -19,6 +22,9 @@ SPECS = {
     "ungrouped": attention_spec(2, 2, 80),
     "narrow-window": attention_spec(3, 1, 16, window=5),
     "wide-heads": attention_spec(2, 1, 256, window=40),
+    "widest-heads": attention_spec(2, 1, 512, pairs=64, value_norm=Norm(torch.ones(512), 1e-5)),
+    "partial-rope": attention_spec(2, 1, 48, normed=True, pairs=6, rotary_dim=12),
+    "sinks-no-rope": attention_spec(4, 2, 16, rotary=None, sinks=torch.tensor([-9.0, 0, 2, 6])),
 }
 SMALL = attention_spec(4, 1, 32)
 windows = pytest.mark.parametrize("window", [None, 70], ids=["full", "window"])
@@ -60,7 +66,7 @@ def test_chunks_and_neighbours_do_not_change_the_bits(any_backend, generator, wi
 
 @windows
 def test_a_shared_prefix_does_not_change_the_bits(any_backend, generator, window):
-    spec = attention_spec(4, 1, 32, window)
+    spec = attention_spec(4, 1, 32, window, sinks=torch.arange(4.0) if window else None)
     layer = Layer(any_backend, spec)
     parent = layer.admit(random_qkv(spec, 170, generator))
     family = [parent]
@@ -74,6 +80,25 @@ def test_a_shared_prefix_does_not_change_the_bits(any_backend, generator, window
     for member, *parts in zip(family, prefill, decode, strict=True):
         found = torch.cat(parts)
         assert_same_bits(found, layer.whole(member.qkv)[-len(found) :])
+
+
+def test_the_blocks_behind_a_window_may_be_freed(any_backend, generator):
+    spec = attention_spec(2, 1, 16, window=10)
+    qkv, layer = random_qkv(spec, WINDOW_TILE + 12, generator), Layer(any_backend, spec)
+    sequence = layer.admit(qkv)
+    layer.step([(sequence, WINDOW_TILE + 9)])
+    sequence.blocks[:4] = [layer.free.pop()] * 4  # of NaN
+    assert_same_bits(layer.step([(sequence, 3)])[0], layer.whole(qkv)[-3:])
+
+
+def test_a_layer_may_read_the_keys_and_values_of_another(any_backend, generator):
+    qkv = random_qkv(SMALL, 35, generator)
+    writer, reader = Layer(any_backend, SMALL), Layer(any_backend, replace(SMALL, reads_only=True))
+    expected = writer.whole(qkv)
+    reader.cache = writer.cache.clone()
+    sequence = reader.admit(qkv[:, :128].contiguous())
+    assert_same_bits(torch.cat([reader.step([(sequence, n)])[0] for n in (34, 1)]), expected)
+    assert_same_bits(reader.cache, writer.cache)
 
 
 def test_padding_gives_zeros_and_writes_nothing(any_backend, generator):

@@ -10,8 +10,9 @@ from batchmill.kernels.check import CheckedBackend, Verdict
 from batchmill.kernels.check.trial import TRIALS
 from batchmill.kernels.interface import KernelSpec
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.recurrent import Convolution, Recurrence
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm
+from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.reference import ReferenceBackend
@@ -46,6 +47,9 @@ def make_each_kernel(backend):
     backend.make(GatedActivation(72))
     backend.make(attention_spec(2, 1, 16))
     backend.make(SamplerSpec(200, 203))
+    backend.make(SoftCap(72, 30.0))
+    backend.make(Convolution(torch.zeros(4, 8), torch.zeros(8), silu=True))
+    backend.make(Recurrence(1, 2, 8, 8, torch.zeros(2), torch.zeros(2), None))
 
 
 def with_fault(factory, method, fault):
@@ -89,11 +93,14 @@ TAKING_ANY_TYPE = [
     ("mixer", "add_to"),
     ("gated_activation", "__call__"),
     ("attention", "__call__"),
+    ("convolution", "__call__"),
 ]
 METHODS = [
     *TAKING_ANY_TYPE,
     ("mixer", "route"),
     ("rms_norm", "__call__"),
+    ("soft_cap", "__call__"),
+    ("delta_rule", "__call__"),
     ("sampler", "draw"),
     ("sampler", "score"),
 ]
@@ -119,7 +126,7 @@ STEP_FAULTS = {
 def test_sound_kernels_pass(backend):
     backend = CheckedBackend(backend)
     make_each_kernel(backend)
-    assert [verdict.reason for verdict in backend.verdicts.values()] == [""] * 7
+    assert [verdict.reason for verdict in backend.verdicts.values()] == [""] * 10
 
 
 @pytest.mark.parametrize("fault", BATCH_FAULTS.values(), ids=BATCH_FAULTS)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from batchmill.kernels.activations import Activation
 from batchmill.kernels.ops.linear import GroupedProjection
 from batchmill.kernels.ops.router import RouterSpec
 from batchmill.kernels.samples import random_weight
@@ -24,8 +25,8 @@ def random_choices(tokens, experts, slots, generator):
     return torch.rand(tokens, experts, generator=generator).argsort(1)[:, :slots].int().contiguous()
 
 
-def check(backend, reference, weights, gated, x, choices):
-    options = weights, gated, choices.shape[1]
+def check(backend, reference, weights, gated, x, choices, *more):
+    options = weights, gated, choices.shape[1], *more
     found = backend.make(GroupedProjection(*options))(
         x.to(backend.device), choices.to(backend.device)
     )
@@ -47,6 +48,14 @@ def test_many_experts_at_aligned_sizes_in_the_served_type(backend, reference, ge
     weights = [random_weight(form, 16, 128, generator) for _ in range(33)]
     x = served(backend, torch.randn(4, 128, generator=generator))
     check(backend, reference, weights, False, x, torch.tensor([[32, 0], [7, 32]]).int())
+
+
+@pytest.mark.parametrize("gated", [True, False], ids=["clamped", "plain"])
+def test_each_expert_has_its_own_bias(backend, reference, generator, gated):
+    weights = [random_weight(MAIN_FORMATS[0], 76, 72, generator) for _ in range(3)]
+    x, biases = torch.randn(11, 72, generator=generator), torch.randn(3, 76, generator=generator)
+    choices, clamped = random_choices(11, 3, 2, generator), Activation(1.702, limit=1.5, offset=1.0)
+    check(backend, reference, weights, gated, x, choices, clamped, biases)
 
 
 @pytest.mark.parametrize("tokens", [1, 1100])
@@ -102,6 +111,17 @@ def test_routing_matches_the_reference(backend, reference, generator, experts, s
     ).route(logits)
     assert_same_bits(chosen, expected)
     assert_close(routing_weights, expected_weights, 1e-5)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_a_sigmoid_routers_bias_sways_the_choice_alone(any_backend, renormalize):
+    logits = torch.tensor([[2.0, 1.0, 0.0, 1.0, 1.0], [-200.0] * 5])
+    spec = RouterSpec(5, 2, renormalize, None, torch.tensor([-1.0, 0, 1, 0, 0]))
+    chosen, weights = any_backend.make(spec).route(logits.to(any_backend.device))
+    assert chosen.tolist() == [[2, 1], [2, 1]]
+    expected = logits[:, [2, 1]].sigmoid()
+    expected[0] /= expected[0].sum() if renormalize else 1
+    torch.testing.assert_close(weights.cpu(), expected)
 
 
 def test_a_bad_row_gets_valid_experts_and_no_weights(any_backend, generator):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from batchmill.kernels.ops.rows import GatedActivation
+from batchmill.kernels.activations import GELU_TANH, SIGMOID, Activation
+from batchmill.kernels.ops.rows import GatedActivation, SoftCap
 from testkit.kernels import assert_close, assert_same_bits, random_norm, served
 
 widths = pytest.mark.parametrize("width", [1, 123, 5120])
@@ -35,6 +36,32 @@ def test_gated_activation_matches_the_reference(backend, reference, generator, w
     torch.testing.assert_close(
         found.cpu(), reference.make(GatedActivation(width))(x), rtol=1e-5, atol=1e-9
     )
+
+
+FORMULAS = {
+    GELU_TANH: lambda g, u: torch.nn.functional.gelu(g, approximate="tanh") * u,
+    SIGMOID: lambda g, u: g.sigmoid() * u,
+    Activation(1.702, limit=7.0, offset=1.0): lambda g, u: (
+        g.clamp(max=7) * (1.702 * g.clamp(max=7)).sigmoid() * (u.clamp(-7, 7) + 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("activation", FORMULAS, ids=["gelu", "sigmoid", "clamped"])
+def test_each_activation_matches_its_formula_and_keeps_a_nan(any_backend, generator, activation):
+    x = 5 * torch.randn(5, 2 * 37, generator=generator)
+    x[0, :37], x[1, :37], x[2, 0], x[3, 40] = -1e4, 1e4, torch.nan, torch.nan
+    found = any_backend.make(GatedActivation(37, activation))(x.to(any_backend.device))
+    expected = FORMULAS[activation](*x.double().chunk(2, 1)).float()
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def test_the_soft_cap_is_a_tanh_that_hides_no_infinity(any_backend, generator):
+    x = 40 * torch.randn(3, 4500, generator=generator)
+    x[0, :4] = torch.tensor([1e30, -1e30, torch.inf, -torch.inf])
+    found = any_backend.make(SoftCap(4500, 30.0))(x.to(any_backend.device))
+    expected = (30 * (x / 30).tanh()).where(x.isfinite(), torch.nan)
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=2e-5, equal_nan=True)
 
 
 def test_gated_activation_rounds_only_its_result(backend, reference, generator):

@@ -6,6 +6,7 @@ import torch
 from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
+from batchmill.kernels.ops.recurrent import Convolution, RecurrentMetadata
 from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Encoding, Weight
@@ -91,6 +92,22 @@ def test_attention_refuses_places_that_are_not_there(native, position, sequence,
     batch = AttentionMetadata(int32([position]), int32([sequence]), int32([0, 1]), int32([table]))
     with pytest.raises(ValueError, match=complaint):
         attention(torch.zeros(1, 32), batch, attention.new_cache(2))
+
+
+@pytest.mark.parametrize(
+    ("first_rows", "slots", "complaint"),
+    [
+        ([0, 1], [0, 2], "outside the cache"),
+        ([0, 1], [1, 1], "writes the slot that it reads"),
+        ([0, 2], [0, 1], "rows that are not there"),
+        ([1, 1], [0, 1], "outside its sequence"),
+    ],
+)
+def test_a_recurrent_kernel_refuses_places_that_are_not_there(native, first_rows, slots, complaint):
+    convolve = native.make(Convolution(torch.ones(3, 8), torch.ones(8), silu=False))
+    batch = RecurrentMetadata(int32([5]), int32([0]), int32(first_rows), int32([slots]))
+    with pytest.raises(ValueError, match=complaint):
+        convolve(torch.zeros(1, 8), batch, convolve.new_cache(2))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -66,4 +66,4 @@ def transformers_model(folder, dtype=torch.float32):
 
 @torch.no_grad()
 def transformers_logits(folder, prompt, dtype=torch.float32):
-    return transformers_model(folder, dtype)(torch.tensor([prompt])).logits[0]
+    return transformers_model(folder, dtype)(torch.tensor([prompt]), use_cache=False).logits[0]

@@ -75,12 +75,13 @@ def random_norm(width, generator):
     return Norm(0.5 + torch.rand(width, generator=generator), 1e-5)
 
 
-def attention_spec(heads, kv_heads, head_dim, window=None, normed=False):
+def attention_spec(heads, kv_heads, head_dim, window=None, normed=False, pairs=None, **changes):
     generator = torch.Generator().manual_seed(head_dim)
-    angles = torch.arange(4096)[:, None] * 1e4 ** -torch.linspace(0, 1, head_dim // 2)
+    angles = torch.arange(4096)[:, None] * 1e4 ** -torch.linspace(0, 1, pairs or head_dim // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
     norms = [random_norm(head_dim, generator) if normed else None for _ in range(2)]
-    return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rotary, window, *norms)
+    spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rotary, window, *norms)
+    return replace(spec, **changes)
 
 
 def random_qkv(spec, tokens, generator):
@@ -104,7 +105,8 @@ class Layer:
     def __init__(self, backend, spec, blocks=64, dtype=None):
         self.device = backend.device
         self.dtype = dtype or backend.activation_dtypes[0]
-        self.kernel = backend.make(replace(spec, rotary=spec.rotary.to(self.device)))
+        rotary = None if spec.rotary is None else spec.rotary.to(self.device)
+        self.kernel = backend.make(replace(spec, rotary=rotary))
         self.cache = self.kernel.new_cache(blocks)
         self.cache.view(torch.uint8).fill_(255)
         self.free = torch.randperm(blocks, generator=torch.Generator().manual_seed(1)).tolist()

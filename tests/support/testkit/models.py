@@ -52,6 +52,14 @@ DELTA_RULE = {
 SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 128}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 GEMMA_4 = WINDOWS | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+GEMMA_4_EXPERTS = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
 MINISTRAL_3 = {
     "head_dim": 16,
     "rope_parameters": {

@@ -5,14 +5,17 @@ from functools import partial
 import pytest
 import torch
 
+from batchmill.worker.engine.kv_cache.snapshots import WORTH_SHARING
+from batchmill.worker.engine.model_runner.cache_size import cache_sizes
 from testkit.forward import prompt_logprobs, transformers_model
 from testkit.generations import assert_nothing_held, bits, greedy, tokens, varied_generations
-from testkit.models import tiny_model
+from testkit.models import FAMILIES, tiny_model
 
 MODELS = {
     "dense": ("llama", {}),
     "window": ("mistral", {"sliding_window": 40}),
     "experts": ("qwen2_moe", {}),
+    "delta rule": ("qwen3_5", {}),
 }
 KERNELS = {
     "c-float32": {"backend": "cpu", "dtype": "float32"},
@@ -28,7 +31,12 @@ def model_in(folder, name, **changes):
 
 def limit_pool(monkeypatch, blocks):
     """A megabyte, the least that the option allows, holds too many of a tiny model's tokens."""
-    monkeypatch.setattr("batchmill.worker.engine.rank_startup.cache_blocks", lambda *_: blocks)
+
+    def limited(*arguments):
+        sizes = cache_sizes(*arguments)
+        return sizes._replace(blocks=blocks, window_blocks=min(blocks, sizes.window_blocks))
+
+    monkeypatch.setattr("batchmill.worker.engine.rank_startup.cache_sizes", limited)
 
 
 def unchecked(backend):
@@ -59,7 +67,11 @@ def test_bits_are_equal_however_a_request_is_run(start, tmp_path, monkeypatch, m
     assert bits(engine.generate(generations)) == expected, "batched"
     cached = engine.generate(generations)
     assert bits(cached) == expected, "cached"
-    assert [o.cached_tokens for o in cached] == [len(g.prompt) - 1 for g in generations]
+    if engine.scheduler.cache.slots:  # the last run found where the first had left no snapshot
+        cached = engine.generate(generations)
+        assert bits(cached) == expected, "from snapshots"
+    again = [len(g.prompt) - o.cached_tokens for g, o in zip(generations, cached, strict=True)]
+    assert max(again) == (WORTH_SHARING if engine.scheduler.cache.slots else 1)
     assert bits(start().generate(generations[::-1]))[::-1] == expected, "reordered"
     assert bits(start(max_batch_tokens=7).generate(generations)) == expected, "chunked"
     assert bits(start(threads=3).generate(generations)) == expected, "on three threads, not one"
@@ -69,6 +81,25 @@ def test_bits_are_equal_however_a_request_is_run(start, tmp_path, monkeypatch, m
     limit_pool(monkeypatch, 11)
     engine = start()
     assert bits(engine.generate(generations + long_answers)) == expected, "pre-empted"
+    assert engine.scheduler.preemptions
+    assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_repeats_its_bits(start, tmp_path, monkeypatch, family):
+    start = partial(start, tiny_model(tmp_path, family), quantize="int8")
+    generations = [*varied_generations(8), *(greedy(tokens(30, seed), 40) for seed in range(4))]
+    engine = start()
+    expected = alone(engine, generations)
+    assert bits(engine.generate(generations)) == expected, "batched"
+    cached = engine.generate(generations)
+    assert bits(cached) == expected and any(outcome.cached_tokens for outcome in cached), "cached"
+
+    monkeypatch.setattr("batchmill.worker.engine.rank_startup.CheckedBackend", unchecked)
+    limit_pool(monkeypatch, 7)
+    monkeypatch.setattr("batchmill.worker.engine.scheduling.scheduler._HEADROOM_BLOCKS", 0)
+    engine = start(max_batch_tokens=23, threads=2, graphs=True, overlap=True)
+    assert bits(engine.generate(generations)) == expected, "chunked and pre-empted"
     assert engine.scheduler.preemptions
     assert_nothing_held(engine)
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -71,6 +72,8 @@ def test_an_old_gpu_gets_the_reference_and_a_warning(monkeypatch, caplog, capabi
         ("llama", {"dtype": "float16"}),
         ("mixtral", {"quantize": "int8", "graphs": True}),
         ("qwen3", {"quantize": "int4"}),
+        ("qwen3_5", {}),
+        ("gpt_oss", {}),
     ],
 )
 def test_a_row_that_is_not_finite_fails_alone(start, tmp_path, family, options, value, overlap):
@@ -161,7 +164,9 @@ def test_mirostat_on_quip_never_samples_beyond_the_tokenizer(start, tmp_path):
 
 
 @loops
-def test_a_shortage_of_memory_shrinks_the_step(start, caplog, overlap):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])  # whose state is written before attention
+def test_a_shortage_of_memory_shrinks_the_step(start, tmp_path, caplog, family, overlap):
+    start = partial(start, tiny_model(tmp_path, family))
     most_rows = [math.inf]
 
     def allocate(qkv, batch):

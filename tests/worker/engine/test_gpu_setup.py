@@ -15,6 +15,7 @@ from batchmill.worker.engine.rank_startup import group_for, keep_compiled_kernel
 from batchmill.worker.engine.sampling import sampler
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
+from batchmill.worker.layers.block import StateKind
 from batchmill.worker.loader.load import load_model
 from testkit.generations import bits, greedy, varied_generations
 from testkit.sabotage import before_attention
@@ -91,10 +92,11 @@ def test_the_pool_leaves_room_for_the_measured_peak(cuda, monkeypatch):
     cuda(empty_cache=None, reset_peak_memory_stats=None, synchronize=None)
     cuda(memory_allocated=16 * GB, max_memory_allocated=18 * GB, mem_get_info=(7 * GB, 24 * GB))
     monkeypatch.setattr(cache_size, "profile_run", create_autospec(cache_size.profile_run))
-    model = SimpleNamespace(device=GPU, states=[SimpleNamespace(block_bytes=GB)])
+    state = SimpleNamespace(kind=StateKind.FULL, unit_bytes=GB, window=0)
+    model = SimpleNamespace(device=GPU, states=[state], info=SimpleNamespace(context_length=99))
     room = cache_size.room_for_cache(model, MachineOptions(), 8192)
     cache_size.profile_run.assert_called_once_with(model, 8192)
-    assert cache_size.cache_blocks(model, MachineOptions(), room) == 4
+    assert cache_size.cache_sizes(model, MachineOptions(), room, 512, 8192).blocks == 4
 
 
 def test_the_profile_run_is_a_step_of_full_size(llama):

@@ -18,7 +18,7 @@ from testkit.forward import (
     transformers_logits,
     transformers_model,
 )
-from testkit.models import FAMILIES, edit_config, tiny_model
+from testkit.models import FAMILIES, GEMMA_4_EXPERTS, WRAPPERS, edit_config, tiny_model
 
 PROMPT = random_tokens(70)
 WINDOW = {"sliding_window": 9, "use_sliding_window": True}
@@ -61,6 +61,51 @@ VARIANTS = {
     "qwen3_moe window": ("qwen3_moe", WINDOW),
     "dense first layer": ("qwen2_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
     "sparse step": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "delta rule alone": ("qwen3_5", {"layer_types": None, "linear_value_head_dim": 20}),
+    "partial YaRN": ("qwen3_5", {"rope_scaling": YARN, "partial_rotary_factor": 0.5}),
+    "qwen3_next with a dense layer": (
+        "qwen3_next",
+        {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "lfm2 as published": (
+        "lfm2",
+        {"layer_types": None, "full_attn_idxs": [0], "block_ff_dim": 200},
+    ),
+    "latent experts": (
+        "nemotron_h",
+        {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True, "time_step_limit": [0.5, 1.0]},
+    ),
+    "granite with RoPE and no experts": (
+        "granitemoehybrid",
+        {"position_embedding_type": "rope", "num_local_experts": 0, "mamba_n_groups": 4},
+    ),
+    "gemma3 as published": (
+        "gemma3",
+        {
+            "layer_types": None,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 500.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma4 with experts and heads of 512": ("gemma4", GEMMA_4_EXPERTS | {"global_head_dim": 512}),
+    "longrope": (
+        "phi3",
+        {
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 32,
+            "sliding_window": 40,
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1.0] * 6,
+                "long_factor": [1.0, 1.5, 2.0, 4.0, 8.0, 9.5],
+            },
+        },
+    ),
+    "olmo3 YaRN": ("olmo3", {"rope_scaling": YARN}),
+    "muse with listed RoPE": ("muse_glimmer", {"layer_rope_theta": [0, 10000.0]}),
+    "mistral in its wrapper": ("mistral3", {"model_type": "mistral", "rope_parameters": None}),
 }
 
 
@@ -79,6 +124,14 @@ def test_each_family_matches_transformers(tmp_path, backend, family):
     assert_matches(folder, backend, transformers_logits(folder, PROMPT))
 
 
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_wrapper_runs_its_text_model(tmp_path, cpu, family, tied):
+    folder = tiny_model(tmp_path, family, wrapped=True, tie_word_embeddings=tied)
+    assert any("language_model" in name for name in load_file(folder / "model.safetensors"))
+    assert_matches(folder, cpu, transformers_logits(folder, PROMPT))
+
+
 @pytest.mark.parametrize(("family", "changes"), VARIANTS.values(), ids=VARIANTS)
 def test_old_and_new_configs_match_transformers(tmp_path, backend, family, changes):
     old = tiny_model(tmp_path / "old", family, **changes)
@@ -86,7 +139,8 @@ def test_old_and_new_configs_match_transformers(tmp_path, backend, family, chang
     assert_matches(old, backend, expected)
 
     transformers_model(old).save_pretrained(tmp_path / "new", max_shard_size="100KB")
-    assert "rope_parameters" in json.loads((tmp_path / "new/config.json").read_text())
+    saved = (tmp_path / "new/config.json").read_text()
+    assert "transformers_version" in saved and '"rope_scaling"' not in saved
     assert (tmp_path / "new/model.safetensors.index.json").exists()
     assert_matches(tmp_path / "new", backend, expected)
 
@@ -95,29 +149,36 @@ def test_old_and_new_configs_match_transformers(tmp_path, backend, family, chang
 def test_omitted_settings_take_the_defaults_of_transformers(tmp_path, reference, family):
     from transformers import AutoConfig
 
-    default = AutoConfig.for_model(family, hidden_size=64, num_attention_heads=4)
-    head_dim = getattr(default, "head_dim", None) or 16
+    sizes = {"hidden_size": 64, "num_attention_heads": 4}
+    default = AutoConfig.for_model(family, **sizes).get_text_config()
+    head_dim = default.to_dict().get("head_dim") or 16
     path = tiny_model(tmp_path, family, head_dim=head_dim) / "config.json"
-    optional = ("rope_theta", "rms_norm_eps", "max_position", "sliding", "head_dim", "norm_topk")
+    optional = ("rope_", "rms_norm_eps", "max_position", "sliding", "head_dim", "norm_topk")
+    optional += ("qk_scale", "swiglu", "query_pre", "final_logit", "routed_scaling")
     settings = json.loads(path.read_text())
-    path.write_text(json.dumps({k: v for k, v in settings.items() if not k.startswith(optional)}))
+    text = settings.get("text_config", settings)
+    for key in [key for key in text if key.startswith(optional)]:
+        del text[key]
+    path.write_text(json.dumps(settings))
     assert_matches(tmp_path, reference, transformers_logits(tmp_path, PROMPT))
 
     # A short prompt's logits cannot show these.
-    ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
-    assert ours.decoder.final_norm.eps == theirs.rms_norm_eps
+    ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path).get_text_config()
+    eps_names = ("rms_norm_eps", "norm_eps", "layer_norm_epsilon")
+    assert [ours.decoder.final_norm.eps] == [v for k, v in vars(theirs).items() if k in eps_names]
     assert ours.context_length == theirs.max_position_embeddings
-    assert {block.window for block in ours.decoder.blocks if isinstance(block, Attention)} == {
-        getattr(theirs, "sliding_window", None) or None
-    }
+    windows = [block.window or 0 for block in ours.decoder.blocks if isinstance(block, Attention)]
+    assert max(windows) == (getattr(theirs, "sliding_window", None) or 0)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "nemotron_h"]
+)
 def test_experts_stacked_as_transformers_5_holds_them(tmp_path, reference, family):
     folder = tiny_model(tmp_path, family)
     expected = transformers_logits(folder, PROMPT)
     tensors = {name: t.clone() for name, t in transformers_model(folder).state_dict().items()}
-    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    assert any(name.endswith("experts.down_proj") for name in tensors)
     save_file(tensors, folder / "model.safetensors")
     assert_matches(folder, reference, expected)
 

@@ -1,6 +1,8 @@
-"""Files that others wrote: the real quantizers' checkpoints, and a real mixture of experts."""
+"""Files that others wrote: the real quantizers' checkpoints, and trained models."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,11 @@ from testkit.forward import logits_of, prompt_logprobs, transformers_logits
 from testkit.needs import shared
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DENSE = [
+    "allenai/OLMo-2-0425-1B-Instruct",
+    "ibm-granite/granite-3.3-2b-instruct",
+    "HuggingFaceTB/SmolLM3-3B",
+]
 TEXT = (
     "A mill grinds 240 kg of wheat a day. On Monday it stood still for a third of the day, and on "
     "Tuesday it ran a quarter longer than usual. How much did it grind in the two days?\n"
@@ -73,3 +80,27 @@ def test_granite_matches_transformers(cpu):
     theirs = prompt_logprobs(transformers_logits(folder, prompt), prompt)
     print(f"mean difference over {len(ours)} tokens: {(ours - theirs).abs().mean():.1e}")
     assert (ours - theirs).abs().mean() < 0.002
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DENSE)
+def test_trained_dense_models_match_transformers_and_answer_with_int8(cpu, tmp_path, name):
+    folder = fetch(name, pin(name))
+    prompt = load_tokenizer(folder).encode(TEXT)
+    ours = prompt_logprobs(logits_of(load_model(folder, cpu), [prompt])[0], prompt)
+    difference = (ours - prompt_logprobs(transformers_logits(folder, prompt), prompt)).abs().mean()
+    print(f"{name}: mean difference over {len(ours)} tokens: {difference:.1e}")
+    assert difference < 0.001
+
+    question = {"role": "user", "content": "What is the capital of France? Answer briefly."}
+    line = {"messages": [question], "max_tokens": 16, "temperature": 0}
+    line["chat_template_kwargs"] = {"enable_thinking": False}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    command = [Path(sys.executable).with_name("batchmill"), "run", tmp_path / "in.jsonl"]
+    options = ["--out", tmp_path / "out", "--model", name, "--quantize", "int8", "--no-fallback"]
+    subprocess.run([*command, *options, "--device", "cpu"], check=True)
+    (choice,) = json.loads((tmp_path / "out/output.jsonl").read_text())["response"]["body"][
+        "choices"
+    ]
+    print(choice["message"]["content"])
+    assert "Paris" in choice["message"]["content"]

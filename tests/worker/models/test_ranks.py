@@ -11,7 +11,7 @@ from batchmill.worker.errors import ImpossibleSplit
 from batchmill.worker.layers.parallel import Rank
 from batchmill.worker.loader.load import load_model
 from testkit.forward import logits_of, random_tokens
-from testkit.models import FAMILIES, tiny_model
+from testkit.models import FAMILIES, GEMMA_4_EXPERTS, tiny_model
 from testkit.quantizers import FORMATS, quantize_model
 
 PROMPT = random_tokens(20)
@@ -64,6 +64,20 @@ def assert_split_matches(folder, backend, count):
 @pytest.mark.parametrize(("family", "name", "count"), SPLITS)
 def test_ranks_match_one_within_rounding(tmp_path, reference, family, name, count):
     assert_split_matches(model_in(tmp_path, family, name), reference, count)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("olmo2", {}),  # its norm of all the keys spans ranks, of which two hold each head
+        ("qwen3_next", {}),
+        ("nemotron_h", {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True}),
+        ("gemma4", GEMMA_4_EXPERTS),
+        ("gpt_oss", {}),
+    ],
+)
+def test_more_ranks_than_kv_heads_or_groups(tmp_path, cpu, family, changes):
+    assert_split_matches(tiny_model(tmp_path, family, **changes), cpu, 4)
 
 
 def test_a_bias_is_added_once(tmp_path, reference):
