@@ -8,7 +8,7 @@ from torch import Tensor
 from batchmill.kernels.weights import Encoding, Format, Weight
 
 _FP8_MAGNITUDE = 0x7F  # all set: NaN
-_TYPICAL_VALUE = {Encoding.FP8: 100.0, Encoding.E8P: 1.0}
+_TYPICAL_VALUE = {Encoding.FP8: 100.0, Encoding.FP4: 3.0, Encoding.E8P: 1.0}
 
 
 def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Generator) -> Weight:
@@ -39,7 +39,18 @@ def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Gene
         form.group_size,
         torch.randperm(inputs, generator=generator).int() if form.reordered else None,
     )
+    if form.encoding is Encoding.FP4:
+        return _with_global_scales(weight, generator)
     return _with_multipliers(weight, generator) if form.two_level else weight
+
+
+def _with_global_scales(weight: Weight, generator: torch.Generator) -> Weight:
+    """As in NVFP4, the groups' scales are FP8 values."""
+    assert weight.scales is not None
+    largest = weight.scales.abs().amax(1, keepdim=True)
+    units = largest * (1 + torch.rand(largest.shape, generator=generator)) / 448
+    scales = (weight.scales / units).to(torch.float8_e4m3fn).bfloat16()
+    return replace(weight, scales=scales, global_scales=units)
 
 
 def _with_multipliers(weight: Weight, generator: torch.Generator) -> Weight:

@@ -9,6 +9,9 @@ Back ends repack it for their own tiles, and keep it packed.
 A 4-bit weight with `row_scales` has two-level scales, like llama.cpp's K-quants. Its groups are
 sub-blocks of 16, each scale is its row's scale times an integer multiplier from 1 to 17, and
 multiplier * (code - zero) lies within ±127. A back end may multiply it as per-channel int8.
+
+An FP4 weight's scales are values that bfloat16 holds exactly, so back ends keep them in 16 bits.
+Each row of W is also multiplied by its entry of `global_scales`, if there are any.
 """
 
 from dataclasses import dataclass, replace
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor
 
 SUB_BLOCK = 16
+FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Encoding(Enum):
@@ -27,6 +31,7 @@ class Encoding(Enum):
     FLOAT = "float"  # the weight itself, in float16, bfloat16 or float32; no scales
     INT = "int"  # an unsigned integer of 2, 3, 4 or 8 bits
     FP8 = "fp8"  # a float8_e4m3fn byte
+    FP4 = "fp4"  # e2m1: a sign, above three bits that select from FP4_MAGNITUDES
     E8P = "e8p"  # 16 bits that select 8 values from QuIP#'s E8P12 lattice; 2 bits a weight
 
 
@@ -67,6 +72,7 @@ class Weight:
     group_size: int | None = None  # None: all K inputs
     order: Tensor | None = None  # int32 [K]. None: 0, 1, 2, …
     row_scales: Tensor | None = None  # float32 [N, 1]
+    global_scales: Tensor | None = None  # float32 [N, 1]. FP4 only
 
     @staticmethod
     def dense(matrix: Tensor) -> "Weight":
@@ -91,7 +97,8 @@ class Weight:
     @property
     def row_tables(self) -> dict[str, Tensor]:
         """The fields that have a row for each output."""
-        fields = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "row_scales")}
+        names = "codes", "scales", "zeros", "row_scales", "global_scales"
+        fields = {name: getattr(self, name) for name in names}
         return {name: table for name, table in fields.items() if isinstance(table, Tensor)}
 
     def with_tables(self, tables: dict[str, Tensor]) -> "Weight":
@@ -112,6 +119,10 @@ class Weight:
             _expect("zero points", self.zeros, groups)
         if self.order is not None:
             _expect("input order", self.order, (self.inputs,))
+        if self.global_scales is not None:
+            _expect("global scales", self.global_scales, (self.outputs, 1))
+            if self.encoding is not Encoding.FP4:
+                raise ValueError("only FP4 has global scales")
         if self.row_scales is not None:
             _expect("row scales", self.row_scales, (self.outputs, 1))
             if (self.bits, self.group_size) != (4, SUB_BLOCK):

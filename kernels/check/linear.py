@@ -16,7 +16,7 @@ from batchmill.kernels.weights import Encoding, Format, Weight
 
 _SAMPLE_OUTPUTS = 37
 _SAMPLE_EXPERTS = 3
-_INTEGERS = (Encoding.INT, Encoding.E8P)
+_INTEGERS = (Encoding.INT, Encoding.FP4, Encoding.E8P)
 
 # On a CPU, the width matters only past the last whole panel of 64, and the experts' number and
 # slots select no code.
@@ -34,6 +34,8 @@ _EXAMPLE_FORMATS = (
     Format(Encoding.INT, 3, None, 128, None, False),
     Format(Encoding.INT, 2, None, 64, None, False),
     Format(Encoding.FP8, 8, None, None, 0, False),
+    Format(Encoding.FP4, 4, None, 16, 0, False),
+    Format(Encoding.FP4, 4, None, 32, 0, False),
     Format(Encoding.E8P, 2, None, None, 0, False),
 )
 _FUSED_FORMATS = [_EXAMPLE_FORMATS[index] for index in (0, 3, 5, 6)]  # bfloat16, and --quantize's

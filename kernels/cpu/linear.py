@@ -14,7 +14,7 @@ from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 Storage = IntEnum(
-    "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 TWO_LEVEL_INT4", start=0
+    "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 TWO_LEVEL_INT4 FP4", start=0
 )
 Arithmetic = IntEnum(
     "Arithmetic", "FLOAT_PRODUCTS SHORT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0
@@ -80,13 +80,17 @@ def _pack(
         zeros = None
         if weight.scales is not None:
             zeros = torch.as_tensor(weight.zeros).expand(weight.scales.shape)
+        row_scales = weight.row_scales
+        if weight.encoding is Encoding.FP4:
+            given = weight.global_scales
+            row_scales = torch.ones(weight.outputs, 1) if given is None else given
         native.pack_expert(
             matrix,
             index,
             weight.codes.contiguous().view(torch.uint8).numpy(),
             as_array(weight.scales, torch.float32),
             as_array(zeros, torch.uint8),
-            as_array(weight.row_scales, torch.float32),
+            as_array(row_scales, torch.float32),
             as_array(weight.order, torch.int32),
             as_array(None if biases is None else biases[index], torch.float32),
         )
@@ -103,6 +107,8 @@ def _storage(weight: Weight) -> Storage:
             return Storage.INT8 if weight.bits == 8 else Storage.INT4
         case Encoding.FP8:
             return Storage.FP8
+        case Encoding.FP4:
+            return Storage.FP4
         case Encoding.E8P:
             return Storage.ODD_INT4
 

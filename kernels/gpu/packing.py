@@ -5,6 +5,7 @@ its code j in lane j % 8, field j // 8. That matches the tensor cores' fragment 
 thread unpacks whole words, two codes at a time, with no exchange between threads.
 
 3-bit codes are split into a 2-bit plane and a 1-bit plane. E8P indices stay in their own order.
+FP4 has no zero points, so one integer of `group_scales` holds the scales of two groups.
 """
 
 from collections.abc import Sequence
@@ -143,6 +144,15 @@ def _pack_scales(weight: Weight, device: torch.device, dtype: torch.dtype) -> tu
     else:
         row_scales = scales.abs().amax(1, keepdim=True).log2().ceil().clamp(-126, 127).exp2()
         relative = scales / row_scales
+    padded_inputs = weight.inputs + -weight.inputs % PADDED_INPUTS
+    missing = triton.cdiv(padded_inputs, _group_size(weight)) - scales.shape[1]
+    if weight.encoding is Encoding.FP4:
+        if weight.global_scales is not None:
+            row_scales = row_scales * weight.global_scales.to(device)
+        relative = relative * (2.0**126 if dtype == torch.bfloat16 else 2.0**14)  # exponent bias
+        relative = pad(relative, (0, missing + (missing + scales.shape[1]) % 2))
+        return _as_integers(relative.reshape(len(scales), -1, 2).to(dtype)), row_scales[:, 0]
+
     zeros = torch.zeros_like(scales) + torch.as_tensor(weight.zeros).to(device)
     if weight.encoding is Encoding.FP8:
         relative = relative * (2.0**120 if dtype == torch.bfloat16 else 2.0**8)  # exponent bias
@@ -151,11 +161,14 @@ def _pack_scales(weight: Weight, device: torch.device, dtype: torch.dtype) -> tu
     if weight.encoding is Encoding.E8P:
         row_scales, zeros = row_scales / 4, zeros + 15
 
-    padded_inputs = weight.inputs + -weight.inputs % PADDED_INPUTS
-    missing = triton.cdiv(padded_inputs, _group_size(weight)) - scales.shape[1]
     halves = pad(torch.stack([relative, zeros], dim=2).to(dtype), (0, 0, 0, missing))
-    group_scales = halves.view(torch.int64 if dtype == torch.float32 else torch.int32)
-    return group_scales[..., 0].T.contiguous(), row_scales[:, 0]
+    return _as_integers(halves), row_scales[:, 0]
+
+
+def _as_integers(halves: Tensor) -> Tensor:
+    """Pairs of floats [N, count, 2] as integers [count, N]."""
+    wide = torch.int64 if halves.dtype == torch.float32 else torch.int32
+    return halves.contiguous().view(wide)[..., 0].T.contiguous()
 
 
 def _unpacked_zero(bits: int, dtype: torch.dtype) -> int:

@@ -31,9 +31,16 @@ def unpack_tile(
         pairs = _load_pairs(codes, outputs, n, k, BITS, DEPTH)
 
     group = (k + SCALE_WIDTH * tl.arange(0, DEPTH // SCALE_WIDTH)) // group_size
-    scale, zero = _halves(tl.load(group_scales + (group[None, :] * outputs + n[:, None])), DTYPE)
+    if ENCODING == "fp4":
+        both = tl.load(group_scales + ((group >> 1)[None, :] * outputs + n[:, None]))
+        both >>= (group & 1)[None, :] * DTYPE.primitive_bitwidth
+    else:
+        both = tl.load(group_scales + (group[None, :] * outputs + n[:, None]))
+    scale, zero = _halves(both, DTYPE)
     if ENCODING == "fp8":
         values = _widen_fp8(pairs, DTYPE).reshape(n.shape[0], DEPTH // SCALE_WIDTH, SCALE_WIDTH)
+    elif ENCODING == "fp4":
+        values = _widen_fp4(pairs, DTYPE).reshape(n.shape[0], DEPTH // SCALE_WIDTH, SCALE_WIDTH)
     else:
         values = _to_floats(pairs, BITS, DTYPE).reshape(
             n.shape[0], DEPTH // SCALE_WIDTH, SCALE_WIDTH
@@ -94,6 +101,17 @@ def _widen_fp8(pairs, DTYPE: tl.constexpr):
         values = _as_floats(signs | magnitudes << 4, DTYPE)
     else:
         values = _as_floats(signs | magnitudes << 7, tl.float16).to(DTYPE)
+    return values
+
+
+@triton.jit
+def _widen_fp4(pairs, DTYPE: tl.constexpr):
+    """As `_widen_fp8` does."""
+    signs, magnitudes = (pairs & 0x00080008) << 12, pairs & 0x00070007
+    if tl.bfloat16 == DTYPE:
+        values = _as_floats(signs | magnitudes << 6, DTYPE)
+    else:
+        values = _as_floats(signs | magnitudes << 9, tl.float16).to(DTYPE)
     return values
 
 

@@ -12,7 +12,7 @@ from batchmill.kernels import lattice
 from batchmill.kernels.activations import SILU, Activation
 from batchmill.kernels.interface import KernelSpec, labelled
 from batchmill.kernels.ops.rows import Norm, by_tiles, gated_activation, rms_norm
-from batchmill.kernels.weights import Encoding, Weight, unpack_bits
+from batchmill.kernels.weights import FP4_MAGNITUDES, Encoding, Weight, unpack_bits
 
 
 class Linear(Protocol):
@@ -94,6 +94,10 @@ def dequantize(weight: Weight) -> Tensor:
             values = unpack_bits(weight.codes, weight.bits, weight.inputs).float()
         case Encoding.FP8:
             values = weight.codes.view(torch.float8_e4m3fn).float()
+        case Encoding.FP4:
+            magnitudes = torch.tensor(FP4_MAGNITUDES, device=weight.codes.device)
+            codes = unpack_bits(weight.codes, 4, weight.inputs)
+            values = torch.cat([magnitudes, -magnitudes])[codes.int()]
         case Encoding.E8P:
             values = lattice.decode(weight.codes).float() / 4
     assert weight.scales is not None
@@ -101,6 +105,8 @@ def dequantize(weight: Weight) -> Tensor:
     group = columns // (weight.group_size or weight.inputs)
     zeros = weight.zeros if isinstance(weight.zeros, int) else weight.zeros[:, group]
     matrix = (values - zeros) * weight.scales.float()[:, group]
+    if weight.global_scales is not None:
+        matrix *= weight.global_scales
     return matrix if weight.order is None else matrix[:, weight.order.argsort()]
 
 

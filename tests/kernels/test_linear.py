@@ -16,6 +16,7 @@ from testkit.kernels import (
     assert_close,
     assert_same_bits,
     dense,
+    fp4,
     integer,
     random_norm,
     served,
@@ -50,6 +51,12 @@ def test_each_format_matches_at_aligned_sizes_in_the_served_type(
 def test_multiplied_int4_matches_at_each_length_of_span(backend, reference, generator, inputs):
     projection = Projection(random_weight(MULTIPLIED, 70, inputs, generator))
     check(backend, reference, projection, torch.randn(11, inputs, generator=generator))
+
+
+@pytest.mark.parametrize("group_size", [16, 32, 48, 320, None])  # ranks cut groups to any size
+def test_fp4_keeps_its_scales_apart_along_a_long_row(backend, reference, generator, group_size):
+    weight = random_weight(fp4(group_size), 70, 1104, generator)
+    check(backend, reference, Projection(weight), torch.randn(7, 1104, generator=generator))
 
 
 @main_formats

@@ -19,11 +19,13 @@ from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.errors import ModelError, unsupported
 from batchmill.worker.models.blocks import RmsNorm
 from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.models.quantization import refuse_quantizing_twice
 
 _WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
 _SCHEME_BITS = {"int8": 8, "int4": 4}
 _NOT_NEEDED = re.compile(
     r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
+    r"|\.(input|output)_global_scale$|_proj\.[kv]_bias$"  # the last is for a quantized KV cache
 )
 
 
@@ -38,11 +40,7 @@ class Checkpoint:
         """`scheme` is that of --quantize."""
         self._config = config
         self._format = format_for(config.quantization)
-        if self._format and scheme:
-            raise ModelError(
-                f"This checkpoint is quantized already ({self._format.name}), and rounding it "
-                f"again to {scheme} would only lose accuracy. Leave out --quantize."
-            )
+        refuse_quantizing_twice(config.quantization, scheme)
         self._scheme = scheme
         self.quantization = self._format.name if self._format else scheme
         self.tensors = Tensors(local_weight_files(folder, config), device)

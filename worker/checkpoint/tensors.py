@@ -21,6 +21,8 @@ _RENAMES = (
     (re.compile(r"^language_model\.lm_head\."), "lm_head."),
     # transformers 5 stacks experts as bare parameters.
     (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)_bias$"), r"\1.bias"),
+    (re.compile(r"(\.experts\.(?:gate_up|down)_proj)_blocks$"), r"\1.weight_packed"),  # gpt-oss
+    (re.compile(r"(\.experts\.(?:gate_up|down)_proj)_scales$"), r"\1.weight_scale"),
     (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(_scale|_scale_inv)?$"), r"\1.weight\2"),
 )
 
@@ -42,6 +44,9 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name][1]
 
     def entry(self, name: str) -> Entry:
         if name not in self._places:

@@ -9,6 +9,7 @@ from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.models import families
 from batchmill.worker.models.blocks import Attention, Decoder
+from batchmill.worker.models.quantization import layout_of
 
 ADAPTER_FILE = "adapter_config.json"
 # Where quantizers describe their work when config.json does not, and the method each implies.
@@ -16,6 +17,7 @@ QUANTIZATION_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
 }
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
@@ -60,6 +62,8 @@ def read_config(folder: Path) -> ModelConfig:
     dtype = both.text(both.first_of("dtype", "torch_dtype"), "float32")
     dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
     ends, quantization = _eos_token_ids(folder, both), _quantization(folder, both)
+    if layout_of(quantization) is None:  # which refuses what cannot be loaded
+        quantization = Fields(quantization.source, {})
     return ModelConfig(
         family, dtype, decoder.context_length, decoder.vocab_size, ends, decoder, quantization
     )

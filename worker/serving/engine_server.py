@@ -20,6 +20,7 @@ from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.frontend.endpoints.base import Prepared
 from batchmill.worker.models.config import read_config
+from batchmill.worker.models.quantization import refuse_quantizing_twice
 from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.serving.interface import Answer, PinnedModel
@@ -65,6 +66,9 @@ class EngineServer:
         if self._loaded and self._loaded[0] == model:
             return self._loaded[1]
         refuse_early(self._machine)
+        if model.quantize:
+            settings = sources.fetch(model.name, model.revision, weights=False, give_up=give_up)
+            refuse_quantizing_twice(read_config(settings).quantization, model.quantize)
         folder = sources.fetch(model.name, model.revision, give_up=give_up)
         frontend = Frontend(folder, read_config(folder))
         if not self._is_engine_fresh:

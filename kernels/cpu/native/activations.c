@@ -45,6 +45,9 @@ float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, w
         for (int k = 0; k < m->inputs; k++) scratch[k] = unordered[order[k]];
     }
     memset(scratch + m->inputs, 0, sizeof(float) * (scratch_inputs(m) - m->inputs));
+    if (splits_blocks(m) && deals_blocks(m)) /* AVX-512 deals as it rounds */
+        for (int k = 0; k < m->padded_inputs; k += BLOCK)
+            deal_block(4 * sizeof(float), scratch + k, scratch + k);
 #ifdef INTRINSIC
     if (m->arithmetic == BYTE_PRODUCTS || m->arithmetic == SHORT_PRODUCTS)
         return pack_integers(m, scratch, tile, row);

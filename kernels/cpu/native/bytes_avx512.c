@@ -13,6 +13,17 @@ INLINE words as_bytes(const words codes[4]) {
     return (words)_mm512_shuffle_epi8(bytes, (__m512i)transposition);
 }
 
+/* Packs half a block into the first four words, as they are once `deal_block` has dealt it. */
+INLINE words as_dealt_bytes(words codes) {
+    const words zero = {0};
+    const words first_words = 4 * ((words)lane_numbers() % 4);
+    const words transposition = 0x0c080400 + 0x01010101 * ((words)lane_numbers() % 4);
+    __m512i bytes = _mm512_packs_epi32((__m512i)codes, (__m512i)zero);
+    bytes = _mm512_packs_epi16(bytes, (__m512i)zero);
+    bytes = _mm512_permutexvar_epi32((__m512i)first_words, bytes);
+    return (words)_mm512_shuffle_epi8(bytes, (__m512i)transposition);
+}
+
 INLINE void round_groups(int act_group, int slice, int inputs, const float *x, word *tile,
                          int row) {
     for (const float *end = x + inputs; x < end;) {
@@ -27,7 +38,7 @@ INLINE void round_groups(int act_group, int slice, int inputs, const float *x, w
             words codes[4] = {0};
             UNROLLED for (int v = 0; v < slice / LANES; v++)
                 sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / scale));
-            words bytes = as_bytes(codes);
+            words bytes = slice < BLOCK ? as_dealt_bytes(codes[0]) : as_bytes(codes);
             tile = put_slice(tile, row, slice, &bytes);
         }
         int32_t start = sum_of_lanes(to_floats(sums)) * -BYTE_ZERO;
@@ -39,6 +50,7 @@ INLINE void round_groups(int act_group, int slice, int inputs, const float *x, w
 float round_to_bytes(const Matrix *m, const float *x, float l2_norm, word *tile, int row) {
     int inputs = m->padded_inputs;
     if (m->act_group == BLOCK) round_groups(BLOCK, BLOCK, inputs, x, tile, row);
+    else if (deals_blocks(m)) round_groups(SUB_BLOCK, SUB_BLOCK, inputs, x, tile, row);
     else if (m->act_group == OTHER_GROUP)
         round_groups(OTHER_GROUP, OTHER_GROUP, inputs, x, tile, row);
     else round_groups(m->act_group, OTHER_GROUP, inputs, x, tile, row);

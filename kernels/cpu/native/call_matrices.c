@@ -46,9 +46,9 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     PlainWeights plain = {take(&call, codes, "codes", BYTES, READ, &m->outputs, &row_bytes)};
     if (m->storage >= FP8)
         plain.scales = take(&call, scales, "scales", FLOATS, READ, &m->outputs, &groups);
-    if (m->storage >= INT8)
+    if (has_zeros(m->storage))
         plain.zeros = take(&call, zeros, "zeros", BYTES, READ, &m->outputs, &groups);
-    if (m->storage == TWO_LEVEL_INT4)
+    if (m->storage == TWO_LEVEL_INT4 || m->storage == FP4)
         plain.row_scales = take(&call, row_scales, "units", FLOATS, READ, &m->outputs, &(int){1});
     if (m->reordered) plain.order = take(&call, order, "order", INTS, READ, &m->inputs, NULL);
     plain.bias = take(&call, bias, "bias", FLOATS, OPTIONAL, &m->outputs, NULL);

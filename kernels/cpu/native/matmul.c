@@ -88,7 +88,7 @@ INLINE void finish_tile(const Plan *plan, const Epilogue *out, int tile, int row
 }
 
 static void open_chunk(const Matrix *m, ptrdiff_t panel, int first, int end, int tiles,
-                       word *scratch, Chunk *chunk) {
+                       word *scratch, float *fp4_scales, Chunk *chunk) {
     chunk->is_first = first == 0;
     chunk->holds_bfloats =
         m->storage == BFLOAT16 && m->arithmetic == FLOAT_PRODUCTS && tiles <= FEW_TILES;
@@ -96,7 +96,9 @@ static void open_chunk(const Matrix *m, ptrdiff_t panel, int first, int end, int
                                           : open_panel(m, panel, first, end, scratch);
     chunk->lines = (end - first) / inputs_per_word(m->arithmetic) >> chunk->holds_bfloats;
     if (m->arithmetic != BYTE_PRODUCTS || scales_last(m)) return;
-    const float *scales = m->scales + (panel * m->groups + first / m->group_size) * PANEL;
+    const float *scales = fp4_scales;
+    if (m->storage == FP4) widen_fp4_scales(m, panel, first, end, fp4_scales);
+    else scales = m->scales + (panel * m->groups + first / m->group_size) * PANEL;
     for (int act_group = 0, used = first % m->group_size; first < end; first += m->act_group) {
         chunk->scales[act_group++] = scales;
         if ((used += m->act_group) == m->group_size) scales += PANEL, used = 0;
@@ -107,18 +109,23 @@ static void multiply_band(const Plan *plan, const Band *band, int panel) {
     const Matrix *m = plan->product->matrix;
     ALIGNED Totals totals[BAND_TILES];
     ALIGNED word scratch[CHUNK_LINES * PANEL];
+    ALIGNED float fp4_scales[CHUNK_LINES / 4 * PANEL];
     ptrdiff_t index = (ptrdiff_t)band->expert * m->panels + panel, groups = m->groups * PANEL;
     int tiles = CEIL_DIV(band->rows, TILE_ROWS);
     int chunk_inputs = CHUNK_LINES * inputs_per_word(m->arithmetic);
     Epilogue out = new_epilogue(plan->product, band->expert, panel);
-    prefetch(m->scales + (index + 1) * groups, sizeof(float) * groups);
-    prefetch(m->zeros + (index + 1) * groups, groups);
+    if (m->storage == FP4) {
+        prefetch(m->fp4_scales + (index + 1) * groups, sizeof(uint16_t) * groups);
+    } else {
+        prefetch(m->scales + (index + 1) * groups, sizeof(float) * groups);
+        prefetch(m->zeros + (index + 1) * groups, groups);
+    }
 
     for (int first = 0, end; first < m->padded_inputs; first = end) {
         end = MIN(first + chunk_inputs, m->padded_inputs);
         bool last = end == m->padded_inputs;
         Chunk chunk;
-        open_chunk(m, index, first, end, tiles, scratch, &chunk);
+        open_chunk(m, index, first, end, tiles, scratch, fp4_scales, &chunk);
         chunk.activations = plan->packed + band->first_tile * plan->tile_words +
                             activation_words(m, first) * TILE_ROWS;
 

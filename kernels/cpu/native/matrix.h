@@ -10,6 +10,9 @@
  * TWO_LEVEL_INT4 adds a fifth line to each block. The 16-bit halves of an 8-bit word belong to
  * two sub-blocks, and each half of that line holds its multiplier, and above it an offset.
  *
+ * FP4 in groups of 16 multiplies half a block at a time, so there a block is dealt out first: its
+ * first 16 inputs go to 8-bit words 0 to 3, and the rest to words 4 to 7. See `deal_block`.
+ *
  * For SHORT_PRODUCTS, 16-bit floats become integers once they are packed; see shorts.c.
  */
 
@@ -29,6 +32,7 @@ typedef enum {
     INT4,           /* likewise */
     ODD_INT4,       /* scale * (2 * code - zero) */
     TWO_LEVEL_INT4, /* INT8 with one scale, whose code is multiplier * nibble + offset */
+    FP4,            /* the output's scale * the group's, a bfloat16, * an e2m1 float */
     STORAGES
 } Storage;
 
@@ -46,20 +50,21 @@ typedef struct {
     int act_group;      /* BYTE_PRODUCTS: the inputs that share an activation scale */
     int max_squares[2]; /* the largest sum of squared codes in a sub-block, and in half of one */
 
-    word *codes;    /* [experts][panels][lines][PANEL] */
-    float *scales;  /* [experts][panels][groups][PANEL] */
-    uint8_t *zeros; /* likewise */
-    int32_t *order; /* [experts][inputs] */
-    float *bias;    /* [experts][panels][PANEL] */
-    size_t bytes;   /* of the pages that start at `codes` and hold all these */
+    word *codes;          /* [experts][panels][lines][PANEL] */
+    float *scales;        /* [experts][panels][groups][PANEL]; for FP4, like `bias` */
+    uint8_t *zeros;       /* [experts][panels][groups][PANEL] */
+    uint16_t *fp4_scales; /* likewise, in place of the zeros */
+    int32_t *order;       /* [experts][inputs] */
+    float *bias;          /* [experts][panels][PANEL] */
+    size_t bytes;         /* of the pages that start at `codes` and hold all these */
 } Matrix;
 
 /* One expert's values, row by row as `kernels.weights` defines them. */
 typedef struct {
     const uint8_t *codes;
     const float *scales;     /* NULL for floats */
-    const uint8_t *zeros;    /* NULL for floats and FP8 */
-    const float *row_scales; /* for TWO_LEVEL_INT4 */
+    const uint8_t *zeros;    /* NULL for floats, FP8 and FP4 */
+    const float *row_scales; /* for TWO_LEVEL_INT4 and FP4 */
     const int32_t *order;
     const float *bias;
 } PlainWeights;
@@ -77,6 +82,18 @@ INLINE int inputs_per_word(Arithmetic arithmetic) {
 
 /* Whether the activation groups are half blocks: lines 0 to 3, and 4 to 7. */
 INLINE bool splits_blocks(const Matrix *matrix) { return LANES == 8 && matrix->act_group < BLOCK; }
+
+INLINE bool has_zeros(Storage storage) { return storage >= INT8 && storage != FP4; }
+
+INLINE bool deals_blocks(const Matrix *m) { return m->storage == FP4 && m->act_group < BLOCK; }
+
+/* A block is eight runs of four inputs, of `run` bytes. Those of its two halves take turns. */
+INLINE void deal_block(int run, const void *from, void *to) {
+    char runs[8 * 4 * sizeof(float)];
+    memcpy(runs, from, 8 * run);
+    UNROLLED for (int i = 0; i < 8; i++)
+        memcpy((char *)to + (i % 4 * 2 + i / 4) * run, runs + i * run, run);
+}
 
 INLINE int result_width(const Matrix *matrix) { return matrix->outputs >> matrix->gated; }
 

@@ -9,7 +9,8 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
         return BFLOAT_PRODUCTS;
 #endif
 #ifdef INTRINSIC
-    bool whole_blocks = matrix->group_size % BLOCK == 0 || matrix->group_size >= matrix->inputs;
+    int least_group = matrix->storage == FP4 ? SUB_BLOCK : BLOCK;
+    bool whole_blocks = matrix->group_size % least_group == 0 || matrix->group_size >= matrix->inputs;
     bool suits = matrix->storage == TWO_LEVEL_INT4 || (matrix->storage >= INT8 && whole_blocks);
     if (matrix->arithmetic == BYTE_PRODUCTS && suits && matrix->inputs <= MAX_BYTE_INPUTS)
         return BYTE_PRODUCTS;
@@ -23,7 +24,9 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
 /* A longer activation group is faster, and rounds more coarsely, which hardly shows beside the
  * error of 4-bit weights. AVX2 starts from a block, and halves it for weights with large norms. */
 static int choose_act_group(const Matrix *m, bool one_group) {
-    if (LANES < 16 || m->arithmetic != BYTE_PRODUCTS) return BLOCK;
+    if (m->arithmetic != BYTE_PRODUCTS) return BLOCK;
+    if (!one_group && m->group_size % BLOCK) return SUB_BLOCK; /* only FP4 */
+    if (LANES < 16) return BLOCK;
     for (int slices = 3; m->storage == TWO_LEVEL_INT4 && slices > 1; slices--)
         if (CEIL_DIV(m->inputs, OTHER_GROUP) % slices == 0) return slices * OTHER_GROUP;
     return one_group || m->group_size % OTHER_GROUP == 0 ? OTHER_GROUP : BLOCK;
@@ -38,7 +41,7 @@ bool reserve_matrix(Matrix *m) {
     bool one_group =
         m->storage < FP8 || m->storage == TWO_LEVEL_INT4 || m->group_size >= m->inputs;
     m->act_group = choose_act_group(m, one_group);
-    m->padded_inputs = ROUND_UP(m->inputs, m->act_group);
+    m->padded_inputs = ROUND_UP(m->inputs, MAX(m->act_group, BLOCK));
     if (one_group) m->group_size = m->padded_inputs;
     bool scaled = m->storage >= FP8 || m->arithmetic == SHORT_PRODUCTS;
     m->groups = scaled ? CEIL_DIV(m->padded_inputs, m->group_size) : 0;
@@ -46,15 +49,16 @@ bool reserve_matrix(Matrix *m) {
     m->panels = CEIL_DIV(m->outputs, PANEL);
 
     size_t all_panels = (size_t)m->experts * m->panels;
-    size_t codes = all_panels * panel_words(m), scales = all_panels * m->groups * PANEL;
-    size_t biases = all_panels * PANEL;
+    size_t codes = all_panels * panel_words(m), groups = all_panels * m->groups * PANEL;
+    size_t biases = all_panels * PANEL, scales = m->storage == FP4 ? biases : groups;
     size_t order = (size_t)m->reordered * m->experts * m->inputs;
-    m->bytes = sizeof(word) * (codes + scales + biases + order) + scales;
+    m->bytes = sizeof(word) * (codes + scales + biases + order) + groups * (1 + (m->storage == FP4));
     if (!(m->codes = reserve_pages(m->bytes))) return false;
     m->scales = (float *)(m->codes + codes);
     m->bias = m->scales + scales;
     m->order = (int32_t *)(m->bias + biases);
     m->zeros = (uint8_t *)(m->order + order);
+    m->fp4_scales = (uint16_t *)m->zeros;
     return true;
 }
 
@@ -98,13 +102,14 @@ static void measure_norms(const uint8_t *block, int largest[2]) {
 
 static void pack_column(const Matrix *m, const uint8_t *plain, word *packed, int largest[2]) {
     int bits = bits_of(m->storage), block_bytes = BLOCK * bits / 8;
-    uint8_t last[BLOCK * sizeof(float)];
+    uint8_t last[BLOCK * sizeof(float)], dealt[BLOCK / 2];
     for (int left = CEIL_DIV(m->inputs * bits, 8); left > 0; left -= block_bytes) {
         if (left < block_bytes) {
             memset(last, m->storage == INT8 ? BYTE_ZERO : 0, sizeof last);
             plain = memcpy(last, plain, left);
         }
-        pack_block(bits, plain, packed);
+        if (deals_blocks(m)) deal_block(2, plain, dealt);
+        pack_block(bits, deals_blocks(m) ? dealt : plain, packed);
         if (LANES == 8 && m->storage == INT8) measure_norms(plain, largest);
         plain += block_bytes, packed += block_lines(m->storage) * PANEL;
     }
@@ -127,6 +132,11 @@ static void pack_multipliers(const Matrix *m, const PlainWeights *plain, ptrdiff
         }
         if (LANES == 8) measure_norms(widened, largest);
     }
+}
+
+/* Each scale is a bfloat16 already, so its upper half is all of it. */
+static void pack_fp4_scales(const float *scales, int count, uint16_t *packed) {
+    for (int g = 0; g < count; g++) packed[g * PANEL] = ((const word *)scales)[g] >> 16;
 }
 
 static void raise_atomically(int *most, int value) {
@@ -156,10 +166,11 @@ static void pack_panels(const void *argument, int first, int end, int thread) {
             const uint8_t *codes = plain->codes + row * CEIL_DIV(m->inputs * bits, 8);
             word *packed = m->codes + index * panel_words(m) + column;
             pack_column(m, codes, packed, largest);
-            if (plain->row_scales) {
-                pack_multipliers(m, plain, row, packed, largest);
-                m->scales[index * PANEL + column] = plain->row_scales[row];
-            }
+            if (m->storage == TWO_LEVEL_INT4) pack_multipliers(m, plain, row, packed, largest);
+            if (m->storage == FP4)
+                pack_fp4_scales(plain->scales + row * plain_groups, plain_groups,
+                                m->fp4_scales + index * m->groups * PANEL + column);
+            if (plain->row_scales) m->scales[index * PANEL + column] = plain->row_scales[row];
             for (int g = 0; plain->scales && !plain->row_scales && g < plain_groups; g++) {
                 ptrdiff_t to = (index * m->groups + g) * PANEL + column;
                 m->scales[to] = plain->scales[row * plain_groups + g];

@@ -26,7 +26,8 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
 
 /* Whether the weights' scales are left for the finished totals. */
 INLINE bool scales_last(const Matrix *m) {
-    return m->arithmetic == SHORT_PRODUCTS || (m->arithmetic == BYTE_PRODUCTS && m->groups == 1);
+    bool one_scale = m->groups == 1 && m->storage != FP4;
+    return m->arithmetic == SHORT_PRODUCTS || (m->arithmetic == BYTE_PRODUCTS && one_scale);
 }
 
 INLINE bool totals_are_integers(const Matrix *m) {
@@ -163,6 +164,8 @@ INLINE void any_byte_tile(int rows, const Matrix *m, Chunk *chunk, Totals totals
     else if (m->act_group == BLOCK) byte_tile(rows, BLOCK, 1, true, chunk, totals);
     else if (LANES == 16 && m->act_group > OTHER_GROUP)
         byte_tile(rows, OTHER_GROUP, m->act_group / OTHER_GROUP, false, chunk, totals);
+    else if (LANES == 16 && m->act_group == SUB_BLOCK)
+        byte_tile(rows, SUB_BLOCK, 1, true, chunk, totals);
     else if (scales_last(m)) byte_tile(rows, OTHER_GROUP, 1, false, chunk, totals);
     else byte_tile(rows, OTHER_GROUP, 1, true, chunk, totals);
 }

@@ -12,6 +12,20 @@ INLINE words load_zeros(const uint8_t *zeros) {
 #endif
 }
 
+/* The scales of LANES columns of an FP4 panel. `group` is its place in `fp4_scales`. */
+INLINE floats load_fp4_scales(const Matrix *m, ptrdiff_t panel, ptrdiff_t group, int column) {
+    const uint16_t *from = m->fp4_scales + group + column;
+#if ISA_AVX2
+    words halves = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif NATIVE_AVX512
+    words halves = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from));
+#else
+    typedef uint16_t lane_halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    words halves = __builtin_convertvector(*(const lane_halves *)from, words);
+#endif
+    return (floats)(halves << 16) * load(m->scales + panel * PANEL + column);
+}
+
 /* A finite float of few bits, from the top of each lane; the lower bits are clear. */
 INLINE floats small_float(words top, int exponent_bits) {
     uint32_t rebias = (128 - (1 << (exponent_bits - 1))) << 23, one = 1 << 23;
@@ -34,6 +48,7 @@ INLINE floats code_value(Storage storage, const word *block, int k) {
         return to_floats(byte);
     }
     words nibble = load_words(block + k % 4 * PANEL) >> k / 4 * 4 & 0xf;
+    if (storage == FP4) return small_float(nibble << 28, 2);
     return to_floats(nibble << (storage == ODD_INT4));
 }
 
@@ -45,8 +60,9 @@ INLINE void widen_to_floats(Storage storage, const Matrix *m, ptrdiff_t panel, i
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, to += PANEL) {
             UNROLLED for (int column = 0; column < PANEL; column += LANES) {
                 floats value = code_value(storage, codes + column, k);
-                if (storage >= INT8) value -= to_floats(load_zeros(m->zeros + group + column));
-                if (storage >= FP8) value *= load(m->scales + group + column);
+                if (has_zeros(storage)) value -= to_floats(load_zeros(m->zeros + group + column));
+                if (storage == FP4) value *= load_fp4_scales(m, panel, group, column);
+                else if (storage >= FP8) value *= load(m->scales + group + column);
                 store_words(to + column, (words)value);
             }
             if (storage >= FP8 && !--left_in_group) group += PANEL, left_in_group = m->group_size;
@@ -88,6 +104,35 @@ INLINE void widen_two_level(int inputs, const word *codes, word *to) {
     }
 }
 
+/* Bytes of twice the value + BYTE_ZERO, looked up by code. */
+INLINE void widen_fp4(int inputs, const word *codes, word *to) {
+#ifdef INTRINSIC
+    static const uint8_t by_code[16] = {128, 129, 130, 131, 132, 134, 136, 140,
+                                        128, 127, 126, 125, 124, 122, 120, 116};
+    words table;
+    for (size_t i = 0; i < sizeof table; i += 16) memcpy((char *)&table + i, by_code, 16);
+    for (; inputs; inputs -= BLOCK, codes += 4 * PANEL, to += 8 * PANEL) {
+        UNROLLED for (int column = 0; column < PANEL; column += LANES) {
+            UNROLLED for (int j = 0; j < 8; j++) {
+                words nibbles = load_words(codes + j % 4 * PANEL + column) >> j / 4 * 4;
+                native_ints index = (native_ints)(nibbles & 0x0f0f0f0f);
+                store_words(to + j * PANEL + column,
+                            (words)INTRINSIC(shuffle_epi8)((native_ints)table, index));
+            }
+        }
+    }
+#endif
+}
+
+/* The scales of those bytes, a line for each group that inputs `first` up to `end` touch. */
+static void widen_fp4_scales(const Matrix *m, ptrdiff_t panel, int first, int end, float *to) {
+    for (int g = first / m->group_size; g * m->group_size < end; g++, to += PANEL) {
+        ptrdiff_t group = (panel * m->groups + g) * PANEL;
+        UNROLLED for (int column = 0; column < PANEL; column += LANES)
+            store(to + column, load_fp4_scales(m, panel, group, column) * 0.5f);
+    }
+}
+
 /* Inputs `first` up to `end` of a panel (counted over all experts), as floats. Only for narrower
  * codes that `shorten_panel` has not turned into integers. */
 void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
@@ -98,6 +143,7 @@ void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to)
     case FP8: widen_to_floats(FP8, m, panel, first, end, codes, to); break;
     case INT8: widen_to_floats(INT8, m, panel, first, end, codes, to); break;
     case INT4: widen_to_floats(INT4, m, panel, first, end, codes, to); break;
+    case FP4: widen_to_floats(FP4, m, panel, first, end, codes, to); break;
     default: widen_to_floats(ODD_INT4, m, panel, first, end, codes, to);
     }
 }
@@ -110,6 +156,7 @@ const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, wor
     if (m->arithmetic != BYTE_PRODUCTS) widen_panel(m, panel, first, end, to);
     else if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, to);
     else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, to);
+    else if (m->storage == FP4) widen_fp4(end - first, codes, to);
     else widen_two_level(end - first, codes, to);
     return to;
 }

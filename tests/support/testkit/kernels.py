@@ -25,6 +25,10 @@ def fp8(group_size=None):
     return Format(Encoding.FP8, 8, None, group_size, 0, False)
 
 
+def fp4(group_size):
+    return Format(Encoding.FP4, 4, None, group_size, 0, False)
+
+
 E8P = Format(Encoding.E8P, 2, None, None, 0, False)
 MULTIPLIED = Format(Encoding.INT, 4, None, 16, None, False, two_level=True)
 MAIN_FORMATS = [dense(torch.bfloat16), integer(8), integer(4, 32, asymmetric=True, reordered=True)]
@@ -39,6 +43,9 @@ FORMATS = [
     integer(2, 16, asymmetric=True),
     fp8(),
     fp8(128),
+    fp4(8),
+    fp4(16),
+    fp4(32),
     E8P,
     MULTIPLIED,
 ]

@@ -4,6 +4,7 @@ A writer takes a matrix [N, K] and returns the tensors to store, by suffix, and 
 they stand for.
 """
 
+import re
 import shutil
 from functools import partial
 
@@ -14,24 +15,30 @@ from safetensors.torch import load_file, save_file
 from batchmill.kernels.lattice import quarters
 from testkit.models import edit_config
 
+LINEAR = re.compile(r"(_proj|\.w[123]|_linear|\.in_proj_\w+|_input_gate|_projection)$")
 
-def quantize_model(source, folder, settings, writer, head=False):
+
+def quantize_model(source, folder, settings, writer, head=False, stacks=None):
     """Returns the quantized model's folder, and that of a float model with the same values.
 
-    `writer` is given each layer's name too, and may return None to leave it alone.
+    `writer` is given each layer's name too, and may return None to leave it alone. `stacks` is a
+    writer of experts stacked as bare parameters. Without it they are stored one by one.
     """
     stored, plain = {}, {}
     for name, tensor in load_file(source / "model.safetensors").items():
-        module = name.removesuffix(".weight")
-        wanted = module.endswith(("_proj", ".w1", ".w2", ".w3", "_linear"))
-        result = None
-        if wanted or (head and module == "lm_head"):
-            result = writer(tensor.float().flatten(0, -2), module)
+        module, result = name.removesuffix(".weight"), None
+        wanted = LINEAR.search(module) and ".layers." in name and tensor.ndim > 1
+        if wanted and module == name and stacks:
+            result, prefix = stacks(tensor.float(), name), name
+        elif wanted and module == name:
+            result, prefix = _one_by_one(tensor.float(), name, writer), name.rpartition(".")[0]
+        elif wanted or (head and module == "lm_head"):
+            result, prefix = writer(tensor.float().flatten(0, -2), module), f"{module}."
         if result is None:
             stored[name] = plain[name] = tensor
         else:
-            stored |= {f"{module}.{suffix}": part for suffix, part in result[0].items()}
-            plain[name] = result[1].float().view(tensor.shape)
+            stored |= {prefix + suffix: part for suffix, part in result[0].items()}
+            plain[name] = result[1].float().reshape(tensor.shape)
     folders = folder / "quantized", folder / "plain"
     for target, tensors in zip(folders, (stored, plain), strict=True):
         shutil.copytree(source, target)
@@ -39,6 +46,18 @@ def quantize_model(source, folder, settings, writer, head=False):
         save_file(tensors, target / "model.safetensors", {"format": "pt"})
     edit_config(folders[0], quantization_config=settings)
     return folders
+
+
+def _one_by_one(stack, name, writer):
+    parent, _, kind = name.rpartition(".")
+    kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    tensors, values = {}, []
+    for index, expert in enumerate(stack):
+        for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+            parts, rounded = writer(matrix, f"{parent}.{index}.{kind}")
+            tensors |= {f".{index}.{kind}.{suffix}": part for suffix, part in parts.items()}
+            values.append(rounded)
+    return tensors, torch.cat(values)
 
 
 def words(values, bits):
@@ -134,6 +153,56 @@ def scaled(matrix, name, dtype, block, suffix="weight_scale", extra=()):
     return tensors | {unused: torch.ones(1) for unused in extra}, codes.float() * spread
 
 
+def fp8_stack(stack, name, block):
+    """As transformers holds FP8 experts. The codes keep the stack's own name."""
+    parts = [scaled(matrix, name, torch.float8_e4m3fn, block) for matrix in stack]
+    codes = torch.stack([tensors["weight"] for tensors, _ in parts])
+    scales = torch.stack([torch.atleast_2d(tensors["weight_scale"]) for tensors, _ in parts])
+    tensors = {"": codes, "_scale_inv": scales, "_activation_scale": torch.ones(len(stack))}
+    return tensors, torch.stack([values for _, values in parts])
+
+
+def _e2m1(matrix, scales, group):
+    """The nearest codes, two in a byte, and the values that they stand for."""
+    exponents, mantissas = torch.arange(8) // 2, torch.arange(8) % 2
+    sizes = torch.where(exponents > 0, (2 + mantissas) * 2.0 ** (exponents - 2), mantissas / 2)
+    spread = scales.repeat_interleave(group, 1)
+    nearest = ((matrix / spread).abs()[..., None] - sizes).abs().argmin(-1)
+    codes = (nearest + 8 * (matrix < 0)).to(torch.uint8)
+    return codes[:, 0::2] | codes[:, 1::2] << 4, sizes[nearest] * matrix.sign() * spread
+
+
+def nvfp4(matrix, name, modelopt=False):
+    peaks = matrix.abs().unflatten(1, (-1, 16)).amax(2)
+    unit = peaks.max() / (6 * 448)
+    scales = (peaks / 6 / unit).to(torch.float8_e4m3fn)
+    codes, values = _e2m1(matrix, scales.float() * unit, 16)
+    if modelopt:
+        tensors = {"weight": codes, "weight_scale_2": unit, "input_scale": torch.ones(())}
+    else:
+        tensors = {"weight_packed": codes, "weight_global_scale": 1 / unit[None]}
+        tensors["input_global_scale"] = torch.ones(1)
+    return tensors | {"weight_scale": scales}, values
+
+
+def mxfp4(matrix, name):
+    exponents = matrix.abs().unflatten(1, (-1, 32)).amax(2).log2().floor() - 2
+    codes, values = _e2m1(matrix, exponents.exp2(), 32)
+    return {"weight_packed": codes, "weight_scale": (exponents + 127).to(torch.uint8)}, values
+
+
+def gpt_oss_stack(stack, name):
+    """The float stack is [experts, inputs, outputs]. transformers gives the values."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, _ = mxfp4(stack.mT.flatten(0, 1), name)
+    blocks = tensors["weight_packed"].view(len(stack), stack.shape[2], -1, 16)
+    scales = tensors["weight_scale"].view(blocks.shape[:3])
+    values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    assert (values - stack).norm() < 0.2 * stack.norm()
+    return {"_blocks": blocks, "_scales": scales}, values
+
+
 def _hadamard(size):
     """Sylvester's: an entry's sign is the parity of the bits that its row and column share."""
     indices = np.arange(size)
@@ -198,11 +267,44 @@ def _quip(**options):
     return settings, partial(quip, **options)
 
 
+def _fp4(scheme, writer, group):
+    layout = f"{scheme}-pack-quantized"
+    return _compressed(layout, writer, type="float", num_bits=4, group_size=group)
+
+
+def _modelopt_fp8(matrix, name):
+    for_cache = {"k_proj": ["k_scale", "k_bias"], "v_proj": ["v_scale"]}.get(name[-6:], [])
+    return _fp8(matrix, name, block=(None, None), extra=["input_scale", *for_cache])
+
+
+def _modelopt_mixed(matrix, name):
+    if "attn" in name or "in_proj" in name or ".experts.1." in name:
+        return _modelopt_fp8(matrix, name)
+    return nvfp4(matrix, name, modelopt=True)
+
+
+def _modelopt(algorithm, writer, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | settings, writer
+
+
+def _auto_round(packing, writer, **settings):
+    usual = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}
+    return usual | {"packing_format": packing} | settings, writer
+
+
 _int8 = partial(scaled, dtype=torch.int8)
 _fp8 = partial(scaled, dtype=torch.float8_e4m3fn)
 _OVERRIDES = {
     r"-:.*k_proj": {},
     r"+:.*(v_proj|down_proj|experts\.1\.)": {"bits": 8, "group_size": 48, "sym": False},
+}
+_EXTRA_CONFIG = {
+    ".*k_proj.*": {"bits": 16, "data_type": "float"},
+    r".*(v_proj|down_proj|experts\.1\.).*": {"bits": 8, "group_size": 48, "sym": False},
+}
+_BY_LAYER = {
+    "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+    "model.layers.0.mlp.up_proj": {"quant_algo": "NVFP4", "group_size": 16},
 }
 
 # Each format's `quantization_config` and writer.
@@ -243,6 +345,26 @@ FORMATS = {
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [48, 48]},
         partial(_fp8, block=(48, 48), suffix="weight_scale_inv"),
     ),
+    "fp8-static": (  # Ministral 3's
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        partial(_fp8, block=(None, None), suffix="weight_scale_inv", extra=["activation_scale"]),
+    ),
+    "ct-nvfp4": _fp4("nvfp4", nvfp4, 16),
+    "ct-mxfp4": _fp4("mxfp4", mxfp4, 32),
+    "modelopt-fp8": _modelopt("FP8", _modelopt_fp8),
+    "modelopt-nvfp4": _modelopt("NVFP4", partial(nvfp4, modelopt=True)),
+    "modelopt-mixed": _modelopt("MIXED_PRECISION", _modelopt_mixed, quantized_layers=_BY_LAYER),
+    "auto-round": _auto_round("auto_round", partial(gptq, bits=4, sym=False, layout="v2")),
+    "auto-round-awq": _auto_round("auto_round:auto_awq", awq),
+    "auto-round-mixed": _auto_round(
+        "auto_round:auto_gptq", _overridden, sym=True, extra_config=_EXTRA_CONFIG
+    ),
     "quip": _quip(),
     "quip-merged": _quip(per_channel=True, factors=False),
+}
+# gpt-oss's own: only the experts are quantized.
+GPT_OSS = {
+    "settings": {"quant_method": "mxfp4"},
+    "writer": lambda *_: None,
+    "stacks": gpt_oss_stack,
 }

@@ -27,6 +27,8 @@ MIXTURES = [
     ("qwen3_moe", "ct-w4a16-asym"),
     ("granitemoe", "ct-fp8"),
     ("granitemoe", "ct-w4a16"),
+    ("qwen3_moe", "modelopt-mixed"),
+    ("mixtral", "ct-mxfp4"),
 ]
 
 
@@ -61,6 +63,7 @@ def test_bits_do_not_depend_on_the_batch_or_the_chunks(tmp_path, backend, family
         ("qwen3", "gptq-own-orders"),
         ("granitemoe", "ct-fp8"),
         ("llama", "quip"),
+        ("mixtral", "modelopt-nvfp4"),
     ],
 )
 def test_whole_models_run_on_the_triton_kernels(tmp_path, triton, family, name):
@@ -110,6 +113,21 @@ def test_an_old_autoawq_folder_loads(tmp_path, reference):
     assert_matches(folder, plain, reference)
 
 
+def test_modelopts_settings_may_be_in_a_file_of_their_own(tmp_path, reference):
+    folder, plain = quantized(tmp_path, "llama", "modelopt-nvfp4")
+    edit_config(folder, quantization_config=None)
+    settings = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert_matches(folder, plain, reference)
+    assert load_model(folder, reference).quantization == "modelopt-nvfp4"
+
+
+def test_a_model_with_only_its_kv_cache_quantized_is_a_float_model(tmp_path, reference):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tiny_model(tmp_path) / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert load_model(tmp_path, reference, "int8").quantization == "int8"
+
+
 def projections_of(folder, backend, quantize=None):
     made, make = [], backend.make
     backend.make = lambda spec: made.append(spec) or make(spec)
@@ -125,6 +143,8 @@ def projections_of(folder, backend, quantize=None):
         ("awq", "int4-g32-asym"),
         ("ct-w8a8", "int8"),
         ("fp8", "fp8"),
+        ("modelopt-nvfp4", "fp4-g16"),
+        ("ct-mxfp4", "fp4-g32"),
     ],
 )
 def test_a_layer_is_four_packed_matrices(tmp_path, reference, name, format):

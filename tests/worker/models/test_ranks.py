@@ -1,8 +1,5 @@
 """Tensor parallelism, with a thread for each rank."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -13,6 +10,7 @@ from batchmill.worker.loader.load import load_model
 from testkit.forward import logits_of, random_tokens
 from testkit.models import FAMILIES, GEMMA_4_EXPERTS, tiny_model
 from testkit.quantizers import FORMATS, quantize_model
+from testkit.ranks import load_ranks, run_ranks
 
 PROMPT = random_tokens(20)
 SPLITS = [
@@ -29,30 +27,6 @@ SPLITS = [
 def model_in(tmp_path, family, name, **changes):
     source = tiny_model(tmp_path / "source", family, **changes)
     return quantize_model(source, tmp_path, *FORMATS[name])[0] if name else source
-
-
-def load_ranks(folder, backend, count):
-    barrier, slots = threading.Barrier(count, timeout=120), [None] * count
-
-    def rank(index):
-        def gather(tensor):
-            slots[index] = tensor
-            barrier.wait()
-            gathered = torch.stack(slots)
-            barrier.wait()
-            return gathered
-
-        return Rank(index, count, gather)
-
-    return [load_model(folder, backend, rank=rank(index)) for index in range(count)]
-
-
-def run_ranks(models, prompts):
-    """The last prompt's logits, on which all the ranks must agree."""
-    with ThreadPoolExecutor(len(models)) as pool:
-        first, *others = pool.map(lambda model: logits_of(model, prompts)[-1], models)
-    assert all(torch.equal(first, other) for other in others)
-    return first
 
 
 def assert_split_matches(folder, backend, count):

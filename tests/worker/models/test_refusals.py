@@ -68,7 +68,7 @@ def quantization(name, **changes):
         (quantization("gptq-4", pack_dtype="int16"), "int16"),
         (quantization("gptq-4", dynamic={".*": {"bits": 6}}), "6 bits"),
         (quantization("awq", version="gemv"), "'gemv'"),
-        (quantization("ct-w4a16", format="nvfp4-pack-quantized"), "'nvfp4-pack-quantized'"),
+        (quantization("ct-w4a16", format="mxfp8-quantized"), "'mxfp8-quantized'"),
         (quantization("ct-w4a16", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (quantization("ct-w4a16", transform_config={"config_groups": {}}), "transform_config"),
         (quantization("fp8", fmt="e5m2"), "e5m2"),

@@ -1,15 +1,22 @@
 """The real hub client, against a mock hub."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download
 
+from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
+from batchmill.worker.serving.engine_server import EngineServer
+from batchmill.worker.serving.interface import PinnedModel
 from batchmill.worker.sources import fetch, pin
 from testkit.hub import mock_hub
 from testkit.models import edit_config, tiny_model
@@ -192,6 +199,45 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, model):
     hub.publish(NAME, model)
     with pytest.raises(ModelError, match="LoRA adapter"):
         fetch(NAME, pin(NAME))
+    assert not [request for request in hub.requests if request[1] == WEIGHTS]
+
+
+def test_an_unsupported_format_is_refused_before_its_weights_are_fetched(hub, model):
+    hub.publish(NAME, edit_config(model, quantization_config={"quant_method": "bitsandbytes"}))
+    with pytest.raises(ModelError, match="'bitsandbytes'"):
+        fetch(NAME, pin(NAME))
+    (model / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    hub.publish(NAME, edit_config(model, quantization_config=None))
+    with pytest.raises(ModelError, match="W4A8_AWQ"):
+        fetch(NAME, pin(NAME))
+    assert not [request for request in hub.requests if request[1] == WEIGHTS]
+
+
+def test_quantizing_twice_is_refused_before_the_weights_are_fetched(hub, model):
+    commit = hub.publish(NAME, edit_config(model, quantization_config={"quant_method": "mxfp4"}))
+    server = EngineServer(MachineOptions("cpu"), [sys.executable, "-S", "-c", ""])
+    with closing(server), pytest.raises(ModelError, match=r"quantized already \(mxfp4\)"):
+        server.load(PinnedModel(NAME, commit, "int8"), give_up=lambda: False)
+    assert not [request for request in hub.requests if request[1] == WEIGHTS]
+
+
+def test_validate_refuses_a_format_with_no_weights_and_no_torch(hub, model, tmp_path):
+    hub.publish(NAME, edit_config(model, quantization_config={"quant_method": "hqq"}))
+    body = {"model": NAME, "prompt": "a"}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    (tmp_path / "input.jsonl").write_text(json.dumps(line))
+    settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    main = "from batchmill.jobs.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", main, "validate", tmp_path / "input.jsonl"],
+        env=os.environ | settings | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert "model_load_failed: The quantization method 'hqq'" in result.stdout, result.stderr
+    assert {name for method, name in hub.requests if method == "GET"} >= {"config.json"}
     assert not [request for request in hub.requests if request[1] == WEIGHTS]
 
 

@@ -4,32 +4,24 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule
+from batchmill.worker.checkpoint.formats.module import Groups, Module
 from batchmill.worker.checkpoint.matrix import Matrix
 from batchmill.worker.checkpoint.tensors import WORDS
-from batchmill.worker.errors import unsupported
-from batchmill.worker.fields import Fields
+from batchmill.worker.models.quantization.layouts import AwqLayout
 
 FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)  # within a word
 
 
 class Awq:
-    name = "awq-int4"
-
-    def __init__(self, settings: Fields) -> None:
-        layout = settings.text(settings.first_of("version", "format"), "gemm").lower()
-        if layout != "gemm":
-            raise unsupported(f"AWQ in the '{layout}' layout")
-        if (bits := settings.integer(settings.first_of("bits", "w_bit"), 4)) != 4:
-            raise unsupported(f"AWQ at {bits} bits")
-        key = settings.first_of("group_size", "q_group_size")
-        self._group_size = settings.integer(key, -1, least=-1)
+    def __init__(self, layout: AwqLayout) -> None:
+        self.name = layout.name
+        self._group_sizes = layout.group_sizes
 
     def read(self, module: Module) -> Matrix | None:
         if not module.has("qweight"):
             return None
         count = module.grid("scales")[0]
-        size = module.block_size("scales", module.inputs, count, [Rule(self._group_size)])
+        size = module.block_size("scales", module.inputs, count, self._group_sizes)
         groups = Groups(module, size)
         width = -(-module.outputs // 8)
         words = range(module.rows.start // 8, -(-module.rows.stop // 8))

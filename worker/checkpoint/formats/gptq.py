@@ -3,47 +3,27 @@
 Layers may differ in width and group size, so each one's are read from its own tensors.
 """
 
-import re
-
 import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule, word_count
+from batchmill.worker.checkpoint.formats.module import Groups, Module, word_count
 from batchmill.worker.checkpoint.matrix import Matrix, span
 from batchmill.worker.checkpoint.tensors import WORDS
-from batchmill.worker.errors import ModelError, unsupported
-from batchmill.worker.fields import Fields
+from batchmill.worker.errors import ModelError
+from batchmill.worker.models.quantization.layouts import GPTQ_BITS, GptqLayout
 
-BITS = (2, 3, 4, 8)
 # Version 1 stores each zero point less one. Writers subtract from whole words, so a zero point of
 # 0 borrows from the next field, and only adding to whole words undoes that.
 V1_WORD_OFFSETS = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 OLD_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)  # older GPTQModel's: not one a field
-FIRST_KNOWN_STANDARD_GPTQMODEL = (7, 3, 6)
 
 
 class Gptq:
-    def __init__(self, settings: Fields) -> None:
-        self._layout = settings.text(settings.first_of("checkpoint_format", "format"), "gptq")
-        if settings.flag("is_marlin_format"):
-            self._layout = "marlin"
-        if self._layout not in ("gptq", "gptq_v2"):
-            raise unsupported(f"GPTQ in the '{self._layout}' layout")
-        if (word := settings.text("pack_dtype", "int32").removeprefix("torch.")) != "int32":
-            raise unsupported(f"GPTQ with pack_dtype {word}")
-        bits = settings.integer("bits")
-        self._bits = (bits, *BITS)
-        self._group_sizes = []
-        for pattern, overrides in [*settings.section("dynamic").sections().items(), ("", settings)]:
-            variant = overrides.with_defaults(settings.values)
-            if variant.integer("bits") not in BITS and not pattern.startswith("-:"):
-                raise unsupported(f"GPTQ at {variant.integer('bits')} bits")
-            size = variant.integer("group_size", -1, least=-1)
-            self._group_sizes.append(Rule(size, pattern.removeprefix("+:")))
-        self._symmetric = settings.flag("sym", True)
-        self._maybe_old_3_bit = _may_be_old_gptqmodel(settings)
-        self.name = f"gptq-int{bits}"
+    def __init__(self, layout: GptqLayout) -> None:
+        self.name = layout.name
+        self._layout = layout
+        self._bits = (layout.bits, *GPTQ_BITS)
 
     def read(self, module: Module) -> Matrix | None:
         if not module.has("qweight"):
@@ -59,8 +39,8 @@ class Gptq:
         return groups.matrix(Encoding.INT, bits, codes, scales.T, zeros.T[span(module.rows)])
 
     def _plain_groups(self, module: Module) -> Groups:
-        count = module.grid("scales")[0]
-        return Groups(module, module.block_size("scales", module.inputs, count, self._group_sizes))
+        count, rules = module.grid("scales")[0], self._layout.group_sizes
+        return Groups(module, module.block_size("scales", module.inputs, count, rules))
 
     def _zero_points(self, module: Module, stored: Tensor, bits: int) -> Tensor:
         def fields(*offsets: int) -> Tensor:
@@ -68,19 +48,20 @@ class Gptq:
             words = (stored + cycle[: stored.shape[1]]).to(torch.int32)  # modulo 2^32
             return unpack_bits(words.view(torch.uint8), bits, module.outputs)
 
-        if self._layout == "gptq_v2":
+        if is_v2 := self._layout.version == "gptq_v2":
             zeros = fields(0)
         elif bits != 3:
             zeros = fields(V1_WORD_OFFSETS[bits])
         else:
             zeros = self._choose_3_bit((fields(0) + 1) % 8, fields(*OLD_3_BIT_OFFSETS))
         # A symmetric layer's zero points are known, so they show a wrongly stated version.
-        mistaken = (1 << (bits - 1)) + (-1 if self._layout == "gptq_v2" else 1)
-        if self._symmetric and (zeros == mistaken).all():
-            other = "gptq" if self._layout == "gptq_v2" else "gptq_v2"
+        mistaken = (1 << (bits - 1)) + (-1 if is_v2 else 1)
+        if self._layout.symmetric and (zeros == mistaken).all():
+            setting, v1, v2 = self._layout.version_setting
+            stated, other = (v2, v1) if is_v2 else (v1, v2)
             raise ModelError(
                 f"Tensor {module.name}.qzeros is in the '{other}' layout, not the stated "
-                f"'{self._layout}'. Set checkpoint_format to '{other}' in the model's settings."
+                f"'{stated}'. Set {setting} to '{other}' in the model's settings."
             )
         return zeros
 
@@ -90,12 +71,7 @@ class Gptq:
         def spread(zeros: Tensor) -> int:
             return int((2 * zeros.long() - 7).square().sum())
 
-        if (old == 4).all() or (self._maybe_old_3_bit and 2 * spread(old) < spread(standard)):
+        maybe_old = self._layout.maybe_old_3_bit
+        if (old == 4).all() or (maybe_old and 2 * spread(old) < spread(standard)):
             return old
         return standard
-
-
-def _may_be_old_gptqmodel(settings: Fields) -> bool:
-    writers = " ".join(settings.section("meta").items("quantizer", str))
-    version = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", writers)
-    return bool(version and tuple(map(int, version.groups())) < FIRST_KNOWN_STANDARD_GPTQMODEL)

@@ -1,25 +1,21 @@
 """What a format is asked to read, and the steps that all formats share."""
 
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, Weight
+from batchmill.worker.checkpoint.containers import Entry
 from batchmill.worker.checkpoint.matrix import Matrix, span, take_codes, take_groups
 from batchmill.worker.checkpoint.tensors import FLOATS, INDICES, Tensors
 from batchmill.worker.errors import ModelError, unsupported
-
-
-class Rule(NamedTuple):
-    """A group size that the settings give to some modules. The first that matches wins."""
-
-    size: int
-    pattern: str = ""  # a regular expression for the start of a module's name
+from batchmill.worker.models.quantization.layouts import Rule
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,18 @@ class Module:
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.tensors
 
+    def entry(self, suffix: str) -> Entry:
+        return self.tensors.entry(f"{self.name}.{suffix}")
+
     def grid(self, suffix: str) -> tuple[int, int]:
-        return self.tensors.entry(f"{self.name}.{suffix}").grid
+        return self.entry(suffix).grid
+
+    def matrices(self, suffix: str) -> int:
+        """How many a tensor stacks."""
+        return math.prod(self.entry(suffix).shape[:-2])
+
+    def stored_name(self, suffix: str) -> str:
+        return self.tensors.stored_name(f"{self.name}.{suffix}")
 
     def read(
         self,
@@ -71,9 +77,10 @@ class Module:
             return size // blocks
         if len({rule.size for rule in fitting}) == 1:
             return fitting[0].size
+        names = self.stored_name(suffix).rpartition(".")[0], self.name
         for rule in fitting:
             with suppress(re.error):
-                if re.match(rule.pattern, self.name):
+                if any(re.match(rule.pattern, name) for name in names):
                     return rule.size
         raise self.misshapen(suffix, f"groups of the stated size among {size} values")
 
@@ -82,7 +89,7 @@ class Module:
 
 
 class Format(Protocol):
-    """Made from a checkpoint's quantization settings, which it may refuse."""
+    """Made from a `Layout`."""
 
     name: str  # for provenance
 

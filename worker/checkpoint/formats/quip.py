@@ -6,18 +6,15 @@ from batchmill.kernels.weights import Encoding, Weight
 from batchmill.worker.checkpoint.formats.module import Module
 from batchmill.worker.checkpoint.matrix import Matrix, Side
 from batchmill.worker.errors import ImpossibleSplit, unsupported
-from batchmill.worker.fields import Fields
+from batchmill.worker.models.quantization.layouts import QuipLayout
 
 LARGEST_FIXED_HADAMARD = 252
 
 
 class Quip:
-    name = "quip-e8p12"
-
-    def __init__(self, settings: Fields) -> None:
-        if (codebook := settings.text("codebook")) != "E8P12":
-            raise unsupported(f"QuIP# with the codebook {codebook}")
-        self._stored_rotations = settings.flag("use_rand", True)
+    def __init__(self, layout: QuipLayout) -> None:
+        self.name = layout.name
+        self._stored_rotations = layout.stored_rotations
 
     def read(self, module: Module) -> Matrix | None:
         if not module.has("Qidxs"):

@@ -1,52 +1,55 @@
-"""compressed-tensors and plain FP8: signed codes [N, K], and a scale for each block of them.
+"""compressed-tensors, ModelOpt and plain FP8: signed codes [N, K], and a scale for each block.
 
-The weights are used as stored and activations are never quantized, so activation and KV-cache
-scales go unused.
+Layers may differ in type, so each one's is read from its own tensors.
 """
-
-import re
-from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from batchmill.kernels.weights import Encoding, unpack_bits
-from batchmill.worker.checkpoint.formats.module import Groups, Module, Rule, word_count
-from batchmill.worker.checkpoint.matrix import Matrix, span
+from batchmill.worker.checkpoint.formats.fp4 import holds_fp4, read_fp4
+from batchmill.worker.checkpoint.formats.module import Groups, Module, word_count
+from batchmill.worker.checkpoint.matrix import Matrix
 from batchmill.worker.checkpoint.tensors import FLOATS, INDICES, WORDS
 from batchmill.worker.errors import unsupported
-from batchmill.worker.fields import Fields
-
-LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
-PACKED_BITS = (4, 8, 2)
+from batchmill.worker.models.quantization.layouts import PACKED_BITS, ScaledLayout
 
 
 class ScaledWeights:
-    def __init__(self, name: str, blocks: Mapping[str, Sequence[int]]) -> None:
-        """`blocks` gives, by pattern of module names, the (outputs, inputs) that share a scale."""
-        self.name = name
-        self._heights = [Rule(block[0], pattern) for pattern, block in blocks.items()]
-        self._widths = [Rule(block[-1], pattern) for pattern, block in blocks.items()]
+    def __init__(self, layout: ScaledLayout) -> None:
+        self.name = layout.name
+        self._layout = layout
 
     def read(self, module: Module) -> Matrix | None:
         suffix = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
         if not module.has(suffix):
             return None
+        if holds_fp4(module):
+            return read_fp4(module)
         scales = module.read(suffix, dtypes=(*FLOATS, torch.float8_e8m0fnu))
         scales = scales if scales.dtype in FLOATS else scales.float()
-        if len(module.tensors.entry(f"{module.name}.{suffix}").shape) == 1:
+        if len(module.entry(suffix).shape) == 1:
             scales = scales.T  # one for each output, or one for all
-        height = module.block_size(suffix, module.outputs, scales.shape[0], self._heights)
-        width = module.block_size(suffix, module.inputs, scales.shape[1], self._widths)
+        rows = self._rows_of_scales(module, suffix, len(scales)).to(scales.device)
+        width = module.block_size(suffix, module.inputs, scales.shape[1], self._layout.widths)
         groups = Groups.from_index(module, "weight_g_idx") or Groups(module, width)
         if groups.count != scales.shape[1]:
             raise module.misshapen(suffix, f"{groups.count} groups of inputs")
 
         encoding, bits, codes = _codes(module, groups)
-        rows = torch.arange(module.outputs, device=scales.device)[span(module.rows)] // height
         zeros = _zero_points(module, encoding, bits, scales)
         zeros = zeros[rows] if isinstance(zeros, Tensor) else zeros
         return groups.matrix(encoding, bits, codes, scales[rows], zeros)
+
+    def _rows_of_scales(self, module: Module, suffix: str, count: int) -> Tensor:
+        """Each wanted output's row among `count`. In a stack, no block spans two matrices."""
+        matrices = module.matrices(suffix)
+        if module.outputs % matrices:
+            raise module.misshapen(suffix, f"scales for {module.outputs} outputs")
+        outputs, blocks = module.outputs // matrices, count // matrices
+        height = module.block_size(suffix, outputs, blocks, self._layout.heights)
+        rows = torch.arange(module.rows.start, module.rows.stop)
+        return rows // outputs * blocks + rows % outputs // height
 
 
 def _codes(module: Module, groups: Groups) -> tuple[Encoding, int, Tensor]:
@@ -83,49 +86,3 @@ def _zero_points(module: Module, encoding: Encoding, bits: int, scales: Tensor) 
     if stored.dtype != torch.int8 or stored.numel() != scales.numel():
         raise module.misshapen("weight_zero_point", f"{rows} x {groups} integers")
     return (stored.view(rows, groups).int() + offset).to(torch.uint8)
-
-
-def compressed_tensors(settings: Fields) -> ScaledWeights:
-    if settings.section("transform_config"):
-        raise unsupported("compressed-tensors with a transform_config (SpinQuant, QuIP)")
-    if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
-        raise unsupported(f"compressed-tensors in the sparse layout '{sparse}'")
-    schemes, blocks = set(), {}
-    for group in settings.section("config_groups").sections().values():
-        layout = group.text("format", settings.text("format", "dense"))
-        if layout not in (*LAYOUTS, "mixed-precision"):
-            raise unsupported(f"compressed-tensors in the '{layout}' layout")
-        if not (weights := group.section("weights")):
-            continue
-        floating = weights.text("type", "int") == "float"
-        bits = weights.integer("num_bits", 8)
-        scheme = f"{'fp' if floating else 'int'}{bits}"
-        if bits not in ((8,) if floating else PACKED_BITS):
-            raise unsupported(f"compressed-tensors with {scheme} weights")
-        schemes.add(scheme)
-        group_size = weights.integer("group_size", -1, least=-1)
-        for target in group.items("targets", str):
-            blocks[_pattern(target)] = _block_structure(weights) or [1, group_size]
-    by_rank = {pattern: block for (_, pattern), block in sorted(blocks.items())}
-    return ScaledWeights("-".join(["compressed-tensors", *sorted(schemes)]), by_rank)
-
-
-def _block_structure(weights: Fields) -> list[int]:
-    """Older writers spell it as text, such as "128x128"."""
-    given = weights.values.get("block_structure")
-    if isinstance(given, str) and (sizes := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", given)):
-        return [int(size) for size in sizes.groups()]
-    return weights.items("block_structure", int)
-
-
-def _pattern(target: str) -> tuple[int, str]:
-    """A target's rank and pattern: an exact name beats an expression, which beats a class."""
-    if target.startswith("re:"):
-        return 1, target.removeprefix("re:")
-    return (2, "") if target[:1].isupper() else (0, f"{re.escape(target)}$")
-
-
-def fp8(settings: Fields) -> ScaledWeights:
-    if (kind := settings.text("fmt", "e4m3")) != "e4m3":
-        raise unsupported(f"FP8 of the type {kind}")
-    return ScaledWeights("fp8", {"": settings.items("weight_block_size", int) or [1, 1]})

@@ -9,7 +9,7 @@ from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.gpu.tiles import MatmulTile, card_for
 from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Encoding, Format
-from testkit.kernels import E8P, dense, fp8, integer
+from testkit.kernels import E8P, dense, fp4, fp8, integer
 from testkit.offline_gpu import DTYPES
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.models import (
@@ -37,6 +37,7 @@ FORMATS = [
     ACT_ORDER,
     fp8(16),
     fp8(),
+    *map(fp4, (16, 32)),
     E8P,
 ]
 

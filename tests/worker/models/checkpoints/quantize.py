@@ -7,6 +7,7 @@ Each expected.json comes from transformers in float32, holding the weights that 
 it stored. Nothing of Batchmill takes part, and activations are never quantized.
 """
 
+import copy
 import json
 import os
 import shutil
@@ -27,7 +28,8 @@ os.environ |= {"GPTQMODEL_CPU_WORKERS": "2", "HF_HUB_OFFLINE": "1"}
 
 from testkit.models import tiny_model  # noqa: E402
 
-KEPT = ("config.json", "quantize_config.json", "quantization_config.json", "model.safetensors")
+SETTINGS = ("config", "quantize_config", "quantization_config", "hf_quant_config")
+KEPT = (*(f"{name}.json" for name in SETTINGS), "model.safetensors")
 
 
 def tokens(count, seed):
@@ -88,8 +90,8 @@ def llmcompressor(source, target, scheme):
     from transformers import CompressedTensorsConfig
 
     group = preset_name_to_scheme(scheme, ["Linear"])
-    if group.weights.group_size:
-        group.weights.group_size = 32  # the preset's 128 is wider than this model
+    if group.weights.group_size == 128:  # wider than this model
+        group.weights.group_size = 32
     recipe = QuantizationModifier(config_groups={"group_0": group}, ignore=["lm_head"])
     quantized = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16)
     oneshot(model=quantized, recipe=recipe)
@@ -106,6 +108,58 @@ def llmcompressor(source, target, scheme):
     return "llmcompressor", scores(model)
 
 
+def llmcompressor_fp4(source, target, scheme):
+    """It unpacks FP4 to bfloat16, which rounds. Its own rounding step gives float32."""
+    from compressed_tensors.quantization import fake_quantize
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    quantized, model = load(source), load(source)
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    oneshot(model=quantized, recipe=recipe)
+    for name, module in quantized.named_modules():
+        if hasattr(module, "weight_scale"):
+            model.get_submodule(name).weight.data = fake_quantize(
+                module.weight.data,
+                module.weight_scale,
+                None,
+                module.quantization_scheme.weights,
+                global_scale=getattr(module, "weight_global_scale", None),
+            )
+    quantized.save_pretrained(target, save_compressed=True)
+    return "llmcompressor", scores(model)
+
+
+def modelopt(source, target, attention, mlp):
+    """Attention and the MLP each take the named recipe. The KV cache gets scales too."""
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from safetensors.torch import load_file
+
+    recipe = copy.deepcopy(getattr(quantization, mlp))
+    for rule in getattr(quantization, attention)["quant_cfg"]:
+        if rule["quantizer_name"] in ("*weight_quantizer", "*input_quantizer"):
+            pattern = f"*self_attn*{rule['quantizer_name']}"
+            recipe["quant_cfg"].append(rule | {"quantizer_name": pattern})
+    recipe["quant_cfg"] += quantization.FP8_KV_CFG["quant_cfg"]
+    quantized = quantization.quantize(load(source), recipe, lambda it: it(tokens(64, 100)[None]))
+    export_hf_checkpoint(quantized, export_dir=target)
+
+    model, stored = load(source), load_file(target / "model.safetensors")
+    for name, module in model.named_modules():
+        if (scale := stored.get(f"{name}.weight_scale")) is None:
+            continue
+        given = module.weight.shape, torch.float32, stored[f"{name}.weight"]
+        if (second := stored.get(f"{name}.weight_scale_2")) is None:
+            module.weight.data = FP8QTensor(*given).dequantize(scale=scale)
+        else:
+            module.weight.data = NVFP4QTensor(*given).dequantize(
+                scale=scale, double_scale=second, block_sizes={-1: 16}
+            )
+    return "nvidia-modelopt", scores(model)
+
+
 @torch.no_grad()
 def scores(model):
     prompt = tokens(48, seed=0)
@@ -118,6 +172,15 @@ def _gptq(bits, group_size):
 
 
 _AWQ = partial(auto_round, format="auto_awq", bits=4, group_size=32, sym=False)
+_FP8, _NVFP4 = "FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"
+_OWN = partial(auto_round, format="auto_round", bits=4, group_size=32)
+_OWN_FP4 = partial(auto_round, format="auto_round", act_bits=16, act_data_type="float")
+_SAMPLES = {"dataset": [tokens(64, 100)[None]], "seqlen": 64, "nsamples": 1, "batch_size": 1}
+_BY_LAYER = {
+    "k_proj": {"bits": 16},
+    "v_proj": {"bits": 8, "group_size": 64},
+    "down_proj": {"bits": 2, "group_size": 16},
+}
 CHECKPOINTS = {
     "qwen2-gptq-2bit": _gptq(2, 32),
     "qwen2-gptq-3bit": _gptq(3, 32),
@@ -135,6 +198,16 @@ CHECKPOINTS = {
     "qwen2-ct-w4a16-asym": partial(llmcompressor, scheme="W4A16_ASYM"),
     "qwen2-ct-w8a8": partial(llmcompressor, scheme="W8A8"),
     "qwen2-ct-fp8": partial(llmcompressor, scheme="FP8_DYNAMIC"),
+    "qwen2-ct-nvfp4": partial(llmcompressor_fp4, scheme="NVFP4A16"),
+    "qwen2-ct-mxfp4": partial(llmcompressor_fp4, scheme="MXFP4A16"),
+    "qwen2-modelopt-fp8": partial(modelopt, attention=_FP8, mlp=_FP8),
+    "qwen2-modelopt-nvfp4": partial(modelopt, attention=_NVFP4, mlp=_NVFP4),
+    "qwen2-modelopt-mixed": partial(modelopt, attention=_FP8, mlp=_NVFP4),
+    "qwen2-autoround-mixed": partial(_OWN, sym=True, layer_config=_BY_LAYER),
+    "qwen2-autoround-4bit-asym": partial(_OWN, format="auto_round:gptqmodel", sym=False),
+    "qwen2-autoround-nvfp4": partial(_OWN_FP4, scheme="NVFP4", **_SAMPLES),
+    "qwen2-autoround-mxfp4": partial(_OWN_FP4, scheme="MXFP4"),
+    "qwen2-autoround-2bit-asym": partial(_OWN, bits=2, sym=False),
 }
 
 
