@@ -168,6 +168,8 @@ class EngineServer:
         completions = [pending.completions[part] for part in pending.parts]
         try:
             return self._frontend.render(pending.prepared, completions)
+        except RequestFailed as failure:
+            return failure
         except Exception as error:  # a bug that one answer provokes must cost only that one
             logs.fault("request_fault", "An answer could not be written.")
             message = f"The worker could not write this answer ({type(error).__name__})."

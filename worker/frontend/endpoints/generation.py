@@ -18,6 +18,7 @@ from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, 
 from batchmill.worker.frontend.processing.grammars import grammar_for
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
+from batchmill.worker.frontend.processing.schemas.answers import check_choice
 from batchmill.worker.frontend.processing.tools import ToolUse
 
 _USUAL_TOKENS = 1024  # an answer with no limit seldom fills the context
@@ -52,7 +53,9 @@ class GenerationHandler(EndpointHandler[RequestT]):
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         choices = []
         for index, completion in enumerate(completions):
-            choice = self._choice(prepared, self._detokenize(prepared, index, completion))
+            output = self._detokenize(prepared, index, completion)
+            choice = self._choice(prepared, output)
+            check_choice(prepared.request, choice, output.text)
             if prepared.request.return_token_ids:
                 choice["token_ids"] = completion.tokens
             choices.append({"index": index, **choice})

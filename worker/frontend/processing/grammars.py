@@ -7,6 +7,7 @@ from typing import Any, Literal
 from batchmill.jobs.requests.formats import AnswerFormat
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
+from batchmill.worker.frontend.processing.schemas.rewriting import enforceable
 from batchmill.worker.frontend.processing.tools import CLOSE, OPEN, ToolUse
 
 # One optional space after a comma or colon and no other: given more, a model may never stop.
@@ -72,7 +73,7 @@ def _literal(value: Any) -> str:
 
 
 def _schema(schema: dict[str, Any]) -> str:
-    return _literal(schema | {"x-guidance": _LAYOUT})
+    return _literal(enforceable(schema) | {"x-guidance": _LAYOUT})
 
 
 def _arguments(function: dict[str, Any]) -> str:
