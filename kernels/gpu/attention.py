@@ -156,7 +156,13 @@ def _attention_kernel(
     row = first + index // GQA_GROUP
     valid = row < end
     position = tl.load(positions + row, mask=valid, other=-1)
-    vector = (row.to(tl.int64) * KV_HEADS + kv_head) * GQA_GROUP + index % GQA_GROUP
+    # Only the tile's start takes 64 bits, which leaves registers for the widest heads.
+    base = (first.to(tl.int64) * KV_HEADS + kv_head) * GQA_GROUP
+    queries += base * HEAD_DIM
+    output += base * HEAD_DIM
+    saved_acc += base * HEAD_DIM
+    saved_stats += 2 * base
+    vector = index // GQA_GROUP * (KV_HEADS * GQA_GROUP) + index % GQA_GROUP
     dim = tl.arange(0, DIMS)[None, :]
     offsets = vector[:, None] * HEAD_DIM + dim
     inside = valid[:, None] & (dim < HEAD_DIM)
