@@ -1,11 +1,8 @@
 """Runs the engine's own layers at real models' shapes, on meta tensors."""
 
-import json
-import tempfile
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -13,21 +10,23 @@ from torch import Tensor
 
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.check.comparison import Comparison, Run
-from batchmill.kernels.gpu import TritonBackend
+from batchmill.kernels.gpu import TritonBackend, packing
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel, SamplingTensors
 from batchmill.kernels.weights import Encoding, Format, Weight
-from batchmill.worker.checkpoint.matrix import Matrix, Side
+from batchmill.worker.checkpoint.matrix import Matrix, Side, stack
 from batchmill.worker.engine.kv_cache.sizes import CacheSizes
 from batchmill.worker.engine.kv_cache.tensors import KvCache
+from batchmill.worker.layers import linear
 from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.layers.model import Model
 from batchmill.worker.layers.parallel import Rank
 from batchmill.worker.layers.rope import rotary_table
 from batchmill.worker.loader.build import build_model
 from batchmill.worker.models.blocks import RmsNorm
-from batchmill.worker.models.config import ModelConfig, read_config
+from batchmill.worker.models.config import ModelConfig
+from testkit.flagships import config_from
 
 META = torch.device("meta")
 CACHE_SIZES = CacheSizes(1 << 17, 1 << 17, 1 << 13)  # over 2³¹ elements in each layer
@@ -47,9 +46,7 @@ def model_config(
         "vocab_size": words,
         "num_hidden_layers": 1,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(fields | more))
-        return read_config(Path(folder))
+    return config_from(fields | more)
 
 
 LLAMA_3_8B = model_config("llama", 4096, 14336, 32, 8, 128256)
@@ -94,6 +91,24 @@ def meta_weight(form: Format, outputs: int, inputs: int) -> Weight:
 
 def _side(size: int) -> Side:
     return Side(empty(size), torch.eye(size // (size & -size)), size)
+
+
+@cache
+def _meta_matrix(form: Format, outputs: int, inputs: int) -> Matrix:
+    sides = (_side(inputs), _side(outputs)) if form.encoding is Encoding.E8P else None
+    return Matrix(meta_weight(form, outputs, inputs), sides=sides)
+
+
+@contextmanager
+def _repeating_no_work() -> Iterator[None]:
+    """A layer's experts are all one object here, and operations on meta tensors are slow."""
+    stack_once = cache(stack)
+    packers = {name: cache(getattr(packing, name)) for name in ("_pack_codes", "_pack_scales")}
+    with (
+        patch.object(linear, "stack", lambda matrices: stack_once(tuple(matrices))),
+        patch.multiple(packing, **packers),
+    ):
+        yield
 
 
 class _Checkpoint:
@@ -145,9 +160,7 @@ class _Checkpoint:
     ) -> Matrix:
         outputs = shape[0] if rows is None else len(rows)
         inputs = len(columns or range(shape[1]))
-        form = self._format(name)
-        sides = (_side(inputs), _side(outputs)) if form.encoding is Encoding.E8P else None
-        return Matrix(meta_weight(form, outputs, inputs), sides=sides)
+        return _meta_matrix(self._format(name), outputs, inputs)
 
 
 @contextmanager
@@ -169,15 +182,16 @@ def load(
     """The layers of the first of `ranks`, the head, and the sampler."""
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
     rotary = partial(rotary_table, positions=16, device=META)
-    model = build_model(config, _Checkpoint(forms), backend, rank, rotary)
+    with _repeating_no_work():
+        model = build_model(config, _Checkpoint(forms), backend, rank, rotary)
     return model, backend.make(SamplerSpec(config.vocab_size - 3, config.vocab_size))
 
 
 def run_steps(
-    backend: Backend, config: ModelConfig, form: Format, ranks: int, row_counts: Iterable[int]
+    backend: Backend, config: ModelConfig, forms: Formats, ranks: int, row_counts: Iterable[int]
 ) -> None:
-    """A step of each size, with every matrix in one format."""
-    model, sampler = load(backend, config, {"": form}, ranks)
+    """A step of each size."""
+    model, sampler = load(backend, config, forms, ranks)
     caches = KvCache(model, CACHE_SIZES).tensors
     for rows in row_counts:
         column, setting, tables = integers(rows), empty(rows), integers(rows, rows)

@@ -51,12 +51,12 @@ def every_variant(capability: int, dtype: str) -> list[Variant]:
         backend = TritonBackend(META, getattr(torch, dtype))
         row_counts = (1, *backend.branch_rows[1:])
         for config, form in product(MODELS, FORMATS):
-            run_steps(backend, config, form, 1, row_counts)
+            run_steps(backend, config, {"": form}, 1, row_counts)
         for config, form in product(MODELS, (BFLOAT16, ACT_ORDER)):
             for ranks in RANKS[config.family]:
-                run_steps(backend, config, form, ranks, row_counts)
+                run_steps(backend, config, {"": form}, ranks, row_counts)
         for config in AWKWARD if dtype != "float16" else []:  # which has bfloat16's tiles
-            run_steps(backend, config, BFLOAT16, 1, row_counts)
+            run_steps(backend, config, {"": BFLOAT16}, 1, row_counts)
     return list(variants)
 
 
@@ -65,10 +65,10 @@ def sample(capability: int) -> Iterator[Variant]:
     with recording(capability) as variants:
         for dtype, form in product(DTYPES, (BFLOAT16, ACT_ORDER)):
             backend = TritonBackend(META, getattr(torch, dtype))
-            run_steps(backend, MIXTRAL_8X7B, form, 1, backend.branch_rows)
+            run_steps(backend, MIXTRAL_8X7B, {"": form}, 1, backend.branch_rows)
         backend = TritonBackend(META, torch.bfloat16)
         for form in FORMATS:
-            run_steps(backend, LLAMA_3_8B, form, 1, backend.branch_rows)
+            run_steps(backend, LLAMA_3_8B, {"": form}, 1, backend.branch_rows)
     return _covering({variant: _traits(variant) for variant in variants})
 
 
@@ -92,7 +92,7 @@ def hopper_variants() -> list[Variant]:
         with recording(90) as variants:
             for head_dim in (64, 128, 256):
                 config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
-                run_steps(TritonBackend(META, dtype), config, BFLOAT16, 1, [3])
+                run_steps(TritonBackend(META, dtype), config, {"": BFLOAT16}, 1, [3])
         found += [variant for variant in variants if variant.name == "_attention_kernel"]
     return list(dict.fromkeys(found))
 
