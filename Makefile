@@ -64,14 +64,16 @@ gpu-check:
 gpu-wheels:
 	$(PYTHON) tests/gpu_check/wheels.py $(WHEELS)
 
-# Each family through Triton's interpreter, and a trained mixture of experts (a 2.7 GB download).
+# Each family through Triton's interpreter, the flagships' tensors, and a trained mixture of experts
+# (a 2.7 GB download).
 test-families: .venv/.developing
-	$(BIN)/pytest -m slow tests/worker/models -k 'each_family or granite_matches' $(ARGS)
+	$(BIN)/pytest -m slow tests/worker/models -k 'each_family or granite_matches or flagship' $(ARGS)
 
-# Compiles every variant of the Triton kernels for each card. It needs no GPU.
+# Compiles every variant of the Triton kernels for each card. It needs no GPU. Of the flagships'
+# variants it takes a sample; FLAGSHIPS=all takes them all.
 test-variants: .venv/.developing
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 -m slow \
-		tests/kernels/gpu/test_compile.py $(ARGS)
+		tests/kernels/gpu/test_compile.py -k 'not a_sample' $(ARGS)
 
 .venv/triton-%/.installed: | $(BIN)/pip
 	$(PIP) install --no-deps --no-compile --upgrade --target $(@D) triton==$*
@@ -93,6 +95,8 @@ $(OLDEST)/.installed:
 test-oldest-triton: $(OLDEST)/.installed
 	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
 		-k '$(OLDEST_TESTS)' $(ARGS)
+	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest -m slow -k a_sample \
+		tests/kernels/gpu/test_compile.py
 
 # The check's three commands at toy size, with no package but those that `gpu-wheels` gathers.
 test-gpu-check: $(OLDEST)/.installed

@@ -45,6 +45,13 @@ SMALL = {
     "num_attention_heads": 6,
     "max_position_embeddings": 2048,
 }
+# The heads of these families' flagships, which decide the variants of their kernels.
+REAL_HEADS = {
+    "qwen3_5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "nemotron_h": {"head_dim": 128, "mamba_head_dim": 64, "ssm_state_size": 128},
+    "gemma4": {"head_dim": 256, "global_head_dim": 512, "sliding_window": 128},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128},
+}
 FP8_SPREAD = 64  # of the codes, well within their range of 448
 
 
@@ -53,7 +60,8 @@ def config_of(name, toy):
 
 
 def small_checkpoint(part, family, **settings):
-    return tiny_model(part.new_folder(), family, **({} if part.toy else SMALL), **settings)
+    sizes = {} if part.toy else SMALL | REAL_HEADS.get(family, {})
+    return tiny_model(part.new_folder(), family, **sizes, **settings)
 
 
 def random_checkpoint(part, model, weights, layers=None):

@@ -7,7 +7,7 @@ import signal
 from dataclasses import asdict
 
 import torch
-from checkpoints import random_checkpoint, small_checkpoint
+from checkpoints import MODELS, random_checkpoint, small_checkpoint
 
 from batchmill.worker.engine.distributed.group import Group, open_rendezvous
 from batchmill.worker.engine.ipc.messages import Load
@@ -20,7 +20,10 @@ from testkit.waiting import forbid_waiting
 
 def invariance(part, model, weights):
     """Starting an engine checks each kernel against the reference, at this model's shapes."""
-    folder, quantize = random_checkpoint(part, model, weights, layers=2)
+    if model in MODELS:
+        folder, quantize = random_checkpoint(part, model, weights, layers=2)
+    else:
+        folder, quantize = small_checkpoint(part, model, torch_dtype="bfloat16"), None
     generations = varied_generations(output_tokens=8 if part.toy else 40)
 
     def start(graphs=False, overlap=False, **options):

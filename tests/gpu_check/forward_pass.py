@@ -1,7 +1,7 @@
 """Whole forward passes in each weight format, against transformers on the same values."""
 
 import torch
-from checkpoints import small_checkpoint
+from checkpoints import REAL_HEADS, small_checkpoint
 
 from batchmill.kernels.check import CheckedBackend
 from batchmill.worker.loader.load import load_model
@@ -12,6 +12,7 @@ CASES = [
     *(("llama", form) for form in [None, *FORMATS]),
     *(("mixtral", form) for form in (None, "gptq-act-order", "fp8", "awq")),
     *((family, None) for family in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe")),
+    *((family, None) for family in REAL_HEADS),
 ]
 TOY_CASES = [("llama", "quip"), ("mixtral", "awq")]
 # Of the error that transformers makes in the same 16-bit type, which is the only fair measure.
@@ -32,7 +33,7 @@ def compare(part, shard=(0, 1)):
         exact = transformers_logits(plain, prompt)
         (ours,) = logits_of(load_model(stored, backend), [prompt], chunk)
         theirs = transformers_logits(plain, prompt, part.dtype)
-        has_experts = family == "mixtral" or family.endswith("moe")
+        has_experts = family in ("mixtral", "nemotron_h", "gpt_oss") or family.endswith("moe")
         error, their_error = (_error(logits, exact, has_experts) for logits in (ours, theirs))
         part.add(errors={"family": family, "format": form, "ours": error, "theirs": their_error})
         if not error <= MOST_ERROR * their_error:

@@ -4,8 +4,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 GB_FOR_A_MODEL, GB_FOR_A_SMALL_MODEL = 9, 2  # of the GPU's memory, by arithmetic
-KERNEL_TESTS = {"linear": 3, "attention": 1, "experts": 1, "sampler": 1, "rows": 1}  # in shards
-FORWARD_SHARDS = 6
+# With the number of shards of each.
+KERNEL_TESTS = {"linear": 3, "attention": 1, "experts": 1, "recurrent": 1, "sampler": 1, "rows": 1}
+FORWARD_SHARDS = 8
 WEIGHTS = ["bf16", "int8", "int4", "fp8"]
 PACKED = ["int2", "int3", "int4", "int8", "fp8", "e8p"]
 INVARIANCE = [
@@ -14,6 +15,7 @@ INVARIANCE = [
     ("mixtral", "bf16"),
     ("mixtral", "int4"),
 ]
+SMALL_INVARIANCE = ["nemotron_h", "gemma4", "gpt_oss", "qwen3_5"]
 
 
 class UnknownPart(Exception):
@@ -59,6 +61,10 @@ def commands(toy, checkpoints):
              {"model": model, "weights": weights}, GB_FOR_A_MODEL)
         for model, weights in INVARIANCE
     ])  # fmt: skip
+    small_invariance = some([
+        Task(f"invariance {family}", "engines.invariance", {"model": family, "weights": "bf16"})
+        for family in SMALL_INVARIANCE
+    ])  # fmt: skip
     launches = some(
         [Task(f"launches {form}", "launches.repeat", {"form": form}) for form in PACKED]
     )
@@ -77,6 +83,7 @@ def commands(toy, checkpoints):
         *(runs or [Task("run", "whole_job.run", {})]),
         *shards("forward", "forward_pass.compare", FORWARD_SHARDS),
         *invariance,
+        *small_invariance,
         *launches,
         Task("kill", "engines.kill", {}),
         Task("nccl", "engines.gather_in_a_graph", {}),

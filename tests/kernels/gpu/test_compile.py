@@ -1,14 +1,20 @@
 """The kernels compile for each card, into machine code that fits it. No GPU is needed."""
 
+import os
+
 import pytest
 
 from testkit.offline_gpu import DTYPES, SHARED_MEMORY
-from testkit.offline_gpu.checks import compilation_faults
+from testkit.offline_gpu.checks import COMMON_KERNELS, LARGE_TENSORS, compilation_faults
 
 every_card = pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
 
 
-@every_card
+@pytest.mark.parametrize(
+    "capability",
+    [90, *(pytest.param(older, marks=pytest.mark.slow) for older in (80, 89))],
+    ids="sm_{}".format,
+)
 def test_a_sample_of_variants_compiles(capability: int) -> None:
     assert compilation_faults(capability, "sample") == []
 
@@ -18,3 +24,13 @@ def test_a_sample_of_variants_compiles(capability: int) -> None:
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_variant_compiles(capability: int, dtype: str) -> None:
     assert compilation_faults(capability, dtype) == []
+
+
+@pytest.mark.slow
+@every_card
+def test_the_flagships_variants_compile(capability: int) -> None:
+    if os.environ.get("FLAGSHIPS") == "all":
+        assert compilation_faults(capability, "flagships", LARGE_TENSORS) == []
+    else:
+        uncommon = LARGE_TENSORS.keys() - COMMON_KERNELS
+        assert compilation_faults(capability, "flagship-sample", uncommon) == []

@@ -12,7 +12,7 @@ from testkit.needs import ROOT
 from testkit.offline_gpu import SHARED_MEMORY
 
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
-LARGE_TENSORS = {
+_IN_EVERY_MODEL = {
     "matmul_kernel": {"x", "y", "codes"},
     "_attention_kernel": {"cache", "queries", "output", "saved_acc"},
     "rope_and_cache_kernel": {"cache", "qkv", "queries"},
@@ -20,6 +20,12 @@ LARGE_TENSORS = {
     "logprobs_kernel": {"logits"},
     "sample_kernel": {"logits"},
 }
+LARGE_TENSORS = _IN_EVERY_MODEL | {
+    "_convolution_kernel": {"x", "y", "cache"},
+    "_recurrence_kernel": {"x", "y", "cache"},
+    "_cap_kernel": {"x", "y"},
+}
+COMMON_KERNELS = set(_IN_EVERY_MODEL)
 
 
 def run_compiler(module, *arguments, triton=None):
@@ -57,8 +63,8 @@ def faults_of(report):
     return [promise for promise, kept in promises.items() if not kept]
 
 
-def compilation_faults(capability, extent):
-    """`extent` is "sample", or a dtype whose every variant is compiled."""
+def compilation_faults(capability, extent, kernels=COMMON_KERNELS):
+    """`extent` is as `__main__` takes it, and must reach these kernels."""
     reports = run_compiler("__main__", capability, extent)
-    assert {report["name"] for report in reports} > set(LARGE_TENSORS)
+    assert {report["name"] for report in reports} >= set(kernels)
     return [f"{fault}: {report}" for report in reports for fault in faults_of(report)]

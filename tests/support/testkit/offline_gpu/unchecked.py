@@ -24,6 +24,7 @@ from batchmill.worker.layers.model import Model
 from batchmill.worker.models.config import ModelConfig
 from testkit.kernels import E8P, dense, fp8, integer
 from testkit.offline_gpu.compiler import Variant, recording
+from testkit.offline_gpu.flagships import flagship, quantized
 from testkit.offline_gpu.models import (
     AWKWARD,
     CACHE_SIZES,
@@ -74,6 +75,12 @@ CASES = {
     ),
     "128 experts, head norms and an odd vocabulary": Case(AWKWARD[0], {"": BFLOAT16}),
     "a shared expert on 2 ranks": Case(SHARED_EXPERT, {"up_proj": integer(8), "": BFLOAT16}, 2),
+    "the delta rule on 2 ranks": Case(flagship("Qwen3.6-27B"), quantized(fp8(128)), 2),
+    "Mamba2 and a sigmoid router": Case(flagship("Nemotron-3-Nano-30B-A3B"), quantized(fp8())),
+    "a short convolution": Case(flagship("LFM2-1.2B"), {"": BFLOAT16}),
+    "heads of 512, shared KV and a cap": Case(flagship("gemma-4-E2B-it"), {"": BFLOAT16}),
+    "sinks and biased experts": Case(flagship("gpt-oss-20b"), {"": BFLOAT16}),
+    "norms across heads on 2 ranks": Case(flagship("OLMo-2-0425-1B-Instruct"), {"": BFLOAT16}, 2),
 }
 
 

@@ -69,7 +69,7 @@ def sample(capability: int) -> Iterator[Variant]:
         backend = TritonBackend(META, torch.bfloat16)
         for form in FORMATS:
             run_steps(backend, LLAMA_3_8B, {"": form}, 1, backend.branch_rows)
-    return _covering({variant: _traits(variant) for variant in variants})
+    return covering({variant: _traits(variant) for variant in variants})
 
 
 def matmul_variant(
@@ -90,7 +90,7 @@ def hopper_variants() -> list[Variant]:
             tiles = tiles_of(card.dense if form.encoding is Encoding.FLOAT else card.packed)
             found += [matmul_variant(90, dtype, form, tile, inputs) for tile in tiles]
         with recording(90) as variants:
-            for head_dim in (64, 128, 256):
+            for head_dim in (64, 128, 256, 512):
                 config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
                 run_steps(TritonBackend(META, dtype), config, {"": BFLOAT16}, 1, [3])
         found += [variant for variant in variants if variant.name == "_attention_kernel"]
@@ -114,10 +114,10 @@ def hopper_sample() -> Iterator[Variant]:
             (tile, "scale width", given["SCALE_WIDTH"]),
         }
 
-    return _covering({variant: traits(variant) for variant in hopper_variants()})
+    return covering({variant: traits(variant) for variant in hopper_variants()})
 
 
-def _covering(left: dict[Variant, set[object]]) -> Iterator[Variant]:
+def covering(left: dict[Variant, set[object]]) -> Iterator[Variant]:
     """Few variants that have all these traits between them."""
     while any(left.values()):
         chosen = max(left, key=lambda variant: len(left[variant]))
