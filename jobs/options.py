@@ -51,6 +51,7 @@ def _dtype(value: object) -> object:
 QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 Quantization = Literal["int8", "int4"]
+SamplingSource = Literal["openai", "model"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]

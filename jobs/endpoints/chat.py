@@ -8,6 +8,7 @@ from batchmill.jobs.endpoints.base import TextPart
 from batchmill.jobs.endpoints.generation import Alternatives, GenerationEndpoint, GenerationRequest
 from batchmill.jobs.requests.errors import field_refusal, shown
 from batchmill.jobs.requests.messages import Message, Tool, ToolChoice
+from batchmill.jobs.requests.spellings import respelt
 
 
 class ChatRequest(GenerationRequest):
@@ -58,6 +59,11 @@ class ChatRequest(GenerationRequest):
     @property
     def wants_json(self) -> bool:
         return self.tool_mode in ("required", "function") or super().wants_json
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: Any) -> Any:
+        return respelt(given)
 
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:

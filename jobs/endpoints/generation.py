@@ -8,6 +8,7 @@ import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchmill.jobs.endpoints.base import Endpoint, Request
+from batchmill.jobs.options import SamplingSource
 from batchmill.jobs.records import RESPONSE_FIELD, AnswerUsage
 from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
 from batchmill.jobs.requests.fields import Integer
@@ -17,11 +18,17 @@ MAX_ANSWER_TOKENS = 1 << 24  # a record is written and read whole, so it must fi
 MAX_LOGPROBS = 2_000_000  # in one answer, alternatives included
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+# The fields that `"sampling_defaults": "model"` takes from generation_config.json.
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 Count = Annotated[Integer, Field(ge=0, lt=2**31)]
 Alternatives = Annotated[Integer, Field(ge=0, le=20)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+TopK = Annotated[Integer, Field(ge=-1, lt=2**31)]
+Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
 
 # A quote within a text is escaped, so this matches only the body's own fields.
 _COUNTED_FIELDS = re.compile(
@@ -63,7 +70,7 @@ class GenerationRequest(Request, FormatFields):
         "bad_words": ([],),
         "allowed_token_ids": (),
         "logits_processors": ([],),
-        "prompt_logprobs": (),
+        "safe_prompt": (False,),
         "guided_whitespace_pattern": (),
         "spaces_between_special_tokens": (True,),
         "return_tokens_as_token_ids": (False,),
@@ -71,7 +78,8 @@ class GenerationRequest(Request, FormatFields):
 
     n: Annotated[Integer, Field(ge=1, le=128)] = 1
     best_of: Integer | None = None
-    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    random_seed: Seed | None = None  # Mistral's name for the seed
+    seed: Seed | None = None
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -80,13 +88,14 @@ class GenerationRequest(Request, FormatFields):
     stop_token_ids: list[Count] | None = None
     ignore_eos: bool = False
 
+    sampling_defaults: SamplingSource | None = None
     logit_bias: Bias | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    temperature: Temperature = 1.0
     min_p: Probability = 0.0
-    top_k: Annotated[Integer, Field(ge=-1, lt=2**31)] = 0
+    top_k: TopK = 0
     top_p: Probability = 1.0
     mirostat_mode: Annotated[Integer, Field(ge=0, le=2)] | None = None
     mirostat: Annotated[Integer, Field(ge=0, le=2)] | None = None  # llama.cpp's name for the mode
@@ -98,6 +107,7 @@ class GenerationRequest(Request, FormatFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    prompt_logprobs: Alternatives | None = None
 
     @property
     def token_limit(self) -> int | None:
@@ -130,14 +140,29 @@ class GenerationRequest(Request, FormatFields):
             "or tokens, or spread the choices over lines."
         )
 
+    def too_many_prompt_logprobs(self, count: int) -> str:
+        return (
+            f"brings this line to {count:,} log-probabilities, and it may have {MAX_LOGPROBS:,}. "
+            "Each choice counts its prompt: ask for fewer alternatives or choices."
+        )
+
     def _check_logprobs(self, choices: int) -> None:
         """The worker checks again, with the length of any echoed prompt."""
         count = choices * (self.token_limit or self.min_tokens) * self.logprobs_per_token
         if count > MAX_LOGPROBS:
             raise field_refusal(self.logprobs_field, self.too_many_logprobs(count))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_random_seed(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "random_seed" in given and given.get("seed") is None:
+            return given | {"seed": given["random_seed"]}
+        return given
+
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
+        if self.random_seed not in (None, self.seed):
+            raise field_refusal("random_seed", "differs from 'seed'; keep one.")
         if self.best_of not in (None, 1, self.n):
             raise field_refusal("best_of", "is supported only when it equals 'n'.", UNSUPPORTED)
         if self.truncate_prompt_tokens == 0:

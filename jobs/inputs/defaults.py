@@ -15,6 +15,7 @@ from batchmill.jobs.requests.formats import FormatFields
 # Fields that say one thing in several ways. A body that has any of them takes no default for it.
 _SYNONYMS = (
     frozenset({"max_tokens", "max_completion_tokens"}),
+    frozenset({"seed", "random_seed"}),
     frozenset({"mirostat", "mirostat_mode"}),
     FormatFields.honoured(),
 )

@@ -49,19 +49,11 @@ def _join_parts(content: Any) -> Any:
     return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
-def _current_role(role: Any) -> Any:
-    if role == "function":
-        raise refusal("is 'function', which is not supported; use 'tool'.", UNSUPPORTED)
-    return role
-
-
 class Message(RequestObject):
     HARMLESS = frozenset({"annotations", "cache_control", "parsed"})
     NEUTRAL = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
 
-    role: Annotated[
-        Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_current_role)
-    ]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_join_parts)] | None = None
     name: str | None = None
     refusal: str | None = None

@@ -37,6 +37,16 @@ class TokenLogprobs:
             raise ValueError("Logprobs with different numbers of alternatives cannot be joined.")
         self.rows += more.rows
 
+    def narrowed(self, width: int) -> "TokenLogprobs":
+        """The same, with no more than `width` alternatives."""
+        if width >= self.width:
+            return self
+        ids_end, middle = 4 * (1 + width), 4 * (1 + self.width)
+        kept = bytearray()
+        for at in range(0, len(self.rows), self._row_bytes):
+            kept += self.rows[at : at + ids_end] + self.rows[at + middle : at + middle + 4 * width]
+        return TokenLogprobs(width, kept)
+
     def logprobs(self) -> list[float]:
         return self._column("f", 0)
 

@@ -28,14 +28,17 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         tool_use = ToolUse.of(request, self._renderer.template_for(request), self._tokenizer)
         tokens = self._prompts.encode(request, self._renderer.render(request, today)).tokens
         # A chat that states no limit runs until its answer would be too large to record.
-        width = request.logprobs_per_token
+        width, room = request.logprobs_per_token, MAX_LOGPROBS
+        if request.prompt_logprobs is not None:
+            room -= request.n * len(tokens) * (1 + request.prompt_logprobs)
         return self._prepare_choices(
             request,
             [Prompt(tokens)],
             seed,
             job,
-            default_max_tokens=(MAX_LOGPROBS // width if width else MAX_ANSWER_TOKENS) // request.n,
+            default_max_tokens=max((room // width if width else MAX_ANSWER_TOKENS) // request.n, 1),
             logprobs=request.top_logprobs if request.logprobs else None,
+            prompt_logprobs=request.prompt_logprobs,
             tool_use=tool_use,
         )
 
@@ -45,6 +48,9 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         body = super().render(prepared, completions)
         if prepared.request.return_token_ids:
             body["prompt_token_ids"] = prepared.prompts[0].tokens
+        if (width := prepared.request.prompt_logprobs) is not None:
+            tokens, scores = prepared.prompts[0].tokens, completions[0].prompt_logprobs
+            body["prompt_logprobs"] = self._logprobs.for_prompt(tokens, scores, width)
         return body
 
     def _choice(self, prepared: Prepared[ChatRequest], output: Output) -> dict[str, Any]:

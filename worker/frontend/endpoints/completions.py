@@ -17,6 +17,7 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     def prepare(
         self, request: CompletionRequest, seed: int, today: date, job: str
     ) -> Prepared[CompletionRequest]:
+        widths = [request.prompt_logprobs, request.logprobs if request.echo else None]
         return self._prepare_choices(
             request,
             [self._prompts.encode(request, given) for given in request.prompts],
@@ -24,7 +25,7 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
             job,
             default_max_tokens=16,  # as OpenAI's
             logprobs=request.logprobs,
-            prompt_logprobs=request.logprobs if request.echo else None,
+            prompt_logprobs=max((width for width in widths if width is not None), default=None),
             returns_prompts=request.echo or request.return_token_ids,
         )
 
@@ -41,11 +42,17 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
             offsets = [min(len(echo) + at, len(text)) for at in text_offsets(output.pieces)[:-1]]
             if request.echo:
                 tokens = prompt.tokens + tokens
-                scores = (completion.prompt_logprobs or TokenLogprobs()) + scores
+                of_prompt = completion.prompt_logprobs or TokenLogprobs()
+                scores = of_prompt.narrowed(request.logprobs) + scores
                 offsets = self._echo_offsets(prompt.tokens, len(echo)) + offsets
             logprobs = self._logprobs.for_completion(tokens, scores, offsets)
 
+        choice: dict[str, Any]
         choice = {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        if request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(
+                prompt.tokens, completion.prompt_logprobs, request.prompt_logprobs
+            )
         return choice | ({"prompt_token_ids": prompt.tokens} if request.return_token_ids else {})
 
     def _echo_offsets(self, tokens: list[int], length: int) -> list[int]:

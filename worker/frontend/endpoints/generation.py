@@ -18,6 +18,7 @@ from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, 
 from batchmill.worker.frontend.processing.grammars import grammar_for
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
+from batchmill.worker.frontend.processing.sampling_defaults import SamplingDefaults
 from batchmill.worker.frontend.processing.schemas.answers import check_choice
 from batchmill.worker.frontend.processing.tools import ToolUse
 
@@ -49,6 +50,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         )
         self._prompts = PromptEncoder(tokenizer, config.context_length, config.vocab_size)
         self._logprobs = LogprobWriter(tokenizer)
+        self._defaults = SamplingDefaults(model.folder)
 
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         choices = []
@@ -88,7 +90,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         tool_use: ToolUse | None = None,
     ) -> Prepared[RequestT]:
         """Make `n` engine requests for each prompt in turn."""
-        sampling = self._sampling(request, seed)
+        sampling = self._sampling(self._defaults.applied_to(request), seed)
         stop_token_ids = self._stop_token_ids(request)
         grammar = grammar_for(request.answer_format, tool_use)
         engine_requests = [
@@ -182,6 +184,9 @@ def _check_answer_size(
     logprobs = sum(each.count_logprobs(each.max_tokens) for each in engine_requests)
     if logprobs > MAX_LOGPROBS:
         param, reason = request.logprobs_field, request.too_many_logprobs(logprobs)
+        of_prompts = sum(each.count_logprobs(0) for each in engine_requests)
+        if request.prompt_logprobs is not None and 2 * of_prompts > logprobs:
+            param, reason = "prompt_logprobs", request.too_many_prompt_logprobs(logprobs)
         raise RequestFailed("invalid_request", f"'{param}' {reason}", param)
     tokens = sum(each.max_tokens for each in engine_requests)
     if returns_prompts:

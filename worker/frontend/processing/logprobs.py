@@ -61,6 +61,27 @@ class LogprobWriter:
         # The copy frees orjson's over-allocation.
         return {name: orjson.Fragment(bytes(memoryview(text))) for name, text in columns.items()}
 
+    def for_prompt(
+        self, tokens: list[int], scores: TokenLogprobs | None, width: int
+    ) -> orjson.Fragment:
+        """vLLM's `prompt_logprobs`: null for the first token, and then an object keyed by id."""
+        scored = _slices(tokens[1:], (scores or TokenLogprobs()).narrowed(width))
+        return orjson.Fragment(_array([b"null", *(self._ranked(*pair) for pair in scored)]))
+
+    def _ranked(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
+        """The prompt's own token comes first. Its rank is known only among the alternatives."""
+        rows: list[dict[int, dict[str, object]]] = [{} for _ in tokens]
+        columns: list[tuple[int | None, list[int], list[float]]]
+        columns = [(None, tokens, scores.logprobs())]
+        columns += [
+            (at + 1, scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)
+        ]
+        for rank, ids, logprobs in columns:
+            for row, token, logprob in zip(rows, ids, _finite(logprobs), strict=True):
+                label = self._labels[token]
+                row[token] = {"logprob": logprob, "rank": rank, "decoded_token": label}
+        return orjson.dumps(rows, option=orjson.OPT_NON_STR_KEYS)[1:-1]
+
     def _chat_entries(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
         own = self._open_entries(tokens, scores.logprobs())
         ranks = [
