@@ -43,7 +43,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
             if request.echo:
                 tokens = prompt.tokens + tokens
                 of_prompt = completion.prompt_logprobs or TokenLogprobs()
-                scores = of_prompt.narrowed(request.logprobs) + scores
+                if request.prompt_logprobs is not None:  # it may have asked for more alternatives
+                    of_prompt = of_prompt.narrowed(request.logprobs)
+                scores = of_prompt + scores
                 offsets = self._echo_offsets(prompt.tokens, len(echo)) + offsets
             logprobs = self._logprobs.for_completion(tokens, scores, offsets)
 
