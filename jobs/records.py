@@ -47,6 +47,8 @@ class AnswerUsage(NamedTuple):
     completion_tokens: int = 0
     cached_tokens: int = 0
     finish_reasons: Sequence[str] = ()
+    reasoning_tokens: int = 0  # among the completion tokens
+    incomplete_reasoning: int = 0  # choices that ran out of tokens while thinking
 
 
 class Problem(NamedTuple):

@@ -70,19 +70,15 @@ def summary(manifest: Manifest) -> str:
     ]
     if usage.total_tokens and timing.started_at:
         seconds = (timing.finished_at or time.time()) - timing.started_at
+        thought = f" ({usage.reasoning_tokens:,} of reasoning)" if usage.reasoning_tokens else ""
         lines.append(
             f"{usage.prompt_tokens:,} prompt tokens and {usage.completion_tokens:,} completion "
-            f"tokens in {seconds:,.1f} s."
+            f"tokens{thought} in {seconds:,.1f} s."
         )
     if manifest.error_counts:
         lines.append(f"Failures: {failure_counts(manifest.error_counts)}.")
     lines += [f"{_variant(model)}: {model.message}" for model in manifest.halted_models]
-    if manifest.truncated_json:
-        lines.append(
-            f"Warning: {manifest.truncated_json:,} JSON answers were cut short by max_tokens and "
-            "will not parse; raise max_tokens."
-        )
-    lines += [f"Warning: {warning}" for warning in manifest.warnings]
+    lines += [f"Warning: {warning}" for warning in manifest.advice + manifest.warnings]
     if waiting := _waiting(manifest):
         lines.append(waiting)
     return "\n".join(map(plain, lines))

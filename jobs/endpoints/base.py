@@ -32,6 +32,7 @@ class TextPart(NamedTuple):
     label: str  # in a prompt, its role; in an answer, its finish reason
     text: str
     tool_calls: Sequence[Any] = ()
+    reasoning: str = ""  # what the model thought before `text`
 
 
 class Endpoint(ABC):

@@ -99,4 +99,4 @@ def _as_part(label: str, message: dict[str, Any]) -> TextPart:
     pieces = content if isinstance(content, list) else [content]
     texts = (piece.get("text") if isinstance(piece, dict) else piece for piece in pieces)
     calls = [call["function"] for call in message.get("tool_calls") or ()]
-    return TextPart(label, "\n".join(filter(None, texts)), calls)
+    return TextPart(label, "\n".join(filter(None, texts)), calls, message.get("reasoning") or "")

@@ -32,7 +32,7 @@ Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
 
 # A quote within a text is escaped, so this matches only the body's own fields.
 _COUNTED_FIELDS = re.compile(
-    rb'"(model|system_fingerprint|finish_reason)":("(?:[^"\\]|\\.)*")'
+    rb'"(model|system_fingerprint|finish_reason|incomplete_reasoning)":("(?:[^"\\]|\\.)*"|true)'
     rb'|"(usage)":(\{(?:[^{}]|\{[^{}]*\})*\})'
 )
 
@@ -189,6 +189,8 @@ class GenerationEndpoint(Endpoint):
             usage["completion_tokens"],
             (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
             [choice["finish_reason"] for choice in answer["choices"]],
+            (usage.get("completion_tokens_details") or {}).get("reasoning_tokens", 0),
+            sum(choice.get("incomplete_reasoning", False) for choice in answer["choices"]),
         )
 
     def sort_value(self, body: dict[str, Any]) -> Any:
@@ -197,10 +199,15 @@ class GenerationEndpoint(Endpoint):
     def outline(self, record: bytes) -> dict[str, Any]:
         """Log-probabilities can make a record too large to parse, so its text is searched."""
         answer: dict[str, Any] = {"choices": []}
+        incomplete = 0
         for found in _COUNTED_FIELDS.finditer(record, record.index(RESPONSE_FIELD)):
             name, value = (found[1] or found[3]).decode(), orjson.loads(found[2] or found[4])
             if name == "finish_reason":
                 answer["choices"].append({name: value})
+            elif name == "incomplete_reasoning":
+                incomplete += 1
             else:
                 answer[name] = value
+        for choice in answer["choices"][:incomplete]:  # only their number is read
+            choice["incomplete_reasoning"] = True
         return answer

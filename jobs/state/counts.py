@@ -39,9 +39,11 @@ class Counts(BaseModel):
     error_counts: Counter[str] = Field(default_factory=Counter)
     finish_reasons: Counter[str] = Field(default_factory=Counter)
     truncated_json: int = 0
+    incomplete_reasoning: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
     load_seconds: float = 0
     provenance: dict[str, Provenance] = Field(default_factory=dict)  # by fingerprint
 
@@ -62,6 +64,8 @@ class Counts(BaseModel):
         self.prompt_tokens += usage.prompt_tokens
         self.completion_tokens += usage.completion_tokens
         self.cached_tokens += usage.cached_tokens
+        self.reasoning_tokens += usage.reasoning_tokens
+        self.incomplete_reasoning += usage.incomplete_reasoning
         for reason in usage.finish_reasons:
             self.finish_reasons[reason] += 1
         if wants_json:
@@ -74,6 +78,8 @@ class Counts(BaseModel):
         self.prompt_tokens += other.prompt_tokens
         self.completion_tokens += other.completion_tokens
         self.cached_tokens += other.cached_tokens
+        self.reasoning_tokens += other.reasoning_tokens
+        self.incomplete_reasoning += other.incomplete_reasoning
         self.load_seconds += other.load_seconds
         self.error_counts.update(other.error_counts)
         self.finish_reasons.update(other.finish_reasons)

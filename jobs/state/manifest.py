@@ -30,6 +30,7 @@ class TokenUsage(BaseModel):
     completion_tokens: int
     total_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # among the completion tokens
 
 
 class Timing(BaseModel):
@@ -63,6 +64,7 @@ class Manifest(Document):
     error_counts: dict[str, int]
     finish_reasons: dict[str, int]
     truncated_json: int  # answers that were to be JSON, and that max_tokens cut short
+    incomplete_reasoning: int = 0  # answers that ran out of tokens while thinking
     halted_models: list[HaltedModel]
     usage: TokenUsage
     timing: Timing
@@ -86,6 +88,24 @@ class Manifest(Document):
         ]
         self.warnings = distinct_warnings(self.warnings + recorded)
         return self
+
+    @property
+    def advice(self) -> list[str]:
+        """What to change, if answers that count as results are of no use."""
+        advice = []
+        if self.incomplete_reasoning:
+            advice.append(
+                f"{self.incomplete_reasoning:,} answers ran out of tokens while thinking and have "
+                "no content; raise max_tokens, or set thinking_token_budget well below it."
+            )
+        if self.truncated_json:
+            advice.append(
+                f"{self.truncated_json:,} JSON answers were cut short by max_tokens and will not "
+                "parse; raise max_tokens. If they run on with invented keys, give each object "
+                '"additionalProperties": false, or set disable_additional_properties in '
+                "structured_outputs."
+            )
+        return advice
 
     @property
     def is_finished(self) -> bool:
@@ -156,6 +176,7 @@ def describe(
         error_counts=dict(sorted(counts.error_counts.items())),
         finish_reasons=dict(sorted(counts.finish_reasons.items())),
         truncated_json=counts.truncated_json,
+        incomplete_reasoning=counts.incomplete_reasoning,
         halted_models=[
             HaltedModel(
                 model=model.name,
@@ -171,6 +192,7 @@ def describe(
             completion_tokens=counts.completion_tokens,
             total_tokens=counts.prompt_tokens + counts.completion_tokens,
             cached_tokens=counts.cached_tokens,
+            reasoning_tokens=counts.reasoning_tokens,
         ),
         timing=Timing(
             created_at=job.created_at,

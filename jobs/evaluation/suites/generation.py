@@ -70,7 +70,8 @@ class GenerationTask(tasks.FewShotTask):
 
     def judge(self, question: Question, choices: Sequence[tasks.CompletionChoice]) -> Judgement:
         text = (choices[0]["message"]["content"] or "") if self.chat else choices[0]["text"]
-        return Judgement(text, [Measure(self.accepts(text, question.answer))])
+        has_answered = not choices[0].get("incomplete_reasoning")  # a pattern may match no text
+        return Judgement(text, [Measure(has_answered and self.accepts(text, question.answer))])
 
 
 class ExactMatch(GenerationTask):

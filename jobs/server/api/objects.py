@@ -92,14 +92,14 @@ class InputDetails(BaseModel):
 
 
 class OutputDetails(BaseModel):
-    reasoning_tokens: int = 0
+    reasoning_tokens: int
 
 
 class Usage(BaseModel):
     input_tokens: int
     input_tokens_details: InputDetails
     output_tokens: int
-    output_tokens_details: OutputDetails = OutputDetails()
+    output_tokens_details: OutputDetails
     total_tokens: int
 
 
@@ -157,6 +157,7 @@ class Batch(BaseModel):
                 input_tokens=usage.prompt_tokens,
                 input_tokens_details=InputDetails(cached_tokens=usage.cached_tokens),
                 output_tokens=usage.completion_tokens,
+                output_tokens_details=OutputDetails(reasoning_tokens=usage.reasoning_tokens),
                 total_tokens=usage.total_tokens,
             ),
             metadata=job.metadata or None,

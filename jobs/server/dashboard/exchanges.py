@@ -27,12 +27,15 @@ class Passage(NamedTuple):
     label: str
     text: str
     omitted: int  # characters beyond `text`
+    reasoning: "Passage | None" = None
 
     @classmethod
     def of(cls, part: TextPart) -> "Passage":
         calls = (orjson.dumps(call).decode() for call in part.tool_calls)
         text = "\n".join(filter(None, [part.text, *calls]))
-        return cls(part.label, text[:_SHOWN_CHARACTERS], max(len(text) - _SHOWN_CHARACTERS, 0))
+        omitted = max(len(text) - _SHOWN_CHARACTERS, 0)
+        reasoning = cls.of(TextPart("reasoning", part.reasoning)) if part.reasoning else None
+        return cls(part.label, text[:_SHOWN_CHARACTERS], omitted, reasoning)
 
 
 class Exchange(NamedTuple):
