@@ -84,4 +84,4 @@ def test_a_table_has_the_answer_alone_and_a_page_has_both(server, finished):
 )
 def test_a_scorer_sees_the_answer_alone(pattern, choice, score):
     task = Regex(scorer="regex", data="unused", prompt="{{ unused }}", pattern=pattern, chat=True)
-    assert task.judge(Question("Six sevens?", ""), [choice]).measures[0].value == score
+    assert task.judge(Question("Six sevens?", ""), [choice]).measures[0][0] == score
