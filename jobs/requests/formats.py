@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from batchmill.jobs.requests.errors import field_refusal, refusal
 from batchmill.jobs.requests.fields import RequestObject
+from batchmill.jobs.requests.schemas import closed
 
 ANY_OBJECT = {"type": "object"}
 
@@ -56,16 +57,14 @@ class ResponseFormat(RequestObject):
 
 class StructuredOutputs(RequestObject):
     HARMLESS = frozenset({"disable_fallback"})
-    NEUTRAL = {  # noqa: RUF012
-        "disable_any_whitespace": (False,),
-        "disable_additional_properties": (False,),
-    }
+    NEUTRAL = {"disable_any_whitespace": (False,)}  # noqa: RUF012
 
     json_schema: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
     grammar: str | None = None
+    disable_additional_properties: bool = False  # for a schema in any of the spellings
 
     def formats(self) -> list[AnswerFormat]:
         param = "structured_outputs"
@@ -88,7 +87,10 @@ class FormatFields(RequestObject):
 
     @property
     def answer_format(self) -> AnswerFormat | None:
-        return next(iter(self._formats()), None)
+        answer, options = next(iter(self._formats()), None), self.structured_outputs
+        if answer and answer.kind == "json" and options and options.disable_additional_properties:
+            return answer._replace(value=closed(answer.value))
+        return answer
 
     def _formats(self) -> list[AnswerFormat]:
         if self.model_fields_set.isdisjoint(FormatFields.honoured()):

@@ -31,7 +31,7 @@ def test_bad_lines_and_token_counts_are_found_with_no_weights(model):
         {"prompt": [5] * 600},
         {"custom_id": "a", "prompt": "again"},
         {"prompt": "a", "model": "/no/such/model"},
-        {"prompt": "a", "guided_json": {"uniqueItems": True}},
+        {"prompt": "a", "guided_json": {"pattern": "(?=a"}},
         {"prompt": [[5] * 100] * 8, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0},
     ]
     result = validate(lines, "--json", "--set", f"model={model}")

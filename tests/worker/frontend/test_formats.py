@@ -110,8 +110,7 @@ def test_a_format_binds_a_sentencepiece_model_too(sentencepiece):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (schema_format({"not": {"const": 1}, "x-guidance": {"lenient": True}}), "not"),
+        (schema_format({"$dynamicRef": "#a", "x-guidance": {"lenient": True}}), "dynamicRef"),
         (schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (schema_format({"$ref": "#/$defs/nothing"}), "nothing"),
         ({"guided_regex": "(a"}, "unclosed"),

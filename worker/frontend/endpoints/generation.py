@@ -19,7 +19,7 @@ from batchmill.worker.frontend.processing.grammars import grammar_for
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
 from batchmill.worker.frontend.processing.sampling_defaults import SamplingDefaults
-from batchmill.worker.frontend.processing.schemas.answers import check_choice
+from batchmill.worker.frontend.processing.schemas.answers import check_choice, check_schemas
 from batchmill.worker.frontend.processing.tools import ToolUse
 
 _USUAL_TOKENS = 1024  # an answer with no limit seldom fills the context
@@ -90,6 +90,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         tool_use: ToolUse | None = None,
     ) -> Prepared[RequestT]:
         """Make `n` engine requests for each prompt in turn."""
+        check_schemas(request)
         sampling = self._sampling(self._defaults.applied_to(request), seed)
         stop_token_ids = self._stop_token_ids(request)
         grammar = grammar_for(request.answer_format, tool_use)
