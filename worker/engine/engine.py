@@ -187,7 +187,7 @@ class Engine:
             raise RequestFailed(
                 "out_of_memory",
                 f"The request needs room for {len(sequence.tokens)} tokens and the KV cache holds "
-                f"{capacity}. Raise --kv-cache-mb.",
+                f"{capacity}. Raise --kv-cache-mb, or use a larger worker.",
             )
 
     def _end(self, sequence: Sequence, outcome: Outcome | None) -> None:

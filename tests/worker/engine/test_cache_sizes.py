@@ -52,3 +52,7 @@ def test_windows_leave_room_for_a_longer_request():
 def test_state_that_does_not_fit_is_refused_by_its_size():
     with pytest.raises(ModelUnavailable, match=r"one sequence is 434\.0 MB"):
         plan([2 * MB, 0, 144 * MB], 400 * MB)
+
+
+def test_a_cpu_with_room_has_slots_for_64_sequences():
+    assert plan([256 << 10, 0, 74 * MB], 200_000 * MB, device="cpu").slots == 160

@@ -113,7 +113,8 @@ def test_large_jobs_that_fill_the_cache_compute_little_twice(start):
 
 
 def test_a_job_that_waits_for_a_time_slice_does_not_hold_up_a_small_one(start, tmp_path):
-    model = tiny_model(tmp_path, max_position_embeddings=2048)
+    # No instruction set pads heads of 32, so the cache holds as many tokens on every machine.
+    model = tiny_model(tmp_path, max_position_embeddings=2048, head_dim=32)
     jobs = Jobs(start(model, kv_cache_mb=2))
     capacity = jobs.engine.scheduler.cache.pool.size * BLOCK_TOKENS
     jobs.add("longest", lines(1, prompt=capacity - 400, output=300))

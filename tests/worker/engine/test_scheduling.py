@@ -152,6 +152,7 @@ def assert_books_balance(scheduler):
     }
     for kind in filter(None, holdings):
         held, pool = Counter(item for s in running for item in holdings[kind](s)), kind.pool
+        held.update(kind.pinned if kind is cache.windows else ())
         assert [pool.references(item) for item in range(pool.size)] == [
             held[item] for item in range(pool.size)
         ]
@@ -269,6 +270,25 @@ def test_a_sequence_far_longer_than_the_window_pool_runs_without_preemption(toy,
     request = EngineRequest(tokens(300, seed=0), 200, GREEDY)
     assert_right(request, engine.generate([request])[0], capacity=512, short_of_memory=False)
     assert not engine.scheduler.preemptions
+
+
+@loops
+def test_a_prefix_keeps_its_window_while_those_that_run_are_far_past_it(toy, overlap):
+    prompts = [tokens(130, seed=0) + tokens(200, seed) for seed in range(1, 7)]
+    engine, _ = toy(200, 200, 2, overlap, kinds="w", window_blocks=16)
+    outcomes = engine.generate([EngineRequest(prompt, 70, GREEDY) for prompt in prompts])
+    assert [outcome.cached_tokens // BLOCK_TOKENS for outcome in outcomes] == [0, *[4] * 5]
+
+
+def test_jobs_share_the_window_pool_when_it_is_the_scarce_one(toy):
+    engine, _ = toy(4000, 512, 64, overlap=False, kinds="w", window_blocks=100)
+    for first_key, job in (0, "a"), (100, "b"):
+        for key in range(first_key, first_key + 40):
+            engine.add(key, EngineRequest(tokens(70, key), 200, GREEDY, job=job))
+        for _ in range(40):
+            engine.run(engine.plan())
+    running = Counter(sequence.request.job for sequence in engine.scheduler.running)
+    assert running["b"] >= running.total() // 3
 
 
 def test_an_overlapped_step_starts_before_the_last_one_is_read(toy):

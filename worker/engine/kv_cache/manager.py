@@ -4,7 +4,7 @@ It deals in their numbers, so one manager serves the tensors of every rank. Noth
 package writes those fields of a sequence.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
@@ -50,6 +50,13 @@ class CacheManager:
             latest = max(match.length - 1, 0)
         start = self._last_start(sequence, match, latest)
         return Hit(match, start, latest - start)
+
+    def pin(self, upcoming: Iterable[Sequence]) -> None:
+        """Keep the cached windows of these waiting sequences, and no longer those of others."""
+        if self.windows:
+            self.windows.unpin()
+            for match, start, _ in map(self.match, upcoming):
+                self.windows.pin(match, start)
 
     def allocate(self, sequence: Sequence, hit: Hit, headroom: int) -> bool:
         """Give a sequence room to run, and count its cached tokens as computed.

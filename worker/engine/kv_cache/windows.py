@@ -17,7 +17,8 @@ class WindowBlocks:
     def __init__(self, blocks: int, window: int, prefixes: PrefixCache) -> None:
         self.pool = BlockPool(blocks, on_evict=lambda block: self._forget(self._nodes[block]))
         self._window = window
-        self._span = window_span(window)
+        self.span = window_span(window)
+        self.pinned: list[int] = []
         self._cached: dict[Node, int] = {}
         self._nodes: dict[int, Node] = {}
         prefixes.on_evict.append(self._forget)
@@ -25,7 +26,7 @@ class WindowBlocks:
     @property
     def capacity(self) -> int | None:
         """The longest sequence that fits, if any is too long."""
-        return self.pool.size * BLOCK_TOKENS if self.pool.size < self._span else None
+        return self.pool.size * BLOCK_TOKENS if self.pool.size < self.span else None
 
     def last_start(self, match: Match, start: int) -> int:
         """The last place up to `start` from which a sequence can go on."""
@@ -35,6 +36,18 @@ class WindowBlocks:
                 start = index * BLOCK_TOKENS
             index -= 1
         return start
+
+    def pin(self, match: Match, start: int) -> None:
+        """Keep a waiting sequence's window. Running ones that have passed it would evict it."""
+        nodes = match.path[self._first_block(start) : blocks_for(start)]
+        if len(self.pinned) + len(nodes) <= self.pool.size // 2:
+            for node in nodes:
+                self.pool.acquire(self._cached[node])
+                self.pinned.append(self._cached[node])
+
+    def unpin(self) -> None:
+        while self.pinned:
+            self.pool.release(self.pinned.pop())
 
     def spare(self, sequence: Sequence, match: Match, start: int) -> int:
         """The blocks that would stay available after `allocate`, but for one to copy from."""
@@ -93,7 +106,7 @@ class WindowBlocks:
 
     def _own(self, sequence: Sequence, start: int) -> int:
         """A long prompt starts with one window's worth, and takes more for each larger chunk."""
-        end = min(blocks_for(len(sequence.tokens)), self._first_block(start) + self._span)
+        end = min(blocks_for(len(sequence.tokens)), self._first_block(start) + self.span)
         return end - start // BLOCK_TOKENS
 
     def _finish_copy(self, sequence: Sequence) -> None:

@@ -24,7 +24,9 @@ MB = 1 << 20
 _CPU_CACHE_TOKENS = 65536  # a larger batch would be no faster on a CPU
 _CPU_STATE_BYTES = 3 << 30  # nor would more slots than fill this, or than those of so many
 _CPU_STATE_SEQUENCES = 64
-_LARGEST_SHARE = 0.75  # for slots, and then for windows; full attention keeps the rest
+_TYPICAL_TOKENS = 1024
+_LARGEST_SHARE = 0.75  # for slots and windows; full attention keeps the rest, for long requests
+_LEAST_SLOTS = math.ceil(SLOTS_A_SEQUENCE)
 _TREE_BLOCKS = 4096  # if no layer has full attention, its blocks only bound the prefix tree
 _PEAK_MARGIN = 1.25  # for the graphs' own memory, and for gaps between allocations
 _GPU_RESERVE = 512 * MB  # for kernels that load later, and for the driver
@@ -56,12 +58,13 @@ def profile_run(model: Model, step_tokens: int) -> None:
 def cache_sizes(
     model: Model, machine: MachineOptions, room: int, sequences: int, step_tokens: int
 ) -> CacheSizes:
-    """Slots and windows get what a full batch of `sequences` can use, within their shares."""
-    block, window_block, slot = (unit_bytes(model, kind) for kind in StateKind)
+    """Slots and windows get what a full batch of `sequences` can use, if there is room."""
+    units = block, window_block, slot = [unit_bytes(model, kind) for kind in StateKind]
     window = max((state.window for state in model.states), default=0)
     context_blocks = blocks_for(model.info.context_length)
     slots = math.ceil(sequences * SLOTS_A_SEQUENCE) if slot else 0
     window_blocks = sequences * (window_span(window) + 2) + blocks_for(step_tokens) if window else 0
+    size, fits = room, False
     if machine.kv_cache_mb is not None:
         size = machine.kv_cache_mb * MB
     elif model.device.type == "cpu":
@@ -70,27 +73,29 @@ def cache_sizes(
         fewest = math.ceil(_CPU_STATE_SEQUENCES * SLOTS_A_SEQUENCE)
         slots = min(slots, max(fewest, _CPU_STATE_BYTES // max(slot, 1)))
         size = (max(useful, context_blocks) + 1) * block + window_blocks * window_block
-        size = min(room // 2, size + slots * slot)
-    else:
-        size = room
+        size += slots * slot
+        size, fits = min(size, room // 2), size <= room // 2
 
-    least_slots = math.ceil(SLOTS_A_SEQUENCE)
-    if not (least := block + window_block + least_slots * slot) <= size <= room:
+    if not (least := block + window_block + _LEAST_SLOTS * slot) <= size <= room:
         raise ModelUnavailable(
             f"A KV cache of {size // MB} MB will not do: the least for one sequence is "
             f"{least / MB:.1f} MB, and {room // MB} MB are free beside the weights. "
             "Change --kv-cache-mb, or use a larger worker."
         )
-    if slot:
-        share = size * _LARGEST_SHARE if block or window else size
-        slots = max(least_slots, min(slots, int(min(share, size - block - window_block)) // slot))
-        size -= slots * slot
-    if window:
-        # A sequence never holds more window blocks than others, so neither need the pools.
-        share = min(
-            size * (_LARGEST_SHARE if block else 1) / window_block, size / (block + window_block)
-        )
-        window_blocks = max(1, min(window_blocks, int(share)))
-        size -= window_blocks * window_block
-    blocks = size // block if block else context_blocks + max(_TREE_BLOCKS, 8 * window_blocks)
+    if not fits:
+        most_window_blocks, most_slots = _shares(size, units, window)
+        window_blocks, slots = min(window_blocks, most_window_blocks), min(slots, most_slots)
+    left = size - window_blocks * window_block - slots * slot
+    blocks = left // block if block else context_blocks + max(_TREE_BLOCKS, 8 * window_blocks)
     return CacheSizes(blocks, window_blocks, slots, window)
+
+
+def _shares(size: int, units: list[int], window: int) -> tuple[int, int]:
+    """The window blocks and slots with which all the pools fill at once, at a typical length."""
+    block, window_block, slot = units
+    blocks = blocks_for(_TYPICAL_TOKENS)
+    window_blocks = min(blocks, window_span(window))
+    others = window_blocks * window_block + SLOTS_A_SEQUENCE * slot
+    spare = size - block - window_block - _LEAST_SLOTS * slot
+    sequences = spare / max(blocks * block + others, others / _LARGEST_SHARE if block else 1)
+    return 1 + int(sequences * window_blocks), _LEAST_SLOTS + int(sequences * SLOTS_A_SEQUENCE)

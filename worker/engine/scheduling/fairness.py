@@ -7,6 +7,7 @@ another job's last sequence only after that has had a time slice, so every job m
 
 from collections.abc import Callable
 
+from batchmill.worker.engine.kv_cache.manager import CacheManager
 from batchmill.worker.engine.scheduling.job_queue import JobQueue
 from batchmill.worker.engine.sequence import Sequence
 
@@ -17,18 +18,23 @@ _RECOMPUTED_TOKENS_A_STEP = 8  # of a slice: a sequence that is dear to compute 
 class FairShares:
     """The jobs' shares while one step is planned."""
 
-    def __init__(self, jobs: list[JobQueue], max_sequences: int, blocks: int) -> None:
+    def __init__(self, jobs: list[JobQueue], max_sequences: int, cache: CacheManager) -> None:
         self._jobs = jobs
         self._sequences_each = max_sequences / len(jobs)
-        self._blocks_each = blocks / len(jobs)
-        self._held: dict[JobQueue, set[int]] = {}  # a shared prefix counts once
+        self._blocks_each = cache.pool.size / len(jobs)
+        # A job's use is its larger share of the two pools, counted in blocks of full attention.
+        self._window_weight = cache.pool.size / cache.windows.pool.size if cache.windows else 0
+        self._window_span = cache.windows.span if cache.windows else 0
+        self._held: dict[JobQueue, tuple[set[int], set[int]]] = {}  # a shared prefix counts once
 
     def is_below_share(self, job: JobQueue) -> bool:
         return len(job.running) < self._sequences_each and self._blocks(job) < self._blocks_each
 
     def note_start(self, job: JobQueue, sequence: Sequence) -> None:
         if job in self._held:
-            self._held[job].update(sequence.blocks)
+            blocks, window_blocks = self._held[job]
+            blocks.update(sequence.blocks)
+            window_blocks.update(sequence.window_blocks[sequence.window_start :])
 
     def note_preemption(self, job: JobQueue) -> None:
         self._held.pop(job, None)
@@ -39,6 +45,7 @@ class FairShares:
 
     def victim_for_blocks(self, claimant: JobQueue, blocks: int) -> Sequence | None:
         """Whom to pre-empt so that `claimant` may start a sequence that needs so many blocks."""
+        blocks = max(blocks, int(min(blocks, self._window_span) * self._window_weight))
         if claimant.running and self._blocks(claimant) + blocks > self._blocks_each / 2:
             return None  # nearer to their shares, jobs would pre-empt each other in turn
         return self._victim(claimant, blocks, self._blocks, self._blocks_each)
@@ -61,8 +68,11 @@ class FairShares:
 
     def _blocks(self, job: JobQueue) -> int:
         if job not in self._held:
-            self._held[job] = set[int]().union(*(sequence.blocks for sequence in job.running))
-        return len(self._held[job])
+            self._held[job] = set(), set()
+            for sequence in job.running:
+                self.note_start(job, sequence)
+        blocks, window_blocks = self._held[job]
+        return max(len(blocks), int(len(window_blocks) * self._window_weight))
 
 
 def slice_steps(tokens: int) -> int:

@@ -39,6 +39,11 @@ class JobQueue:
                 return entry
         return None
 
+    def peek(self) -> Sequence | None:
+        if entry := self.pop():
+            self.put_back([entry])
+        return entry[-1] if entry else None
+
     def put_back(self, entries: list[Entry]) -> None:
         for entry in entries:
             heapq.heappush(self._heap, entry)

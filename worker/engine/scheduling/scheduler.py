@@ -66,13 +66,15 @@ class Scheduler:
             self._stop(job, sequence)
             if not (job.running or job.waiting):
                 del self._jobs[sequence.request.job]
+                self.cache.pin([])
 
     def schedule(self) -> list[Chunk]:
         budget = int(min(self.token_budget, self.step_limit))
         self.step_limit *= _REGROWTH
         if not (jobs := list(self._jobs.values())):
             return []
-        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.cache.pool.size))
+        self.cache.pin(filter(None, map(JobQueue.peek, jobs)))
+        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.cache))
         try:
             if len(jobs) == 1:
                 self._continue(jobs[0], plan)
@@ -149,6 +151,9 @@ class Scheduler:
     def _grow(self, sequence: Sequence, start: int, end: int, plan: _Plan) -> int:
         """Find room for some of a chunk. Returns its end, or `start` if it is pre-empted itself."""
         while (reached := self.cache.extend(sequence, end)) == start:
+            if len(self.running) == 1 and self.cache.windows and self.cache.windows.pinned:
+                self.cache.pin([])
+                continue
             victim = plan.shares.victim_for_growth() or next(reversed(self.running))
             self._preempt(victim, plan)
             if victim is sequence:
@@ -228,6 +233,8 @@ class Scheduler:
 
     def _start(self, job: JobQueue, sequence: Sequence, hit: Hit, headroom: int) -> bool:
         """Run a waiting sequence, if the batch and the cache have room for it."""
+        if not self.running:  # a lone sequence may need the whole cache
+            self.cache.pin([])
         is_full = len(self.running) >= self.max_sequences
         if is_full or not self.cache.allocate(sequence, hit, headroom):
             return False
