@@ -40,7 +40,9 @@ def _prepare(line: GoodLine, today: date) -> Prepared[Any]:
     frontend = _frontend(line.model)
     if isinstance(frontend, ModelError):
         raise RequestFailed(frontend.code, str(frontend), "model")
-    return frontend.prepare(parse_request(line.url, line.body), 0, today)
+    prepared = frontend.prepare(parse_request(line.url, line.body), 0, today)
+    frontend.try_grammars(prepared)
+    return prepared
 
 
 def count_tokens(lines: Iterable[GoodLine], today: date) -> ValidationReport:

@@ -14,13 +14,15 @@ from uuid import UUID
 import pytest
 from pydantic import UUID4, Base64Bytes, BaseModel, Field, IPvAnyAddress, create_model
 
+from batchmill.jobs.inputs import GoodLine
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.settings import MachineOptions
+from batchmill.worker.entrypoints.validate import count_tokens
 from batchmill.worker.frontend.processing.schemas import checking
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import PinnedModel
-from testkit.asking import HELLO, ask
+from testkit.asking import HELLO, TODAY, ask
 from testkit.models import tiny_model
 
 LOGITS, END = 288, 2
@@ -310,3 +312,25 @@ def test_whatever_a_random_model_finishes_pydantic_accepts(tmp_path, plain):
     assert finished == models.keys()
     assert "set of numbers" in failed
     assert failed <= CHECKED.keys()
+
+
+def test_validate_finds_what_only_the_engine_would_refuse(tmp_path):
+    bodies = [
+        {"guided_json": BOXED_SET},
+        {"guided_json": {"$ref": "#"}},
+        {"guided_grammar": "root ::= root"},
+        {"guided_grammar": "start: <no_such_token>"},
+    ]
+    model = str(tiny_model(tmp_path))
+    lines = [
+        GoodLine(
+            n, None, "a", "/v1/completions", model, json.dumps(body | {"prompt": "a"}).encode(), b""
+        )
+        for n, body in enumerate(bodies)
+    ]
+    report = count_tokens(lines, TODAY)
+    assert [(error.line, error.param) for error in report.errors] == [
+        (1, "guided_json"),
+        (2, "guided_grammar"),
+        (3, "guided_grammar"),
+    ]
