@@ -50,6 +50,8 @@ def _dtype(value: object) -> object:
 
 QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+# Earlier releases refuse an option that they do not know, so None is never written.
+UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 Quantization = Literal["int8", "int4"]
 SamplingSource = Literal["openai", "model"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv"]
@@ -58,23 +60,28 @@ Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
+def located(model: str) -> str:
+    """The model as workers load it. A folder is made absolute, as they run elsewhere."""
+    try:
+        folder = expand(model)
+        return os.path.normpath(folder.absolute()) if folder.is_dir() else model
+    except OSError:
+        return model
+
+
 class ModelChoice(BaseModel):
     """A model and how to load it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: ModelName
+    base: Annotated[ModelName | None, UNLESS_NONE] = None
     revision: str | None = None  # as in a manifest's provenance; None: what it is at first load
     quantize: Quantization | None = None
     dtype: Dtype = None
 
     def located(self) -> str:
-        """The model as workers load it. A folder is made absolute, as they run elsewhere."""
-        try:
-            folder = expand(self.model)
-            return os.path.normpath(folder.absolute()) if folder.is_dir() else self.model
-        except OSError:
-            return self.model
+        return located(self.model)
 
 
 class JobOptions(BaseModel):
@@ -83,6 +90,7 @@ class JobOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: ModelName | None = None
+    base: Annotated[ModelName | None, UNLESS_NONE] = None
     quantize: Quantization | None = None
     dtype: Dtype = None
     seed: int = 0
@@ -90,8 +98,7 @@ class JobOptions(BaseModel):
     set: dict[str, JsonValue] = {}
     template: str | None = None
     id_column: str | None = None
-    # Earlier releases refuse an option that they do not know, so None is never written.
-    input_format: InputFormat | None = Field(None, exclude_if=lambda value: value is None)
+    input_format: Annotated[InputFormat | None, UNLESS_NONE] = None
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None
@@ -106,4 +113,9 @@ class JobOptions(BaseModel):
     def choice_for(self, name: str) -> ModelChoice:
         chosen = self.aliases.get(name) or ModelChoice.model_construct(model=name)
         quantize, dtype = chosen.quantize or self.quantize, chosen.dtype or self.dtype
-        return chosen.model_copy(update={"quantize": quantize, "dtype": dtype})
+        base = chosen.base or self.base
+        return chosen.model_copy(update={"base": base, "quantize": quantize, "dtype": dtype})
+
+    @property
+    def names_a_base(self) -> bool:
+        return bool(self.base) or any(choice.base for choice in self.aliases.values())

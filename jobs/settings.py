@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 import posixpath
+import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, m
 
 from batchmill.jobs.errors import UsageError, validated
 
+_HUB_ID = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", re.ASCII)
 _LONGEST_PATIENCE_SECONDS = 3600
 
 
@@ -81,6 +83,18 @@ def covers(patterns: Collection[str], name: str) -> bool:
         return False
     spellings = [name] if posixpath.isabs(name) else [name, name.partition("@")[0]]
     return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
+
+
+def offers(patterns: Collection[str], name: str) -> bool:
+    """Whether a server's callers may use the model. `*` covers no folder and no S3 address."""
+    if is_hub_id(name):
+        return covers(patterns, name)
+    places = [pattern for pattern in patterns if pattern.startswith(("/", "s3://"))]
+    return ".." not in name.split("/") and any(fnmatchcase(name, place) for place in places)
 
 
 def _variable(name: str) -> str:

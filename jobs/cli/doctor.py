@@ -14,6 +14,7 @@ from batchmill.jobs.cli.flags import option
 
 def doctor(
     model: flags.Model = None,
+    base: flags.Base = None,
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
@@ -29,7 +30,9 @@ def doctor(
 
     JobOptions.check(quantize=quantize, dtype=dtype)
     machine = flags.machine(device, backend)
-    findings = _check_kernels(machine=machine, model=model, quantize=quantize, dtype=dtype)
+    findings = _check_kernels(
+        machine=machine, model=model, base=base, quantize=quantize, dtype=dtype
+    )
     findings |= examine(Settings.load(store=store, redis=redis))
     findings["ok"] &= findings["problem"] is None
     findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
@@ -42,6 +45,7 @@ def bench(
     model: Annotated[
         str, option("NAME", "A hub id[@revision], a folder or s3://….")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    base: flags.Base = None,
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = None,
     requests: Annotated[
@@ -56,7 +60,13 @@ def bench(
     from batchmill.jobs.options import JobOptions
 
     JobOptions.check(quantize=quantize, dtype=dtype)
-    options = {"model": model, "quantize": quantize, "dtype": dtype, "as_json": as_json}
+    options = {
+        "model": model,
+        "base": base,
+        "quantize": quantize,
+        "dtype": dtype,
+        "as_json": as_json,
+    }
     command = launch.command(launch.BENCH, machine, **options, requests=requests, seconds=seconds)
     launch.replace_process(command)
 

@@ -50,10 +50,15 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[
     str | None, option("NAME", "A hub id[@revision], a folder or s3://…. Overrides the lines.")
 ]
+Base = Annotated[
+    str | None,
+    option("NAME", "An adapter's base, or a model that lends its tokenizer and chat template."),
+]
 Quantize = Annotated[str | None, option("int8|int4", "Quantize the weights as they load.")]
 Dtype = Annotated[str | None, option("TYPE", "float32, float16 or bfloat16.")]
 _JOB_FLAGS: dict[str, Any] = {
     "model": Model,
+    "base": Base,
     "quantize": Quantize,
     "dtype": Dtype,
     "seed": Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")],

@@ -85,7 +85,8 @@ def serve(
     alias: Annotated[
         list[str] | None,
         option(
-            "NAME=MODEL", "Then any of ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES."
+            "NAME=MODEL",
+            "Then any of ,base= ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES.",
         ),
     ] = None,
     queue: Annotated[

@@ -160,7 +160,9 @@ def failure_counts(counts: Mapping[str, int]) -> str:
 
 
 def _variant(halted: HaltedModel) -> str:
-    settings = ", ".join(filter(None, (halted.revision, halted.quantize, halted.dtype)))
+    settings = ", ".join(
+        filter(None, (halted.base, halted.revision, halted.quantize, halted.dtype))
+    )
     return f"{halted.model} ({settings})" if settings else halted.model
 
 

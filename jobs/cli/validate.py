@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MAX_PRINTED = 50
 
 
-@flags.with_job_options("model date set template id_column input_format")
+@flags.with_job_options()
 def validate(
     input: flags.Input, options: flags.LazyJobOptions, as_json: flags.AsJson = False
 ) -> None:

@@ -10,18 +10,20 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from batchmill.jobs.inputs import InputFile
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.state.counts import Provenance
-from batchmill.jobs.state.job import Job, JobModel
+from batchmill.jobs.state.job import ADAPTER_FILE, Job, JobModel
+from batchmill.jobs.state.pins import Pin
 from batchmill.jobs.store import Store
 from batchmill.jobs.submit.intake import hashed, stage
 
 INPUT_DIGEST = "input_digest"  # in a job's origin
 _WITHOUT_EFFECT = {"shard_size", "queue", "expires_in", "metadata"}
-_COMPARED_BY_MEANING = {"model", "dtype", "date"}
+_COMPARED_BY_MEANING = {"model", "base", "dtype", "date"}
 _MACHINE_OPTIONS = ("device", "backend", "tensor_parallel")
 _ENVIRONMENT = ("revision", "dtype", "quantization", "device", "backend", "tensor_parallel")
 _DEVICES = ("auto", "cpu", "cuda", *(f"cuda:{n}" for n in range(16)))
@@ -48,6 +50,8 @@ class Command:
         files = [hashed(file, self._input.update) for file in files]
         self.job = stage(store, job_id, files, options, {})
         self._model_files = [_files_of(model.location) for model in self.job.models]
+        bases = filter(None, map(_base_of, self.job.models))
+        self._model_files += [_files_of(base) for base in bases]
         self.job.origin[INPUT_DIGEST] = self._input.hexdigest()
         self.job.digest = self._digest(self.job.digest, self._machine)
 
@@ -79,9 +83,10 @@ class Command:
 
     def _loads_as(self, origin: Provenance, model: JobModel, ask: Ask) -> bool:
         # A job keeps the commit that it has pinned, but a folder has only its present contents.
-        revision = None if _files_of(model.location) else origin.revision
+        pin = Pin.parse(origin.revision)
+        revision = str(pin._replace(revision="") if _files_of(model.location) else pin)
         question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}
-        found = ask(question | {"revision": revision})
+        found = ask(question | {"revision": revision, "base": model.base})
         self.is_unsure |= found is None
         return bool(found) and all(found[key] == getattr(origin, key) for key in _ENVIRONMENT)
 
@@ -112,7 +117,15 @@ def _choices(job: Job) -> list[object]:
     """The options that decide answers. The order within a value, such as a schema, counts."""
     options = job.options.model_dump(mode="json", exclude=_WITHOUT_EFFECT | _COMPARED_BY_MEANING)
     options["set"] = sorted(options["set"].items())
-    return [json.dumps(options), [model.location for model in job.models]]
+    return [json.dumps(options), [(model.location, model.base) for model in job.models]]
+
+
+def _base_of(model: JobModel) -> str | None:
+    """The base as far as it can be known without a worker: the job's, or a local adapter's."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        config = Path(model.location, ADAPTER_FILE)
+        return model.base or str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    return None
 
 
 def _files_of(model: str) -> list[tuple[str, int, int]]:

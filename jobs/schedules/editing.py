@@ -9,14 +9,14 @@ from batchmill.jobs.evaluation.execution.conclusion import check_baseline
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.inputs import GoodLine, read_lines
-from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name
+from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name, located
 from batchmill.jobs.paths import expand
 from batchmill.jobs.schedules import cron, registry
 from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.schedules.starting import files_at
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import Checksum
-from batchmill.jobs.store.versioned import check_store, new_token
+from batchmill.jobs.store.versioned import WITH_BASE, check_store, new_token
 from batchmill.jobs.streams import chunks_of
 from batchmill.jobs.submit.sources import input_files
 
@@ -123,15 +123,18 @@ def _take_suite(store: Store, schedule: Schedule, options: JobOptions) -> None:
         )
     suite = load_suite(schedule.source)
     check_baseline(store, suite)
-    make_plan(suite)
+    schedule.format = make_plan(suite).format
     if not schedule.source.startswith("s3://"):
         schedule.suite = suite.model_dump(mode="json")
     _copy_local(store, schedule, sorted(suite.data_addresses()))
 
 
 def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
-    located = options.model and options.choice_for(options.model).located()
-    schedule.options = options.model_copy(update={"model": located})
+    model = options.model and options.choice_for(options.model).located()
+    base = options.base and located(options.base)
+    schedule.options = options.model_copy(update={"model": model, "base": base})
+    if options.names_a_base:
+        schedule.format = WITH_BASE
     _copy_local(store, schedule, [schedule.source])
     reason = "it holds no requests."
     for line in read_lines(files_at(store, schedule, schedule.source), options):

@@ -3,21 +3,19 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 
 from batchmill.jobs.errors import InputRefused, UsageError, validated
 from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
-from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions, ModelChoice, check_name
+from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions, ModelChoice, check_name, located
 from batchmill.jobs.records import Problem
-from batchmill.jobs.settings import Settings
+from batchmill.jobs.settings import Settings, is_hub_id, offers
 from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel
+from batchmill.jobs.state.pins import Pin
 
-_HUB_ID = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_FORM = "NAME=MODEL, and then any of ,revision=… ,quantize=… ,dtype=… ,queue=…"
-_PLACES = ("/", "s3://")
+_FORM = "NAME=MODEL, and then any of ,base=… ,revision=… ,quantize=… ,dtype=… ,queue=…"
 _LINES_TO_PEEK_AT = 10_000
 
 
@@ -26,10 +24,6 @@ class Alias(NamedTuple):
 
     choice: ModelChoice
     queue: str
-
-
-def is_hub_id(name: str) -> bool:
-    return _HUB_ID.fullmatch(name) is not None
 
 
 def parse_aliases(entries: Iterable[str], queue: str, settings: Settings) -> dict[str, Alias]:
@@ -43,8 +37,10 @@ def parse_aliases(entries: Iterable[str], queue: str, settings: Settings) -> dic
         if name in aliases:
             raise UsageError(f"The alias {name!r} is given twice.")
         aliases[name] = _alias(name, {"queue": queue, **dict(options), "model": model})
-        if not settings.allows_model(aliases[name].choice.model):
-            raise UsageError(f"The alias {name!r} names {model!r}, outside BATCHMILL_MODELS.")
+        choice = aliases[name].choice
+        for given, location in ((model, choice.model), (choice.base, choice.base)):
+            if location and not settings.allows_model(location):
+                raise UsageError(f"The alias {name!r} names {given!r}, outside BATCHMILL_MODELS.")
     return aliases
 
 
@@ -54,11 +50,12 @@ def _alias(name: str, options: dict[str, str]) -> Alias:
         ModelChoice, options, lambda key, why: UsageError(f"The alias {name!r}, {key!r}: {why}.")
     )
     model, revision = choice.located(), choice.revision
-    if revision and is_hub_id(model) and not _COMMIT.fullmatch(revision):
+    if revision and is_hub_id(model) and not _COMMIT.fullmatch(Pin.parse(revision).revision):
         if "@" in model:
             raise UsageError(f"The alias {name!r} has two revisions.")
         model, revision = f"{model}@{revision}", None  # a branch or a tag, which a worker pins
-    return Alias(choice.model_copy(update={"model": model, "revision": revision}), queue)
+    found = {"model": model, "revision": revision, "base": choice.base and located(choice.base)}
+    return Alias(choice.model_copy(update=found), queue)
 
 
 @dataclass
@@ -90,8 +87,15 @@ class Admission:
                 # With a revision, no machine takes a hub id for one of its own folders.
                 is_bare = is_hub_id(model.name) and "@" not in model.name
                 location = f"{model.name}@main" if is_bare else model.name
-                job.models[index] = model.model_copy(update={"location": location})
+                # With `*` alone the model is on the hub, and so may name no base but a hub's.
+                offered = None if self.settings.models == ("*",) else self.settings.models
+                job.models[index] = model.model_copy(
+                    update={"location": location, "offered": offered}
+                )
                 queues = {self.queue}
+            elif "*" not in self.settings.models:
+                offered = tuple(self.settings.model_patterns())
+                job.models[index] = model.model_copy(update={"offered": offered})
             if job.options.queue not in queues:
                 raise InputRefused(
                     f"A batch runs on one queue, and this file's models are on two, "
@@ -100,14 +104,11 @@ class Admission:
 
     def _refusal(self, name: str) -> str | None:
         """Why a caller may not name this model, if so. It never depends on what exists."""
+        if offers(self.settings.models, name):
+            return None
         if is_hub_id(name):
-            if self.settings.allows_model(name):
-                return None
             advice = "it is outside BATCHMILL_MODELS"
         else:
-            places = [pattern for pattern in self.settings.models if pattern.startswith(_PLACES)]
-            if ".." not in name.split("/") and any(fnmatchcase(name, place) for place in places):
-                return None
             advice = "a folder or an S3 address needs an alias, or a pattern in BATCHMILL_MODELS"
             advice += " that starts with / or s3://"
         offer = f" Its aliases are {', '.join(self.aliases)}." if self.aliases else ""
@@ -116,5 +117,5 @@ class Admission:
 
 def _matches(model: JobModel, alias: Alias) -> bool:
     choice = alias.choice
-    facts = model.name, model.revision, model.quantize, model.dtype
-    return facts == (choice.model, choice.revision, choice.quantize, choice.dtype)
+    facts = model.name, model.base, model.revision, model.quantize, model.dtype
+    return facts == (choice.model, choice.base, choice.revision, choice.quantize, choice.dtype)

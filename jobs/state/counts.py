@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from batchmill.jobs.options import UNLESS_NONE
 from batchmill.jobs.records import AnswerUsage
 
 _MAX_WARNINGS = 8  # each worker of a large fleet may word one fault in its own way
@@ -16,6 +18,8 @@ class Provenance(BaseModel):
     system_fingerprint: str
     model: str
     revision: str
+    base: Annotated[str | None, UNLESS_NONE] = None
+    base_revision: Annotated[str | None, UNLESS_NONE] = None
     dtype: str
     quantization: str | None
     device: str

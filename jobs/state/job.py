@@ -1,19 +1,22 @@
 """A job in the store: what is fixed at submission, what changes, and where each part lies."""
 
 import datetime
+import os
 import time
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from batchmill.jobs.options import JobOptions
+from batchmill.jobs.options import UNLESS_NONE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state.counts import Counts
-from batchmill.jobs.store.versioned import CheckedDocument, Document
+from batchmill.jobs.state.pins import Pin
+from batchmill.jobs.store.versioned import WITH_BASE, CheckedDocument, Document
 
 OUTPUT, ERRORS, MANIFEST = "output.jsonl", "errors.jsonl", "manifest.json"
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
 VIA_EVALUATION, RESULTS_LIFETIME = "evaluation", "output_expires_after"  # in `Job.origin`
+ADAPTER_FILE = "adapter_config.json"
 NO_LOCATION = ""  # of a model that no worker may load, whatever becomes of the job's state
 
 
@@ -33,6 +36,9 @@ class JobModel(BaseModel):
     revision: str | None
     quantize: str | None
     dtype: str | None
+    base: Annotated[str | None, UNLESS_NONE] = None  # as workers load it; None: an adapter's own
+    # The patterns of the server that took the job, as only a worker learns an adapter's own base.
+    offered: Annotated[tuple[str, ...] | None, UNLESS_NONE] = None
 
 
 class Shard(NamedTuple):
@@ -81,6 +87,8 @@ class Job(CheckedDocument):
     new labels or a new expiry.
     """
 
+    newest_format = WITH_BASE
+
     id: str
     token: str  # tells this submission from any other under the same id
     digest: str  # of the input, the options and the models
@@ -109,6 +117,14 @@ class Job(CheckedDocument):
         if (lines, shards) != (self.total, len(self.shards)) or not has_models:
             raise ValueError("its tables do not agree")
         return self
+
+    def choose_format(self) -> None:
+        """An adapter on a hub or in S3 is not seen here. Earlier workers refuse to load one."""
+        folders = (model.location for model in self.models if model.location.startswith("/"))
+        has_adapter = any(os.path.isfile(f"{folder}/{ADAPTER_FILE}") for folder in folders)  # noqa: PTH113
+        has_base = any(model.base or Pin.parse(model.revision or "").base for model in self.models)
+        if has_adapter or has_base or self.options.names_a_base:
+            self.format = WITH_BASE
 
     @property
     def is_evaluation(self) -> bool:

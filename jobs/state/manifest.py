@@ -3,12 +3,12 @@
 import datetime
 import time
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.options import is_name
+from batchmill.jobs.options import UNLESS_NONE, is_name
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance, distinct_warnings
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
@@ -50,6 +50,7 @@ class HaltedModel(BaseModel):
     code: str
     message: str
     # These are as the job asked for them, and tell the variants of one model apart.
+    base: Annotated[str | None, UNLESS_NONE] = None
     revision: str | None = None
     quantize: str | None = None
     dtype: str | None = None
@@ -182,7 +183,7 @@ def describe(
                 model=model.name,
                 code=problem.code,
                 message=problem.message,
-                **model.model_dump(include={"revision", "quantize", "dtype"}),
+                **model.model_dump(include={"base", "revision", "quantize", "dtype"}),
             )
             for index, model in enumerate(job.models)
             if (problem := state.halted.get(index))

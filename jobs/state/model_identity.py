@@ -13,7 +13,7 @@ def label(models: Sequence[JobModel], index: int) -> str:
     model = models[index]
     if sum(other.name == model.name for other in models) == 1:
         return model.name
-    settings = ", ".join(filter(None, [model.revision, model.quantize, model.dtype]))
+    settings = ", ".join(filter(None, [model.base, model.revision, model.quantize, model.dtype]))
     return f"{model.name} ({settings or 'as stored'})"
 
 
@@ -43,7 +43,7 @@ def _fits(job: Job, state: JobState, index: int, provenance: Provenance) -> bool
     is_requested = provenance.quantization in get_args(Quantization)
     return (
         provenance.model == model.name
-        and provenance.revision == (model.revision or state.pins.get(index))
+        and provenance.revision == state.pins.get(index, model.revision)
         and model.quantize == (provenance.quantization if is_requested else None)
         and model.dtype in (None, provenance.dtype)
     )

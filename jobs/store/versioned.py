@@ -5,14 +5,17 @@ import re
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, Self
+from typing import ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum
+
+# The format of a job, schedule or plan with an adapter or a base, which earlier releases decline.
+WITH_BASE = 2
 
 _NO_VERSION = f'"{"0" * 32}"'
 _CHECKSUM_FIELD = re.compile(rb',"checksum":"([^"]*)"}\Z')
@@ -26,7 +29,15 @@ class Document(BaseModel):
     # Fields that a later release adds within this format survive a rewrite by this one.
     model_config = ConfigDict(extra="allow", defer_build=True)
 
-    format: Literal[1] = 1
+    newest_format: ClassVar[int] = 1
+    format: int = 1
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _is_known(cls, number: object) -> object:
+        if number not in range(1, cls.newest_format + 1):
+            raise ValueError("this release does not know it")
+        return number
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()

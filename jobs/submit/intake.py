@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import BadLine, GoodLine, InputFile, read_lines
-from batchmill.jobs.options import JobOptions
+from batchmill.jobs.options import JobOptions, located
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
@@ -93,7 +93,8 @@ def stage(
 def _job_model(options: JobOptions, name: str) -> JobModel:
     choice = options.choice_for(name)
     settings = choice.model_dump(include={"revision", "quantize", "dtype"})
-    return JobModel(name=choice.model, location=choice.located(), **settings)
+    base = choice.base and located(choice.base)
+    return JobModel(name=choice.model, location=choice.located(), base=base, **settings)
 
 
 def hashed(file: InputFile, update: Callable[[bytes], None]) -> InputFile:

@@ -80,6 +80,7 @@ class Staging(AbstractContextManager["Staging"]):
     def finish(self, digest: str) -> Job:
         self._flush()
         self.job.digest = digest
+        self.job.choose_format()
         if self.job.options.expires_in is not None:
             self.job.expires_at = time.time() + self.job.options.expires_in
         return self.job

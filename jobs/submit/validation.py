@@ -56,7 +56,8 @@ class ValidationReport(BaseModel):
 def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationReport:
     """Find every line that would fail before it reached the engine, and count the others."""
     report = ValidationReport()
-    command = [*launch.VALIDATOR, (options.date or date.today()).isoformat()]
+    loading = options.model_dump_json(include={"base", "quantize"})
+    command = [*launch.VALIDATOR, (options.date or date.today()).isoformat(), loading]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tokenizer:
         assert tokenizer.stdin is not None
         try:

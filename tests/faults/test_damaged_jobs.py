@@ -145,7 +145,7 @@ def test_a_newer_format_is_left_alone_and_is_no_trouble(client, name):
     job = client.submit(prompts(2))
     claim(client, job, seconds=0)
     path = first(name)
-    path.write_text(newer := json.dumps({"format": 2, "whatever": []}))
+    path.write_text(newer := json.dumps({"format": 3, "whatever": []}))
     other = client.submit(prompts(2))
     work(client)
 

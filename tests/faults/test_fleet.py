@@ -73,7 +73,7 @@ def test_a_worker_serves_only_its_own_queue_and_exits_when_that_is_idle(fleet):
 def test_a_worker_declines_a_job_of_a_later_format(fleet):
     future, present = fleet.submit(prompts(2)), fleet.submit(prompts(2))
     address = f"{fleet.store}/jobs/{future}/job.json"
-    fleet.s3.put(address, json.dumps(json.loads(fleet.s3.get(address)) | {"format": 2}).encode())
+    fleet.s3.put(address, json.dumps(json.loads(fleet.s3.get(address)) | {"format": 3}).encode())
     worker = fleet.worker("--exit-when-idle", 0)
 
     assert worker.wait(120) == 0

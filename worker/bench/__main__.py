@@ -24,7 +24,7 @@ _ROW = (
 
 
 def report(order: dict[str, Any]) -> None:
-    name, revision = order["model"], sources.pin(order["model"])
+    name, revision = order["model"], sources.pin_with_base(order["model"], order["base"])
     machine = MachineOptions(**order["machine"])
     refuse_early(machine)
     bench = Bench(sources.fetch(name, revision), machine, order["quantize"], order["dtype"])

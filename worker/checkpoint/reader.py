@@ -48,8 +48,8 @@ class Checkpoint:
         self._device = device
         if adapters := sorted(name for name in self.tensors.unread if ".lora_" in name):
             raise ModelError(
-                f"The checkpoint holds a LoRA adapter ({adapters[0]}), and adapters are not "
-                "supported. Merge it into the base model, and use the merged model."
+                f"The checkpoint holds a LoRA adapter ({adapters[0]}) among its own weights. Save "
+                "the adapter by itself with peft's save_pretrained, or merge it."
             )
 
     def has(self, module: str) -> bool:

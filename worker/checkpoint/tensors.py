@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -34,12 +34,14 @@ def plain_name(stored: str) -> str:
 
 
 class Tensors:
-    def __init__(self, paths: Iterable[Path], device: torch.device) -> None:
+    def __init__(
+        self, paths: Iterable[Path], device: torch.device, rename: Callable[[str], str] = plain_name
+    ) -> None:
         self._device = device
         self._places: dict[str, tuple[Container, str]] = {}
         for container in map(open_container, paths):
             for stored in container.entries:
-                self._places[plain_name(stored)] = container, stored
+                self._places[rename(stored)] = container, stored
         self.unread = set(self._places)
 
     def __contains__(self, name: str) -> bool:
@@ -96,6 +98,15 @@ class Tensors:
         rows = range(wanted.start // width, -(-wanted.stop // width))
         first = wanted.start % width
         return self.read(name, rows=rows).flatten()[first : first + len(wanted)].float().clone()
+
+    def place(self, name: str) -> tuple[Container, str]:
+        """What holds a tensor, and under which name."""
+        return self._places[name]
+
+    def put(self, name: str, container: Container, stored: str) -> None:
+        """From now on, read a tensor from there."""
+        self._places[name] = container, stored
+        self.unread.add(name)
 
     def transpose(self, name: str) -> None:
         """From now on, read a stack of matrices as if each were transposed."""

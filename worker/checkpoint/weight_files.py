@@ -7,6 +7,8 @@ from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.models.config import ModelConfig
 
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
 
 def find_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) -> list[Path]:
     """`get` gives the model's file of that name, fetching it if need be, or None."""
@@ -22,8 +24,18 @@ def find_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) ->
 
 
 def local_weight_files(folder: Path, config: ModelConfig) -> list[Path]:
-    return find_weight_files(
-        config, lambda name: path if (path := folder / name).is_file() else None
+    return find_weight_files(config, files_in(folder))
+
+
+def files_in(folder: Path) -> Callable[[str], Path | None]:
+    return lambda name: path if (path := folder / name).is_file() else None
+
+
+def adapter_weight_file(get: Callable[[str], Path | None]) -> Path:
+    if path := get(ADAPTER_WEIGHTS) or get("adapter_model.bin"):
+        return path
+    raise ModelError(
+        f"The adapter has no weights: it needs {ADAPTER_WEIGHTS} or adapter_model.bin."
     )
 
 

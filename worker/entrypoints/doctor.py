@@ -30,9 +30,13 @@ def check_every_kernel(machine: MachineOptions, dtype: str | None) -> CheckedBac
 
 
 def check_model(
-    name: str, machine: MachineOptions, quantize: str | None, dtype: str | None
+    name: str,
+    machine: MachineOptions,
+    quantize: str | None,
+    dtype: str | None,
+    base: str | None = None,
 ) -> CheckedBackend:
-    folder = sources.fetch(name, sources.pin(name))
+    folder = sources.fetch(name, sources.pin_with_base(name, base))
     loaded = LoadedRank(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
     width = loaded.model.info.vocab_size
     loaded.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))
@@ -64,7 +68,9 @@ def main() -> None:
     machine, model, dtype = MachineOptions(**options["machine"]), options["model"], options["dtype"]
     try:
         if model:
-            findings = describe(check_model(model, machine, options["quantize"], dtype))
+            findings = describe(
+                check_model(model, machine, options["quantize"], dtype, options["base"])
+            )
         else:
             findings = describe(check_every_kernel(machine, dtype))
     except (ModelError, ModelUnavailable, UnusableDevice) as error:

@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 
 from batchmill.jobs import logs
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state.pins import Pin
 from batchmill.jobs.store import open_store
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelError, ModelUnavailable
@@ -49,7 +50,7 @@ def _serve(parent: socket.socket, server: ModelServer, store: str) -> None:
     while (line := lines.readline().strip()).startswith("{"):
         model = json.loads(line)
         is_allowed = settings.allows_model(model["name"])
-        reply = _describe(server, parent, model) if is_allowed else None
+        reply = _describe(server, parent, model, settings) if is_allowed else None
         parent.sendall(f"{json.dumps(reply)}\n".encode())
     if not line:
         return
@@ -70,7 +71,7 @@ def _serve(parent: socket.socket, server: ModelServer, store: str) -> None:
 
 
 def _describe(
-    server: ModelServer, parent: socket.socket, model: dict[str, Any]
+    server: ModelServer, parent: socket.socket, model: dict[str, Any], settings: Settings
 ) -> dict[str, Any] | None:
     """Load a model, and return its revision and environment, or None if it does not load."""
 
@@ -78,7 +79,17 @@ def _describe(
         return bool(select.select([parent], [], [], 0)[0])
 
     with suppress(ModelError, ModelUnavailable):
-        pinned = PinnedModel(**model | {"revision": model["revision"] or server.pin(model["name"])})
+        name, earlier = model["name"], Pin.parse(model["revision"] or "")
+        pin = Pin(earlier.revision or server.pin(name))
+        if base := server.base_of(name, pin.revision, model["base"], has_parent_gone):
+            if not settings.allows_model(base):
+                return None
+            # As for the model, a commit is kept, but a folder has only its present contents.
+            is_kept = base == earlier.base and not base.startswith("/")
+            pin = Pin(
+                pin.revision, base, earlier.base_revision if is_kept else server.pin_base(base)
+            )
+        pinned = PinnedModel(name, str(pin), model["quantize"], model["dtype"])
         return {"revision": pinned.revision, **asdict(server.load(pinned, has_parent_gone))}
     return None
 

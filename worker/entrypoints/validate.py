@@ -1,6 +1,5 @@
 """The worker's half of `batchmill validate`: lines on stdin, a report on stdout, no weights."""
 
-import os
 import signal
 import sqlite3
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 from batchmill.jobs.endpoints import parse_request
 from batchmill.jobs.inputs import BadLine, GoodLine
-from batchmill.jobs.paths import expand
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.submit.validation import ModelTotals, ValidationReport, unpack
 from batchmill.worker import sources
 from batchmill.worker.engine.request import RequestFailed
@@ -26,18 +25,19 @@ _ID_BYTES = array("I").itemsize
 
 
 @lru_cache(maxsize=16)
-def _frontend(name: str) -> Frontend | ModelError:
+def _frontend(name: str, base: str | None, quantize: str | None) -> Frontend | ModelError:
     try:
-        folder = expand(name)
-        if not os.path.isfile(folder / "config.json"):  # noqa: PTH113
-            folder = sources.fetch(name, sources.pin(name), weights=False)
-        return Frontend(folder, read_config(folder))
+        folder = sources.preview(name, base)
+        config = read_config(folder)
+        if quantize and config.quantization:
+            raise ModelError("This checkpoint is quantized already. Leave out --quantize.")
+        return Frontend(folder, config)
     except ModelError as error:
         return error
 
 
-def _prepare(line: GoodLine, today: date) -> Prepared[Any]:
-    frontend = _frontend(line.model)
+def _prepare(line: GoodLine, today: date, options: JobOptions) -> Prepared[Any]:
+    frontend = _frontend(line.model, options.base, options.quantize)
     if isinstance(frontend, ModelError):
         raise RequestFailed(frontend.code, str(frontend), "model")
     prepared = frontend.prepare(parse_request(line.url, line.body), 0, today)
@@ -45,7 +45,7 @@ def _prepare(line: GoodLine, today: date) -> Prepared[Any]:
     return prepared
 
 
-def count_tokens(lines: Iterable[GoodLine], today: date) -> ValidationReport:
+def count_tokens(lines: Iterable[GoodLine], today: date, options: JobOptions) -> ValidationReport:
     report = ValidationReport()
     totals: dict[str, ModelTotals] = {}
     # A nameless database is a temporary file, and sorts more prompts than memory would hold.
@@ -53,7 +53,7 @@ def count_tokens(lines: Iterable[GoodLine], today: date) -> ValidationReport:
         prompts.execute("CREATE TABLE prompts (model TEXT, tokens BLOB)")
         for line in lines:
             try:
-                prepared = _prepare(line, today)
+                prepared = _prepare(line, today, options)
             except RequestFailed as failure:
                 report.add(BadLine(*line[:3], failure.code, failure.message, failure.param))
                 continue
@@ -85,8 +85,9 @@ def _common_bytes(first: bytes, second: bytes) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    today, options = date.fromisoformat(sys.argv[1]), JobOptions.model_validate_json(sys.argv[2])
     try:
-        report = count_tokens(map(unpack, sys.stdin.buffer), date.fromisoformat(sys.argv[1]))
+        report = count_tokens(map(unpack, sys.stdin.buffer), today, options)
     except (ModelUnavailable, sqlite3.OperationalError) as error:
         sys.stdout.buffer.write(f"The check could not finish: {error}".encode(errors="replace"))
         sys.exit(1)

@@ -22,6 +22,7 @@ class _Arguments(BaseModel):
 
 class ModelArguments(_Arguments):
     pretrained: ModelName
+    base: ModelName | None = None
     revision: str | None = None
     dtype: Dtype = None
     quantize: Quantization | None = None

@@ -22,7 +22,7 @@ class Session:
         name = arguments.pretrained
         if arguments.revision not in (None, "main"):
             name += f"@{arguments.revision}"
-        self.revision = sources.pin(name)
+        self.revision = sources.pin_with_base(name, arguments.base)
         self.folder = sources.fetch(name, self.revision)
         load = Load(self.folder, machine, arguments.quantize, arguments.dtype)
         self.environment = self._supervisor.load(load, give_up=lambda: False)

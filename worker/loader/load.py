@@ -5,12 +5,14 @@ from pathlib import Path
 
 from batchmill.kernels.host import free_memory
 from batchmill.kernels.interface import Backend
+from batchmill.worker.checkpoint.adapter import apply_adapter
 from batchmill.worker.checkpoint.reader import Checkpoint
 from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.layers.model import Model
 from batchmill.worker.layers.parallel import SINGLE_RANK, Rank
 from batchmill.worker.layers.rope import rotary_table
 from batchmill.worker.loader.build import build_model
+from batchmill.worker.models.adapter import ADAPTER_LINK
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.split import check_split
 
@@ -24,6 +26,8 @@ def load_model(
     rotary = partial(rotary_table, positions=config.context_length, device=backend.device)
     try:
         checkpoint = Checkpoint(folder, config, backend.device, quantize)
+        if (adapter := folder / ADAPTER_LINK).is_symlink():
+            apply_adapter(checkpoint.tensors, adapter, config.decoder, backend.dtype)
         if backend.device.type == "cpu":
             _check_fits(checkpoint.layer_bytes() // rank.count)
         model = build_model(config, checkpoint, backend, rank, cache(rotary))

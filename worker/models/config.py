@@ -72,8 +72,7 @@ def read_config(folder: Path) -> ModelConfig:
 def _family(folder: Path, config: Fields) -> str:
     if (folder / ADAPTER_FILE).exists():
         raise ModelError(
-            f"This is a LoRA adapter (it has {ADAPTER_FILE}), and adapters are not supported. "
-            "Merge it into its base model, and use the merged model."
+            f"This is a LoRA adapter (it has {ADAPTER_FILE}), where a whole model is needed."
         )
     if not config:
         raise ModelError("The model's config.json is missing or empty.")

@@ -259,6 +259,5 @@ class ShardClaimer:
 def _is_same_model(leased: LeasedShard, handle: JobHandle, model: int) -> bool:
     ours, theirs = leased.model, handle.job.models[model]
     revisions = {leased.handle.revision(leased.model_index), handle.revision(model)} - {None}
-    return len(revisions) < 2 and all(
-        getattr(ours, name) == getattr(theirs, name) for name in ("location", "quantize", "dtype")
-    )
+    settings = "location", "base", "quantize", "dtype"
+    return len(revisions) < 2 and all(getattr(ours, n) == getattr(theirs, n) for n in settings)

@@ -14,6 +14,7 @@ from batchmill.jobs.settings import covers
 from batchmill.jobs.state import heartbeat, model_identity, transitions
 from batchmill.jobs.state.job import Job, JobState
 from batchmill.jobs.state.lease import Lease, LeaseLost
+from batchmill.jobs.state.pins import Pin
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
@@ -96,7 +97,13 @@ class JobHandle:
         self._lost.add(shard)
 
     def revision(self, model: int) -> str | None:
-        return self.job.models[model].revision or self.state.pins.get(model)
+        return self.state.pins.get(model) or self.job.models[model].revision
+
+    def locations(self, model: int) -> list[str]:
+        """Where the model is, and its base once that is known."""
+        own = self.job.models[model]
+        base = Pin.parse(self.revision(model) or "").base or own.base
+        return [own.location, base] if base else [own.location]
 
     def pin(self, model: int, revision: str) -> str:
         """Returns the revision that the whole job uses, which another worker may have pinned."""
@@ -123,12 +130,15 @@ class JobHandle:
 
     def leave_forbidden_models(self) -> None:
         """Back off from each model that this worker may not load, if a living worker may."""
-        context, models = self._context, self.job.models
-        allows = context.settings.allows_model
-        forbidden = [model for model in self.wanted_models() if not allows(models[model].location)]
+        context, ours = self._context, self._context.settings.model_patterns()
+
+        def may_load(patterns: Collection[str], model: int) -> bool:
+            return all(covers(patterns, location) for location in self.locations(model))
+
+        forbidden = [model for model in self.wanted_models() if not may_load(ours, model)]
         workers = heartbeat.living(context.store, context.queue) if forbidden else []
         for model in forbidden:
-            if any(covers(worker.may_load, models[model].location) for worker in workers):
+            if any(may_load(worker.may_load, model) for worker in workers):
                 self.back_off(model, f"The worker {context.name} leaves this model to others.")
 
     def expire_scan(self) -> None:

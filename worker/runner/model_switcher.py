@@ -11,13 +11,20 @@ import orjson
 from batchmill.jobs import logs
 from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
 from batchmill.jobs.records import Problem, encodable
+from batchmill.jobs.settings import offers
 from batchmill.jobs.state.counts import Provenance
+from batchmill.jobs.state.job import JobModel
+from batchmill.jobs.state.pins import Pin
 from batchmill.worker.engine.settings import Environment, FallbackRefused
-from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
 from batchmill.worker.serving.interface import ModelServer, PinnedModel
+
+
+class _Forbidden(Exception):
+    """The model of this name is outside the worker's BATCHMILL_MODELS."""
 
 
 class ModelSwitcher:
@@ -59,22 +66,20 @@ class ModelSwitcher:
         context, handle, has_results = self._context, leased.handle, leased.model_has_results
         if may_switch and policy.is_poison_model(leased.claimed, has_results):
             return policy.POISON_MODEL
-        if not context.settings.allows_model(leased.model.location):
-            is_first = handle.note_refusal(leased.model_index)
-            name, can_wait = leased.model.name, context.mode.can_wait
-            return policy.judge_forbidden_model(name, can_wait, is_first, has_results)
         try:
+            if not context.settings.allows_model(leased.model.location):
+                raise _Forbidden(leased.model.name)
             return self._pin_and_load(leased, may_switch)
+        except _Forbidden as forbidden:
+            is_first, can_wait = handle.note_refusal(leased.model_index), context.mode.can_wait
+            return policy.judge_forbidden_model(str(forbidden), can_wait, is_first, has_results)
         except ModelError as error:
             holders = handle.progress_reader.snapshot().holders()
             return policy.judge_load_error(error, context.name, holders, has_results)
 
     def _pin_and_load(self, leased: LeasedShard, may_switch: bool) -> Provenance | None:
         model, started_at = leased.model, time.monotonic()
-        if not (revision := leased.handle.revision(leased.model_index)):
-            with _as_model_errors(leased):
-                found = self._server.pin(model.location)
-            revision = leased.handle.pin(leased.model_index, found)
+        revision = self._pin(leased)
         pinned = PinnedModel(model.location, revision, model.quantize, model.dtype)
         if self.loaded is None or self.loaded[0] != pinned:
             if not may_switch:
@@ -85,6 +90,37 @@ class ModelSwitcher:
         if warnings or leased.claimed.waiting_reason:  # the first checkpoint may be far off
             leased.checkpoint(lambda lease: lease.report_loaded(warnings))
         return _provenance(model.name, revision, self.loaded[1], warnings)
+
+    def _pin(self, leased: LeasedShard) -> str:
+        """The revision of the model and of its base. A base passes the guards before it is read."""
+        model, handle, index = leased.model, leased.handle, leased.model_index
+        known = handle.revision(index)
+        # A revision that came with the job may be an adapter's alone.
+        if not known or not (index in handle.state.pins or Pin.parse(known).base):
+            with _as_model_errors(leased):
+                own = known or self._server.pin(model.location)
+                base = self._base_of(leased, own)
+            found = Pin(own)
+            if base:
+                self._check_base(model, base)
+                with _as_model_errors(leased):
+                    found = Pin(own, base, self._server.pin_base(base))
+            known = handle.pin(index, str(found))
+        if base := Pin.parse(known).base:
+            self._check_base(model, base)
+        return known
+
+    def _base_of(self, leased: LeasedShard, revision: str) -> str | None:
+        model = leased.model
+        return self._server.base_of(
+            model.location, revision, model.base, lambda: self._should_give_up(leased)
+        )
+
+    def _check_base(self, model: JobModel, base: str) -> None:
+        if model.offered is not None and not offers(model.offered, base):
+            raise ModelNotFound(f"This server does not offer {base!r}, the base of {model.name!r}.")
+        if not self._context.settings.allows_model(base):
+            raise _Forbidden(base)
 
     def _load(self, leased: LeasedShard, pinned: PinnedModel, started_at: float) -> Environment:
         try:
@@ -150,4 +186,6 @@ def _provenance(
     facts = {"model": name, "revision": revision, **asdict(environment)}
     del facts["warnings"]
     digest = hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).hexdigest()
+    if (pin := Pin.parse(revision)).base:  # the digest has these already, within the revision
+        facts |= {"base": pin.base, "base_revision": pin.base_revision}
     return Provenance(system_fingerprint=f"fp_{digest[:12]}", warnings=warnings, **facts)

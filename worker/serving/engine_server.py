@@ -62,6 +62,14 @@ class EngineServer:
     def pin(self, name: str) -> str:
         return sources.pin(name)
 
+    def base_of(
+        self, name: str, revision: str, given: str | None, give_up: Callable[[], bool]
+    ) -> str | None:
+        return sources.base_of(name, revision, given, give_up)
+
+    def pin_base(self, base: str) -> str:
+        return sources.pin_base(base)
+
     def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
         if self._loaded and self._loaded[0] == model:
             return self._loaded[1]

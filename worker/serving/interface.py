@@ -15,7 +15,7 @@ class PinnedModel:
     """A model at a fixed revision: equal values give equal weights."""
 
     name: str  # a hub id with an optional @revision, a folder, or s3://…
-    revision: str  # from `ModelServer.pin`
+    revision: str  # the text of a `Pin`, which covers the base if there is one
     quantize: str | None = None
     dtype: str | None = None
 
@@ -39,6 +39,14 @@ class ModelServer(Protocol):
 
     def pin(self, name: str) -> str:
         """The commit or digest that `name` stands for now."""
+
+    def base_of(
+        self, name: str, revision: str, given: str | None, give_up: Callable[[], bool]
+    ) -> str | None:
+        """Where the model's base is: the one `given`, or an adapter's own. It is not read yet."""
+
+    def pin_base(self, base: str) -> str:
+        """As `pin`, for what `base_of` gave."""
 
     def load(self, model: PinnedModel, give_up: Callable[[], bool]) -> Environment:
         """Make `model` the one served; a no-op if it is already. Nothing may be in flight when the

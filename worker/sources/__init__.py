@@ -4,38 +4,95 @@
 ModelError for the model's own fault, and ModelUnavailable for anything that may pass.
 """
 
-import re
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
 
-from batchmill.worker.errors import ModelNotFound, ModelUnavailable
-from batchmill.worker.sources.folder import FolderSource
+from batchmill.jobs.paths import expand
+from batchmill.jobs.state.pins import Pin
+from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.models.adapter import is_adapter
+from batchmill.worker.models.config import ADAPTER_FILE
+from batchmill.worker.sources import bases, joined
+from batchmill.worker.sources.names import source_of
 from batchmill.worker.sources.source import in_background
 
-_HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+/-]*))?", re.ASCII)
+GiveUp = Callable[[], bool]
 
 
-class Source(Protocol):
-    def pin(self) -> str: ...
-
-    def fetch(self, revision: str, weights: bool) -> Path: ...
+def _never() -> bool:
+    return False
 
 
 def pin(name: str) -> str:
-    """A hub commit, or a digest of the model's files."""
+    """A hub commit, or a digest of the model's files. It does not cover a base."""
     with _machine_faults(name):
-        return _source(name).pin()
+        return source_of(name).pin()
 
 
-def fetch(
-    name: str, revision: str, *, weights: bool = True, give_up: Callable[[], bool] = lambda: False
-) -> Path:
+def base_of(name: str, revision: str, given: str | None, give_up: GiveUp = _never) -> str | None:
+    """Where the model's base is, if it has one. `given` is --base. Nothing of the base is read."""
+    if given:
+        return bases.located(given)
+    return bases.named_by(name, _download(name, revision, False, give_up))
+
+
+def pin_base(base: str) -> str:
+    with _about_base(base):
+        return pin(bases.source_name(base))
+
+
+def pin_with_base(name: str, given: str | None = None) -> str:
+    """Both steps, for the commands that run on one machine and have no guards."""
+    revision = pin(name)
+    base = base_of(name, revision, given)
+    return str(Pin(revision, base, pin_base(base))) if base else revision
+
+
+def fetch(name: str, revision: str, *, weights: bool = True, give_up: GiveUp = _never) -> Path:
     """A local folder with that revision's settings and tokenizer, and its `weights` if wanted."""
+    pinned = Pin.parse(revision)
+    if not pinned.base:
+        return _download(name, revision, weights, give_up)
+
+    def base_folder(weights: bool) -> Path:
+        with _about_base(pinned.base):
+            return _download(bases.source_name(pinned.base), pinned.base_revision, weights, give_up)
+
+    own, base = _download(name, pinned.revision, False, give_up), base_folder(False)
+    with _about_base(pinned.base):
+        bases.check(own, base)
+    if weights:
+        own = _download(name, pinned.revision, True, give_up)
+        base = base_folder(is_adapter(own))  # a whole model borrows only small files
     with _machine_faults(name):
-        download = in_background(_source(name).fetch, revision, weights)
+        return joined.join(own, base, weights)
+
+
+def preview(name: str, given: str | None) -> Path:
+    """The model's settings and tokenizer as they are now. No weights are hashed or fetched."""
+    own = _small_files(name)
+    if not (base := bases.located(given) if given else bases.named_by(name, own)):
+        return own
+    with _about_base(base):
+        folder = _small_files(bases.source_name(base))
+        bases.check(own, folder)
+    with _machine_faults(name):
+        return joined.join(own, folder, weights=False)
+
+
+def _small_files(name: str) -> Path:
+    folder = expand(name)
+    if any(os.path.isfile(folder / file) for file in ("config.json", ADAPTER_FILE)):  # noqa: PTH113
+        return folder.absolute()
+    return fetch(name, pin(name), weights=False)
+
+
+def _download(name: str, revision: str, weights: bool, give_up: GiveUp) -> Path:
+    with _machine_faults(name):
+        download = in_background(source_of(name).fetch, revision, weights)
         while not wait([download], timeout=0.1).done:
             if give_up():  # the download goes on, and its files serve the next attempt
                 raise ModelUnavailable("The worker stopped waiting for the model's files.")
@@ -50,19 +107,9 @@ def _machine_faults(name: str) -> Iterator[None]:
         raise ModelUnavailable(f"Cannot read or store the model {name}: {error}.") from error
 
 
-def _source(name: str) -> Source:
-    # boto3 and huggingface_hub take over 0.1 s each to import, and a worker seldom needs both.
-    if name.startswith("s3://"):
-        from batchmill.worker.sources.s3 import S3Source
-
-        return S3Source(name)
-    if folder := FolderSource.find(name):
-        return folder
-    if (hub_id := _HUB_ID.fullmatch(name)) and ".." not in name:
-        from batchmill.worker.sources.hub import HubSource
-
-        return HubSource(hub_id[1], hub_id[2] or "main")
-    raise ModelNotFound(
-        f"There is no model folder '{name}' on this machine. A model is a folder, "
-        "a hub id (owner/name, with an optional @revision) or s3://bucket/prefix."
-    )
+@contextmanager
+def _about_base(base: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise type(error)(f"The base {base}: {error} --base can name another.") from error

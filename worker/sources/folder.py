@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchmill.jobs.paths import cache_folder
-from batchmill.worker.checkpoint.weight_files import local_weight_files
+from batchmill.worker.checkpoint.weight_files import files_in
 from batchmill.worker.errors import ModelError, ModelNotFound
-from batchmill.worker.models.config import read_config
 from batchmill.worker.sources import source
 
 REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
@@ -32,7 +31,7 @@ class FolderSource:
         small = [path for name in source.SMALL_FILES if (path := folder / name).is_file()]
         if not small:
             raise ModelNotFound(f"The folder {folder} holds no model: it has no config.json.")
-        paths = [*small, *local_weight_files(folder, read_config(folder))]
+        paths = [*small, *source.weight_files(folder, files_in(folder))]
         hashes = {
             str(path.relative_to(folder)): source.in_background(_hash, path) for path in paths
         }

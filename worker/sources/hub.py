@@ -13,10 +13,16 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
-from batchmill.worker.checkpoint.weight_files import find_weight_files, local_weight_files
+from batchmill.worker.checkpoint.weight_files import files_in
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
-from batchmill.worker.models.config import ADAPTER_FILE, read_config
-from batchmill.worker.sources.source import SMALL_FILES, check_room, in_background, write_atomically
+from batchmill.worker.models.config import ADAPTER_FILE
+from batchmill.worker.sources.source import (
+    SMALL_FILES,
+    check_room,
+    in_background,
+    weight_files,
+    write_atomically,
+)
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 TIMEOUT_SECONDS = 10.0
@@ -54,14 +60,13 @@ class HubSource:
     def fetch(self, revision: str, weights: bool) -> Path:
         folder, get = self._snapshot(revision), partial(self._get, revision)
         # Only the hub can have turned a branch into this commit, or filled the cache.
-        self._is_known_to_exist = revision != self._branch or (folder / "config.json").is_file()
+        is_filled = any((folder / name).is_file() for name in ("config.json", ADAPTER_FILE))
+        self._is_known_to_exist = revision != self._branch or is_filled
         try:
             found = [work.result() for work in [in_background(get, name) for name in SMALL_FILES]]
             if not any(found):
                 raise self._not_found(revision)
-            config = read_config(folder)  # refuses what it can before the large files are fetched
-            if weights:
-                find_weight_files(config, get)
+            weight_files(folder, get, weights)
         except (ModelUnavailable, ModelNotFound):
             if not self._is_cached(revision):
                 raise
@@ -82,8 +87,9 @@ class HubSource:
         """Weights are fetched last, so a snapshot that has them has the rest."""
         folder = self._snapshot(commit)
         with suppress(ModelError):
-            local_weight_files(folder, read_config(folder))
-            return (folder / "tokenizer.json").is_file()
+            weight_files(folder, files_in(folder))
+            borrows = self._absence_marker(commit, "tokenizer.json").exists()  # from its base
+            return borrows or (folder / "tokenizer.json").is_file()
         return False
 
     def _current_commit(self, timeout: float) -> str:

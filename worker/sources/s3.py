@@ -16,9 +16,7 @@ from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from s3transfer.exceptions import S3DownloadFailedError
 
 from batchmill.jobs.paths import cache_folder
-from batchmill.worker.checkpoint.weight_files import find_weight_files
 from batchmill.worker.errors import ModelNotFound, ModelUnavailable
-from batchmill.worker.models.config import read_config
 from batchmill.worker.sources import source
 
 if TYPE_CHECKING:
@@ -53,9 +51,7 @@ class S3Source:
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
             for name in source.SMALL_FILES:
                 get(name)
-            config = read_config(folder)
-            if weights:
-                find_weight_files(config, get)
+            source.weight_files(folder, get, weights)
         return folder
 
     @cached_property

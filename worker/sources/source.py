@@ -10,12 +10,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
+from batchmill.worker.checkpoint.weight_files import adapter_weight_file, find_weight_files
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
-from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES
+from batchmill.worker.models.adapter import is_adapter, read_adapter
+from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES, read_config
 
 T = TypeVar("T")
 
 TEMPLATE_FOLDER = "additional_chat_templates/"
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATE_FOLDER}tool_use.jinja")
 _SPARE_BYTES = 1 << 30  # a smaller file need only leave its own size
 
 # Everything but the weights that an answer may depend on. A model has only some of them.
@@ -25,12 +28,21 @@ SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    f"{TEMPLATE_FOLDER}tool_use.jinja",
+    *TEMPLATE_FILES,
     ADAPTER_FILE,
     *QUANTIZATION_FILES,
 )
+
+
+def weight_files(
+    folder: Path, get: Callable[[str], Path | None], wanted: bool = True
+) -> list[Path]:
+    """Refuse what the settings in `folder` show cannot run, and only then `get` the large files."""
+    if is_adapter(folder):
+        read_adapter(folder)
+        return [adapter_weight_file(get)] if wanted else []
+    config = read_config(folder)
+    return find_weight_files(config, get) if wanted else []
 
 
 def digest(facts: Mapping[str, object]) -> str:

@@ -127,7 +127,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     if data is None:
         raise ModelError(
             "The model has no tokenizer.json; load its tokenizer with transformers and call "
-            "save_pretrained to write one."
+            "save_pretrained to write one, or borrow another model's with --base."
         )
     named = Fields.read(folder / "special_tokens_map.json").values
     config = Fields.read(folder / "tokenizer_config.json").values

@@ -44,12 +44,12 @@ def score_run(
             if origin.system_fingerprint in fingerprints and origin not in known
         ]
 
-    halted = {(m.model, m.quantize, m.dtype): m.message for m in manifest.halted_models}
+    halted = {(m.model, m.base, m.quantize, m.dtype): m.message for m in manifest.halted_models}
     stopped = {result.model for result in report.results if result.failed}
     doubts = [
         f"models.{name}.model: {message}"
-        for name, model in plan.suite.models.items()
-        if name in stopped and (message := halted.get((model.model, model.quantize, model.dtype)))
+        for name, m in plan.suite.models.items()
+        if name in stopped and (message := halted.get((m.model, m.base, m.quantize, m.dtype)))
     ]
     if manifest.status in ("cancelled", "expired"):
         doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from batchmill.jobs.evaluation.reports import report
 from batchmill.jobs.evaluation.reports.statistics import Score, is_loss
 from batchmill.jobs.state.counts import Provenance
+from batchmill.jobs.state.pins import Pin
 
 
 def figure(metric: str, value: float) -> str:
@@ -108,7 +109,9 @@ def described(model: report.ModelVersion, describe: Callable[[Provenance], str])
 
 
 def weights(origin: Provenance) -> str:
-    facts = [origin.revision.rpartition(":")[2][:12], origin.dtype, origin.quantization]
+    pin = Pin.parse(origin.revision)
+    base = pin.base and f"on {pin.base} at {pin.base_revision[:12]}"
+    facts = [pin.revision.rpartition(":")[2][:12], base, origin.dtype, origin.quantization]
     return f"{origin.model} ({', '.join(filter(None, facts))})"
 
 

@@ -14,7 +14,7 @@ from batchmill.jobs.evaluation.suites.tasks import FewShotTask, Mistake, Questio
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
 from batchmill.jobs.options import JobOptions, ModelChoice
 from batchmill.jobs.store.checksums import digest
-from batchmill.jobs.store.versioned import Document
+from batchmill.jobs.store.versioned import WITH_BASE, Document
 from batchmill.jobs.submit.sources import input_files
 
 _ABOUT_THE_DATA = {"data", "limit", "examples", "shots", "threshold"}
@@ -50,6 +50,8 @@ class TaskPlan(BaseModel):
 
 
 class Plan(Document):
+    newest_format = WITH_BASE
+
     suite: Suite
     tasks: dict[str, TaskPlan]
 
@@ -82,7 +84,8 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
             plans[name] = _plan_task(suite, task, opener)
         except Mistake as mistake:
             raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
-    return Plan(suite=suite, tasks=plans)
+    has_base = any(model.base for model in suite.models.values())
+    return Plan(format=WITH_BASE if has_base else 1, suite=suite, tasks=plans)
 
 
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:

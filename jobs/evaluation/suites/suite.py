@@ -43,6 +43,7 @@ Name = Annotated[str, AfterValidator(_short_name)]
 
 class SuiteModel(Section):
     model: options.ModelName
+    base: Annotated[options.ModelName | None, options.UNLESS_NONE] = None
     quantize: options.Quantization | None = None
     dtype: options.Dtype = None
 
@@ -146,7 +147,7 @@ def _with_absolute_paths(suite: Suite, address: str) -> Suite:
 
     table = suite.model_dump()
     for model in table["models"].values():
-        model["model"] = model_at(model["model"])
+        model |= {key: model_at(model[key]) for key in ("model", "base") if key in model}
     for task in table["tasks"].values():
         task |= {key: place(task[key]) for key in _PATH_KEYS if isinstance(task.get(key), str)}
     return Suite.model_validate(table)

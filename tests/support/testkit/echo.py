@@ -58,6 +58,12 @@ class EchoServer:
         branch = Path(name, "weights") if Path(name).is_absolute() else self._hub / "revision"
         return branch.read_text() if branch.exists() else "first"
 
+    def base_of(self, name, revision, given, give_up):
+        return given
+
+    def pin_base(self, base):
+        return self.pin(base)
+
     def load(self, model, give_up):
         from batchmill.worker.engine.settings import Environment
         from batchmill.worker.errors import ModelError

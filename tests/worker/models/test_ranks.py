@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from batchmill.worker import sources
 from batchmill.worker.checkpoint.containers import Safetensors
 from batchmill.worker.errors import ImpossibleSplit
 from batchmill.worker.layers.parallel import Rank
 from batchmill.worker.loader.load import load_model
+from testkit.adapters import tiny_adapter
 from testkit.forward import logits_of, random_tokens
 from testkit.models import FAMILIES, GEMMA_4_EXPERTS, tiny_model
 from testkit.quantizers import FORMATS, quantize_model
@@ -96,3 +98,12 @@ def test_an_impossible_split_names_the_sizes_that_work(tmp_path, reference):
 def test_quip_cannot_be_split(tmp_path, reference):
     with pytest.raises(ImpossibleSplit, match="--tensor-parallel to 1"):
         load_model(model_in(tmp_path, "llama", "quip"), reference, rank=Rank(0, 2, gather=None))
+
+
+@pytest.mark.parametrize(("family", "settings"), [("phi3", {"use_dora": True}), ("mixtral", {})])
+def test_an_adapter_is_merged_into_each_ranks_slice(family, settings, tmp_path, cpu, monkeypatch):
+    monkeypatch.setenv("BATCHMILL_CACHE", str(tmp_path / "cache"))
+    base, adapter = tiny_model(tmp_path / "base", family), str(tmp_path / "adapter")
+    expected = tiny_adapter(adapter, base, PROMPT, **settings)
+    ranks = load_ranks(sources.fetch(adapter, sources.pin_with_base(adapter)), cpu, 2)
+    torch.testing.assert_close(run_ranks(ranks, [PROMPT]), expected, atol=0.002, rtol=0)

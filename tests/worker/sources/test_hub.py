@@ -195,9 +195,10 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, model):
     hub.publish(NAME, edit_config(model, model_type="gpt2"))
     with pytest.raises(ModelError, match="'gpt2'"):
         fetch(NAME, pin(NAME))
-    (model / "config.json").rename(model / "adapter_config.json")
+    (model / "config.json").unlink()
+    (model / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     hub.publish(NAME, model)
-    with pytest.raises(ModelError, match="LoRA adapter"):
+    with pytest.raises(ModelError, match="peft_type IA3"):
         fetch(NAME, pin(NAME))
     assert not [request for request in hub.requests if request[1] == WEIGHTS]
 
