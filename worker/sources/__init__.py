@@ -36,7 +36,7 @@ def base_of(name: str, revision: str, given: str | None, give_up: GiveUp = _neve
     """Where the model's base is, if it has one. `given` is --base. Nothing of the base is read."""
     if given:
         return bases.located(given)
-    return bases.named_by(name, _download(name, revision, False, give_up))
+    return bases.named_by(name, fetch(name, revision, weights=False, give_up=give_up))
 
 
 def pin_base(base: str) -> str:
