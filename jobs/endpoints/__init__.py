@@ -12,12 +12,14 @@ from pydantic import ValidationError
 from batchmill.jobs.endpoints.base import Endpoint, Request
 from batchmill.jobs.endpoints.chat import ChatEndpoint
 from batchmill.jobs.endpoints.completions import CompletionEndpoint
+from batchmill.jobs.endpoints.responses import ResponsesEndpoint
 from batchmill.jobs.records import RESPONSE_FIELD
 from batchmill.jobs.requests.errors import INVALID_JSON, UNSUPPORTED, InvalidRequest, explain
 
 # A line with no URL goes to the first endpoint whose input field it has.
 ENDPOINTS: dict[str, Endpoint] = {
-    endpoint.schema.url: endpoint for endpoint in (ChatEndpoint(), CompletionEndpoint())
+    endpoint.schema.url: endpoint
+    for endpoint in (ChatEndpoint(), CompletionEndpoint(), ResponsesEndpoint())
 }
 
 _ANSWER_ID = re.compile(rb'"body":\{"id":"([^"]*)"')
@@ -34,7 +36,7 @@ def parse_request(url: str, body: bytes | dict[str, Any]) -> Request:
         invalid = explain(error)
     field = invalid.problem.param
     owners = [other for other, endpoint in ENDPOINTS.items() if field in endpoint.schema.honoured()]
-    if owners and url not in owners:
+    if owners and url not in owners and field not in schema.explained():
         raise InvalidRequest(
             f"'{field}' is supported only by {' and '.join(owners)}.", field, UNSUPPORTED
         )

@@ -1,7 +1,7 @@
 """What the job layer asks of an endpoint. Nothing else in it knows the shape of a body."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import orjson
@@ -19,6 +19,11 @@ class Request(RequestObject):
     minimal_body: ClassVar[dict[str, Any]]  # `--set` values are checked as additions to it
 
     model: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @classmethod
+    def explained(cls) -> Collection[str]:
+        """Fields of other endpoints, whose refusal here has better advice than to go there."""
+        return ()
 
     @property
     def wants_json(self) -> bool:
@@ -38,6 +43,7 @@ class TextPart(NamedTuple):
 class Endpoint(ABC):
     schema: ClassVar[type[Request]]
     id_prefix: ClassVar[str]  # starts its answers' `id`, and no other endpoint's
+    created_field: ClassVar[str] = "created"  # holds the time at which an answer was made
 
     @abstractmethod
     def count(self, answer: dict[str, Any]) -> AnswerUsage:

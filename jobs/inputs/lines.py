@@ -10,6 +10,7 @@ import orjson
 
 from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
+from batchmill.jobs.endpoints.responses import ResponsesRequest
 from batchmill.jobs.inputs.defaults import Defaults
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests.errors import UNSUPPORTED, InvalidRequest, printable, shown, suggestion
@@ -18,6 +19,16 @@ from batchmill.jobs.requests.fields import as_integer
 _ADDRESS = ("custom_id", "method", "url")
 _ENVELOPE = frozenset({*_ADDRESS, "body", "metadata"})
 _URL_START = re.compile(r"\A(?:https?://[^/]+)?/?(?:v1/)?")
+_USE_TEMPLATE = "To run the rows of a table, pass --template."
+_AS_A_CHAT = "written as a chat: a system prompt is the first of the 'messages'."
+# By the field that holds a line's request.
+_OTHER_SERVICES = {
+    "modelInput": (
+        "Amazon Bedrock",
+        f"Rename 'recordId' to 'custom_id', and 'modelInput' to 'body', {_AS_A_CHAT}",
+    ),
+    "params": ("Anthropic", f"Rename 'params' to 'body', {_AS_A_CHAT}"),
+}
 
 # Spans of a prompt, each a quarter longer than the last, out to some 180 kB.
 _SPANS = list(pairwise(accumulate((round(32 * 1.25**i) for i in range(32)), initial=0)))
@@ -103,6 +114,7 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The endpoint and the body, from OpenAI's envelope or from a bare body."""
     body = item.get("body")
     if body is None:
+        _refuse_other_services(item)
         body = {key: value for key, value in item.items() if key not in _ADDRESS}
     elif not isinstance(body, dict):
         raise InvalidRequest(f"'body' should be an object, not {shown(body)}.", "body")
@@ -118,6 +130,8 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         raise InvalidRequest(f"'method' should be 'POST', not {shown(method)}.", "method")
     given_url, implied = item.get("url"), _schema_with_input(body)
     if given_url is None:
+        if implied is ResponsesRequest and item.get("body") is None:
+            _refuse_tables_row(body)
         return (implied or _refuse_no_input(body)).url, body
     url = _canonical_url(given_url)
     field = ENDPOINTS[url].schema.input_field
@@ -125,6 +139,23 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         reason = f"{url} takes '{field}'; for '{implied.input_field}' use {implied.url}."
         raise InvalidRequest(reason, "url")
     return url, body
+
+
+def _refuse_other_services(item: dict[str, Any]) -> None:
+    for key, (service, advice) in _OTHER_SERVICES.items():
+        if isinstance(item.get(key), dict):
+            reason = f"This line is in the batch format of {service}, not OpenAI's. {advice}"
+            raise InvalidRequest(reason, key)
+
+
+def _refuse_tables_row(body: dict[str, Any]) -> None:
+    """Many data sets have a column called `input`."""
+    known = (endpoint.schema.known() for endpoint in ENDPOINTS.values())
+    for key in sorted(body.keys() - {"previous_response_id", "conversation"}.union(*known)):
+        if body[key] is not None:
+            hint = suggestion(key, ResponsesRequest.known())
+            reason = f"{shown(key)} is not a field of {ResponsesRequest.url}.{hint} {_USE_TEMPLATE}"
+            raise InvalidRequest(reason, key[:64])
 
 
 def _canonical_url(url: Any) -> str:
@@ -152,7 +183,7 @@ def _refuse_no_input(body: dict[str, Any]) -> NoReturn:
         if hint := suggestion(key, (*fields, "body")):
             raise InvalidRequest(f"{shown(key)} is not a known field.{hint}", key[:64])
     needed = " or ".join(map(repr, fields))
-    reason = f"A request needs {needed}. To run the rows of a table, pass --template."
+    reason = f"A request needs {needed}. {_USE_TEMPLATE}"
     raise InvalidRequest(reason, fields[0])
 
 

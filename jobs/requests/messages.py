@@ -10,7 +10,7 @@ from batchmill.jobs.requests.fields import RequestObject
 Name = Annotated[str, Field(min_length=1)]
 
 
-def _only_functions(given: Any) -> Any:
+def only_functions(given: Any) -> Any:
     if isinstance(given, dict) and given.get("type") not in (None, "function"):
         reason = f"is of type {shown(given['type'])}; only 'function' is supported."
         raise refusal(reason, UNSUPPORTED)
@@ -45,7 +45,7 @@ def _text_of(part: Any) -> str:
     return text
 
 
-def _join_parts(content: Any) -> Any:
+def join_parts(content: Any) -> Any:
     return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
@@ -54,12 +54,12 @@ class Message(RequestObject):
     NEUTRAL = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] | None = None
+    content: Annotated[str, BeforeValidator(join_parts)] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Annotated[ToolCall, BeforeValidator(_only_functions)]] | None = None
+    tool_calls: list[Annotated[ToolCall, BeforeValidator(only_functions)]] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -86,7 +86,7 @@ class _Tool(RequestObject):
 
 
 def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    _Tool.model_validate(_only_functions(tool))
+    _Tool.model_validate(only_functions(tool))
     function = {key: value for key, value in tool["function"].items() if value is not None}
     if tool.get("type") is None:
         return {"type": "function", "function": function}
@@ -110,7 +110,7 @@ class ToolChoice(RequestObject):
     def from_json(given: Any) -> Any:
         if given in ("none", "auto", "required"):
             return {"type": given}
-        if isinstance(_only_functions(given), dict) and given.get("function") is not None:
+        if isinstance(only_functions(given), dict) and given.get("function") is not None:
             return given
         raise refusal(
             "should be 'none', 'auto', 'required' or "

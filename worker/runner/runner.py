@@ -237,10 +237,10 @@ class Runner:
 
     def _succeed(self, running: _RunningLine, answer: dict[str, Any]) -> None:
         leased, line, provenance, is_json = running
-        prefix = ENDPOINTS[line.url].id_prefix
+        endpoint = ENDPOINTS[line.url]
         body = {
-            "id": prefix + request_id(leased.job.token, line).removeprefix("req_"),
-            "created": int(time.time()),
+            "id": endpoint.id_prefix + request_id(leased.job.token, line).removeprefix("req_"),
+            endpoint.created_field: int(time.time()),
             "model": provenance.model,
             "system_fingerprint": provenance.system_fingerprint,
             **answer,

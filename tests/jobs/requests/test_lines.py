@@ -11,6 +11,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from batchmill.jobs.endpoints import parse_request
 from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.endpoints.completions import CompletionRequest
+from batchmill.jobs.endpoints.responses import ResponsesRequest
 from batchmill.jobs.inputs import BadLine, GoodLine
 from batchmill.jobs.inputs.defaults import parse_defaults
 from batchmill.jobs.requests.errors import InvalidRequest
@@ -64,7 +65,9 @@ def test_ids_become_text(given, id_):
         ({"body": TEXT, "method": "GET"}, INVALID, "method", "POST"),
         ({"body": TEXT, "url": CHAT_URL}, INVALID, "url", COMPLETIONS_URL),
         ({"body": {"input": "Hi"}, "url": "/v1/embeddings"}, UNSUPPORTED, "url", "embeddings"),
-        ({"body": {"input": "Hi"}, "url": "/v1/responses"}, UNSUPPORTED, "url", "responses"),
+        ({"input": "Hi", "output": "Hello"}, INVALID, "output", "--template"),
+        ({"recordId": "a", "modelInput": CHAT}, INVALID, "modelInput", "Amazon Bedrock"),
+        ({"custom_id": "a", "params": CHAT}, INVALID, "params", "Anthropic"),
         (TEXT | {"custom_id": True}, INVALID, "custom_id", "True"),
         (TEXT | {"custom_id": 10**30}, INVALID, "custom_id", "should be text"),
         (TEXT | {"max_tokens": "ten"}, INVALID, "max_tokens", "integer, not 'ten'"),
@@ -154,7 +157,7 @@ def test_every_field_of_openai_is_accounted_for():
 
 def test_the_docs_name_every_field():
     page = (ROOT / "docs" / "requests.md").read_text()
-    fields = ChatRequest.known() | CompletionRequest.known()
+    fields = ChatRequest.known() | CompletionRequest.known() | ResponsesRequest.known()
     assert {field for field in fields if f"`{field}`" not in page} == set()
 
 

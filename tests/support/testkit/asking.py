@@ -7,6 +7,7 @@ from datetime import date
 import orjson
 from openai.types import Completion as TextCompletion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from batchmill.jobs.endpoints import parse_request
 from batchmill.worker.engine.logprobs import TokenLogprobs
@@ -21,13 +22,16 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 def request_for(body):
     url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    return parse_request(url, orjson.dumps(body))
+    return parse_request("/v1/responses" if "input" in body else url, orjson.dumps(body))
 
 
 def as_openai(body):
     """The body after a trip through strict JSON, once OpenAI's types have accepted it."""
     text = orjson.dumps(body | {"id": "x", "created": 0, "model": "m"})  # it writes NaN as null
     checked = json.loads(text)
+    if body["object"] == "response":
+        Response.model_validate(checked | {"created_at": 0}, strict=True)
+        return checked
     for choice in checked["choices"]:
         scores = choice["logprobs"] or {}
         if scores.get("token_logprobs", [0])[:1] == [None]:

@@ -5,5 +5,6 @@ from typing import Any
 from batchmill.worker.frontend.endpoints.base import EndpointHandler
 from batchmill.worker.frontend.endpoints.chat import ChatHandler
 from batchmill.worker.frontend.endpoints.completions import CompletionHandler
+from batchmill.worker.frontend.endpoints.responses import ResponsesHandler
 
-HANDLERS: list[type[EndpointHandler[Any]]] = [ChatHandler, CompletionHandler]
+HANDLERS: list[type[EndpointHandler[Any]]] = [ChatHandler, CompletionHandler, ResponsesHandler]
