@@ -5,7 +5,12 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchmill.jobs.endpoints.base import TextPart
-from batchmill.jobs.endpoints.generation import Alternatives, GenerationEndpoint, GenerationRequest
+from batchmill.jobs.endpoints.generation import (
+    Alternatives,
+    Count,
+    GenerationEndpoint,
+    GenerationRequest,
+)
 from batchmill.jobs.requests.errors import field_refusal, shown
 from batchmill.jobs.requests.messages import Message, Tool, ToolChoice
 from batchmill.jobs.requests.spellings import respelt
@@ -20,7 +25,6 @@ class ChatRequest(GenerationRequest):
         "echo": (False,),
         "modalities": (["text"],),
         "verbosity": ("medium",),
-        "include_reasoning": (True,),
         "functions": ([],),
         "function_call": ("none",),
         "audio": (),
@@ -37,6 +41,9 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: Count | None = None
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -35,6 +35,10 @@ class RequestObject(BaseModel):
     def known(cls) -> frozenset[str]:
         return cls.honoured().union(cls.HARMLESS, cls.NEUTRAL)
 
+    @classmethod
+    def is_harmless(cls, name: str) -> bool:
+        return name in cls.HARMLESS
+
     @model_validator(mode="before")
     @classmethod
     def _drop_or_refuse_extras(cls, given: Any) -> Any:
@@ -47,7 +51,7 @@ class RequestObject(BaseModel):
                 continue
             if name in honoured:
                 kept[name] = value
-            elif name not in cls.HARMLESS and value not in cls.NEUTRAL.get(name, ()):
+            elif not cls.is_harmless(name) and value not in cls.NEUTRAL.get(name, ()):
                 if name not in cls.NEUTRAL and (hint := suggestion(name, cls.known())):
                     raise field_refusal(name, f"is not a known field.{hint}")
                 raise field_refusal(name, "is not supported; remove it.", UNSUPPORTED)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
+from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown, suggestion
 from batchmill.jobs.requests.fields import RequestObject
 
 Name = Annotated[str, Field(min_length=1)]
@@ -17,14 +17,24 @@ def only_functions(given: Any) -> Any:
     return given
 
 
-class CalledFunction(RequestObject):
+class _Recorded(RequestObject):
+    """A part of a transcript. Libraries and data sets add their own keys, which no model reads."""
+
+    @classmethod
+    def is_harmless(cls, name: str) -> bool:
+        if name in cls.HARMLESS:
+            return True
+        return name not in cls.NEUTRAL and not suggestion(name, cls.honoured())
+
+
+class CalledFunction(_Recorded):
     HARMLESS = frozenset({"parsed_arguments"})
 
     name: Name
     arguments: Any = "{}"  # JSON text, as OpenAI has it, or the object itself
 
 
-class ToolCall(RequestObject):
+class ToolCall(_Recorded):
     HARMLESS = frozenset({"type", "index"})
 
     id: str | None = None
@@ -49,9 +59,18 @@ def join_parts(content: Any) -> Any:
     return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
-class Message(RequestObject):
-    HARMLESS = frozenset({"annotations", "cache_control", "parsed"})
-    NEUTRAL = {"audio": (), "function_call": (), "images": ([],)}  # noqa: RUF012
+class Message(_Recorded):
+    # These come near enough to a field's name to pass for its misspelling.
+    HARMLESS = frozenset(
+        {"reasoning_details", "reasoning_items", "thinking_blocks", "invalid_tool_calls"}
+        | {"content_type", "extra_content", "tool_name", "username"}
+    )
+    # These would change the answer.
+    NEUTRAL = {  # noqa: RUF012
+        **dict.fromkeys(("audio", "function_call", "image", "image_url"), ()),
+        **dict.fromkeys(("images", "videos", "files", "attachments", "tools", "parts"), ([],)),
+        **dict.fromkeys(("prefix", "partial"), (False,)),
+    }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(join_parts)] | None = None
@@ -59,6 +78,7 @@ class Message(RequestObject):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
     tool_calls: list[Annotated[ToolCall, BeforeValidator(only_functions)]] | None = None
     tool_call_id: str | None = None
 

@@ -10,6 +10,7 @@ from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
 from batchmill.worker.engine.request import EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
+from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
@@ -61,6 +62,7 @@ class Engine:
                 request,
                 StopStrings(self._tokenizer, request) if request.stop_strings else None,
                 self._grammars.start(request.grammar) if request.grammar else None,
+                ReasoningTracker(self._tokenizer, request.reasoning) if request.reasoning else None,
             )
         except RequestFailed as failure:
             self._end(sequence, failure)

@@ -32,6 +32,27 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class Mark:
+    """A piece of a reply's markup: the bytes that are looked for, and the tokens that write it."""
+
+    text: bytes
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningRules:
+    """How a model sets its reasoning apart. Grammars and stop strings bind what follows it."""
+
+    opener: Mark
+    closer: Mark
+    header: Mark | None = None  # may start the answer, and is no part of it
+    line_breaks: frozenset[int] = frozenset()  # tokens that may follow the closer
+    starts_open: bool = False  # the prompt has opened it
+    budget: int | None = None  # after so many tokens of it, the closer is forced
+    is_searched: bool = False  # for stop strings, as the answer is
+
+
+@dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One choice of one prompt. A request with several choices or prompts makes several."""
 
@@ -45,6 +66,7 @@ class EngineRequest:
     logprobs: int | None = None  # score each output token, with this many alternatives
     prompt_logprobs: int | None = None  # the same for each prompt token
     job: str = ""  # the engine is shared equally between jobs
+    reasoning: ReasoningRules | None = None
 
     def count_logprobs(self, output_tokens: int) -> int:
         """How many logprobs an output of this length returns, alternatives included."""

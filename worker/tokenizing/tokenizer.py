@@ -48,11 +48,11 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(text := _content(token), str)
         }
         added = backend.get_added_tokens_decoder()
-        self._added = {token: entry.content for token, entry in added.items()}
+        self.added = {token: entry.content for token, entry in added.items()}
         named = set(map(backend.token_to_id, self.named_tokens.values()))
         self.special_ids = frozenset(t for t, entry in added.items() if entry.special or t in named)
         last_plain: int = backend.get_vocab_size(with_added_tokens=False) - 1
-        self.size = max([last_plain, *self._added]) + 1
+        self.size = max([last_plain, *self.added]) + 1
 
         steps = {step["type"]: step for step in _decoder_steps(backend)}
         self._is_byte_level = "ByteLevel" in steps
@@ -85,10 +85,10 @@ class Tokenizer:
     def added_id(self, text: str) -> int | None:
         """The id of the added token, such as a tag, that is spelt `text`."""
         token: int | None = self._backend.token_to_id(text)
-        return token if token in self._added else None
+        return token if token in self.added else None
 
     def spells_added_token(self, text: str) -> bool:
-        return any(spelling in text for spelling in self._added.values())
+        return any(spelling in text for spelling in self.added.values())
 
     def end_ids(self, configured: Iterable[int]) -> frozenset[int]:
         """Every end-of-sequence id: those of the model's configuration, and the tokenizer's."""
@@ -109,8 +109,8 @@ class Tokenizer:
         return None if text is None else self._backend.token_to_id(text)
 
     def _bytes_of(self, token: int) -> bytes:
-        if token in self._added:
-            return str(self._added[token]).encode()
+        if token in self.added:
+            return str(self.added[token]).encode()
         text: str = self._backend.id_to_token(token) or ""  # padding rows have no text
         if self._is_byte_level:
             try:

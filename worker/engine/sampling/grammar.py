@@ -20,7 +20,9 @@ class Constraint:
     pre-emption."""
 
     def __init__(self, matcher: "LLMatcher", logits: int) -> None:
-        self._matcher = matcher
+        self._start = matcher  # shared, and never advanced
+        self._matcher = matcher.deep_copy()
+        self._has_moved = False
         self._logits = logits
         self._check()
 
@@ -36,8 +38,19 @@ class Constraint:
         return torch.frombuffer(mask, dtype=torch.uint8)[: self._logits].bool()
 
     def advance(self, token: int) -> None:
+        self._has_moved = True
         self._matcher.consume_token(token)
         self._check()
+
+    def try_advance(self, token: int) -> bool:
+        """Advance if the grammar allows the token, and say whether it does."""
+        if is_allowed := bool(self.allowed()[token]):
+            self.advance(token)
+        return is_allowed
+
+    def restart(self) -> None:
+        if self._has_moved:
+            self._matcher, self._has_moved = self._start.deep_copy(), False
 
     def _check(self) -> None:
         if self._matcher.is_error():  # it never raises, and never recovers
@@ -58,7 +71,7 @@ class Grammars:
         self._compiled = lru_cache(maxsize=16)(self._compile)  # a job's lines share few grammars
 
     def start(self, grammar: str) -> Constraint:
-        return Constraint(self._compiled(grammar).deep_copy(), self._logits)
+        return Constraint(self._compiled(grammar), self._logits)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

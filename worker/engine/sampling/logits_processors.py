@@ -52,9 +52,16 @@ def _penalize(logits: Tensor, states: list[SamplingState]) -> None:
 def _ban(logits: Tensor, states: list[SamplingState]) -> None:
     banned: list[int] = []
     for row, state in enumerate(states):
-        if (allowed := state.allowed()) is None:
+        if (forced := state.forced) is not None:
+            logits[row].fill_(-torch.inf)
+            logits[row, forced].fill_(0)
+        elif (allowed := state.allowed()) is None:
             banned += [row * logits.shape[1] + token for token in state.banned]
         else:
-            logits[row].masked_fill_(to_device(~allowed.numpy(), bool, logits.device), -torch.inf)
+            barred = to_device(~allowed.numpy(), bool, logits.device)
+            if asides := state.asides:
+                places = to_device(asides, np.int64, logits.device)
+                barred[places] &= logits[row, places] < logits[row].max()
+            logits[row].masked_fill_(barred, -torch.inf)
     if banned:
         logits.view(-1).index_fill_(0, to_device(banned, np.int64, logits.device), -torch.inf)

@@ -9,6 +9,7 @@ from torch import Tensor
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import EngineRequest, FinishReason, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Constraint
+from batchmill.worker.engine.sampling.reasoning import Part, ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
 
 _GREEDY_BELOW = 1e-5
@@ -36,11 +37,13 @@ class SamplingState:
     request: EngineRequest
     stops: StopStrings | None = None
     constraint: Constraint | None = None
+    reasoning: ReasoningTracker | None = None
     length: int = 0
     logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     seen: SeenTokens | None = None  # only under a penalty
     max_surprise: float = math.inf  # Mirostat's μ
     failure: RequestFailed | None = None  # of its grammar, in the middle of a step
+    left_grammar: bool = False  # for the start of the reasoning's opener
 
     def __post_init__(self) -> None:
         sampling = self.request.sampling
@@ -57,13 +60,31 @@ class SamplingState:
 
     @property
     def banned(self) -> frozenset[int]:
-        too_short = self.length < self.request.min_tokens
-        return self.request.stop_token_ids if too_short else frozenset()
+        request, reasoning = self.request, self.reasoning
+        banned = request.stop_token_ids if self.length < request.min_tokens else frozenset()
+        if reasoning is None or request.reasoning is None or reasoning.is_answering:
+            return banned
+        if reasoning.is_thinking and self.constraint:  # the answer is still owed
+            return banned | request.stop_token_ids.difference(request.reasoning.closer.tokens)
+        return banned if (opener := reasoning.banned) is None else banned | {opener}
+
+    @property
+    def forced(self) -> int | None:
+        """The only token that may come next, if the reasoning's markup dictates one."""
+        if self.reasoning is None:
+            return None
+        return self.reasoning.next_of_opener if self.left_grammar else self.reasoning.forced
+
+    @property
+    def asides(self) -> list[int]:
+        """Tokens that pass the grammar's mask if the model likes one best of all. A model that
+        would not reason is then not driven to it for want of other tokens."""
+        return self.reasoning.asides if self.reasoning else []
 
     @property
     def edits_logits(self) -> bool:
         bias = self.request.sampling.logit_bias
-        return bool(self.seen or self.constraint or bias or self.banned)
+        return bool(self.seen or self.constraint or bias or self.banned) or self.forced is not None
 
     @property
     def needs_sampling(self) -> bool:
@@ -71,6 +92,8 @@ class SamplingState:
 
     def allowed(self) -> Tensor | None:
         """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
+        if self.reasoning and self.reasoning.is_thinking:
+            return None
         try:
             mask = self.constraint.allowed() if self.constraint else None
         except RequestFailed as failure:
@@ -96,13 +119,33 @@ class SamplingState:
             self.seen.add(token)
         if mirostat := self.request.sampling.mirostat:
             self.max_surprise -= mirostat.eta * (surprise - mirostat.tau)
-        if self.constraint:
-            self.constraint.advance(token)
-            if self.constraint.finished:
-                return "stop"
-        if self.stops and self.stops.hit(token):
+        part = self.reasoning.accept(token) if self.reasoning else Part.ANSWER
+        if self._completes_grammar(token, part) or self._completes_stop(token, part):
             return "stop"
         return "length" if self.length >= self.request.max_tokens else None
+
+    def _completes_grammar(self, token: int, part: Part) -> bool:
+        if self.constraint is None:
+            return False
+        if part is Part.REASONING:
+            self.constraint.restart()
+            self.left_grammar = False
+            return False
+        if self.reasoning is None or self.reasoning.is_answering:
+            self.constraint.advance(token)
+        elif self.left_grammar or not self.constraint.try_advance(token):
+            self.left_grammar = True
+            return False
+        return self.constraint.finished
+
+    def _completes_stop(self, token: int, part: Part) -> bool:
+        if self.stops is None:
+            return False
+        rules = self.request.reasoning
+        if (part is Part.ANSWER and not self.left_grammar) or (rules and rules.is_searched):
+            return self.stops.hit(token)
+        self.stops.skip()
+        return False
 
 
 def _scramble(word: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
 from batchmill.worker.frontend.processing.prompts import Prompt
-from batchmill.worker.frontend.processing.tools import ToolUse
+from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ class Prepared(Generic[RequestT]):
     request: RequestT
     prompts: list[Prompt]
     engine_requests: list[EngineRequest]
-    tool_use: ToolUse | None = None
+    reply: ReplyParser | None = None  # for a chat
     usual_tokens: int | None = None  # an output's likely length, if it may be far below its limit
 
     def expected_logprobs(self, engine_request: EngineRequest) -> int:

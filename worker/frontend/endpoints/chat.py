@@ -1,6 +1,7 @@
 """/v1/chat/completions."""
 
 from datetime import date
+from functools import cache, partial
 from typing import Any
 
 from batchmill.jobs.endpoints.chat import ChatRequest
@@ -11,6 +12,9 @@ from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.conversation import ChatRenderer
 from batchmill.worker.frontend.processing.prompts import Prompt
+from batchmill.worker.frontend.processing.replies.parser import Reply, ReplyParser
+from batchmill.worker.frontend.processing.replies.reasoning import ReasoningPlanner
+from batchmill.worker.frontend.processing.replies.syntaxes import syntax_of
 from batchmill.worker.frontend.processing.tools import ToolUse, as_tool_calls
 
 
@@ -21,12 +25,24 @@ class ChatHandler(GenerationHandler[ChatRequest]):
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self._renderer = ChatRenderer(model.folder, model.tokenizer)
+        self._syntax_of = cache(partial(syntax_of, tokenizer=model.tokenizer))
+        self._reasoning = ReasoningPlanner(model.tokenizer)
 
     def prepare(
         self, request: ChatRequest, seed: int, today: date, job: str
     ) -> Prepared[ChatRequest]:
-        tool_use = ToolUse.of(request, self._renderer.template_for(request), self._tokenizer)
-        tokens = self._prompts.encode(request, self._renderer.render(request, today)).tokens
+        template = self._renderer.template_for(request)
+        syntax = self._syntax_of(template.source)
+        tools = ToolUse.of(request, template, syntax.calls)
+        text = self._renderer.render(request, today)
+        tokens = self._prompts.encode(request, text).tokens
+        has_headers = bool(syntax.reasoning and syntax.reasoning.header)
+        reply = ReplyParser(
+            syntax.reasoning,
+            tools,
+            is_formatted=request.answer_format is not None,
+            needs_header=has_headers and not request.continue_final_message,
+        )
         # A chat that states no limit runs until its answer would be too large to record.
         width, room = request.logprobs_per_token, MAX_LOGPROBS
         if request.prompt_logprobs is not None:
@@ -39,7 +55,8 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             default_max_tokens=max((room // width if width else MAX_ANSWER_TOKENS) // request.n, 1),
             logprobs=request.top_logprobs if request.logprobs else None,
             prompt_logprobs=request.prompt_logprobs,
-            tool_use=tool_use,
+            reply=reply,
+            reasoning=self._reasoning.rules(request, syntax.reasoning, text),
         )
 
     def render(
@@ -54,20 +71,53 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         return body
 
     def _choice(self, prepared: Prepared[ChatRequest], output: Output) -> dict[str, Any]:
-        engine_request, completion, _, text, _, finish_reason = output
-        continues = prepared.request.continue_final_message
-        if self._tokenizer.pads_start and not continues and engine_request.grammar is None:
-            text = text.removeprefix(" ")
+        request, engine_request = prepared.request, output.engine_request
+        reasoning, content, calls = self._reply(prepared, output)
+        finish_reason, tracker = output.finish_reason, output.reasoning
+        is_incomplete = False
+        if tracker and finish_reason == "length" and request.separate_reasoning:
+            has_begun = tracker.has_thought or tracker.is_opening
+            is_incomplete = has_begun and not (content or calls)
+        content = None if is_incomplete else content
 
-        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
-        if prepared.tool_use:
-            message["content"], calls = prepared.tool_use.split(text)
-            if calls:
-                salt = f"{engine_request.sampling.seed}/{hash(tuple(engine_request.prompt))}"
-                message["tool_calls"] = as_tool_calls(calls, salt)
-                finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
-        logprobs = None
-        if engine_request.logprobs is not None:
-            scores = completion.logprobs or TokenLogprobs()
-            logprobs = self._logprobs.for_chat(completion.tokens, scores)
-        return {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}
+        message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
+        if reasoning and request.include_reasoning:
+            message["reasoning"] = reasoning
+        if calls:
+            salt = f"{engine_request.sampling.seed}/{hash(tuple(engine_request.prompt))}"
+            message["tool_calls"] = as_tool_calls(calls, salt)
+            finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
+        logprobs = None if engine_request.logprobs is None else self._scores(request, output)
+        choice = {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}
+        return choice | ({"incomplete_reasoning": True} if is_incomplete else {})
+
+    def _reply(self, prepared: Prepared[ChatRequest], output: Output) -> Reply:
+        request, parser, tracker = prepared.request, prepared.reply, output.reasoning
+        assert parser is not None
+        reply = parser.parse(output.kept, tracker)
+        if tracker and not request.separate_reasoning:
+            tokens = output.completion.tokens
+            written = output.kept[: tracker.answer_start] if reply.calls else output.kept
+            hidden = self._tokenizer.special_ids if request.skip_special_tokens else ()
+            shown = (piece for t, piece in zip(tokens, written, strict=False) if t not in hidden)
+            text = b"".join(shown).decode(errors="replace")
+            content = (text + (reply.content or "")).strip() or None if reply.calls else text
+            reply = Reply("", content, reply.calls)
+        is_padded = self._tokenizer.pads_start and not request.continue_final_message
+        if reply.content and is_padded and output.engine_request.grammar is None:
+            return reply._replace(content=reply.content.removeprefix(" "))
+        return reply
+
+    def _scores(self, request: ChatRequest, output: Output) -> dict[str, object]:
+        """`content` starts at the answer's first token, which is the one that classifiers read."""
+        tokens, scores = output.completion.tokens, output.completion.logprobs or TokenLogprobs()
+        tracker = output.reasoning
+        if not (tracker and tracker.answer_start and request.separate_reasoning):
+            return self._logprobs.for_chat(tokens, scores)
+        start = len(tokens) if tracker.is_thinking else tracker.answer_start
+        logprobs = self._logprobs.for_chat(tokens[start:], scores[start:])
+        if request.include_reasoning:
+            logprobs["reasoning"] = self._logprobs.for_chat(tokens[:start], scores[:start])[
+                "content"
+            ]
+        return logprobs

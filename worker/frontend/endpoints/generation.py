@@ -10,17 +10,19 @@ from batchmill.worker.engine.request import (
     Completion,
     EngineRequest,
     Mirostat,
+    ReasoningRules,
     RequestFailed,
     SamplingParams,
 )
-from batchmill.worker.engine.sampling.stop_strings import find_stop
+from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
+from batchmill.worker.engine.sampling.stop_strings import StopStrings
 from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, ServedModel
 from batchmill.worker.frontend.processing.grammars import grammar_for
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
+from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.frontend.processing.sampling_defaults import SamplingDefaults
 from batchmill.worker.frontend.processing.schemas.answers import check_choice, check_schemas
-from batchmill.worker.frontend.processing.tools import ToolUse
 
 _USUAL_TOKENS = 1024  # an answer with no limit seldom fills the context
 
@@ -36,6 +38,8 @@ class Output(NamedTuple):
     text: str
     pieces: list[bytes]  # what each token adds to the text, before a stop string cuts it
     finish_reason: str
+    kept: list[bytes]  # the pieces after that cut
+    reasoning: ReasoningTracker | None
 
 
 class GenerationHandler(EndpointHandler[RequestT]):
@@ -53,22 +57,26 @@ class GenerationHandler(EndpointHandler[RequestT]):
         self._defaults = SamplingDefaults(model.folder)
 
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
-        choices = []
+        choices, reasoning_tokens = [], 0
         for index, completion in enumerate(completions):
             output = self._detokenize(prepared, index, completion)
+            reasoning_tokens += output.reasoning.spent if output.reasoning else 0
             choice = self._choice(prepared, output)
             check_choice(prepared.request, choice, output.text)
             if prepared.request.return_token_ids:
                 choice["token_ids"] = completion.tokens
             choices.append({"index": index, **choice})
         usage = _usage(prepared.prompts, completions, prepared.request.n)
+        if prepared.reply:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         return {"object": self.object_name, "choices": choices, "usage": usage}
 
     def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine blames any grammar on `response_format`; name the field that it came from."""
         if failure.param != "response_format":
             return failure
-        answer, tools = prepared.request.answer_format, prepared.tool_use
+        answer = prepared.request.answer_format
+        tools = prepared.reply.tools if prepared.reply else None
         param = answer.param if answer and (tools is None or tools.mode == "auto") else "tools"
         return RequestFailed(failure.code, failure.message, param)
 
@@ -87,13 +95,14 @@ class GenerationHandler(EndpointHandler[RequestT]):
         logprobs: int | None,
         prompt_logprobs: int | None = None,
         returns_prompts: bool = False,
-        tool_use: ToolUse | None = None,
+        reply: ReplyParser | None = None,
+        reasoning: ReasoningRules | None = None,
     ) -> Prepared[RequestT]:
         """Make `n` engine requests for each prompt in turn."""
         check_schemas(request)
         sampling = self._sampling(self._defaults.applied_to(request), seed)
-        stop_token_ids = self._stop_token_ids(request)
-        grammar = grammar_for(request.answer_format, tool_use)
+        stop_token_ids = self._stop_token_ids(request, reply)
+        grammar = grammar_for(request.answer_format, reply, self._tokenizer)
         engine_requests = [
             EngineRequest(
                 prompt=prompt.tokens,
@@ -107,6 +116,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 job=job,
+                reasoning=reasoning,
             )
             for index, prompt in enumerate(prompts)
             for choice in range(request.n)
@@ -114,33 +124,38 @@ class GenerationHandler(EndpointHandler[RequestT]):
         _check_answer_size(request, engine_requests, returns_prompts)
         is_open_ended = request.token_limit is None and not request.ignore_eos
         usual_tokens = max(request.min_tokens, _USUAL_TOKENS) if is_open_ended else None
-        return Prepared(request, prompts, engine_requests, tool_use, usual_tokens)
+        return Prepared(request, prompts, engine_requests, reply, usual_tokens)
 
     def _detokenize(
         self, prepared: Prepared[RequestT], index: int, completion: Completion
     ) -> Output:
         request, engine_request = prepared.request, prepared.engine_requests[index]
         tokenizer, tokens = self._tokenizer, completion.tokens
-        tags = prepared.tool_use.tags.values() if prepared.tool_use else ()
+        tags = set(map(tokenizer.added_id, prepared.reply.tags if prepared.reply else ()))
         table = tokenizer.visible_bytes if request.skip_special_tokens else tokenizer.token_bytes
         pieces = [(tokenizer.token_bytes if t in tags else table)[t] for t in tokens]
         finish_reason: str = completion.finish_reason
-        cut = 0  # bytes to leave off the end
+        has_stop_token = bool(tokens) and tokens[-1] in engine_request.stop_token_ids
+        reasoning, start = None, 0  # stop strings are sought from this token on
+        if rules := engine_request.reasoning:
+            reasoning = ReasoningTracker(tokenizer, rules)
+            reasoning.replay(tokens[:-1] if has_stop_token else tokens)
+            start = 0 if rules.is_searched else reasoning.answer_start
 
-        if tokens and tokens[-1] in engine_request.stop_token_ids:
-            if not request.include_stop_str_in_output:
+        kept, keeps_stop = pieces, request.include_stop_str_in_output
+        if has_stop_token:
+            if not keeps_stop:
                 pieces[-1] = b""
         elif engine_request.stop_strings and len(tokens) > engine_request.min_tokens:
             # The engine stops at the first match, so any match ends in the last token.
-            seen = b"".join(map(tokenizer.visible_bytes.__getitem__, tokens))
-            stops = [stop.encode() for stop in engine_request.stop_strings]
-            if match := find_stop(seen, len(tokenizer.visible_bytes[tokens[-1]]), stops):
-                cut = len(seen) - match[request.include_stop_str_in_output]
-                finish_reason = "stop"
-        text = b"".join(pieces)
-        kept = text[: len(text) - cut].decode(errors="replace")
+            stops = StopStrings(tokenizer, engine_request)
+            if cut := stops.cut(tokens[start:], pieces[start:], keeps_stop):
+                kept, finish_reason = pieces[:start] + cut, "stop"
+        text = b"".join(kept).decode(errors="replace")
         prompt = prepared.prompts[index // request.n]
-        return Output(engine_request, completion, prompt, kept, pieces, finish_reason)
+        return Output(
+            engine_request, completion, prompt, text, pieces, finish_reason, kept, reasoning
+        )
 
     def _sampling(self, request: GenerationRequest, seed: int) -> SamplingParams:
         bias = request.logit_bias or {}
@@ -162,13 +177,19 @@ class GenerationHandler(EndpointHandler[RequestT]):
             seed=seed if request.seed is None else request.seed,
         )
 
-    def _stop_token_ids(self, request: GenerationRequest) -> frozenset[int]:
+    def _stop_token_ids(
+        self, request: GenerationRequest, reply: ReplyParser | None
+    ) -> frozenset[int]:
         asked = list(request.stop_token_ids or ())
         check_token_ids(asked, self._vocab_size, "stop_token_ids")
-        if not request.skip_special_tokens:  # the engine sees no text in them, but this user does
-            named = map(self._tokenizer.added_id, request.stop or ())
-            asked += self._tokenizer.special_ids.intersection(named)
-        return frozenset(asked) if request.ignore_eos else self._end_ids.union(asked)
+        tokenizer, stops = self._tokenizer, request.stop or ()
+        asked += tokenizer.special_ids.intersection(map(tokenizer.added_id, stops))
+        ends = [] if reply is None or request.ignore_eos else list(reply.enders)
+        if reply and reply.reasoning and reply.reasoning.closer in stops:
+            ends.append(reply.reasoning.closer)  # the one stop string that reasoning heeds
+        asked += [token for token in map(tokenizer.added_id, ends) if token is not None]
+        known = frozenset(token for token in asked if token < self._vocab_size)
+        return known if request.ignore_eos else self._end_ids | known
 
 
 def _reseeded(sampling: SamplingParams, prompt: int, choice: int) -> SamplingParams:

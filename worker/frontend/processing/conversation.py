@@ -1,26 +1,22 @@
 """A chat request's messages as the text that its model was trained on."""
 
-import json
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from batchmill.jobs.endpoints.chat import ChatRequest
-from batchmill.jobs.requests.messages import Message, ToolCall
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
+from batchmill.worker.frontend.processing.history import History, histories
 from batchmill.worker.tokenizing.chat_template import ChatTemplate, ChatTemplates, TemplateRefused
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
 _REPLY_MARK = "BATCHMILL_TOOL_REPLY"
-_KNOWS_DEVELOPER = re.compile("[\"']developer[\"']")
+_CALL_MARK = "BATCHMILL_CALL"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatRenderer:
@@ -39,18 +35,12 @@ class ChatRenderer:
 
     def render(self, request: ChatRequest, today: date) -> str:
         template = self.template_for(request)
+        render = partial(template.render, today=today, variables=_variables(request, template))
         try:
-            messages = [_template_message(message, template) for message in request.messages]
+            text, last_content = _first_whole(request, template, render)
         except RecursionError:
             reason = "The 'arguments' of a call in 'messages' are nested too deeply; flatten them."
             raise RequestFailed("invalid_request", reason, "messages") from None
-        last_content = messages[-1]["content"]
-        if request.continue_final_message:
-            messages[-1]["content"] += _END_MARK + " "
-        render = partial(template.render, today=today, variables=_variables(request, template))
-        try:
-            text = render(messages)
-            _check_replies_shown(messages, render)
         except TemplateRefused as error:
             reason = f"The model's chat template refuses these messages: {error}"
             raise RequestFailed("invalid_request", reason, "messages") from None
@@ -64,9 +54,47 @@ class ChatRenderer:
         return prompt if rest.startswith(" ") else prompt.rstrip()  # as the template would trim
 
 
-def _check_replies_shown(
-    messages: list[dict[str, Any]], render: Callable[[list[dict[str, Any]]], str]
-) -> None:
+def _first_whole(
+    request: ChatRequest, template: ChatTemplate, render: Callable[[History], str]
+) -> tuple[str, str]:
+    """The first prompt that shows every earlier call, and the content of its last message."""
+    refusals = []
+    for messages in histories(request.messages, template):
+        last_content = messages[-1]["content"] or ""
+        if request.continue_final_message:
+            messages = [*messages[:-1], messages[-1] | {"content": f"{last_content}{_END_MARK} "}]
+        try:
+            text = render(messages)
+            if _shows_calls(messages, render):
+                _check_replies_shown(messages, render)
+                return text, last_content
+        except TemplateRefused as refusal:
+            refusals.append(refusal)
+    raise refusals[0]  # the last of the histories has no calls to drop, so it was refused
+
+
+def _shows_calls(messages: History, render: Callable[[History], str]) -> bool:
+    marks: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"{_CALL_MARK}_{len(marks)}_")
+        return marks[-1]
+
+    def marked(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, dict):  # a template that loops over an object skips these
+            arguments = mark()
+        return call | {"function": {"name": mark(), "arguments": arguments}}
+
+    probe = [
+        m | {"tool_calls": list(map(marked, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
+    text = render(probe) if marks else ""
+    return all(each in text for each in marks)
+
+
+def _check_replies_shown(messages: History, render: Callable[[History], str]) -> None:
     """Some templates silently skip a role that they do not know."""
     if any(message["role"] == "tool" for message in messages):
         marked = [m | {"content": _REPLY_MARK} if m["role"] == "tool" else m for m in messages]
@@ -77,12 +105,15 @@ def _check_replies_shown(
 
 def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
     variables: dict[str, Any] = {"tools": request.tools} if request.tools else {}
-    for name in ("documents", "reasoning_effort"):
-        if value := getattr(request, name):
-            if name not in template.variables:
-                reason = f"This model's chat template has no use for '{name}'; remove it."
-                raise RequestFailed("unsupported_parameter", reason, name)
-            variables[name] = value
+    if request.documents:
+        if "documents" not in template.variables:
+            reason = "This model's chat template has no use for 'documents'; remove it."
+            raise RequestFailed("unsupported_parameter", reason, "documents")
+        variables["documents"] = request.documents
+    if (effort := request.reasoning_effort) and "reasoning_effort" in template.variables:
+        is_harmony = "<|channel|>" in template.source  # it has only low, medium and high
+        is_least = is_harmony and effort in ("none", "minimal")
+        variables["reasoning_effort"] = "low" if is_least else effort
     if request.continue_final_message or request.add_generation_prompt is False:
         variables["add_generation_prompt"] = False
 
@@ -90,34 +121,28 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
     if taken := extra.keys() & {"messages", "chat_template", "continue_final_message", *variables}:
         reason = f"'chat_template_kwargs' cannot set '{min(taken)}', a field of the request."
         raise RequestFailed("invalid_request", reason, "chat_template_kwargs")
-    return variables | {name: value for name, value in extra.items() if value is not None}
+    given = {name: value for name, value in extra.items() if value is not None}
+    return variables | _thinking_switch(request, template, given) | given
 
 
-def _template_message(message: Message, template: ChatTemplate) -> dict[str, Any]:
-    role = message.role
-    if role == "developer" and not _KNOWS_DEVELOPER.search(template.source):
-        role = "system"
-    plain: dict[str, Any] = {"role": role, "content": message.content or message.refusal or ""}
-    if message.name is not None:
-        plain["name"] = message.name
-    if message.tool_call_id is not None:
-        plain["tool_call_id"] = message.tool_call_id
-    if reasoning := message.reasoning_content or message.reasoning:
-        plain |= {"reasoning_content": reasoning, "thinking": reasoning}
-
-    calls = [_template_call(call) for call in message.tool_calls or ()]
-    if calls and "tool_calls" in template.source:
-        plain["tool_calls"] = calls
-    elif calls:  # the template would drop them, and leave the tools' replies unexplained
-        written = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-        plain["content"] = "\n".join(filter(None, [plain["content"], *written]))
-    return plain
-
-
-def _template_call(call: ToolCall) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):  # templates expect the object, and would quote a string again
-        with suppress(orjson.JSONDecodeError):
-            arguments = orjson.loads(arguments)
-    function = {"name": call.function.name, "arguments": arguments}
-    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+def _thinking_switch(
+    request: ChatRequest, template: ChatTemplate, given: dict[str, Any]
+) -> dict[str, bool]:
+    """What `reasoning_effort` means to a template that can only think or not."""
+    if not (effort := request.reasoning_effort):
+        return {}
+    thinks, has_levels = effort != "none", "reasoning_effort" in template.variables
+    switch = next((name for name in _THINKING_SWITCHES if name in template.variables), None)
+    if switch is None:
+        if thinks and not has_levels:
+            raise RequestFailed(
+                "unsupported_parameter",
+                "This model's chat template has no levels of 'reasoning_effort'. Remove it, set it "
+                "to 'none', or bound the reasoning with 'thinking_token_budget'.",
+                "reasoning_effort",
+            )
+        return {}
+    if not has_levels and bool(given.get(switch, thinks)) != thinks:
+        reason = f"'reasoning_effort' contradicts '{switch}' in 'chat_template_kwargs'; remove one."
+        raise RequestFailed("invalid_request", reason, "reasoning_effort")
+    return {switch: thinks}

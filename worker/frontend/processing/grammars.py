@@ -1,42 +1,60 @@
 """A request's format and tools as one llguidance grammar, checked before the engine sees it."""
 
-import json
 from functools import lru_cache
 from typing import Any, Literal
 
 from batchmill.jobs.requests.formats import AnswerFormat
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.deep_stack import MAX_FORMAT_LENGTH, on_deep_stack
+from batchmill.worker.frontend.processing.call_grammars import (
+    CallGrammar,
+    literal,
+    parameters_of,
+    tagged,
+)
+from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.frontend.processing.schemas.rewriting import enforceable
-from batchmill.worker.frontend.processing.tools import CLOSE, OPEN, ToolUse
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 # One optional space after a comma or colon and no other: given more, a model may never stop.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 _Syntax = Literal["json", "regex", "grammar", "lark"]
 
 
-def grammar_for(answer: AnswerFormat | None, tools: ToolUse | None) -> str | None:
+def grammar_for(
+    answer: AnswerFormat | None, reply: ReplyParser | None, tokenizer: Tokenizer
+) -> str | None:
     """The grammar, if any. A forced call overrides the answer's format: there is no content."""
-    if tools and tools.mode == "function":
-        return _compile("json", _arguments(tools.functions[0]), "tools")
-    if tools and tools.mode == "required":
-        return _compile("lark", "start: calls\n" + _calls(tools), "tools")
-    if answer is None:
-        is_strict = tools and any(function.get("strict") for function in tools.functions)
-        return _compile("lark", _text_then_calls(tools), "tools") if tools and is_strict else None
+    tools, header = reply.tools if reply else None, ""
+    if reply and reply.reasoning and reply.needs_header:
+        header = tagged(reply.reasoning.header, tokenizer)
+    if tools is None:
+        grammar = answer and _answer_grammar(answer)
+        if answer and header:
+            return _compile("lark", f"start: {header} %lark {{\n{grammar}\n}}", answer.param)
+        return grammar or None
+    if tools.is_bare_arguments:
+        return _compile("json", _schema(parameters_of(tools.functions[0])), "tools")
 
-    if answer.kind == "json":
-        grammar = _compile("json", schema := _schema(answer.value), answer.param)
-        if tools is None:
-            return grammar
-        return _compile("lark", f"start: calls | %json {schema}\n{_calls(tools)}", "tools")
-    if tools:
+    calls = CallGrammar(tools, tokenizer, _schema)
+    if tools.mode != "auto":
+        return _compile("lark", calls.calls_or(), "tools")
+    if answer is None:
+        is_strict = any(function.get("strict") for function in tools.functions)
+        return _compile("lark", calls.text_then_calls(), "tools") if is_strict else None
+    if answer.kind != "json":
         reason = f"'{answer.param}' rules out calling the 'tools'; remove one of them."
         raise RequestFailed("unsupported_parameter", reason, answer.param)
+    _answer_grammar(answer)  # so that a fault of the schema is not blamed on the tools
+    return _compile("lark", calls.calls_or(f"{header} %json {_schema(answer.value)}"), "tools")
+
+
+def _answer_grammar(answer: AnswerFormat) -> str:
+    if answer.kind == "json":
+        return _compile("json", _schema(answer.value), answer.param)
     if answer.kind == "choice":  # as one terminal, thousands of choices cost no more than a few
-        choices = " | ".join(map(_literal, answer.value))
+        choices = " | ".join(map(literal, answer.value))
         return _compile("lark", f"start: CHOICE\nCHOICE: {choices}", answer.param)
     return _compile(answer.kind, answer.value, answer.param)
 
@@ -68,46 +86,5 @@ def _compile(syntax: _Syntax, text: str, param: str) -> str:
     return grammar
 
 
-def _literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark refuses DEL
-
-
 def _schema(schema: dict[str, Any]) -> str:
-    return _literal(enforceable(schema) | {"x-guidance": _LAYOUT})
-
-
-def _arguments(function: dict[str, Any]) -> str:
-    return _schema({"type": "object"} | (function.get("parameters") or _NO_PARAMETERS))
-
-
-def _tag(tools: ToolUse, tag: str) -> str:
-    token = tools.tags[tag]
-    return _literal(tag) if token is None else f"<[{token}]>"
-
-
-def _calls(tools: ToolUse) -> str:
-    """The rules `calls`, `call` and `after_tag`, in the layout that the template teaches."""
-    functions = " | ".join(
-        _literal(f'{{"name": {_literal(function["name"])}, "arguments": ')
-        + f' %json {_arguments(function)} "}}"'
-        for function in tools.functions
-    )
-    rules = ['calls: call ("\\n" call)*' if tools.parallel else "calls: call"]
-    if tools.tags:
-        rules.append(f"call: {_tag(tools, OPEN)} after_tag")
-        rules.append(f'after_tag: "\\n" ({functions}) "\\n" {_tag(tools, CLOSE)}')
-    else:
-        rules.append(f"call: {functions}")
-    return "\n".join(rules)
-
-
-def _text_then_calls(tools: ToolUse) -> str:
-    """Any text, but once the model opens a call it must make a valid one."""
-    lazy = "[lazy]" if tools.tags[OPEN] is None else ""  # text would otherwise run over the tag
-    more = '("\\n" calls)?' if tools.parallel else ""
-    rules = [
-        f"start: WORDS | opening after_tag {more}",
-        f"opening{lazy}: WORDS {_tag(tools, OPEN)}",
-        r"WORDS: /(.|\n)*/",
-    ]
-    return "\n".join([*rules, _calls(tools)])
+    return literal(enforceable(schema) | {"x-guidance": _LAYOUT})
