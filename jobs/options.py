@@ -94,6 +94,7 @@ class JobOptions(BaseModel):
     quantize: Quantization | None = None
     dtype: Dtype = None
     seed: int = 0
+    sampling_defaults: SamplingSource = Field("openai", exclude_if=lambda value: value == "openai")
     date: datetime.date | None = None
     set: dict[str, JsonValue] = {}
     template: str | None = None
@@ -115,6 +116,17 @@ class JobOptions(BaseModel):
         quantize, dtype = chosen.quantize or self.quantize, chosen.dtype or self.dtype
         base = chosen.base or self.base
         return chosen.model_copy(update={"base": base, "quantize": quantize, "dtype": dtype})
+
+    @property
+    def body_defaults(self) -> dict[str, JsonValue]:
+        """What each body is given unless it says otherwise."""
+        if self.sampling_defaults == "openai":
+            return self.set
+        return {"sampling_defaults": self.sampling_defaults, **self.set}
+
+    @property
+    def needs_second_format(self) -> bool:
+        return self.names_a_base or self.sampling_defaults != "openai"
 
     @property
     def names_a_base(self) -> bool:

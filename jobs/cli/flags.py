@@ -62,6 +62,9 @@ _JOB_FLAGS: dict[str, Any] = {
     "quantize": Quantize,
     "dtype": Dtype,
     "seed": Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")],
+    "sampling_defaults": Annotated[
+        str | None, option("openai|model", "model: generation_config.json's. Default: openai.")
+    ],
     "date": Annotated[str | None, option("YYYY-MM-DD", "What chat templates see. Default: today.")],
     "set": Annotated[
         list[str] | None, option("KEY=VALUE", "A default for each body; @file reads the value.")

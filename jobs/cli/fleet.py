@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -92,6 +92,9 @@ def serve(
     queue: Annotated[
         str, option("NAME", "The queue of batches whose alias names none.")
     ] = "default",
+    sampling_defaults: Annotated[
+        Literal["openai", "model"], typer.Option(help="For the batches that do not say.")
+    ] = "openai",
     max_file_mb: Annotated[
         int, option("MB", "The largest upload.", min=1, envvar="BATCHMILL_MAX_FILE_MB")
     ] = 4096,
@@ -129,7 +132,8 @@ def serve(
         if with_worker and entry.queue != queue:
             need = f"a worker of its own, for the queue {entry.queue!r}"
             logs.warning("queue_unserved", f"The alias {name!r} needs {need}.")
-    app = create_app(client, Admission(client.settings, aliases, queue), api_key, max_file_mb << 20)
+    admission = Admission(client.settings, aliases, queue, sampling_defaults)
+    app = create_app(client, admission, api_key, max_file_mb << 20)
     worker = launch.command(launch.FLEET_WORKER, machine, queue=queue)
     raise typer.Exit(process.run(app, listener, worker if with_worker else None))
 

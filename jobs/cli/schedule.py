@@ -23,7 +23,7 @@ Name = Annotated[str, argument("NAME", "The schedule's name.")]
 @app.command()
 @flags.with_job_options(
     "model base quantize dtype set template id_column input_format seed date queue expires_in "
-    "shard_size metadata"
+    "sampling_defaults shard_size metadata"
 )
 def add(
     name: Name,

@@ -54,4 +54,5 @@ def _totals(totals: "ModelTotals") -> list[str]:
         f"  prompt tokens:      {totals.prompt_tokens:,} (longest {totals.longest_prompt:,})",
         f"  distinct:           {totals.distinct_prompt_tokens:,} ({shared:.0%} shared)",
         f"  completion tokens:  at most {totals.max_completion_tokens:,}",
+        *(f"  Warning: {warning}" for warning in totals.warnings),
     ]

@@ -12,6 +12,7 @@ from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
 from batchmill.jobs.endpoints.responses import ResponsesRequest
 from batchmill.jobs.inputs.defaults import Defaults
+from batchmill.jobs.inputs.first_release import is_beyond_first_release
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests.errors import UNSUPPORTED, InvalidRequest, printable, shown, suggestion
 from batchmill.jobs.requests.fields import as_integer
@@ -44,6 +45,7 @@ class GoodLine(NamedTuple):
     model: str
     body: bytes  # one line of JSON, for `parse_request`
     sort_key: bytes  # lines whose prompts start alike have keys that start alike
+    needs_second_format: bool = False
 
 
 class BadLine(NamedTuple):
@@ -91,7 +93,8 @@ class LineChecker:
             # Bodies pile up until their shard is written, so a copy frees orjson's spare room.
             text = bytes(memoryview(orjson.dumps(body)))
             sort_key = _sort_key(ENDPOINTS[url].sort_value(body))
-            return GoodLine(line, source, custom_id, url, model, text, sort_key)
+            is_later = is_beyond_first_release(url, body)
+            return GoodLine(line, source, custom_id, url, model, text, sort_key, is_later)
         except InvalidRequest as error:
             problem = error.problem
         except orjson.JSONEncodeError as error:

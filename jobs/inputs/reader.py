@@ -29,7 +29,7 @@ def is_input_name(name: str) -> bool:
 
 def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[GoodLine | BadLine]:
     """Yield a line for each item of each file, in order. Raises InputError, perhaps part way."""
-    checker = LineChecker(options.model, options.set)
+    checker = LineChecker(options.model, options.body_defaults)
     template, stated = _template_for(options), options.input_format
     columns = template.columns if template else None
     ordinal = 0

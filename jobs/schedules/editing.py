@@ -16,7 +16,7 @@ from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.schedules.starting import files_at
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import Checksum
-from batchmill.jobs.store.versioned import WITH_BASE, check_store, new_token
+from batchmill.jobs.store.versioned import SECOND_FORMAT, check_store, new_token
 from batchmill.jobs.streams import chunks_of
 from batchmill.jobs.submit.sources import input_files
 
@@ -133,12 +133,14 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
     model = options.model and options.choice_for(options.model).located()
     base = options.base and located(options.base)
     schedule.options = options.model_copy(update={"model": model, "base": base})
-    if options.names_a_base:
-        schedule.format = WITH_BASE
+    if options.needs_second_format:
+        schedule.format = SECOND_FORMAT
     _copy_local(store, schedule, [schedule.source])
     reason = "it holds no requests."
     for line in read_lines(files_at(store, schedule, schedule.source), options):
         if isinstance(line, GoodLine):
+            if line.needs_second_format:  # an earlier release's tick would fail such lines
+                schedule.format = SECOND_FORMAT
             return
         reason = f"line {line.line}: {line.message}"
     raise errors.InputRefused(f"Nothing in {schedule.source} could run: {reason}")

@@ -12,7 +12,7 @@ from batchmill.jobs.schedules import FOLDER, cron, names
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.store import Store
-from batchmill.jobs.store.versioned import WITH_BASE, Document
+from batchmill.jobs.store.versioned import SECOND_FORMAT, Document
 
 RUNS_KEPT = 20
 RUNNING = "running"
@@ -44,7 +44,7 @@ class FiringClaim(BaseModel):
 
 
 class Schedule(Document):
-    newest_format = WITH_BASE
+    newest_format = SECOND_FORMAT
 
     name: str
     token: str  # tells it from any other that has had its name

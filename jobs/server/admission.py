@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from batchmill.jobs.errors import InputRefused, UsageError, validated
 from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
-from batchmill.jobs.options import DEFAULT_QUEUE, JobOptions, ModelChoice, check_name, located
+from batchmill.jobs.options import (
+    DEFAULT_QUEUE,
+    JobOptions,
+    ModelChoice,
+    SamplingSource,
+    check_name,
+    located,
+)
 from batchmill.jobs.records import Problem
 from batchmill.jobs.settings import Settings, is_hub_id, offers
 from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel
@@ -63,6 +70,7 @@ class Admission:
     settings: Settings
     aliases: dict[str, Alias] = field(default_factory=dict)
     queue: str = DEFAULT_QUEUE  # of the models that are not named by an alias
+    sampling_defaults: SamplingSource = "openai"  # of the batches that do not say
 
     def queue_for(self, file: InputFile) -> str:
         """The queue of the first line that will run. Staging needs it before reading the input."""

@@ -29,7 +29,7 @@ class Provenance(BaseModel):
     tensor_parallel: int
     versions: dict[str, str]
     lines: int = 0
-    warnings: list[str] = Field(default_factory=list)  # why it was slow; not in the fingerprint
+    warnings: list[str] = Field(default_factory=list)  # such as why it was slow; not fingerprinted
 
     def explain_fallbacks(self) -> list[str]:
         """The warnings, or one made from `fallbacks` if an earlier release dropped them."""

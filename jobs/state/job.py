@@ -11,7 +11,7 @@ from batchmill.jobs.options import UNLESS_NONE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.pins import Pin
-from batchmill.jobs.store.versioned import WITH_BASE, CheckedDocument, Document
+from batchmill.jobs.store.versioned import SECOND_FORMAT, CheckedDocument, Document
 
 OUTPUT, ERRORS, MANIFEST = "output.jsonl", "errors.jsonl", "manifest.json"
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
@@ -87,7 +87,7 @@ class Job(CheckedDocument):
     new labels or a new expiry.
     """
 
-    newest_format = WITH_BASE
+    newest_format = SECOND_FORMAT
 
     id: str
     token: str  # tells this submission from any other under the same id
@@ -123,8 +123,8 @@ class Job(CheckedDocument):
         folders = (model.location for model in self.models if model.location.startswith("/"))
         has_adapter = any(os.path.isfile(f"{folder}/{ADAPTER_FILE}") for folder in folders)  # noqa: PTH113
         has_base = any(model.base or Pin.parse(model.revision or "").base for model in self.models)
-        if has_adapter or has_base or self.options.names_a_base:
-            self.format = WITH_BASE
+        if has_adapter or has_base or self.options.needs_second_format:
+            self.format = SECOND_FORMAT
 
     @property
     def is_evaluation(self) -> bool:

@@ -14,8 +14,9 @@ from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum
 
-# The format of a job, schedule or plan with an adapter or a base, which earlier releases decline.
-WITH_BASE = 2
+# Of a job, schedule or plan that the first release would run wrongly, and so must decline: one with
+# an adapter, a base, or requests of a later kind.
+SECOND_FORMAT = 2
 
 _NO_VERSION = f'"{"0" * 32}"'
 _CHECKSUM_FIELD = re.compile(rb',"checksum":"([^"]*)"}\Z')

@@ -11,6 +11,7 @@ from batchmill.jobs.options import JobOptions, located
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import SECOND_FORMAT
 from batchmill.jobs.streams import Hashed
 from batchmill.jobs.submit.sharding import Staging
 
@@ -82,6 +83,8 @@ def stage(
                     models[read.model] = staging.model_index(_job_model(options, read.model))
                 line = Line(read.line, read.custom_id, read.source, read.url, read.body)
                 staging.add_request(line, models[read.model], read.sort_key)
+                if read.needs_second_format:
+                    staging.job.format = SECOND_FORMAT
         choices = [
             options.model_dump(mode="json", exclude={"aliases"}, exclude_defaults=True),
             [model.model_dump(exclude_none=True) for model in staging.job.models],

@@ -8,7 +8,7 @@ from datetime import date
 from typing import Annotated
 
 import orjson
-from pydantic import BaseModel, PlainSerializer
+from pydantic import BaseModel, Field, PlainSerializer
 
 from batchmill.jobs import launch
 from batchmill.jobs.errors import BatchmillError
@@ -27,6 +27,7 @@ class ModelTotals(BaseModel):
     distinct_prompt_tokens: int = 0  # counting each shared prefix once
     longest_prompt: int = 0
     max_completion_tokens: int = 0
+    warnings: list[str] = Field([], exclude_if=lambda warnings: not warnings)
 
 
 class ValidationReport(BaseModel):

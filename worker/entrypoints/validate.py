@@ -36,13 +36,13 @@ def _frontend(name: str, base: str | None, quantize: str | None) -> Frontend | M
         return error
 
 
-def _prepare(line: GoodLine, today: date, options: JobOptions) -> Prepared[Any]:
+def _prepare(line: GoodLine, today: date, options: JobOptions) -> tuple[Prepared[Any], str | None]:
     frontend = _frontend(line.model, options.base, options.quantize)
     if isinstance(frontend, ModelError):
         raise RequestFailed(frontend.code, str(frontend), "model")
     prepared = frontend.prepare(parse_request(line.url, line.body), 0, today)
     frontend.try_grammars(prepared)
-    return prepared
+    return prepared, frontend.notice(prepared.request)
 
 
 def count_tokens(lines: Iterable[GoodLine], today: date, options: JobOptions) -> ValidationReport:
@@ -53,13 +53,15 @@ def count_tokens(lines: Iterable[GoodLine], today: date, options: JobOptions) ->
         prompts.execute("CREATE TABLE prompts (model TEXT, tokens BLOB)")
         for line in lines:
             try:
-                prepared = _prepare(line, today, options)
+                prepared, notice = _prepare(line, today, options)
             except RequestFailed as failure:
                 report.add(BadLine(*line[:3], failure.code, failure.message, failure.param))
                 continue
             model = totals.get(line.model) or ModelTotals(model=line.model)
             totals[line.model] = model
             model.lines += 1
+            if notice and notice not in model.warnings:
+                model.warnings.append(notice)
             model.max_completion_tokens += sum(each.max_tokens for each in prepared.engine_requests)
             for prompt in prepared.prompts:
                 model.prompt_tokens += len(prompt.tokens)

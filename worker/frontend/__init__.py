@@ -34,5 +34,8 @@ class Frontend:
     def render(self, prepared: Prepared[Any], completions: list[Completion]) -> dict[str, Any]:
         return self._handlers[prepared.request.url].render(prepared, completions)
 
+    def notice(self, request: Request) -> str | None:
+        return self._handlers[request.url].notice(request)
+
     def explain(self, prepared: Prepared[Any], failure: RequestFailed) -> RequestFailed:
         return self._handlers[prepared.request.url].explain(prepared, failure)

@@ -200,7 +200,11 @@ class Runner:
             leased.fail(line, error.problem)
             return
         key, job = next(self._keys), leased.job
-        self._running[key] = _RunningLine(leased, line, self._ready[leased], request.wants_json)
+        provenance = self._ready[leased]
+        # A suite states its own settings, so that every model is scored alike.
+        if (notice := self._server.notice(request)) and not job.is_evaluation:
+            provenance = provenance.model_copy(update={"warnings": [*provenance.warnings, notice]})
+        self._running[key] = _RunningLine(leased, line, provenance, request.wants_json)
         try:
             self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
         except Exception as error:  # a bug that one request provokes must cost only that request

@@ -112,6 +112,10 @@ class EngineServer:
             self._backlog.add(part, job, max(logprobs, _MIN_WEIGHT))
             self._supervisor.add(part, engine_request)
 
+    def notice(self, request: Request) -> str | None:
+        assert self._frontend is not None, "no model is loaded"
+        return self._frontend.notice(request)
+
     def cancel(self, key: int) -> None:
         self._answers.pop(key, None)
         if pending := self._pending.pop(key, None) or self._unrendered.pop(key, None):

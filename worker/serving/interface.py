@@ -59,6 +59,9 @@ class ModelServer(Protocol):
         """Start a request. `seed` serves if it has none; `today` is what its template sees.
         The model is shared equally between jobs."""
 
+    def notice(self, request: Request) -> str | None:
+        """What the job's owner should hear about how the loaded model runs such a request."""
+
     def cancel(self, key: int) -> None:
         """Forget a request. Harmless if it has ended, or was cancelled before."""
 

@@ -14,7 +14,7 @@ from batchmill.jobs.evaluation.suites.tasks import FewShotTask, Mistake, Questio
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
 from batchmill.jobs.options import JobOptions, ModelChoice
 from batchmill.jobs.store.checksums import digest
-from batchmill.jobs.store.versioned import WITH_BASE, Document
+from batchmill.jobs.store.versioned import SECOND_FORMAT, Document
 from batchmill.jobs.submit.sources import input_files
 
 _ABOUT_THE_DATA = {"data", "limit", "examples", "shots", "threshold"}
@@ -50,7 +50,7 @@ class TaskPlan(BaseModel):
 
 
 class Plan(Document):
-    newest_format = WITH_BASE
+    newest_format = SECOND_FORMAT
 
     suite: Suite
     tasks: dict[str, TaskPlan]
@@ -85,7 +85,7 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
         except Mistake as mistake:
             raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
     has_base = any(model.base for model in suite.models.values())
-    return Plan(format=WITH_BASE if has_base else 1, suite=suite, tasks=plans)
+    return Plan(format=SECOND_FORMAT if has_base else 1, suite=suite, tasks=plans)
 
 
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:

@@ -82,6 +82,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
     input = InputFile(file.filename, lambda: as_file(_text(service, file, go_on)), is_decoded=True)
     options = JobOptions(
         queue=admission.queue_for(input),
+        sampling_defaults=order.sampling_defaults or admission.sampling_defaults,
         expires_in=window,
         metadata=order.metadata or {},
         aliases={name: alias.choice for name, alias in admission.aliases.items()},

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.files import results
 from batchmill.jobs.files.file import File
-from batchmill.jobs.options import Metadata
+from batchmill.jobs.options import Metadata, SamplingSource
 from batchmill.jobs.state.manifest import Manifest, RequestCounts
 from batchmill.jobs.state.transitions import Status
 
@@ -44,6 +44,7 @@ class NewBatch(BaseModel, extra="forbid"):
     completion_window: str = Field(examples=["24h"], json_schema_extra={"pattern": WINDOW})
     metadata: Metadata | None = Field(None, max_length=16)
     output_expires_after: Expiry | None = None
+    sampling_defaults: SamplingSource | None = None  # not one of OpenAI's fields
 
 
 class FileObject(BaseModel):

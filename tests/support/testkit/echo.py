@@ -91,6 +91,9 @@ class EchoServer:
         self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
         self._backlog.add(key, job, 1)
 
+    def notice(self, request):
+        return None
+
     def cancel(self, key):
         self._backlog.discard(key)
         self._waiting.pop(key, None)

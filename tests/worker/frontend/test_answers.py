@@ -280,3 +280,37 @@ def test_a_failure_leaves_its_neighbours_alone(ask, one):
     assert [failure.code for failure in failures] == ["invalid_request"] * 2
     assert [failure.param for failure in failures] == ["guided_grammar", "prompt"]
     assert outputs(before) == outputs(after) == [one(GREEDY)["token_ids"]]
+
+
+@pytest.mark.parametrize("width", [0, 3])
+@pytest.mark.parametrize("body", [{"prompt": PROMPT}, HELLO], ids=["completion", "chat"])
+def test_prompt_logprobs_are_transformers_in_vllms_shape(ask, oracle, body, width):
+    extra = {"prompt_logprobs": width, "max_tokens": 1, "n": 2, "return_token_ids": True}
+    (answer,) = ask(body | extra)
+    holder = answer if body is HELLO else answer["choices"][1]
+    tokens, (first, *rows) = holder["prompt_token_ids"], holder["prompt_logprobs"]
+    assert first is None
+    expected = logits(oracle, tokens[:-1]).log_softmax(1)
+    for token, row, scores in zip(tokens[1:], rows, expected, strict=True):
+        ranks = {id_: at + 1 for at, id_ in enumerate(scores[:TOKENS].topk(width).indices.tolist())}
+        assert [(int(id_), entry["rank"]) for id_, entry in row.items()] == list(
+            ({token: None} | ranks).items()
+        )
+        for id_, entry in row.items():
+            assert entry["logprob"] == pytest.approx(scores[int(id_)].item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(("echoed", "width"), [(1, 4), (4, 1)])
+def test_an_echo_and_prompt_logprobs_each_keep_their_own_alternatives(one, echoed, width):
+    body = GREEDY | {"max_tokens": 2}
+    echo, scored = {"echo": True, "logprobs": echoed}, {"prompt_logprobs": width}
+    both = one(body | echo | scored)
+    assert both["logprobs"] == one(body | echo)["logprobs"]
+    assert both["prompt_logprobs"] == one(body | scored)["prompt_logprobs"]
+    labels = [next(iter(row.values()))["decoded_token"] for row in both["prompt_logprobs"][1:]]
+    assert labels == both["logprobs"]["tokens"][1 : len(PROMPT)]
+
+
+def test_prompt_logprobs_count_towards_the_limit(ask):
+    (failure,) = ask({"prompt": [[5] * 400] * 2, "n": 128, "prompt_logprobs": 20, "max_tokens": 0})
+    assert (failure.param, "2,000,000" in failure.message) == ("prompt_logprobs", True)

@@ -53,6 +53,10 @@ class EndpointHandler(ABC, Generic[RequestT]):
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         """The answer's body, less `id`, `created`, `model` and `system_fingerprint`."""
 
+    def notice(self, request: RequestT) -> str | None:
+        """What the job's owner should hear about this request, in words that fit any such."""
+        return None
+
     def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine's failure, in terms of the request's own fields."""
         return failure

@@ -71,6 +71,9 @@ class GenerationHandler(EndpointHandler[RequestT]):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
         return {"object": self.object_name, "choices": choices, "usage": usage}
 
+    def notice(self, request: RequestT) -> str | None:
+        return self._defaults.notice(request)
+
     def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine blames any grammar on `response_format`; name the field that it came from."""
         if failure.param != "response_format":

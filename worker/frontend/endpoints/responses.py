@@ -48,6 +48,9 @@ class ResponsesHandler(EndpointHandler[ResponsesRequest]):
         }
         return body | ({"incomplete_reasoning": True} if choice.get("incomplete_reasoning") else {})
 
+    def notice(self, request: ResponsesRequest) -> str | None:
+        return self._chat.notice(request.chat)
+
     def explain(
         self, prepared: Prepared[ResponsesRequest], failure: RequestFailed
     ) -> RequestFailed:

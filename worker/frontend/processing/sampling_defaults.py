@@ -20,7 +20,7 @@ class SamplingDefaults:
         given = {name: config[name] for name in MODEL_DEFAULTS if config.get(name) is not None}
         if config.get("do_sample") is False:
             given["temperature"] = 0
-        self.values: dict[str, Any] = {}  # those that differ from OpenAI's
+        self._values: dict[str, Any] = {}  # those that differ from OpenAI's
         self._faults: dict[str, str] = {}  # a bad value fails only the lines that would take it
         for name, value in given.items():
             try:
@@ -31,7 +31,21 @@ class SamplingDefaults:
                 self._faults[name] = str(explain(error))
                 continue
             if max(checked, 0) != CompletionRequest.model_fields[name].default:
-                self.values[name] = checked
+                self._values[name] = checked
+        listed = ", ".join(f"{name} {value:g}" for name, value in self._values.items())
+        self._notice = (
+            f"Its own sampling defaults ({listed}) went unused, in favour of OpenAI's. "
+            "Pass --sampling-defaults model to use them."
+        )
+
+    def notice(self, request: GenerationRequest) -> str | None:
+        """A sentence if these defaults would change the answer, and the request has not chosen."""
+        if request.sampling_defaults or not self._values or request.token_limit == 0:
+            return None
+        unused = self._values.keys() - request.model_fields_set
+        if request.temperature == 0:  # no filter changes the likeliest token
+            unused &= {"repetition_penalty"}
+        return self._notice if unused else None
 
     def applied_to(self, request: RequestT) -> RequestT:
         """The request with its gaps filled, if it asks for that. Raises RequestFailed."""
@@ -42,5 +56,5 @@ class SamplingDefaults:
             if name not in stated:
                 reason = f"In the model's generation_config.json, {fault} State '{name}' yourself."
                 raise RequestFailed("invalid_request", reason, name)
-        gaps = {name: value for name, value in self.values.items() if name not in stated}
+        gaps = {name: value for name, value in self._values.items() if name not in stated}
         return request.model_copy(update=gaps)
