@@ -42,6 +42,7 @@ class LaunchedStep(NamedTuple):
     sampled: list[SampledSlab]
     scoring: list[Chunk]
     logprobs: LogprobsTensors | None
+    ranks: Tensor | None  # of the scored tokens, if any sequence asks for them
     wait: Callable[[], None]
 
     def read(self) -> StepResult:
@@ -52,6 +53,11 @@ class LaunchedStep(NamedTuple):
             spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
             scored = (chunk.sequence for chunk in self.scoring)
             prompt_logprobs = dict(zip(scored, split_rows(self.logprobs, spans), strict=True))
+        if self.ranks is not None:
+            spanned = self.ranks.split([end - start for _, start, end in self.scoring])
+            for (sequence, _, _), ranks in zip(self.scoring, spanned, strict=True):
+                if sequence.request.ranks_prompt and (scores := prompt_logprobs[sequence]):
+                    scores.rank_words = ranks.numpy().tobytes()
         return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_logprobs)
 
 
@@ -98,8 +104,8 @@ class Executor:
         rows.sort(key=lambda row: states[candidates[row]].needs_sampling)
         sampling = [candidates[row] for row in rows]
         sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
-        logprobs = self._score(hidden[len(candidates) :], scoring) if scoring else None
-        return LaunchedStep(chunks, sampling, sampled, scoring, logprobs, fence(self._device))
+        scores = self._score(hidden[len(candidates) :], scoring) if scoring else (None, None)
+        return LaunchedStep(chunks, sampling, sampled, scoring, *scores, fence(self._device))
 
     def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
         moves = [(place, rows[s]) for place, s in enumerate(unread.sampling) if s in rows]
@@ -113,7 +119,8 @@ class Executor:
             return hidden[: len(rows)]
         return hidden.index_select(0, to_device(rows, np.int32, self._device))
 
-    def _score(self, hidden: Tensor, scoring: list[Chunk]) -> LogprobsTensors:
+    def _score(self, hidden: Tensor, scoring: list[Chunk]) -> tuple[LogprobsTensors, Tensor | None]:
         targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
         top = max(chunk.sequence.request.prompt_logprobs or 0 for chunk in scoring)
-        return self._sampler.score(hidden, targets, top)
+        with_ranks = any(chunk.sequence.request.ranks_prompt for chunk in scoring)
+        return self._sampler.score(hidden, targets, top, with_ranks)

@@ -15,13 +15,19 @@ class TokenLogprob(NamedTuple):
 
 
 class TokenLogprobs:
-    """A row of 32-bit words for each token: its logprob, `width` ids, and their logprobs."""
+    """A row of 32-bit words for each token: its logprob, `width` ids, and their logprobs.
 
-    __slots__ = ("rows", "width")
+    If the tokens' ranks were asked for, `rank_words` has another word for each.
+    """
 
-    def __init__(self, width: int = 0, rows: bytes | bytearray = b"") -> None:
+    __slots__ = ("rank_words", "rows", "width")
+
+    def __init__(
+        self, width: int = 0, rows: bytes | bytearray = b"", rank_words: bytes = b""
+    ) -> None:
         self.width = width
         self.rows = bytearray(rows)
+        self.rank_words = rank_words
 
     @classmethod
     def joined(cls, parts: Iterable["TokenLogprobs"]) -> Self:
@@ -36,6 +42,7 @@ class TokenLogprobs:
         elif more.rows and more.width != self.width:
             raise ValueError("Logprobs with different numbers of alternatives cannot be joined.")
         self.rows += more.rows
+        self.rank_words += more.rank_words
 
     def narrowed(self, width: int) -> "TokenLogprobs":
         """The same, with no more than `width` alternatives."""
@@ -45,10 +52,13 @@ class TokenLogprobs:
         kept = bytearray()
         for at in range(0, len(self.rows), self._row_bytes):
             kept += self.rows[at : at + ids_end] + self.rows[at + middle : at + middle + 4 * width]
-        return TokenLogprobs(width, kept)
+        return TokenLogprobs(width, kept, self.rank_words)
 
     def logprobs(self) -> list[float]:
         return self._column("f", 0)
+
+    def ranks(self) -> list[int]:
+        return memoryview(self.rank_words).cast("i").tolist()
 
     def top_ids(self, rank: int) -> list[int]:
         return self._column("i", 1 + rank)
@@ -74,7 +84,8 @@ class TokenLogprobs:
         if step != 1:
             raise ValueError("Logprobs can only be sliced in steps of one.")
         size = self._row_bytes
-        return TokenLogprobs(self.width, self.rows[start * size : stop * size])
+        rank_words = self.rank_words[4 * start : 4 * stop]
+        return TokenLogprobs(self.width, self.rows[start * size : stop * size], rank_words)
 
     def __iter__(self) -> Iterator[TokenLogprob]:
         middle = 1 + self.width
@@ -90,8 +101,8 @@ class TokenLogprobs:
     def __repr__(self) -> str:
         return f"TokenLogprobs({list(self)})"
 
-    def __reduce__(self) -> tuple[type, tuple[int, bytes]]:
-        return TokenLogprobs, (self.width, bytes(self.rows))
+    def __reduce__(self) -> tuple[type, tuple[int, bytes, bytes]]:
+        return TokenLogprobs, (self.width, bytes(self.rows), self.rank_words)
 
     @property
     def _row_bytes(self) -> int:

@@ -67,6 +67,12 @@ class EngineRequest:
     prompt_logprobs: int | None = None  # the same for each prompt token
     job: str = ""  # the engine is shared equally between jobs
     reasoning: ReasoningRules | None = None
+    ranks_prompt: bool = False  # with `prompt_logprobs`: also rank each token among all
+
+    @property
+    def prompt_scoring(self) -> tuple[int, bool] | None:
+        """Prompts share their scores only if they are scored in the same way."""
+        return None if self.prompt_logprobs is None else (self.prompt_logprobs, self.ranks_prompt)
 
     def count_logprobs(self, output_tokens: int) -> int:
         """How many logprobs an output of this length returns, alternatives included."""

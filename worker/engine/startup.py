@@ -64,7 +64,7 @@ def start_engine(
 
     executor = Executor(
         partial(followers.forward, runner) if followers else runner,
-        Sampler(model.logits, sampler, config.vocab_size, device),
+        Sampler(model.logits, sampler, config.vocab_size, device, tokenizer.size),
         device,
     )
     scheduler = Scheduler(cache, loaded.token_budget, loaded.max_sequences)

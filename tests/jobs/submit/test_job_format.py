@@ -34,6 +34,8 @@ def stored(client, *lines, **options):
         CHAT | {"prompt_logprobs": 0},
         CHAT | {"random_seed": 1},
         CHAT | {"reasoning_effort": "none"},
+        CHAT | {"thinking_token_budget": 8},
+        CHAT | {"include_reasoning": False},
         CHAT | {"sampling_defaults": "model"},
         CHAT | {"messages": [USER | {"parsed": {}}]},
         CHAT | {"messages": [{"role": "function", "content": "1"}]},

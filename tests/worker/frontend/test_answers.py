@@ -293,9 +293,8 @@ def test_prompt_logprobs_are_transformers_in_vllms_shape(ask, oracle, body, widt
     expected = logits(oracle, tokens[:-1]).log_softmax(1)
     for token, row, scores in zip(tokens[1:], rows, expected, strict=True):
         ranks = {id_: at + 1 for at, id_ in enumerate(scores[:TOKENS].topk(width).indices.tolist())}
-        assert [(int(id_), entry["rank"]) for id_, entry in row.items()] == list(
-            ({token: None} | ranks).items()
-        )
+        ranks = {token: 1 + (scores[:TOKENS] > scores[token]).sum().item()} | ranks
+        assert [(int(id_), entry["rank"]) for id_, entry in row.items()] == list(ranks.items())
         for id_, entry in row.items():
             assert entry["logprob"] == pytest.approx(scores[int(id_)].item(), abs=1e-4)
 
@@ -309,6 +308,18 @@ def test_an_echo_and_prompt_logprobs_each_keep_their_own_alternatives(one, echoe
     assert both["prompt_logprobs"] == one(body | scored)["prompt_logprobs"]
     labels = [next(iter(row.values()))["decoded_token"] for row in both["prompt_logprobs"][1:]]
     assert labels == both["logprobs"]["tokens"][1 : len(PROMPT)]
+
+
+def test_prompt_logprobs_are_the_same_from_the_cache_and_beside_an_echo(ask):
+    shared = [7 + 3 * at for at in range(70)]
+    echo = {"prompt": shared, "max_tokens": 0, "echo": True, "logprobs": 1}
+    first, second = ({"prompt": [*shared, end], "prompt_logprobs": 1} for end in (8, 9))
+    ask(echo)  # its scores are cached, but have no ranks
+    _, cold = ask(echo | {"prompt": shared[::-1]}, first)
+    (warm,) = ask(second)
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+    cold, warm = (answer["choices"][0]["prompt_logprobs"] for answer in (cold, warm))
+    assert (len(warm), warm[:-1]) == (71, cold[:-1])
 
 
 def test_prompt_logprobs_count_towards_the_limit(ask):

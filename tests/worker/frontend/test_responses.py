@@ -59,6 +59,8 @@ def respond(model, body, output, finish_reason="stop"):
             },
             {"tools": [CHAT_TOOL], "tool_choice": "required"},
         ),
+        ({"reasoning": {"effort": "none", "summary": "auto"}}, {"reasoning_effort": "none"}),
+        ({"thinking_token_budget": 4}, {"thinking_token_budget": 4}),
         ({"store": True, "truncation": "disabled", "include": [], "reasoning": {}}, {}),
     ],
 )
@@ -87,6 +89,25 @@ def test_the_output_is_the_next_requests_input(hermes):
     for output in (answer["output"], dumped):
         again = request_for(body | {"input": [USER, *output, *replies]})
         assert again.chat == request_for({"messages": history, "tools": [CHAT_TOOL]})
+
+
+def test_reasoning_is_an_item_of_its_own_and_goes_back_in(hermes):
+    answer = respond(hermes, {"input": [USER]}, "<think>\nIs it night?\n</think>\n\nLight a lamp.")
+    thought, said = answer["output"]
+    assert thought["content"] == [{"type": "reasoning_text", "text": "Is it night?"}]
+    assert said["content"][0]["text"] == "Light a lamp."
+    usage, (part,) = ENDPOINTS[URL].count(answer), ENDPOINTS[URL].answer_parts(answer)
+    assert 0 < usage.reasoning_tokens < usage.completion_tokens
+    assert (part.reasoning, part.text) == ("Is it night?", "Light a lamp.")
+    _, turn, _ = request_for({"input": [USER, thought, said, USER]}).chat.messages
+    assert (turn.reasoning, turn.content) == ("Is it night?", "Light a lamp.")
+
+
+def test_an_answer_that_ends_while_thinking_is_marked(hermes):
+    answer = respond(hermes, {"input": [USER]}, "<think>\nIs it", "length")
+    assert [(it["type"], it["status"]) for it in answer["output"]] == [("reasoning", "incomplete")]
+    assert ENDPOINTS[URL].count(answer).incomplete_reasoning == 1
+    hermes.prepare({"input": [USER, *answer["output"], USER]})
 
 
 def test_an_answer_that_is_cut_short_is_incomplete(plain):

@@ -1,6 +1,7 @@
 """Finds where a prompt parts from those that are still waiting."""
 
 from bisect import bisect_left, insort
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -14,7 +15,7 @@ class Forks:
     def __init__(self) -> None:
         self._keys: dict[Sequence, bytes] = {}
         self._waiting: set[Sequence] = set()
-        self._sorted: dict[int | None, list[bytes]] = {}  # by width of logprobs, as the trees are
+        self._sorted: dict[Hashable, list[bytes]] = {}  # by way of scoring, as the trees are
 
     def add(self, sequence: Sequence) -> None:
         if sequence.uses_prefix_cache:
@@ -44,7 +45,7 @@ class Forks:
         return min(_shared_tokens(key, peers[first]), _shared_tokens(key, peers[end - 1])) - ahead
 
     def _peers(self, sequence: Sequence) -> list[bytes]:
-        return self._sorted.setdefault(sequence.request.prompt_logprobs, [])
+        return self._sorted.setdefault(sequence.request.prompt_scoring, [])
 
     def _key(self, sequence: Sequence) -> bytes:
         """The tokens that a sequence can share. It always computes its last one, for the logits."""

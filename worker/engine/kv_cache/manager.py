@@ -43,7 +43,7 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> Hit:
         prompt = sequence.request.prompt if sequence.uses_prefix_cache else []
-        match = self.prefixes.match(prompt, sequence.request.prompt_logprobs)
+        match = self.prefixes.match(prompt, sequence.request.prompt_scoring)
         # The token before the first one to score or sample is computed again, for its logits.
         latest = min(match.length, sequence.prompt_length - 1)
         if sequence.scores_prompt:

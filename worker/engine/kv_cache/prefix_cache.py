@@ -5,7 +5,7 @@ so each distinct token is computed once. Prompt logprobs are kept with their tok
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,12 +42,12 @@ class Match(NamedTuple):
 class PrefixCache:
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks, on_evict=lambda block: self.evict(self._nodes[block]))
-        self._roots: dict[int | None, Node] = {}  # a tree for each width of logprobs
+        self._roots: dict[Hashable, Node] = {}  # a tree for each way of scoring
         self._nodes: dict[int, Node] = {}
         self.on_evict: list[Callable[[Node], None]] = []  # for those who keep more with a node
 
-    def match(self, prompt: list[int], score_width: int | None) -> Match:
-        root = node = self._roots.setdefault(score_width, Node())
+    def match(self, prompt: list[int], scoring: Hashable) -> Match:
+        root = node = self._roots.setdefault(scoring, Node())
         path: list[Node] = []
         for start in range(0, len(prompt), BLOCK_TOKENS):
             tokens = tuple(prompt[start : start + BLOCK_TOKENS])

@@ -83,17 +83,28 @@ class Sampler:
         kernel: SamplingKernel,
         width: int,
         device: torch.device,
+        tokens: int | None = None,
     ) -> None:
+        self._tokens = tokens  # the logits past these are padding
         self._logits = logits
         self._kernel = kernel
         self._device = device
         self.slab_rows = slab_rows(width, device)
 
-    def score(self, hidden: Tensor, targets: list[int], top: int) -> LogprobsTensors:
+    def score(
+        self, hidden: Tensor, targets: list[int], top: int, with_ranks: bool = False
+    ) -> tuple[LogprobsTensors, Tensor | None]:
         wanted = to_device(targets, np.int32, self._device)
         slabs = zip(hidden.split(self.slab_rows), wanted.split(self.slab_rows), strict=True)
-        parts = [self._kernel.score(self._logits(rows), ids, top) for rows, ids in slabs]
-        return LogprobsTensors(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
+        parts, ranks = [], []
+        for rows, ids in slabs:
+            logits = self._logits(rows)
+            parts.append(self._kernel.score(logits, ids, top))
+            if with_ranks:  # a count is exact in any order, so it needs no kernel of ours
+                own = logits.gather(1, ids.long()[:, None])
+                ranks.append((logits[:, : self._tokens] >= own).sum(1).clamp(min=1).int())
+        columns = (to_host(torch.cat(column)) for column in zip(*parts, strict=True))
+        return LogprobsTensors(*columns), to_host(torch.cat(ranks)) if ranks else None
 
     def sample(self, hidden: Tensor, states: list[SamplingState]) -> list[SampledSlab]:
         """Choose a token for each row. Those that `needs_sampling` come last."""

@@ -118,6 +118,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
                 grammar=grammar,
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
+                ranks_prompt=request.prompt_logprobs is not None,
                 job=job,
                 reasoning=reasoning,
             )

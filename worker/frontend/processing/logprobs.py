@@ -69,15 +69,13 @@ class LogprobWriter:
         return orjson.Fragment(_array([b"null", *(self._ranked(*pair) for pair in scored)]))
 
     def _ranked(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
-        """The prompt's own token comes first. Its rank is known only among the alternatives."""
+        """The prompt's own token comes first."""
         rows: list[dict[int, dict[str, object]]] = [{} for _ in tokens]
-        columns: list[tuple[int | None, list[int], list[float]]]
-        columns = [(None, tokens, scores.logprobs())]
-        columns += [
-            (at + 1, scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)
-        ]
-        for rank, ids, logprobs in columns:
-            for row, token, logprob in zip(rows, ids, _finite(logprobs), strict=True):
+        columns = [(tokens, scores.logprobs(), scores.ranks())]
+        for at in range(scores.width):
+            columns.append((scores.top_ids(at), scores.top_logprobs(at), [at + 1] * len(tokens)))
+        for ids, logprobs, ranks in columns:
+            for row, token, logprob, rank in zip(rows, ids, _finite(logprobs), ranks, strict=True):
                 label = self._labels[token]
                 row[token] = {"logprob": logprob, "rank": rank, "decoded_token": label}
         return orjson.dumps(rows, option=orjson.OPT_NON_STR_KEYS)[1:-1]
