@@ -4,20 +4,23 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any, Self
 
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.errors import UsageError
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed, SamplingParams
+from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.frontend.processing.conversation import ChatRenderer
+from batchmill.worker.harness.answers import AnswerReader
 from batchmill.worker.harness.arguments import MODEL_DEFAULTS, GenerationArguments, ModelArguments
 from batchmill.worker.harness.session import Session
 from batchmill.worker.models.config import read_config
@@ -127,17 +130,19 @@ class BatchmillLM(TemplateLM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         repeats: Counter[str] = Counter()
-        engine_requests = []
+        template = ""
+        with suppress(ModelError):  # a task without a chat runs even if the template is broken
+            template = self.chat_template(True) or ""
+        reader = AnswerReader(self._tokenizer, template, self._arguments.think_end_token)
+        engine_requests, stops = [], []
         for context, settings in (request.args for request in requests):
             repeats[context] += 1
-            engine_requests.append(self._engine_request(context, settings, repeats[context]))
+            engine_request = self._engine_request(context, settings, repeats[context])
+            stops.append(list(engine_request.stop_strings))
+            engine_requests.append(reader.for_engine(engine_request, context))
         texts = [""] * len(requests)
         for index, completion in self._complete(engine_requests, "generate_until", disable_tqdm):
-            texts[index] = postprocess_generated_text(
-                self._tokenizer.decode(completion.tokens),
-                list(engine_requests[index].stop_strings),
-                self._arguments.think_end_token,
-            )
+            texts[index] = reader.answer(engine_requests[index], completion.tokens, stops[index])
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 

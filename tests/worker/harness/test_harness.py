@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from batchmill.jobs.errors import UsageError
+from batchmill.worker.engine.request import EngineRequest
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.harness_tasks import (
     OFFLINE,
     TOLERANCE,
@@ -108,6 +110,40 @@ def test_repeats_of_a_sampled_request_differ_and_can_be_repeated(both):
     first, again = (ask(both[0], "generate_until", request, request) for _ in range(2))
     assert first == again
     assert first[0] != first[1]
+
+
+def test_a_numeric_think_end_token_cuts_as_hf_does(both, monkeypatch):
+    ours, theirs = both
+    request = ("Once", {"max_gen_toks": 12})
+    (whole,) = ask(ours, "generate_until", request)
+    generated = theirs.model.generate(torch.tensor([ours.tok_encode("Once")]), max_new_tokens=12)
+    token = int(generated[0, -8])
+    arguments = ours._arguments.model_dump(exclude_unset=True) | {"think_end_token": token}
+    monkeypatch.setattr(ours, "_arguments", ours._arguments.check("--model_args", arguments))
+    monkeypatch.setattr(theirs, "think_end_token", token)
+    assert ask(ours, "generate_until", request) == ask(theirs, "generate_until", request) != [whole]
+
+
+@pytest.mark.parametrize(
+    ("end", "context", "reply", "answer"),
+    [
+        (None, "Q", "<think>41\n\nNo.</think>\n\n42\n\nQ", "42"),
+        (None, "Q<think>\n", "41</think>42", "42"),
+        (None, "Q", "<think>41", ""),
+        (None, "Q", " 42 </think> 43", " 42 </think> 43"),
+        ("</think>", "Q", "<think>41", ""),
+        ("So:", "Q", "41\n\nSo: 42\n\nQ", "42"),
+        ("<|im_start|>", "Q", "41\n\n<|im_start|> 42", "42"),
+    ],
+)
+def test_the_harness_sees_the_answer_alone(model, end, context, reply, answer):
+    from batchmill.worker.harness.answers import AnswerReader
+
+    tokenizer = load_tokenizer(model)
+    reader = AnswerReader(tokenizer, "<think></think>", end)
+    request = reader.for_engine(EngineRequest([1], 99, stop_strings=("\n\n",)), context)
+    assert bool(request.stop_strings) == (end is None)
+    assert reader.answer(request, tokenizer.encode(reply, False), ["\n\n"]) == answer
 
 
 def test_an_unknown_argument_is_refused_by_name(both):
