@@ -41,7 +41,7 @@ def closed(schema: Any, is_part: bool = False) -> Any:
         result["additionalProperties"] = False
         properties, required = result.get("properties", {}), schema.get("required")
         if isinstance(properties, dict) and isinstance(required, list):
-            unlisted = {key: {} for key in map(str, required) if key not in properties}
+            unlisted = {key: True for key in map(str, required) if key not in properties}
             result["properties"] = properties | unlisted
     return result
 

@@ -14,6 +14,7 @@ from uuid import UUID
 import pytest
 from pydantic import UUID4, Base64Bytes, BaseModel, Field, IPvAnyAddress, create_model
 
+from batchmill.jobs import JobOptions
 from batchmill.jobs.inputs import GoodLine
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
@@ -328,7 +329,7 @@ def test_validate_finds_what_only_the_engine_would_refuse(tmp_path):
         )
         for n, body in enumerate(bodies)
     ]
-    report = count_tokens(lines, TODAY)
+    report = count_tokens(lines, TODAY, JobOptions())
     assert [(error.line, error.param) for error in report.errors] == [
         (1, "guided_json"),
         (2, "guided_grammar"),

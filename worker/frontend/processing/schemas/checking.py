@@ -62,7 +62,7 @@ def require_checkable(schema: dict[str, Any]) -> None:
                 map_subschemas(keyword, value, visit)
 
     try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        Draft202012Validator.check_schema(schema, format_checker=_FORMATS)
         visit(schema)
     except SchemaError as error:
         raise UnusableSchema(f"it is not a valid schema: {error.message[:200]}") from None

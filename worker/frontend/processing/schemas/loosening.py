@@ -80,7 +80,7 @@ class _Loosener:
         if node.get("uniqueItems"):
             self._arrange(node)
 
-        result = {}
+        result: _Node = {}
         for keyword, value in node.items():
             if keyword in ("anyOf", "allOf"):
                 result[keyword] = [self._visit(branch, tags) for branch in value]
