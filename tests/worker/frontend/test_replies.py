@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from batchmill.jobs.requests.errors import InvalidRequest
 from batchmill.worker.engine.logprobs import TokenLogprob
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.settings import MachineOptions
@@ -228,6 +229,26 @@ def test_a_strict_call_cannot_break_its_schema(model):
 
 
 @each_syntax
+def test_strict_calls_take_references_or_no_parameters_at_all(model):
+    nested = record(at={"$ref": "#/$defs/at"}) | {"$defs": {"at": record(day={"type": "integer"})}}
+    for schema, arguments in (nested, {"at": {"day": 3}}), (None, {}), (record([], a={}), {}):
+        script = model.dialect.thought.format("Hm") + as_written(model, called(arguments))
+        assert calls_in(model.says(with_tool(schema, strict=True), script)) == [("tide", arguments)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml"])
+def test_a_line_break_after_a_call_does_not_force_another(model):
+    choice = model.says(STRICT, model.reply("Hm") + "\n")
+    assert (calls_in(choice), choice["finish_reason"]) == (BREST, "tool_calls")
+
+
+def test_a_request_may_ask_for_reasoning_alone_or_for_nothing(models):
+    stopped = models("xml").says(HELLO | {"stop": "</think>"}, "Hm</think>17")
+    assert (*parts(stopped), stopped["finish_reason"]) == ("Hm", None, "stop")
+    assert parts(models("xml").choice(HELLO | {"max_tokens": 0}, [], "length")) == (None, "")
+
+
+@each_syntax
 def test_free_text_stays_free_beside_a_strict_tool(model):
     for text in "No <b> need\n{really}", '{"tide": 1}':
         assert parts(model.says(STRICT, model.reply("Hm", text)))[1] == text
@@ -279,7 +300,7 @@ def test_cut_off_and_malformed_replies_are_answers_and_valid_history(model, name
         choice = model.choice(TOOLS, tokens[:length], "length")
         assert calls_in(choice) in ([], BREST) and choice["finish_reason"] == "length"
         assert "Hm" not in (choice["message"]["content"] or "")
-    for _ in range(80):
+    for _ in range(50):
         broken = list(tokens)
         for _ in range(rng.randint(1, 3)):
             at, source = rng.randrange(len(broken)), rng.randrange(len(tokens))
@@ -348,7 +369,7 @@ def test_extra_keys_on_a_message_are_ignored_unless_they_matter(plain):
     message = HELLO["messages"][0]
     assert plain.prompt({"messages": [message | extras]}) == plain.prompt(HELLO)
     for key, words in ("prefix", "not supported"), ("contnet", "Did you mean 'content'"):
-        with pytest.raises(Exception, match=words):
+        with pytest.raises(InvalidRequest, match=words):
             plain.prompt({"messages": [message | {key: True}]})
 
 

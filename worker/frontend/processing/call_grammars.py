@@ -110,6 +110,8 @@ class CallGrammar:
         }.get(layout, self._opener())
         # A Harmony call ends the turn.
         more = f" ({between} {call})*" if self._tools.parallel and layout != "harmony" else ""
+        if layout in ("hermes", "xml") and more:
+            more += ' "\\n"?'  # Nemotron ends each call with one, which must not force another
         return self._rule(f'" "? "[" {call}{more} "]"' if layout == "list" else call + more)
 
     def _call(self, function: dict[str, Any]) -> str:
@@ -141,7 +143,7 @@ class CallGrammar:
     def _json(self, schema: Any, root: dict[str, Any]) -> str:
         shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
         own = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return f"%json {self._as_json(shared | own)}"
+        return f"%json {self._as_json(shared | own if '$ref' in literal(own) else own)}"
 
     def _xml_arguments(self, schema: dict[str, Any]) -> str:
         if not _is_record(schema):

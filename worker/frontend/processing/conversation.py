@@ -111,9 +111,7 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
             raise RequestFailed("unsupported_parameter", reason, "documents")
         variables["documents"] = request.documents
     if (effort := request.reasoning_effort) and "reasoning_effort" in template.variables:
-        is_harmony = "<|channel|>" in template.source  # it has only low, medium and high
-        is_least = is_harmony and effort in ("none", "minimal")
-        variables["reasoning_effort"] = "low" if is_least else effort
+        variables["reasoning_effort"] = _known_level(effort, template.source)
     if request.continue_final_message or request.add_generation_prompt is False:
         variables["add_generation_prompt"] = False
 
@@ -123,6 +121,16 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
         raise RequestFailed("invalid_request", reason, "chat_template_kwargs")
     given = {name: value for name, value in extra.items() if value is not None}
     return variables | _thinking_switch(request, template, given) | given
+
+
+def _known_level(effort: str, source: str) -> str:
+    """A template that lists its levels may have none below `low`. Nor has Harmony."""
+
+    def is_listed(level: str) -> bool:
+        return f"'{level}'" in source or f'"{level}"' in source
+
+    has_low = is_listed("low") or "<|channel|>" in source
+    return "low" if effort in ("none", "minimal") and has_low and not is_listed(effort) else effort
 
 
 def _thinking_switch(

@@ -13,7 +13,7 @@ GEMMA_QUOTE = '<|"|>'
 _SPACE = re.compile(r"\s*")
 _NAME_THEN_ARGS = re.compile(r"\s*([^\[\]{}\n]+?)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{))")
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>\s*")
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?")
 _XML_END = re.compile(r"\s*</function>")
 _GEMMA_NAME = re.compile(r"\s*call:([^{}<\n]+)")
 _GEMMA_KEY = re.compile(r'[^:,{}\[\]"<]+')
@@ -65,9 +65,10 @@ def read_xml(text: str, position: int, schemas: Schemas) -> tuple[list[Call], in
     if text.startswith("{", position):  # as a grammar has it, if tags cannot express the schema
         arguments, position = _json_at(text, position)
     while parameter := _XML_PARAMETER.match(text, position):
-        key, written = parameter.groups()
+        key, end = parameter[1], text.index("</parameter>", parameter.end())
+        written = text[parameter.end() : end].removesuffix("\n")
         arguments[key] = parameter_value(written, key, schemas.get(name, {}))
-        position = parameter.end()
+        position = skip_space(text, end + len("</parameter>"))
     return [make_call(name, arguments)], _expect(_XML_END, text, position).end()
 
 
@@ -93,7 +94,8 @@ def _gemma_value(text: str, position: int) -> tuple[Any, int]:
         return _json_at(text, position)
 
     closer = "}" if text[position] == "{" else "]"
-    keys, values = [], []
+    keys: list[str] = []
+    values: list[Any] = []
     position = skip_space(text, position + 1)
     while not text.startswith(closer, position):
         if values:

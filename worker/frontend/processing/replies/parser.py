@@ -55,9 +55,10 @@ class ReplyParser:
             text = answer.decode(errors="replace")
 
         tools = self.tools
+        words: list[str] = []
         calls: list[Call] = []
         if tools and tools.is_bare_arguments:
-            words, calls = [], [Call(tools.functions[0]["name"], text.strip())]
+            calls = [Call(tools.functions[0]["name"], text.strip())]
         elif self.is_harmony and not (tools and tools.syntax.layout == "bare"):
             later_thoughts, words, calls = read_messages(text, wants_calls=tools is not None)
             thoughts += later_thoughts

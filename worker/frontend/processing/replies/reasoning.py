@@ -24,7 +24,8 @@ class ReasoningPlanner:
         self, request: ChatRequest, syntax: ReasoningSyntax | None, prompt: str
     ) -> ReasoningRules | None:
         """None if the whole reply is the answer."""
-        if syntax is None or (request.answer_format and not request.separate_reasoning):
+        is_bound_at_once = request.answer_format and not request.separate_reasoning
+        if syntax is None or is_bound_at_once or request.token_limit == 0:
             return None
         starts_open = _is_open(request, syntax, prompt.rstrip())
         if starts_open is None:
