@@ -15,7 +15,7 @@ from batchmill.worker.frontend.processing.prompts import Prompt
 from batchmill.worker.frontend.processing.replies.parser import Reply, ReplyParser
 from batchmill.worker.frontend.processing.replies.reasoning import ReasoningPlanner
 from batchmill.worker.frontend.processing.replies.syntaxes import syntax_of
-from batchmill.worker.frontend.processing.tools import ToolUse, as_tool_calls
+from batchmill.worker.frontend.processing.replies.tools import ToolUse, as_tool_calls
 
 
 class ChatHandler(GenerationHandler[ChatRequest]):

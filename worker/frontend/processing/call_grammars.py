@@ -10,7 +10,7 @@ from typing import Any
 
 from batchmill.worker.frontend.processing.replies.calls import GEMMA_QUOTE
 from batchmill.worker.frontend.processing.replies.parameters import has_only, string_choices
-from batchmill.worker.frontend.processing.tools import ToolUse
+from batchmill.worker.frontend.processing.replies.tools import ToolUse
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -11,7 +11,7 @@ from batchmill.worker.frontend.processing.replies.syntaxes import (
     HARMONY_REASONING,
     ReasoningSyntax,
 )
-from batchmill.worker.frontend.processing.tools import ToolUse
+from batchmill.worker.frontend.processing.replies.tools import ToolUse
 
 
 class Reply(NamedTuple):
