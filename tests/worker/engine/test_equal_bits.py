@@ -63,7 +63,7 @@ def test_bits_are_equal_however_a_request_is_run(start, tmp_path, monkeypatch, m
     expected = alone(start(), generations)
     assert {reason for _, reason, _, _ in expected} == {"stop", "length"}
 
-    engine = start()
+    engine = start(kv_cache_mb=16)  # so that no snapshot is evicted
     assert bits(engine.generate(generations)) == expected, "batched"
     cached = engine.generate(generations)
     assert bits(cached) == expected, "cached"
