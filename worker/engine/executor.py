@@ -104,8 +104,11 @@ class Executor:
         rows.sort(key=lambda row: states[candidates[row]].needs_sampling)
         sampling = [candidates[row] for row in rows]
         sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
-        scores = self._score(hidden[len(candidates) :], scoring) if scoring else (None, None)
-        return LaunchedStep(chunks, sampling, sampled, scoring, *scores, fence(self._device))
+        logprobs = ranks = None
+        if scoring:
+            logprobs, ranks = self._score(hidden[len(candidates) :], scoring)
+        wait = fence(self._device)
+        return LaunchedStep(chunks, sampling, sampled, scoring, logprobs, ranks, wait)
 
     def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
         moves = [(place, rows[s]) for place, s in enumerate(unread.sampling) if s in rows]
