@@ -19,6 +19,7 @@ _SYNONYMS = (
     frozenset({"mirostat", "mirostat_mode"}),
     FormatFields.honoured(),
 )
+_CLOSING = "disable_additional_properties"
 
 
 def parse_defaults(pairs: Iterable[str]) -> dict[str, Any]:
@@ -85,9 +86,22 @@ class Defaults:
         }
 
     def fill(self, url: str, body: dict[str, Any]) -> dict[str, Any]:
-        missing = {
-            key: value
-            for key, value, names in self._by_url[url]
-            if all(body.get(name) is None for name in names)
-        }
-        return body | missing
+        # The switch that closes objects is no format: it goes with a format from either side.
+        switch, stated = _switch_in(body), body
+        if switch and body["structured_outputs"] == switch:
+            stated = body | {"structured_outputs": None}
+        missing = {}
+        for key, value, names in self._by_url[url]:
+            switch = switch or _switch_in({key: value})
+            if all(stated.get(name) is None for name in names):
+                missing[key] = value
+        filled = body | missing
+        if switch and isinstance(options := filled.get("structured_outputs"), dict | None):
+            filled["structured_outputs"] = (options or {}) | switch
+        return filled
+
+
+def _switch_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+    options = fields.get("structured_outputs")
+    is_set = isinstance(options, dict) and options.get(_CLOSING) is not None
+    return {_CLOSING: fields["structured_outputs"][_CLOSING]} if is_set else {}

@@ -16,6 +16,7 @@ from pydantic import UUID4, Base64Bytes, BaseModel, Field, IPvAnyAddress, create
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.inputs import GoodLine
+from batchmill.jobs.inputs.defaults import Defaults
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.settings import MachineOptions
@@ -280,6 +281,22 @@ def test_disable_additional_properties_closes_each_object_that_lists_its_keys(pl
         assert [allows(body, value) for value in (good, *invented)] == [True, False, False]
     parts = {"allOf": [{"properties": {key: INTEGER}, "required": [key]} for key in "ab"]}
     assert allows(formatted(parts) | {"structured_outputs": switch}, {"a": 1, "b": 2})
+
+
+def test_a_jobs_default_closes_a_format_from_either_side(allows):
+    schema = {"properties": {"v": INTEGER}}
+    switch = {"structured_outputs": {"disable_additional_properties": True}}
+    own = {"structured_outputs": {"json": schema}}
+
+    def allowed(default, given):
+        body = Defaults(default).fill("/v1/chat/completions", HELLO | given)
+        return allows(body, {"v": 1}), allows(body, {"v": 1, "extra": 1})
+
+    for spelling in {"guided_json": schema}, own:
+        assert allowed(switch, spelling) == allowed(spelling, switch) == (True, False)
+    assert allowed(switch, formatted(schema)) == (True, False)
+    kept_open = {"json": schema, "disable_additional_properties": False}
+    assert allowed(switch, {"structured_outputs": kept_open}) == (True, True)
 
 
 def test_whatever_a_random_model_finishes_pydantic_accepts(tmp_path, plain):
