@@ -278,6 +278,38 @@ def test_xml_values_take_their_types_from_the_schema(models):
     assert calls_in(choice) == [("tide", values)]
 
 
+@pytest.mark.parametrize("name", ["xml", "gemma"])
+@pytest.mark.parametrize(
+    "port",
+    [
+        {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        {"type": ["string", "null"]},
+        {"type": ["string", "null"], "enum": ["Brest", "10", None]},
+        {"anyOf": [{"$ref": "#/$defs/port"}, {"type": "null"}]},
+    ],
+)
+def test_an_optional_string_is_written_as_the_model_was_taught(model, port):
+    ports = {"port": {"type": "string", "enum": ["Brest", "10"]}}
+    body = with_tool(record(port=port) | {"$defs": ports}, strict=True)
+    for value in "Brest", "10", None:
+        written = as_written(model, called({"port": value})).replace("None", "null")
+        choice = model.says(body, model.dialect.thought.format("Hm") + written)
+        assert calls_in(choice) == [("tide", {"port": value})]
+
+
+def test_a_string_in_a_json_answer_may_spell_a_call(models):
+    model, halves = models("mistral"), ('{"note": "Use [TOOL_', 'CALLS]tide{} so"}')
+    tokens = [token for half in halves for token in model.tokenizer.encode(half, False)]
+    choice = model.choice(TOOLS | {"response_format": {"type": "json_object"}}, tokens)
+    assert (calls_in(choice), parts(choice)[1]) == ([], "".join(halves))
+
+
+def test_a_named_call_that_never_began_is_marked(models):
+    body = TOOLS | {"tool_choice": {"function": {"name": "tide"}}}
+    choice = models("hermes").choice(body, "<think>Hm</think>", "length")
+    assert choice["incomplete_reasoning"] and "tool_calls" not in choice["message"]
+
+
 @each_syntax
 def test_our_own_answer_is_valid_history(model):
     message = model.says(TOOLS, model.reply("Tides"))["message"]

@@ -9,7 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from batchmill.worker.frontend.processing.replies.calls import GEMMA_QUOTE
-from batchmill.worker.frontend.processing.replies.parameters import has_only, string_choices
+from batchmill.worker.frontend.processing.replies.parameters import (
+    has_only,
+    plain_strings,
+    string_choices,
+)
 from batchmill.worker.frontend.processing.replies.tools import ToolUse
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
@@ -150,11 +154,14 @@ class CallGrammar:
             return f'{self._json(schema, schema)} "\\n"'
         parameters = []
         for key, value in schema["properties"].items():
-            if has_only(value, "string"):
+            strings = plain_strings(value, schema)
+            if any(has_only(each, "string") for each in strings):
                 written = self._rule(f'{_ANY_TEXT} "</parameter>"', "[lazy]")
             else:
-                choices = " | ".join(map(literal, string_choices(value)))
-                written = f'({choices or self._json(value, schema)}) "\\n</parameter>"'
+                forms = [literal(choice) for each in strings for choice in string_choices(each)]
+                if not string_choices(value):
+                    forms.append(self._json(value, schema))
+                written = f'({" | ".join(forms)}) "\\n</parameter>"'
             start = literal(f"<parameter={key}>\n")
             optional = "" if key in schema.get("required", ()) else "?"
             parameters.append(f'({start} {written} "\\n"){optional}')
@@ -172,7 +179,8 @@ class CallGrammar:
             item = self._rule(self._gemma_value(schema["items"], root, depth + 1))
             return f'"[" ({item} ("," {item})*)? "]"'
         if depth >= _MOST_NESTING or not _is_record(schema):
-            return self._json(schema, root)
+            forms = [self._gemma_value(each, root) for each in plain_strings(schema, root)]
+            return f"({' | '.join([*forms, self._json(schema, root)])})"
 
         # From the last key back: what may follow a pair, and what may come first.
         required, following, first = schema.get("required", ()), "", '""'

@@ -24,11 +24,47 @@ def string_choices(schema: Any) -> list[str]:
     return choices if choices and is_plain else []
 
 
+def plain_strings(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schema's branches that are any string or a choice of strings, as in `str | None`."""
+    found = []
+    for branch in _branches(_referred(schema, root)):
+        branch = _referred(branch, root)
+        if has_only(branch, "string") or string_choices(branch):
+            found.append(branch)
+    return found
+
+
+def _branches(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    if schema.keys() - _NOTES == {"anyOf"}:
+        return _listed(schema, "anyOf")
+    if "string" in _listed(schema, "type") and schema.keys() - _NOTES == {"type"}:
+        return [{"type": "string"}]
+    if "string" in _listed(schema, "type") and schema.keys() - _NOTES == {"type", "enum"}:
+        choices = [each for each in _listed(schema, "enum") if isinstance(each, str)]
+        return [{"type": "string", "enum": choices}]
+    return [schema]
+
+
+def _referred(schema: Any, root: dict[str, Any]) -> Any:
+    is_reference = isinstance(schema, dict) and schema.keys() - _NOTES == {"$ref"}
+    return _target(schema["$ref"], root) if is_reference else schema
+
+
+def _target(reference: Any, root: dict[str, Any]) -> Any:
+    target: Any = root if isinstance(reference, str) else None
+    for step in str(reference).split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
 def parameter_value(written: str, key: str, parameters: dict[str, Any]) -> Any:
     """What an unquoted value stands for: `7` is a string if the schema wants one."""
     properties = parameters.get("properties")
     schema = properties.get(key) if isinstance(properties, dict) else None
-    if has_only(schema, "string") or written in string_choices(schema):
+    strings = plain_strings(schema, parameters)
+    if has_only(schema, "string") or any(written in string_choices(each) for each in strings):
         return written
     try:
         value = json.loads(_PYTHON_WORDS.get(written.strip(), written))
@@ -53,11 +89,8 @@ def _types(schema: Any, root: dict[str, Any]) -> set[str]:
         values = [*_listed(each, "enum"), *([each["const"]] if "const" in each else [])]
         types.update(_TYPE_NAMES[type(value)] for value in values)
         waiting += [*_listed(each, "anyOf"), *_listed(each, "oneOf"), *_listed(each, "allOf")]
-        if isinstance(reference := each.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            waiting.append(target)
+        if "$ref" in each:
+            waiting.append(_target(each["$ref"], root))
     return types
 
 

@@ -58,19 +58,26 @@ class ReplyParser:
         words: list[str] = []
         calls: list[Call] = []
         if tools and tools.is_bare_arguments:
-            calls = [Call(tools.functions[0]["name"], text.strip())]
+            if text.strip() or not (tracker and tracker.has_thought):
+                calls = [Call(tools.functions[0]["name"], text.strip())]
         elif self.is_harmony and not (tools and tools.syntax.layout == "bare"):
             later_thoughts, words, calls = read_messages(text, wants_calls=tools is not None)
             thoughts += later_thoughts
             words = ["\n\n".join(words)]
             text = words[0]
-        elif tools:
+        elif tools and not self._is_formatted_answer(text, tools):
             words, calls = _split(text, tools)
         reasoning = "\n\n".join(filter(None, map(str.strip, thoughts)))
         if not (tools and calls):
             return Reply(reasoning, text, [])
         content = "".join(words).strip() or None
         return Reply(reasoning, content, calls if tools.parallel else calls[:1])
+
+    def _is_formatted_answer(self, text: str, tools: ToolUse) -> bool:
+        """Beside a format, a call starts the reply. A string in the JSON may spell one."""
+        if not self.is_formatted or tools.mode != "auto" or tools.syntax.layout == "llama":
+            return False
+        return not text.lstrip().startswith(tools.syntax.opener)
 
     def _unwrapped(self, text: str) -> str:
         opener, closer = self.reasoning.wrapper if self.reasoning else ("", "")
