@@ -378,6 +378,14 @@ def test_granites_response_tags_are_removed(tmp_path):
     assert parts(model.says(HELLO, "<think>Hm</think><response>17</response>")) == ("Hm", "17")
 
 
+@pytest.mark.parametrize("budget", [None, 1])
+def test_granites_response_tag_does_not_reopen_its_reasoning_under_a_format(tmp_path, budget):
+    template = "Use <think></think> and <response></response>.{{ messages[0].content }}"
+    model, body = Scripted(tmp_path, Dialect(template, "")), {"thinking_token_budget": budget}
+    choice = model.says(SCHEMA | body, '<think>H</think><response>{"sum": 17}')
+    assert parts(choice) == ("H", '{"sum": 17}')
+
+
 def test_llama_json_is_a_call_only_if_it_names_a_function(models):
     model = models("llama")
     untagged = model.dialect.call.removeprefix("<|python_tag|>")

@@ -72,8 +72,9 @@ class ReasoningTracker:
     @property
     def asides(self) -> list[int]:
         """The tokens that may come next though they are no part of the answer."""
-        opening = self.next_of_opener
-        tokens = [] if opening is None or opening == self.banned else [opening]
+        # It opens only once: Granite goes on with `<response>`, which starts as `<think>` does.
+        opening = None if self._thoughts else self.next_of_opener
+        tokens = [] if opening is None else [opening]
         return tokens + sorted(self._rules.line_breaks) if self._gap_left else tokens
 
     @property
