@@ -73,7 +73,7 @@ test-families: .venv/.developing
 # variants it takes a sample; FLAGSHIPS=all takes them all.
 test-variants: .venv/.developing
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 -m slow \
-		tests/kernels/gpu/test_compile.py -k 'not a_sample' $(ARGS)
+		tests/kernels/gpu/test_compile.py tests/kernels/gpu/test_checked_variants.py -k 'not a_sample' $(ARGS)
 
 .venv/triton-%/.installed: | $(BIN)/pip
 	$(PIP) install --no-deps --no-compile --upgrade --target $(@D) triton==$*

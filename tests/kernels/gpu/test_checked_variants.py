@@ -5,7 +5,11 @@ import pytest
 from testkit.offline_gpu.checks import COMMON_KERNELS, LARGE_TENSORS, run_compiler
 
 # Cards differ only in their tiles, so each card is tried in one type.
-SETUPS = [(90, "bfloat16"), (89, "float16"), (80, "float32")]
+SETUPS = [
+    (90, "bfloat16"),
+    pytest.param(89, "float16", marks=pytest.mark.slow),
+    pytest.param(80, "float32", marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.parametrize("capability, dtype", SETUPS)

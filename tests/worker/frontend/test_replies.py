@@ -390,7 +390,20 @@ def test_llama_json_is_a_call_only_if_it_names_a_function(models):
     model = models("llama")
     untagged = model.dialect.call.removeprefix("<|python_tag|>")
     assert calls_in(model.says(TOOLS, f"{untagged}; {untagged}<|eom_id|>More")) == 2 * BREST
-    assert parts(model.says(TOOLS, '{"name": "Ada"}')) == (None, '{"name": "Ada"}')
+    for body in TOOLS, STRICT:
+        assert parts(model.says(body, '{"name": "Ada"}')) == (None, '{"name": "Ada"}')
+
+
+def test_a_line_break_before_the_reasoning_is_no_stop(models):
+    model = models("hermes")
+    choice = model.says(HELLO | {"stop": "\n"}, "\n" + model.reply("Hm", "17\nOr"))
+    assert parts(choice) == ("Hm", "17")
+
+
+def test_harmony_cannot_go_on_with_a_message_beside_a_strict_tool(models):
+    begun = [*HELLO["messages"], {"role": "assistant", "content": "It"}]
+    with pytest.raises(RequestFailed, match="'strict' tools need"):
+        models("harmony").prompt(STRICT | {"messages": begun, "continue_final_message": True})
 
 
 @pytest.mark.parametrize("skips", [True, False])

@@ -55,6 +55,11 @@ class ReasoningTracker:
         return not (self.is_thinking or self.is_answering) and self._pending().startswith(_TAG)
 
     @property
+    def is_blank(self) -> bool:
+        """Whether only white space has come where reasoning may still open."""
+        return not (self.is_thinking or self.is_answering or self._pending())
+
+    @property
     def text(self) -> str:
         thoughts = (each.replace(_TAG, b"").decode(errors="replace") for each in self._thoughts)
         return "\n\n".join(filter(None, map(str.strip, thoughts)))

@@ -142,7 +142,8 @@ class SamplingState:
         if self.stops is None:
             return False
         rules = self.request.reasoning
-        if (part is Part.ANSWER and not self.left_grammar) or (rules and rules.is_searched):
+        is_aside = self.left_grammar or (self.reasoning and self.reasoning.is_blank)
+        if (part is Part.ANSWER and not is_aside) or (rules and rules.is_searched):
             return self.stops.hit(token)
         self.stops.skip()
         return False

@@ -65,7 +65,9 @@ class CallGrammar:
             preamble = f"{self._tag('<|channel|>commentary<|message|>')} {words} {end}"
             return self._finish(f"({preamble})? ({final} | {rest})")
         if syntax.layout == "llama":
-            self._rules.append(rf'PROSE: {_ANY_TEXT} & ~/\s*\{{\s*"name"(?s:.*)/')
+            names = " | ".join(literal(literal(each["name"])) for each in self._tools.functions)
+            call = rf'/\s*\{{\s*"name"\s*:\s*/ ({names}) {_ANY_TEXT}'
+            self._rules.append(f"PROSE: {_ANY_TEXT} & ~({call})")
             return self._finish(f"PROSE? | {self._opener()} {rest}")
         if self._tokenizer.added_id(syntax.opener) is None:
             # Text would otherwise run over the tag.

@@ -35,13 +35,15 @@ class ToolUse:
                 "tools",
             )
         functions = [tool["function"] for tool in request.tools or ()]
+        has_header = syntax is HARMONY and request.continue_final_message  # written already
+        is_strict = any(function.get("strict") for function in functions)
+        if mode == "auto" and is_strict and (syntax is None or has_header):
+            reason = "With this model 'strict' tools need a 'tool_choice' that forces a call."
+            raise RequestFailed("unsupported_parameter", reason, "tools")
         if mode == "auto" and syntax is None:
-            if any(function.get("strict") for function in functions):
-                reason = "With this model 'strict' tools need a 'tool_choice' that forces a call."
-                raise RequestFailed("unsupported_parameter", reason, "tools")
             return None
-        if syntax is HARMONY and request.continue_final_message and mode != "auto":
-            syntax = None  # the message's header is written already
+        if has_header and mode != "auto":
+            syntax = None
         if request.tool_choice and (named := request.tool_choice.function):
             functions = [function for function in functions if function["name"] == named.name]
         parallel = request.parallel_tool_calls and mode != "function"
