@@ -42,7 +42,7 @@ services:
     image: chrislusf/seaweedfs:4.18
     command: >-
       server -dir=/data -ip=s3 -ip.bind=0.0.0.0 -s3 -s3.port=8333 -s3.port.iceberg=0
-      -master.telemetry=false -volume.max=0 -master.volumeSizeLimitMB=256
+      -master.telemetry=false -volume.max=0 -master.volumeSizeLimitMB=256 -master.port.grpc=19333
     environment: *keys
     ports: ["127.0.0.1:8333:8333"]
     volumes: ["s3:/data"]

@@ -64,6 +64,8 @@ def servers(folder: Path, port: int) -> dict[str, list[str]]:
             *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
             *("-volume.max=0", "-master.volumeSizeLimitMB=256"),
             *(f"-{part}.port={number}" for number, part in parts),
+            # Unless it is told its gRPC port, it may spin on a core (SeaweedFS's issue 9045).
+            f"-master.port.grpc={port + 10_002}",
         ],
     }
 

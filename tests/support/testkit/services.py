@@ -131,11 +131,13 @@ class S3Server:
 def s3_server():
     """SeaweedFS, with one bucket."""
     weed = program("weed")
-    server = S3Server(free_port())
+    server, master = S3Server(free_port()), free_port()
     with tempfile.TemporaryDirectory(prefix="batchmill-s3-") as folder:
         command = [
             *(weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
-            *(f"-{part}.port={free_port()}" for part in ("master", "volume", "filer")),
+            # Unless it is told its gRPC port, it may spin on a core (SeaweedFS's issue 9045).
+            *(f"-master.port={master}", f"-master.port.grpc={master + 10_000}"),
+            *(f"-{part}.port={free_port()}" for part in ("volume", "filer")),
             *("-s3", f"-s3.port={server.port}", "-s3.port.iceberg=0", "-master.telemetry=false"),
             *("-volume.max=0", "-master.volumeSizeLimitMB=256"),
         ]
