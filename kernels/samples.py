@@ -38,6 +38,7 @@ def random_weight(form: Format, outputs: int, inputs: int, generator: torch.Gene
         integers(2**form.bits, outputs, groups) if zeros is None else zeros,
         form.group_size,
         torch.randperm(inputs, generator=generator).int() if form.reordered else None,
+        rotation=form.rotation,
     )
     if form.encoding is Encoding.FP4:
         return _with_global_scales(weight, generator)

@@ -4,6 +4,9 @@ A matrix W has N outputs and K inputs. Column j of its codes belongs to input `o
 
     W[n, order[j]] = scales[n, g] * (value of code [n, j] - zeros[n, g]),  g = j // group_size
 
+If `rotation` is over 1, that formula gives W with each row rotated, as `kernels.hadamard` defines.
+A back end rotates its inputs likewise, and may then round them to int8 with one scale for each row.
+
 Back ends repack it for their own tiles, and keep it packed.
 
 A 4-bit weight with `row_scales` has two-level scales, like llama.cpp's K-quants. Its groups are
@@ -45,6 +48,7 @@ class Format(NamedTuple):
     shared_zero: int | None  # None: a zero point for each group
     reordered: bool
     two_level: bool = False  # it has `row_scales`
+    rotation: int = 1
 
     def __str__(self) -> str:
         if self.encoding is Encoding.FLOAT:
@@ -55,6 +59,7 @@ class Format(NamedTuple):
             "asym": self.shared_zero is None,
             "reordered": self.reordered,
             "multiplied": self.two_level,
+            f"rotated{self.rotation}": self.rotation > 1,
         }
         return "-".join([name, *(trait for trait, holds in traits.items() if holds)])
 
@@ -73,6 +78,7 @@ class Weight:
     order: Tensor | None = None  # int32 [K]. None: 0, 1, 2, …
     row_scales: Tensor | None = None  # float32 [N, 1]
     global_scales: Tensor | None = None  # float32 [N, 1]. FP4 only
+    rotation: int = 1  # the width of the Hadamard blocks. INT only, and never with an `order`
 
     @staticmethod
     def dense(matrix: Tensor) -> "Weight":
@@ -92,6 +98,7 @@ class Weight:
             self.zeros if isinstance(self.zeros, int) else None,
             self.order is not None,
             self.row_scales is not None,
+            self.rotation,
         )
 
     @property
@@ -119,6 +126,8 @@ class Weight:
             _expect("zero points", self.zeros, groups)
         if self.order is not None:
             _expect("input order", self.order, (self.inputs,))
+        if self.rotation > 1 and (self.order is not None or self.inputs % self.rotation):
+            raise ValueError("a rotation needs whole blocks of inputs, in their own order")
         if self.global_scales is not None:
             _expect("global scales", self.global_scales, (self.outputs, 1))
             if self.encoding is not Encoding.FP4:

@@ -62,6 +62,9 @@ class AttentionSpec(KernelSpec[Attention]):
     rotary_dim: int | None = None  # the first dimensions, whose halves are paired; None: all
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
     reads_only: bool = False  # the input is queries alone; another layer has filled the cache
+    # The cache holds int8, with a scale for each token and head. Keys are rotated before they are
+    # rounded, and queries with them, in blocks of `hadamard.widest(head_dim)`.
+    int8_cache: bool = False
 
     @property
     def pair_distance(self) -> int:
@@ -78,6 +81,7 @@ class AttentionSpec(KernelSpec[Attention]):
             norm=self.query_norm,
             sinks=self.sinks is not None,
             reads_only=self.reads_only,
+            int8_cache=self.int8_cache,
         )
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> Attention:

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from batchmill.kernels import lattice
+from batchmill.kernels import hadamard, lattice
 from batchmill.kernels.activations import SILU, Activation
 from batchmill.kernels.interface import KernelSpec, labelled
 from batchmill.kernels.ops.rows import Norm, by_tiles, gated_activation, rms_norm
@@ -107,6 +107,7 @@ def dequantize(weight: Weight) -> Tensor:
     matrix = (values - zeros) * weight.scales.float()[:, group]
     if weight.global_scales is not None:
         matrix *= weight.global_scales
+    matrix = hadamard.unrotate(matrix, weight.rotation)
     return matrix if weight.order is None else matrix[:, weight.order.argsort()]
 
 
