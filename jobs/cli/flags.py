@@ -91,6 +91,7 @@ TensorParallel = Annotated[
 ]
 KvCacheMb = Annotated[int | None, option("MB", "The size of the KV cache.", min=1)]
 MaxBatchTokens = Annotated[int | None, option("N", "The tokens of one step.", min=1)]
+MaxSequences = Annotated[int | None, option("N", "The sequences that run at once.", min=1)]
 CudaGraphs = Annotated[bool | None, _switch("graphs", "Replay small steps as CUDA graphs.")]
 Overlap = Annotated[bool | None, _switch("overlap", "Launch each step before the last is read.")]
 NoFallback = Annotated[
@@ -134,6 +135,7 @@ def machine(
     tensor_parallel: TensorParallel = 1,
     kv_cache_mb: KvCacheMb = None,
     max_batch_tokens: MaxBatchTokens = None,
+    max_sequences: MaxSequences = None,
     graphs: CudaGraphs = None,
     overlap: Overlap = None,
     no_fallback: NoFallback = False,
@@ -143,6 +145,11 @@ def machine(
     kind, _, index = device.partition(":")
     if device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
         raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
+    if max_sequences and max_batch_tokens and max_sequences > max_batch_tokens:
+        raise UsageError(
+            f"--max-sequences {max_sequences} needs --max-batch-tokens of at least that, not "
+            f"{max_batch_tokens}: each sequence takes a token of every step."
+        )
     return {
         "device": device,
         "backend": backend,
@@ -150,6 +157,7 @@ def machine(
         "tensor_parallel": tensor_parallel,
         "kv_cache_mb": kv_cache_mb,
         "max_batch_tokens": max_batch_tokens,
+        "max_sequences": max_sequences,
         "no_fallback": no_fallback,
         "kernel_cache": str(cache_folder() / "triton"),
         **_engine_settings(),

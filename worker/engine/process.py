@@ -52,7 +52,9 @@ def main(backend_factory: BackendFactory = make_backend) -> None:
 def run_first_rank(load: Load, link: Link, backend_factory: BackendFactory) -> None:
     own_command = [sys.executable, *sys.orig_argv[1:-1]]
     with _reporting_refusals(link):
-        engine, environment = start_engine(*load, backend_factory, own_command)
+        engine, environment = start_engine(
+            **load._asdict(), backend_factory=backend_factory, follower_command=own_command
+        )
     gc.freeze()  # a collection need not walk through torch and the model again
     link.send(environment)
     serve(engine, link)

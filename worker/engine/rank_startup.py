@@ -28,7 +28,7 @@ from batchmill.worker.models.config import ModelInfo, read_config
 BackendFactory = Callable[[str, torch.device, torch.dtype, int | None], Backend]
 
 _TOKEN_BUDGET = {"cpu": 768, "cuda": 8192}
-_MAX_SEQUENCES = {"cpu": 256, "cuda": 512}
+_MAX_SEQUENCES = {"cpu": 256, "cuda": 1024}
 _NO_GRAPHS = "CUDA graphs could not be captured, so decoding is slower."
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,11 @@ class LoadedRank:
         backend_factory: BackendFactory,
         before_loading: Callable[[Backend], object] | None = None,
     ) -> None:
-        folder, machine, quantize, dtype = load
+        folder, machine, quantize, dtype, kv_dtype = load
         device = group.device
         self._machine = machine
         self._group = group
-        self.token_budget = machine.max_batch_tokens or _TOKEN_BUDGET[device.type]
-        self.max_sequences = min(self.token_budget, _MAX_SEQUENCES[device.type])
+        self.token_budget, self.max_sequences = step_limits(machine, device)
         self.dtype = dtype or _default_dtype(read_config(folder), quantize, machine, device)
         self._machine_fallbacks = fallbacks.machine_fallbacks(machine, device)
         if machine.no_fallback:
@@ -65,7 +64,7 @@ class LoadedRank:
         )
         if before_loading:
             before_loading(self.backend)
-        self.model = load_model(folder, self.backend, quantize, group.rank)
+        self.model = load_model(folder, self.backend, quantize, group.rank, kv_dtype)
         self._uses_reference = self.backend.name == "reference" or bool(self.backend.fallbacks)
         self._capture_failed = False
 
@@ -99,6 +98,13 @@ class LoadedRank:
             log.warning("CUDA graphs are off: the reference kernels cannot be captured.")
             return False
         return True
+
+
+def step_limits(machine: MachineOptions, device: torch.device) -> tuple[int, int]:
+    """The tokens and the sequences of a step. By default a full batch leaves room for prompts."""
+    sequences = machine.max_sequences or _MAX_SEQUENCES[device.type]
+    tokens = machine.max_batch_tokens or max(_TOKEN_BUDGET[device.type], 2 * sequences)
+    return tokens, min(tokens, sequences)
 
 
 def group_for(machine: MachineOptions, index: int) -> Group:

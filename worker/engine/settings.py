@@ -15,6 +15,7 @@ class MachineOptions:
     tensor_parallel: int = 1
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
+    max_sequences: int | None = None
     graphs: bool | None = None  # replay small steps as CUDA graphs; by default, on a GPU
     overlap: bool | None = None  # launch each step before the last is read; likewise
     hang_seconds: float = 120.0  # an engine that finishes no step for this long is restarted

@@ -37,9 +37,10 @@ def start_engine(
     dtype: str | None = None,
     backend_factory: BackendFactory = make_backend,
     follower_command: Sequence[str] = ENGINE_COMMAND,
+    kv_dtype: str | None = None,
 ) -> tuple[Engine, Environment]:
     """With tensor parallelism this process becomes the first rank, and ends when another does."""
-    load = Load(folder, machine, quantize, dtype)
+    load = Load(folder, machine, quantize, dtype, kv_dtype)
     config = read_config(folder)
     check_split(config.decoder, machine.tensor_parallel)
     tokenizer = load_tokenizer(folder)

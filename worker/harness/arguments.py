@@ -41,6 +41,7 @@ class ModelArguments(_Arguments):
     tensor_parallel: PositiveInt = 1
     kv_cache_mb: PositiveInt | None = None
     max_batch_tokens: PositiveInt | None = None
+    max_sequences: PositiveInt | None = None
     no_fallback: bool = False
 
     # Scripts written for other model types pass these, and they change nothing here.

@@ -10,7 +10,7 @@ from batchmill.worker.harness.arguments import ModelArguments
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.supervision.supervisor import Supervisor
 
-_BACKLOG = 2048  # requests in the engine at once
+_BACKLOG = 2048  # requests in the engine at once, or two full batches if that is more
 
 
 class Session:
@@ -27,6 +27,7 @@ class Session:
         load = Load(self.folder, machine, arguments.quantize, arguments.dtype)
         self.environment = self._supervisor.load(load, give_up=lambda: False)
         self._first_key = 0
+        self._backlog = max(_BACKLOG, 2 * (machine.max_sequences or 0))
 
     def complete(self, requests: Sequence[EngineRequest]) -> Iterator[tuple[int, Completion]]:
         """Yield each completion with its index. A failure raises: the harness cannot record one."""
@@ -35,7 +36,7 @@ class Session:
         running: set[int] = set()
         try:
             while waiting or running:
-                while waiting and len(running) < _BACKLOG:
+                while waiting and len(running) < self._backlog:
                     running.add(index := waiting.pop())
                     self._supervisor.add(first + index, requests[index])
                 for key, outcome in self._supervisor.poll(timeout=1):

@@ -122,6 +122,7 @@ def _kernel(spec: blocks.Attention, prefix: str, context: BuildContext) -> Atten
         spec.rope.rotary_dim(spec.head_dim) if spec.rope else None,
         sinks,
         reads_only=spec.kv_layer is not None,
+        int8_cache=context.int8_cache,
     )
 
 

@@ -89,4 +89,5 @@ class BuildContext:
     context_length: int
     rotary_table: Callable[[Rope, int], Tensor]  # layers with the same settings share one
     embed: Callable[[Tensor], Tensor]
+    int8_cache: bool = False
     kv_states: dict[str, State] = field(default_factory=dict)  # of the layers built so far

@@ -36,6 +36,7 @@ def build_model(
     backend: Backend,
     rank: Rank,
     rotary_table: Callable[[Rope, int], Tensor],
+    int8_cache: bool = False,
 ) -> Model:
     decoder, built = config.decoder, []
     # The largest tensors go first, while there is the most room for their copies.
@@ -44,7 +45,9 @@ def build_model(
     embed = Embedding(
         table, decoder.embedding_scale, backend.make(checkpoint.norm(norm)) if norm else None
     )
-    context = BuildContext(checkpoint, backend, rank, config.context_length, rotary_table, embed)
+    context = BuildContext(
+        checkpoint, backend, rank, config.context_length, rotary_table, embed, int8_cache
+    )
     for index, (layer, residuals) in enumerate(decoder.layers.items()):
         if index % -(-len(decoder.layers) // RELEASES) == 0:
             _release_freed()

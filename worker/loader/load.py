@@ -18,9 +18,13 @@ from batchmill.worker.models.split import check_split
 
 
 def load_model(
-    folder: Path, backend: Backend, quantize: str | None = None, rank: Rank = SINGLE_RANK
+    folder: Path,
+    backend: Backend,
+    quantize: str | None = None,
+    rank: Rank = SINGLE_RANK,
+    kv_dtype: str | None = None,
 ) -> Model:
-    """Load one rank's part of the model, without the other ranks. `quantize` is int8 or int4."""
+    """Load one rank's part of the model, without the other ranks. The options are a job's."""
     config = read_config(folder)
     check_split(config.decoder, rank.count)
     rotary = partial(rotary_table, positions=config.context_length, device=backend.device)
@@ -30,7 +34,7 @@ def load_model(
             apply_adapter(checkpoint.tensors, adapter, config.decoder, backend.dtype)
         if backend.device.type == "cpu":
             _check_fits(checkpoint.layer_bytes() // rank.count)
-        model = build_model(config, checkpoint, backend, rank, cache(rotary))
+        model = build_model(config, checkpoint, backend, rank, cache(rotary), kv_dtype == "int8")
     except OSError as error:
         raise ModelUnavailable(f"Cannot read the model's weights: {error}.") from error
     checkpoint.check_all_used()

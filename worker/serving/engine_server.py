@@ -91,7 +91,8 @@ class EngineServer:
             raise
         self._frontend, self._loaded = frontend, (model, environment)
         kind = "cpu" if environment.device == "cpu" else "gpu"
-        self._backlog = Backlog(_BACKLOG[kind] * _MIN_WEIGHT)
+        requests = max(_BACKLOG[kind], 2 * (self._machine.max_sequences or 0))
+        self._backlog = Backlog(requests * _MIN_WEIGHT)
         return environment
 
     def room(self, job: str | None = None) -> int:

@@ -15,9 +15,13 @@ def llama(tmp_path_factory):
 def start(llama):
     """Starts an engine on the CPU, and insists that it runs the kernels that were asked for."""
 
-    def start(folder=llama, quantize=None, dtype=None, factory=make_backend, **machine):
+    def start(
+        folder=llama, quantize=None, dtype=None, factory=make_backend, kv_dtype=None, **machine
+    ):
         machine = MachineOptions(**{"device": "cpu", "kv_cache_mb": 4, "threads": 1} | machine)
-        engine, environment = start_engine(folder, machine, quantize, dtype, factory)
+        engine, environment = start_engine(
+            folder, machine, quantize, dtype, factory, kv_dtype=kv_dtype
+        )
         assert environment.fallbacks == []
         assert machine.backend in ("auto", environment.backend)
         return engine

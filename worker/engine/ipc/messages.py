@@ -14,6 +14,7 @@ class Load(NamedTuple):
     machine: MachineOptions
     quantize: str | None = None
     dtype: str | None = None
+    kv_dtype: str | None = None
 
 
 class Follow(NamedTuple):

@@ -24,6 +24,7 @@ MB = 1 << 20
 _CPU_CACHE_TOKENS = 65536  # a larger batch would be no faster on a CPU
 _CPU_STATE_BYTES = 3 << 30  # nor would more slots than fill this, or than those of so many
 _CPU_STATE_SEQUENCES = 64
+_CPU_SEQUENCE_TOKENS = 256  # for each sequence, where --max-sequences asks for a larger batch
 _TYPICAL_TOKENS = 1024
 _LARGEST_SHARE = 0.75  # for slots and windows; full attention keeps the rest, for long requests
 _LEAST_SLOTS = math.ceil(SLOTS_A_SEQUENCE)
@@ -68,9 +69,9 @@ def cache_sizes(
     if machine.kv_cache_mb is not None:
         size = machine.kv_cache_mb * MB
     elif model.device.type == "cpu":
-        useful = blocks_for(_CPU_CACHE_TOKENS)
+        useful = blocks_for(max(_CPU_CACHE_TOKENS, sequences * _CPU_SEQUENCE_TOKENS))
         window_blocks = min(window_blocks, max(useful, window_span(window)))
-        fewest = math.ceil(_CPU_STATE_SEQUENCES * SLOTS_A_SEQUENCE)
+        fewest = math.ceil((machine.max_sequences or _CPU_STATE_SEQUENCES) * SLOTS_A_SEQUENCE)
         slots = min(slots, max(fewest, _CPU_STATE_BYTES // max(slot, 1)))
         size = (max(useful, context_blocks) + 1) * block + window_blocks * window_block
         size += slots * slot
