@@ -19,6 +19,9 @@ _PREFIX = 4 * BLOCK_TOKENS
 _TABLE_WIDTH = 5
 _BLOCKS = 12
 _WINDOWS = (45, 1000)  # one hides whole tiles of keys, and one leaves them whole
+# Rounding a head to int8 adds noise of 0.6% of its size, and up to 0.8% for the widest. Queries,
+# keys, weights and values each add that once, so 1.6% in all. A short step's worst error is more.
+_INT8_CACHE_TOLERANCE = 0.04
 
 # Each sequence's tokens, as rows of the sample. The first three start alike.
 _FIRST = [*range(_PREFIX + 9)]
@@ -67,12 +70,15 @@ def _examples() -> list[AttentionSpec]:
     plain, norm = AttentionSpec(4, 2, 64, 1.0, torch.zeros(1, 64)), Norm(torch.ones(64), 1e-5)
     normed = replace(plain, window=64, query_norm=norm, key_norm=norm)
     partial_rope = replace(plain, rotary=torch.zeros(1, 16), rotary_dim=16, sinks=torch.zeros(4))
-    return [plain, normed, replace(partial_rope, value_norm=norm, reads_only=True)]
+    reader = replace(partial_rope, value_norm=norm, reads_only=True)
+    return [plain, normed, reader, replace(plain, int8_cache=True)]
 
 
 @trial_of(AttentionSpec, _examples)
 def attention(like: AttentionSpec, trial: Trial) -> None:
     trial.allow_rounding()
+    if like.int8_cache:
+        trial.tolerance = _INT8_CACHE_TOLERANCE
     for window in _WINDOWS if like.window else [None]:
         _attention(replace(like, window=window), trial)
 
@@ -97,6 +103,8 @@ def _attention(like: AttentionSpec, trial: Trial) -> None:
 
 
 def _expected(reference: Backend, spec: AttentionSpec, qkv: Tensor) -> list[Tensor]:
+    """From a cache that is not rounded, so that the error is the kernel's alone."""
+    spec = replace(spec, int8_cache=False)
     outputs = torch.empty(len(qkv), spec.heads * spec.head_dim, device=qkv.device)
     for sources, (results,) in _run(reference, spec, qkv, _SHARING):
         outputs[sources] = results

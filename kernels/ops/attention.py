@@ -6,8 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from batchmill.kernels import hadamard
 from batchmill.kernels.interface import BLOCK_TOKENS, KernelSpec, labelled
 from batchmill.kernels.ops.rows import Norm, by_tiles, rms_norm
+
+_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +36,8 @@ class AttentionMetadata:
 
 class Attention(Protocol):
     def new_cache(self, blocks: int) -> Tensor:
-        """This layer's keys and values, at least as precise as the run's dtype. Its first axis
-        is the block; its type and the rest of its layout are the kernel's own."""
+        """This layer's keys and values: int8 if the spec says so, or else at least as precise as
+        the run's dtype. Its first axis is the block; its type and layout are the kernel's own."""
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
         """Norm and rotate, store the keys and values, and attend from the cache.
@@ -63,7 +66,8 @@ class AttentionSpec(KernelSpec[Attention]):
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
     reads_only: bool = False  # the input is queries alone; another layer has filled the cache
     # The cache holds int8, with a scale for each token and head. Keys are rotated before they are
-    # rounded, and queries with them, in blocks of `hadamard.widest(head_dim)`.
+    # rounded, and queries with them, in blocks of `hadamard.widest(head_dim)`. At any dtype, a
+    # kernel may then round queries and the softmax's weights to 8 bits too, and rotate the values.
     int8_cache: bool = False
 
     @property
@@ -92,10 +96,12 @@ class ReferenceAttention:
     def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
         self._spec = spec
         self._device = device
-        self._dtype = dtype
+        self._dtype = torch.int8 if spec.int8_cache else dtype
+        self._hadamard_width = hadamard.widest(spec.head_dim) if spec.int8_cache else 1
 
     def new_cache(self, blocks: int) -> Tensor:
-        shape = (blocks, BLOCK_TOKENS, 2, self._spec.kv_heads, self._spec.head_dim)
+        width = self._spec.head_dim + (_SCALE_BYTES if self._spec.int8_cache else 0)
+        shape = (blocks, BLOCK_TOKENS, 2, self._spec.kv_heads, width)
         return torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def __call__(self, qkv: Tensor, batch: AttentionMetadata, cache: Tensor) -> Tensor:
@@ -103,19 +109,23 @@ class ReferenceAttention:
         positions = batch.positions[batch.positions >= 0].long()
         heads = qkv.float().view(len(qkv), -1, spec.head_dim)[: len(positions)]
         queries = self._rotate(_normed(heads[:, : spec.heads], spec.query_norm), positions)
+        queries = hadamard.rotate(queries, self._hadamard_width)
         tables = batch.block_tables[batch.sequence_of_row[: len(positions)]].long()
         if not spec.reads_only:
             keys, values = heads[:, spec.heads :].chunk(2, dim=1)
             keys = self._rotate(_normed(keys, spec.key_norm), positions)
+            keys = hadamard.rotate(keys, self._hadamard_width)
             both = torch.stack([keys, _normed(values, spec.value_norm)], 1)
             blocks = tables.gather(1, positions[:, None] // BLOCK_TOKENS)[:, 0]
-            cache[blocks, positions % BLOCK_TOKENS] = both.to(cache.dtype)
+            stored = _to_int8(both) if spec.int8_cache else both.to(cache.dtype)
+            cache[blocks, positions % BLOCK_TOKENS] = stored
 
         output = torch.zeros(len(qkv), spec.heads * spec.head_dim, device=qkv.device)
         for row, position in enumerate(positions.tolist()):
             first = max(0, position + 1 - spec.window) if spec.window else 0
             seen = torch.arange(first, position + 1, device=qkv.device)
-            history = cache[tables[row, seen // BLOCK_TOKENS], seen % BLOCK_TOKENS].float()
+            stored = cache[tables[row, seen // BLOCK_TOKENS], seen % BLOCK_TOKENS]
+            history = _from_int8(stored) if spec.int8_cache else stored.float()
             output[row] = self._attend(queries[row].clone(), history)
         return output
 
@@ -137,6 +147,18 @@ class ReferenceAttention:
         if (sinks := self._spec.sinks) is not None:
             scores = torch.cat([scores, sinks.to(scores).view(len(scores), -1, 1)], dim=-1)
         return torch.matmul(scores.softmax(-1)[..., : len(history)], values).flatten()
+
+
+def _to_int8(heads: Tensor) -> Tensor:
+    """Each head's float32 scale, as bytes, and then its integers. A fault stays in the scale."""
+    scales = heads.abs().amax(-1, keepdim=True) / 127
+    integers = (heads / scales).nan_to_num().round().clamp(-127, 127).to(torch.int8)
+    return torch.cat([scales.view(torch.int8), integers], dim=-1)
+
+
+def _from_int8(stored: Tensor) -> Tensor:
+    scales = stored[..., :_SCALE_BYTES].clone(memory_format=torch.contiguous_format)
+    return stored[..., _SCALE_BYTES:] * scales.view(torch.float32)
 
 
 def _normed(heads: Tensor, norm: Norm | None) -> Tensor:

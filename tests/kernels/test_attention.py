@@ -42,6 +42,14 @@ def test_prefill_mixed_with_decode_matches_the_reference(backend, reference, gen
     assert_close(run(Layer(backend, spec)), run(Layer(reference, spec)), tolerance(backend))
 
 
+@pytest.mark.parametrize("head_dim", [10, 80, 128])
+def test_the_reference_keeps_a_byte_for_each_number(reference, generator, head_dim):
+    spec = attention_spec(2, 1, head_dim)
+    qkv, layer = random_qkv(spec, 40, generator), Layer(reference, replace(spec, int8_cache=True))
+    assert layer.cache[0].nbytes == BLOCK_TOKENS * 2 * (head_dim + 4)
+    assert_close(layer.whole(qkv), Layer(reference, spec).whole(qkv), tolerance(reference, True))
+
+
 def test_inputs_may_be_float32_in_any_run(backend, reference, generator):
     qkv = random_qkv(SMALL, 35, generator)
     found = Layer(backend, SMALL, dtype=torch.float32).whole(qkv)

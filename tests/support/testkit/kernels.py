@@ -51,8 +51,10 @@ FORMATS = [
 ]
 
 
-def tolerance(backend):
+def tolerance(backend, int8_cache=False):
     """The error allowed, as a share of the largest value in its row."""
+    if int8_cache:  # see check/attention.py
+        return 4e-2
     if backend.dtype == torch.float32:
         return 1e-5
     if backend.name == "cpu":  # rounds inputs to int8, int16 or bfloat16
