@@ -124,7 +124,8 @@ class TritonLinear(_Matrices):
             residual += self._product(self._prepare(x), float32_output=True) * scale
 
     def _prepare(self, x: Tensor) -> Tensor:
-        return prepare_rows(self.card, x, self._dtype, self._norm, self._weights.orders)
+        orders, factors = self._weights.orders, self._weights.factors
+        return prepare_rows(self.card, x, self._dtype, self._norm, orders, None, factors)
 
 
 class TritonGroupedLinear(_Matrices):
@@ -134,5 +135,5 @@ class TritonGroupedLinear(_Matrices):
         float32_output = self._dtype == torch.float16 and not self._gated
         orders = self._weights.orders
         choices = None if orders is None else experts.view(-1)
-        x = prepare_rows(self.card, x, self._dtype, None, orders, choices)
+        x = prepare_rows(self.card, x, self._dtype, None, orders, choices, self._weights.factors)
         return self._product(x, float32_output, experts)

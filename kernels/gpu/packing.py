@@ -17,7 +17,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchmill.kernels import lattice
+from batchmill.kernels import hadamard, lattice
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 PADDED_INPUTS = 128  # packed rows are padded to a multiple of this
@@ -39,6 +39,7 @@ class PackedWeights:
     row_scales: Tensor  # float32 [E, N]: each output's scale, applied after the sum
     orders: Tensor | None  # int32 [E, K]; -1 for an input that is always 0
     codebook: Tensor | None  # for E8P
+    factors: Tensor | None  # of the rotation
 
 
 def pack_weights(
@@ -66,6 +67,7 @@ def pack_weights(
         row_scales,
         _stack_orders(weights, device),
         _e8p_codebook(device) if first.encoding is Encoding.E8P else None,
+        hadamard.factors(first.rotation).to(device) if first.rotation > 1 else None,
     )
 
 

@@ -47,22 +47,24 @@ def prepare_rows(
     norm: Norm | None,
     orders: Tensor | None = None,
     experts: Tensor | None = None,
+    factors: Tensor | None = None,
 ) -> Tensor:
-    """Norm, reorder and round the rows of x, in one pass.
+    """Norm, reorder or rotate, and round the rows of x, in one pass.
 
     With `experts`, there is a row for each of them, in that expert's order. Where an order
-    holds -1, the result is 0.
+    holds -1, the result is 0. `factors` are a rotation's, as `hadamard.factors` gives them.
     """
     x = aligned(x)
-    if x.dtype == dtype and norm is None and orders is None:
+    if x.dtype == dtype and norm is None and orders is None and factors is None:
         return x
     rows, width = len(x if experts is None else experts), x.shape[1]
     y = x.new_empty(rows, width if orders is None else orders.shape[1], dtype=dtype)
     launch(
         _prepare_kernel,
         (triton.cdiv(rows, card.rows),),
-        *(x, y, norm and norm.weight, orders, experts),
+        *(x, y, norm and norm.weight, orders, experts, factors),
         *(rows, width, y.shape[1], rows // max(len(x), 1), norm.eps if norm else 0.0),
+        STAGES=0 if factors is None else len(factors).bit_length() - 1,
         ROWS=card.rows,
         COLUMNS=columns_for(card, width),
         num_warps=8,
@@ -113,8 +115,8 @@ def program_rows(rows, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "copies"])
 def _prepare_kernel(
-    x, y, weight, orders, experts, rows, width, y_width, copies, eps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, y, weight, orders, experts, factors, rows, width, y_width, copies, eps,
+    STAGES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, valid = program_rows(rows, ROWS)
     if experts is None:
@@ -139,7 +141,19 @@ def _prepare_kernel(
         values = tl.load(x + source, mask=valid & wanted, other=0.0).to(tl.float32)
         if weight is not None:
             values = values * factor * tl.load(weight + source, mask=wanted, other=0.0)
+        if factors is not None:
+            values = _butterflies(values * tl.load(factors + column % (1 << STAGES)), STAGES)
         tl.store(y + row * y_width + column, values, mask=valid & inside)
+
+
+@triton.jit
+def _butterflies(values, STAGES: tl.constexpr):
+    """Each block of 2 ** STAGES columns times Sylvester's matrix, as in `hadamard`."""
+    blocks = values.reshape(values.numel >> STAGES, 1 << STAGES)
+    for _ in tl.static_range(STAGES):
+        even, odd = blocks.reshape(blocks.shape[0], blocks.shape[1] // 2, 2).split()
+        blocks = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(blocks.shape)
+    return blocks.reshape(values.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])
