@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from tokenizers import AddedToken, Tokenizer
 
+from batchmill.kernels.ops.sampler import ReferenceSampler
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.engine.sampling.grammar import Grammars
-from batchmill.worker.engine.sampling.logits_processors import edit_logits
+from batchmill.worker.engine.sampling.logits_processors import LogitsEditor
 from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
@@ -166,6 +167,7 @@ class Scripted(Puppet):
         super().__init__(with_dialect(folder, dialect, **settings))
         self.folder, self.dialect = folder, dialect
         self._grammars = Grammars(self.tokenizer, LOGITS, [END])
+        self._editor = LogitsEditor(ReferenceSampler(LOGITS), LOGITS, torch.device("cpu"))
 
     def reply(self, thought, answer=None):
         """The script of a thought, and then an answer or else the call."""
@@ -187,7 +189,7 @@ class Scripted(Puppet):
         tokens, reason = [], None
         while reason is None:
             logits = torch.zeros(LOGITS).scatter_reduce(0, wanted, 1 + matched, "amax")[None]
-            edit_logits(logits, [state])
+            self._editor.edit_logits(logits, [state])
             assert state.failure is None
             tokens.append(int(logits.argmax()))
             reason = state.accept(tokens[-1], 0.0)

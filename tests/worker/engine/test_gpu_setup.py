@@ -59,7 +59,7 @@ def test_a_step_is_launched_without_waiting_for_the_device(start, with_graphs):
     "read", [torch.Tensor.tolist, lambda logits: bool(logits.any()), lambda x: x[0, x[0] > 0]]
 )
 def test_a_wait_inside_a_step_would_be_noticed(start, monkeypatch, read):
-    monkeypatch.setattr(sampler, "edit_logits", lambda logits, choices: read(logits))
+    monkeypatch.setattr(sampler.LogitsEditor, "edit_logits", lambda _, logits, rows: read(logits))
     forbid_waiting(engine := start(), torch.device("cpu"))
     with pytest.raises(RuntimeError, match="synchronizing"):
         engine.generate(varied_generations(output_tokens=6))

@@ -4,17 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchmill.kernels.ops.sampler import SamplingKernel
+from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.transfer import to_device
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def edit_logits(logits: Tensor, states: list[SamplingState]) -> None:
-    """Edit in place; there is a row for each state."""
-    _add_bias(logits, states)
-    _penalize(logits, states)
-    _ban(logits, states)
+class LogitsEditor:
+    def __init__(self, kernel: SamplingKernel, width: int, device: torch.device) -> None:
+        self._kernel = kernel
+        self._width = width
+        self._device = device
+
+    def edit_logits(self, logits: Tensor, states: list[SamplingState]) -> None:
+        """Edit in place; there is a row for each state."""
+        _add_bias(logits, states)
+        _penalize(logits, states)
+        _ban(logits, states)
 
 
 def _add_bias(logits: Tensor, states: list[SamplingState]) -> None:
@@ -31,9 +39,9 @@ def _add_bias(logits: Tensor, states: list[SamplingState]) -> None:
 def _penalize(logits: Tensor, states: list[SamplingState]) -> None:
     places, divisors, deductions = [], [], []
     for row, state in enumerate(states):
-        if state.seen:
-            sampling, counts = state.request.sampling, np.array(state.seen.counts)
-            places.append(np.array(state.seen.ids) + row * logits.shape[1])
+        if state.adjustments:
+            sampling, counts = state.request.sampling, np.array(state.adjustments.counts)
+            places.append(np.array(state.adjustments.ids, np.int64) + row * logits.shape[1])
             divisors.append(np.full(len(counts), sampling.repetition_penalty))
             deductions.append(
                 sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
@@ -55,7 +63,7 @@ def _ban(logits: Tensor, states: list[SamplingState]) -> None:
         if (forced := state.forced) is not None:
             logits[row].fill_(-torch.inf)
             logits[row, forced].fill_(0)
-        elif (allowed := state.allowed()) is None:
+        elif (allowed := _allowed(state)) is None:
             banned += [row * logits.shape[1] + token for token in state.banned]
         else:
             barred = to_device(~allowed.numpy(), bool, logits.device)
@@ -65,3 +73,19 @@ def _ban(logits: Tensor, states: list[SamplingState]) -> None:
             logits[row].masked_fill_(barred, -torch.inf)
     if banned:
         logits.view(-1).index_fill_(0, to_device(banned, np.int64, logits.device), -torch.inf)
+
+
+def _allowed(state: SamplingState) -> Tensor | None:
+    """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
+    if state.reasoning and state.reasoning.is_thinking:
+        return None
+    try:
+        mask = state.constraint.allowed() if state.constraint else None
+    except RequestFailed as failure:
+        state.failure = failure  # the step goes on for the others
+        return None
+    if mask is None or not state.banned:
+        return mask
+    narrowed = mask.clone()
+    narrowed[list(state.banned)] = False
+    return narrowed if narrowed.any() else mask

@@ -16,7 +16,7 @@ from torch import Tensor
 from batchmill.kernels.interface import NO_TOKEN
 from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingKernel, SamplingTensors
 from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.engine.sampling.logits_processors import edit_logits
+from batchmill.worker.engine.sampling.logits_processors import LogitsEditor
 from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.transfer import to_device, to_host
 
@@ -89,6 +89,7 @@ class Sampler:
         self._logits = logits
         self._kernel = kernel
         self._device = device
+        self._editor = LogitsEditor(kernel, width, device)
         self.slab_rows = slab_rows(width, device)
 
     def score(
@@ -121,7 +122,7 @@ class Sampler:
             edited = logits[plain:]
             if any(state.edits_logits for state in drawing):
                 edited = edited.clone() if widths else edited  # logprobs are the model's own
-                edit_logits(edited, drawing)
+                self._editor.edit_logits(edited, drawing)
             columns = np.array(list(map(_settings, drawing))).T
             settings = to_device(columns, np.float32, self._device)
             params = SamplingTensors(*settings)._replace(top_k=settings[2].int())

@@ -1,35 +1,17 @@
 """One request's output so far: what steers its next token, and when it is finished."""
 
 import math
-from array import array
 from dataclasses import dataclass, field
-
-from torch import Tensor
 
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import EngineRequest, FinishReason, RequestFailed
+from batchmill.worker.engine.sampling.adjustments import Adjustments
 from batchmill.worker.engine.sampling.grammar import Constraint
 from batchmill.worker.engine.sampling.reasoning import Part, ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
 
 _GREEDY_BELOW = 1e-5
 _WORD = 2**64 - 1
-
-
-class SeenTokens:
-    """The distinct tokens of a prompt and its output, and how often the output has each."""
-
-    def __init__(self, prompt: list[int]) -> None:
-        self._places = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
-        self.ids = array("q", self._places)
-        self.counts = array("f", [0.0] * len(self.ids))
-
-    def add(self, token: int) -> None:
-        if token not in self._places:
-            self._places[token] = len(self.ids)
-            self.ids.append(token)
-            self.counts.append(0.0)
-        self.counts[self._places[token]] += 1
 
 
 @dataclass(eq=False, slots=True)
@@ -40,17 +22,14 @@ class SamplingState:
     reasoning: ReasoningTracker | None = None
     length: int = 0
     logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
-    seen: SeenTokens | None = None  # only under a penalty
+    adjustments: Adjustments | None = None  # only under a bias or a penalty
     max_surprise: float = math.inf  # Mirostat's μ
     failure: RequestFailed | None = None  # of its grammar, in the middle of a step
     left_grammar: bool = False  # for the start of the reasoning's opener
 
     def __post_init__(self) -> None:
         sampling = self.request.sampling
-        if sampling.repetition_penalty != 1:
-            self.seen = SeenTokens(self.request.prompt)
-        elif sampling.frequency_penalty or sampling.presence_penalty:
-            self.seen = SeenTokens([])
+        self.adjustments = Adjustments.of(self.request)
         if sampling.mirostat:
             self.max_surprise = 2 * sampling.mirostat.tau
 
@@ -83,27 +62,11 @@ class SamplingState:
 
     @property
     def edits_logits(self) -> bool:
-        bias = self.request.sampling.logit_bias
-        return bool(self.seen or self.constraint or bias or self.banned) or self.forced is not None
+        return bool(self.adjustments or self.constraint or self.banned) or self.forced is not None
 
     @property
     def needs_sampling(self) -> bool:
         return not self.greedy or self.edits_logits
-
-    def allowed(self) -> Tensor | None:
-        """The grammar's mask. `banned` narrows it, unless that would leave nothing."""
-        if self.reasoning and self.reasoning.is_thinking:
-            return None
-        try:
-            mask = self.constraint.allowed() if self.constraint else None
-        except RequestFailed as failure:
-            self.failure = failure  # the step goes on for the others
-            return None
-        if mask is None or not self.banned:
-            return mask
-        narrowed = mask.clone()
-        narrowed[list(self.banned)] = False
-        return narrowed if narrowed.any() else mask
 
     def uniform(self) -> float:
         """The next token's random number in [0, 1): a hash of the seed and the token's place."""
@@ -115,8 +78,8 @@ class SamplingState:
         self.length += 1
         if token in self.request.stop_token_ids:
             return "stop"
-        if self.seen:
-            self.seen.add(token)
+        if self.adjustments:
+            self.adjustments.add(token)
         if mirostat := self.request.sampling.mirostat:
             self.max_surprise -= mirostat.eta * (surprise - mirostat.tau)
         part = self.reasoning.accept(token) if self.reasoning else Part.ANSWER
