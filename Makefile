@@ -16,7 +16,7 @@ PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/na
 
 .PHONY: test-families test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
-.PHONY: bench-harness
+.PHONY: bench-harness bench-host
 
 install: .venv/.installed
 
@@ -119,6 +119,9 @@ bench-accuracy: .venv/.developing
 
 bench-harness: .venv/.developing
 	$(BENCHMARK)/harness.py $(BENCH)
+
+bench-host: .venv/.developing
+	$(BENCHMARK)/host.py $(BENCH)
 
 bench-jobs: .venv/.developing tools
 	$(BENCHMARK)/job_layer.py $(BENCH)
