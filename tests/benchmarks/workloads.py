@@ -10,17 +10,18 @@ from cache import DENSE_MODEL, HYBRID_MODEL, model_folder
 from testkit.word_problems import word_problems
 
 MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _OPTIONS = 4  # of a scored question
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    task: Literal["chat", "complete", "score"]
+    task: Literal["chat", "complete", "score", "summarize"]
     questions: int
     model: str = DENSE_MODEL
     output_tokens: tuple[int, int] = (32, 224)  # each request's length is drawn from this range
-    shots: int = 0  # worked examples before each question
+    shots: int = 0  # worked examples before each question, or in each document
     shot_steps: tuple[int, int] = (5, 6)  # the operations in an example, which set its length
     prefixes: int = 1  # different sets of examples, which the questions take in turn
 
@@ -30,11 +31,11 @@ class Workload:
     def lines(self):
         """Decoding is greedy and ignores the end token, so every engine does the same work."""
         lengths, lines = random.Random(0), []
-        url = "/v1/chat/completions" if self.task == "chat" else "/v1/completions"
         fixed = {"model": self.model, "temperature": 0, "ignore_eos": True}
         for number, body in enumerate(self._bodies()):
             body |= {**fixed, "max_tokens": lengths.randint(*self.output_tokens)}
             custom_id = f"{self.name}-{number}"
+            url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
             lines.append({"custom_id": custom_id, "method": "POST", "url": url, "body": body})
         return lines
 
@@ -44,7 +45,7 @@ class Workload:
 
         tokenizer, requests = AutoTokenizer.from_pretrained(model_folder(self.model)), []
         for body in (line["body"] for line in self.lines()):
-            if self.task == "chat":
+            if "messages" in body:
                 options = {"add_generation_prompt": True, "return_dict": True}
                 encoded = tokenizer.apply_chat_template(body["messages"], **options)
             else:
@@ -59,6 +60,9 @@ class Workload:
             prompt = f"{prefix}Question: {question}\nAnswer:"
             if self.task == "chat":
                 yield {"messages": [{"role": "user", "content": prefix + question}]}
+            elif self.task == "summarize":
+                document = f"{self._prefix(number)}List the final answers."
+                yield {"messages": [{"role": "user", "content": document}]}
             elif self.task == "complete":
                 yield {"prompt": prompt}
             else:
@@ -78,6 +82,9 @@ WORKLOADS = {
         Workload("fewshot", "complete", 128, shots=8, prefixes=4),
         Workload("score", "score", 32, output_tokens=(1, 1), shots=5, shot_steps=(3, 3)),
         Workload("moe", "chat", 64, MIXTURE_MODEL),
+        Workload("long", "chat", 32, output_tokens=(512, 1536)),
+        Workload("documents", "summarize", 12, LARGE_MODEL, (16, 48), shots=5, shot_steps=(4, 6)),
+        Workload("large", "chat", 48, LARGE_MODEL),
         Workload("hybrid", "chat", 64, HYBRID_MODEL, output_tokens=(16, 112)),
         Workload("hybrid-score", "score", 32, HYBRID_MODEL, (1, 1), shots=5, shot_steps=(3, 3)),
     )
