@@ -12,6 +12,8 @@ from batchmill.jobs.paths import expand
 
 DEFAULT_QUEUE = "default"
 MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs' ids
+# With its name and its revision, these tell one model from another.
+MODEL_SETTINGS = ("base", "quantize", "dtype", "kv_dtype")
 _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_RULE = "use up to 128 letters, digits, '-', '_' and single dots, and start with no symbol"
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -52,10 +54,11 @@ QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 # Earlier releases refuse an option that they do not know, so None is never written.
 UNLESS_NONE = Field(exclude_if=lambda value: value is None)
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "fp8"]
 SamplingSource = Literal["openai", "model"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
+KvDtype = Annotated[Literal["int8"] | None, BeforeValidator(_dtype), UNLESS_NONE]
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
@@ -69,6 +72,11 @@ def located(model: str) -> str:
         return model
 
 
+def cache_in_words(kv_dtype: str | None) -> str | None:
+    """For a list of a model's settings, where "int8" alone would mean its weights."""
+    return kv_dtype and f"{kv_dtype} KV cache"
+
+
 class ModelChoice(BaseModel):
     """A model and how to load it."""
 
@@ -79,9 +87,14 @@ class ModelChoice(BaseModel):
     revision: str | None = None  # as in a manifest's provenance; None: what it is at first load
     quantize: Quantization | None = None
     dtype: Dtype = None
+    kv_dtype: KvDtype = None
 
     def located(self) -> str:
         return located(self.model)
+
+    @property
+    def needs_second_format(self) -> bool:
+        return bool(self.base or self.kv_dtype) or self.quantize == "fp8"
 
 
 class JobOptions(BaseModel):
@@ -93,6 +106,7 @@ class JobOptions(BaseModel):
     base: Annotated[ModelName | None, UNLESS_NONE] = None
     quantize: Quantization | None = None
     dtype: Dtype = None
+    kv_dtype: KvDtype = None
     seed: int = 0
     sampling_defaults: SamplingSource = Field("openai", exclude_if=lambda value: value == "openai")
     date: datetime.date | None = None
@@ -113,9 +127,8 @@ class JobOptions(BaseModel):
 
     def choice_for(self, name: str) -> ModelChoice:
         chosen = self.aliases.get(name) or ModelChoice.model_construct(model=name)
-        quantize, dtype = chosen.quantize or self.quantize, chosen.dtype or self.dtype
-        base = chosen.base or self.base
-        return chosen.model_copy(update={"base": base, "quantize": quantize, "dtype": dtype})
+        settings = {key: getattr(chosen, key) or getattr(self, key) for key in MODEL_SETTINGS}
+        return chosen.model_copy(update=settings)
 
     @property
     def body_defaults(self) -> dict[str, JsonValue]:
@@ -126,8 +139,6 @@ class JobOptions(BaseModel):
 
     @property
     def needs_second_format(self) -> bool:
-        return self.names_a_base or self.sampling_defaults != "openai"
-
-    @property
-    def names_a_base(self) -> bool:
-        return bool(self.base) or any(choice.base for choice in self.aliases.values())
+        own = ModelChoice.model_construct(model="", **self.model_dump(include=set(MODEL_SETTINGS)))
+        choices = [own, *self.aliases.values()]
+        return self.sampling_defaults != "openai" or any(it.needs_second_format for it in choices)

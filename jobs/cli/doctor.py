@@ -17,6 +17,7 @@ def doctor(
     base: flags.Base = None,
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = None,
+    kv_dtype: flags.KvDtype = None,
     device: flags.Device = "auto",
     backend: flags.Backend = "auto",
     store: flags.Store = None,
@@ -25,14 +26,11 @@ def doctor(
 ) -> None:
     """Check the device, the kernels (all kinds, or those of --model) and the services."""
     from batchmill.jobs.doctor.report import examine
-    from batchmill.jobs.options import JobOptions
     from batchmill.jobs.settings import Settings
 
-    JobOptions.check(quantize=quantize, dtype=dtype)
+    precision = _checked(quantize=quantize, dtype=dtype, kv_dtype=kv_dtype)
     machine = flags.machine(device, backend)
-    findings = _check_kernels(
-        machine=machine, model=model, base=base, quantize=quantize, dtype=dtype
-    )
+    findings = _check_kernels(machine=machine, model=model, base=base, **precision)
     findings |= examine(Settings.load(store=store, redis=redis))
     findings["ok"] &= findings["problem"] is None
     findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
@@ -48,6 +46,7 @@ def bench(
     base: flags.Base = None,
     quantize: flags.Quantize = None,
     dtype: flags.Dtype = None,
+    kv_dtype: flags.KvDtype = None,
     requests: Annotated[
         int, option("N", "The requests of each workload.", min=1, max=10_000)
     ] = 256,
@@ -57,18 +56,18 @@ def bench(
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure the engine's speed with a model, beside this machine's roofline."""
-    from batchmill.jobs.options import JobOptions
-
-    JobOptions.check(quantize=quantize, dtype=dtype)
-    options = {
-        "model": model,
-        "base": base,
-        "quantize": quantize,
-        "dtype": dtype,
-        "as_json": as_json,
-    }
+    precision = _checked(quantize=quantize, dtype=dtype, kv_dtype=kv_dtype)
+    options = {"model": model, "base": base, "as_json": as_json, **precision}
     command = launch.command(launch.BENCH, machine, **options, requests=requests, seconds=seconds)
     launch.replace_process(command)
+
+
+def _checked(**given: str | None) -> dict[str, Any]:
+    """These job options as the engine spells them: `bf16` is `bfloat16`."""
+    from batchmill.jobs.options import JobOptions
+
+    options = JobOptions.check(**given)
+    return {name: getattr(options, name) for name in given}
 
 
 def _check_kernels(**options: Any) -> dict[str, Any]:

@@ -54,13 +54,15 @@ Base = Annotated[
     str | None,
     option("NAME", "An adapter's base, or a model that lends its tokenizer and chat template."),
 ]
-Quantize = Annotated[str | None, option("int8|int4", "Quantize the weights as they load.")]
+Quantize = Annotated[str | None, option("int8|int4|fp8", "Quantize the weights as they load.")]
 Dtype = Annotated[str | None, option("TYPE", "float32, float16 or bfloat16.")]
+KvDtype = Annotated[str | None, option("int8", "Keep the KV cache in 8 bits.")]
 _JOB_FLAGS: dict[str, Any] = {
     "model": Model,
     "base": Base,
     "quantize": Quantize,
     "dtype": Dtype,
+    "kv_dtype": KvDtype,
     "seed": Annotated[int | None, option("N", "Seeds the requests that have no seed. Default: 0.")],
     "sampling_defaults": Annotated[
         str | None, option("openai|model", "model: generation_config.json's. Default: openai.")

@@ -86,7 +86,8 @@ def serve(
         list[str] | None,
         option(
             "NAME=MODEL",
-            "Then any of ,base= ,revision= ,quantize= ,dtype= ,queue=. Or BATCHMILL_ALIASES.",
+            "Then any of ,base= ,revision= ,quantize= ,dtype= ,kv_dtype= ,queue=. "
+            "Or BATCHMILL_ALIASES.",
         ),
     ] = None,
     queue: Annotated[

@@ -160,9 +160,10 @@ def failure_counts(counts: Mapping[str, int]) -> str:
 
 
 def _variant(halted: HaltedModel) -> str:
-    settings = ", ".join(
-        filter(None, (halted.base, halted.revision, halted.quantize, halted.dtype))
-    )
+    from batchmill.jobs.options import cache_in_words
+
+    facts = halted.base, halted.revision, halted.quantize, halted.dtype
+    settings = ", ".join(filter(None, (*facts, cache_in_words(halted.kv_dtype))))
     return f"{halted.model} ({settings})" if settings else halted.model
 
 

@@ -22,8 +22,8 @@ Name = Annotated[str, argument("NAME", "The schedule's name.")]
 
 @app.command()
 @flags.with_job_options(
-    "model base quantize dtype set template id_column input_format seed date queue expires_in "
-    "sampling_defaults shard_size metadata"
+    "model base quantize dtype kv_dtype set template id_column input_format seed date queue "
+    "expires_in sampling_defaults shard_size metadata"
 )
 def add(
     name: Name,

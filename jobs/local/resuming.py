@@ -25,7 +25,7 @@ INPUT_DIGEST = "input_digest"  # in a job's origin
 _WITHOUT_EFFECT = {"shard_size", "queue", "expires_in", "metadata"}
 _COMPARED_BY_MEANING = {"model", "base", "dtype", "date"}
 _MACHINE_OPTIONS = ("device", "backend", "tensor_parallel")
-_ENVIRONMENT = ("revision", "dtype", "quantization", "device", "backend", "tensor_parallel")
+_ENVIRONMENT = ("revision", "dtype", "quantization", "kv_dtype", *_MACHINE_OPTIONS)
 _DEVICES = ("auto", "cpu", "cuda", *(f"cuda:{n}" for n in range(16)))
 _BACKENDS = ("auto", "triton", "cpu", "reference")
 
@@ -86,7 +86,9 @@ class Command:
         pin = Pin.parse(origin.revision)
         revision = str(pin._replace(revision="") if _files_of(model.location) else pin)
         question = {"name": model.location, "quantize": model.quantize, "dtype": model.dtype}
-        found = ask(question | {"revision": revision, "base": model.base})
+        found = ask(
+            question | {"revision": revision, "base": model.base, "kv_dtype": model.kv_dtype}
+        )
         self.is_unsure |= found is None
         return bool(found) and all(found[key] == getattr(origin, key) for key in _ENVIRONMENT)
 

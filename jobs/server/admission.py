@@ -10,6 +10,7 @@ from batchmill.jobs.errors import InputRefused, UsageError, validated
 from batchmill.jobs.inputs import GoodLine, InputFile, read_lines
 from batchmill.jobs.options import (
     DEFAULT_QUEUE,
+    MODEL_SETTINGS,
     JobOptions,
     ModelChoice,
     SamplingSource,
@@ -22,7 +23,7 @@ from batchmill.jobs.state.job import NO_LOCATION, Job, JobModel
 from batchmill.jobs.state.pins import Pin
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_FORM = "NAME=MODEL, and then any of ,base=… ,revision=… ,quantize=… ,dtype=… ,queue=…"
+_FORM = "NAME=MODEL, and then any of ,base=… ,revision=… ,quantize=… ,dtype=… ,kv_dtype=… ,queue=…"
 _LINES_TO_PEEK_AT = 10_000
 
 
@@ -125,5 +126,5 @@ class Admission:
 
 def _matches(model: JobModel, alias: Alias) -> bool:
     choice = alias.choice
-    facts = model.name, model.base, model.revision, model.quantize, model.dtype
-    return facts == (choice.model, choice.base, choice.revision, choice.quantize, choice.dtype)
+    is_alike = all(getattr(model, key) == getattr(choice, key) for key in MODEL_SETTINGS)
+    return is_alike and (model.name, model.revision) == (choice.model, choice.revision)

@@ -22,6 +22,9 @@ class Provenance(BaseModel):
     base_revision: Annotated[str | None, UNLESS_NONE] = None
     dtype: str
     quantization: str | None
+    # Set only by --quantize fp8, the one scheme that has the name of a checkpoint's format.
+    quantized_at_load: Annotated[bool | None, UNLESS_NONE] = None
+    kv_dtype: Annotated[str | None, UNLESS_NONE] = None
     device: str
     isa: str | None
     backend: str
@@ -30,6 +33,12 @@ class Provenance(BaseModel):
     versions: dict[str, str]
     lines: int = 0
     warnings: list[str] = Field(default_factory=list)  # such as why it was slow; not fingerprinted
+
+    @property
+    def quantize(self) -> str | None:
+        """What --quantize was. Any other quantization is the checkpoint's own."""
+        is_requested = self.quantized_at_load or self.quantization in ("int8", "int4")
+        return self.quantization if is_requested else None
 
     def explain_fallbacks(self) -> list[str]:
         """The warnings, or one made from `fallbacks` if an earlier release dropped them."""

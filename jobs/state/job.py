@@ -36,6 +36,7 @@ class JobModel(BaseModel):
     revision: str | None
     quantize: str | None
     dtype: str | None
+    kv_dtype: Annotated[str | None, UNLESS_NONE] = None
     base: Annotated[str | None, UNLESS_NONE] = None  # as workers load it; None: an adapter's own
     # The patterns of the server that took the job, as only a worker learns an adapter's own base.
     offered: Annotated[tuple[str, ...] | None, UNLESS_NONE] = None

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.options import UNLESS_NONE, is_name
+from batchmill.jobs.options import MODEL_SETTINGS, UNLESS_NONE, is_name
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance, distinct_warnings
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
@@ -54,6 +54,7 @@ class HaltedModel(BaseModel):
     revision: str | None = None
     quantize: str | None = None
     dtype: str | None = None
+    kv_dtype: Annotated[str | None, UNLESS_NONE] = None
 
 
 class Manifest(Document):
@@ -183,7 +184,7 @@ def describe(
                 model=model.name,
                 code=problem.code,
                 message=problem.message,
-                **model.model_dump(include={"base", "revision", "quantize", "dtype"}),
+                **model.model_dump(include={"revision", *MODEL_SETTINGS}),
             )
             for index, model in enumerate(job.models)
             if (problem := state.halted.get(index))

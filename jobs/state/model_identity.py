@@ -1,9 +1,8 @@
 """Tells a job's models apart. Two of them may share a name, and differ in how they are loaded."""
 
 from collections.abc import Sequence
-from typing import get_args
 
-from batchmill.jobs.options import Quantization
+from batchmill.jobs.options import cache_in_words
 from batchmill.jobs.state.counts import Counts, Provenance
 from batchmill.jobs.state.job import Job, JobModel, JobState
 
@@ -13,7 +12,8 @@ def label(models: Sequence[JobModel], index: int) -> str:
     model = models[index]
     if sum(other.name == model.name for other in models) == 1:
         return model.name
-    settings = ", ".join(filter(None, [model.base, model.revision, model.quantize, model.dtype]))
+    facts = model.base, model.revision, model.quantize, model.dtype, cache_in_words(model.kv_dtype)
+    settings = ", ".join(filter(None, facts))
     return f"{model.name} ({settings or 'as stored'})"
 
 
@@ -39,11 +39,9 @@ def has_results(job: Job, state: JobState, counts: Counts, index: int) -> bool:
 
 def _fits(job: Job, state: JobState, index: int, provenance: Provenance) -> bool:
     model = job.models[index]
-    # Any other quantization is the checkpoint's own, which its revision stands for.
-    is_requested = provenance.quantization in get_args(Quantization)
     return (
         provenance.model == model.name
         and provenance.revision == state.pins.get(index, model.revision)
-        and model.quantize == (provenance.quantization if is_requested else None)
+        and (model.quantize, model.kv_dtype) == (provenance.quantize, provenance.kv_dtype)
         and model.dtype in (None, provenance.dtype)
     )

@@ -15,7 +15,7 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum
 
 # Of a job, schedule or plan that the first release would run wrongly, and so must decline: one with
-# an adapter, a base, or requests of a later kind.
+# an adapter, a base, FP8 at load, an 8-bit cache, or requests of a later kind.
 SECOND_FORMAT = 2
 
 _NO_VERSION = f'"{"0" * 32}"'

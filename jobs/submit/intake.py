@@ -95,7 +95,7 @@ def stage(
 
 def _job_model(options: JobOptions, name: str) -> JobModel:
     choice = options.choice_for(name)
-    settings = choice.model_dump(include={"revision", "quantize", "dtype"})
+    settings = choice.model_dump(include={"revision", "quantize", "dtype", "kv_dtype"})
     base = choice.base and located(choice.base)
     return JobModel(name=choice.model, location=choice.located(), base=base, **settings)
 

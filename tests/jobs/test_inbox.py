@@ -20,6 +20,7 @@ def test_a_worker_takes_a_job_from_plain_json(fleet):
     lines = "".join(json.dumps(request) + "\n" for request in prompts(3))
     address = fleet.s3.put(f"{fleet.store}-inputs/a.jsonl", lines.encode())
     stored = {"id": "stored", "input": address, "model": "other", "shard_size": 2}
+    stored |= {"quantize": "fp8", "kv_dtype": "int8"}
     inline = {"id": "inline", "requests": [*prompts(2), 5], "metadata": {"team": "a"}}
     push(fleet, stored, b"\xff", inline, stored)
     assert fleet.worker("--exit-when-idle", 0).wait(120) == 0
@@ -27,6 +28,8 @@ def test_a_worker_takes_a_job_from_plain_json(fleet):
     assert [record["response"]["body"]["model"] for record in fleet.finish("stored")] == [
         "other"
     ] * 3
+    (origin,) = fleet.client.status("stored").provenance
+    assert (origin.quantization, origin.kv_dtype) == ("fp8", "int8")
     assert codes(fleet.finish("inline")) == {3: "invalid_request"}
     assert fleet.client.status("inline").metadata == {"team": "a"}
     assert len(list(fleet.client.jobs())) == 2

@@ -17,22 +17,32 @@ HEAD = 64 * 288
 JOB = Workload("job", requests=5, shared_tokens=10, prompt_tokens=2, output_tokens=3)
 
 
-def roofline_seconds(folder, peaks, quantize=None):
-    return Roofline(folder, read_config(folder), quantize, "float16", peaks).seconds(JOB)
+def roofline_seconds(folder, peaks, quantize=None, **more):
+    return Roofline(folder, read_config(folder), quantize, "float16", peaks, **more).seconds(JOB)
 
 
-def test_the_roofline_counts_each_distinct_tokens_arithmetic_once(tmp_path):
+@pytest.mark.parametrize(
+    ("quantize", "on_gpu", "rate"), [("int8", False, 1), ("int4", True, 1), ("fp8", True, 2)]
+)
+def test_the_roofline_counts_each_distinct_tokens_arithmetic_once(tmp_path, quantize, on_gpu, rate):
     matmuls = 2 * (BODY * (10 + 5 * 4) + HEAD * 5 * 3)
     pairs = sum(range(1, 11)) + 5 * (11 + 12 + 13 + 14)
-    seconds = roofline_seconds(tiny_model(tmp_path), Peaks(1, math.inf))
-    assert seconds == pytest.approx(matmuls + 2 * pairs * 4 * 64)
+    seconds = roofline_seconds(tiny_model(tmp_path), Peaks(1, math.inf), quantize, on_gpu=on_gpu)
+    assert seconds == pytest.approx(matmuls / rate + 2 * pairs * 4 * 64)
 
 
-@pytest.mark.parametrize(("quantize", "size"), [(None, 2), ("int8", 1), ("int4", 0.5)])
-def test_the_roofline_reads_weights_and_a_shared_prefix_once_a_step(tmp_path, quantize, size):
+@pytest.mark.parametrize(
+    ("quantize", "size", "cache"),
+    [(None, 2, None), ("int8", 1, "int8"), ("int4", 0.5, None), ("fp8", 1, None)],
+)
+def test_the_roofline_reads_weights_and_a_shared_prefix_once_a_step(
+    tmp_path, quantize, size, cache
+):
     keys = (10 + 5 * 3) + (10 + 5 * 4)
-    seconds = roofline_seconds(tiny_model(tmp_path), Peaks(math.inf, 1), quantize)
-    assert seconds == pytest.approx(2 * (BODY + HEAD) * size + 2 * keys * 2 * 32 * 2)
+    seconds = roofline_seconds(tiny_model(tmp_path), Peaks(math.inf, 1), quantize, kv_dtype=cache)
+    assert seconds == pytest.approx(
+        2 * (BODY + HEAD) * size + 2 * keys * 2 * 32 * (1 if cache else 2)
+    )
 
 
 @pytest.mark.parametrize(

@@ -70,10 +70,10 @@ def test_a_bad_variable_is_named(monkeypatch, name, text):
 def test_bench_reports_both_workloads(tmp_path):
     folder = tiny_model(tmp_path, "mixtral")
     options = ["--quantize", "int8", "--requests", 3, "--seconds", 0, "--threads", 1]
-    ended = run(*CLI, "bench", "--model", folder, *options, "--json")
+    ended = run(*CLI, "bench", "--model", folder, *options, "--kv-dtype", "int8", "--json")
     assert ended.returncode == 0, ended.stderr
     report = json.loads(ended.stdout)
-    assert report["environment"]["quantization"] == "int8"
+    assert report["environment"]["quantization"] == report["environment"]["kv_dtype"] == "int8"
     assert [row["name"] for row in report["runs"]] == ["distinct", "shared-prefix"]
     for row in report["runs"]:
         tokens = row["output_tokens_per_second"] * row["seconds"]

@@ -3,6 +3,7 @@
 import re
 import signal
 import time
+from contextlib import closing
 
 import jinja2
 import llguidance
@@ -231,3 +232,12 @@ def test_a_fault_in_another_ranks_share_is_named(serve, tmp_path):
     save_file(tensors, path)
     with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
         serve(tmp_path, tensor_parallel=2)
+
+
+def test_a_job_s_cache_type_and_the_machine_s_batch_reach_the_engine(tmp_path):
+    folder = str(tiny_model(tmp_path))
+    machine = MachineOptions("cpu", threads=1, kv_cache_mb=4, max_sequences=700)
+    with closing(EngineServer(machine)) as server:
+        model = PinnedModel(folder, server.pin(folder), kv_dtype="int8")
+        assert server.load(model, give_up=lambda: False).kv_dtype == "int8"
+        assert server.room() == 2 * 700

@@ -27,16 +27,18 @@ def report(order: dict[str, Any]) -> None:
     name, revision = order["model"], sources.pin_with_base(order["model"], order["base"])
     machine = MachineOptions(**order["machine"])
     refuse_early(machine)
-    bench = Bench(sources.fetch(name, revision), machine, order["quantize"], order["dtype"])
+    folder = sources.fetch(name, revision)
+    bench = Bench(folder, machine, order["quantize"], order["dtype"], order["kv_dtype"])
     rows = bench.run(order["requests"], order["seconds"])
     if order["as_json"]:
         facts = {"format": 1, "model": name, "revision": revision, **bench.facts}
         print(json.dumps(facts | {"runs": list(rows)}, indent=2))
         return
     environment, peaks = bench.facts["environment"], bench.facts["peaks"]
-    kernels = (environment[key] for key in ("backend", "isa", "dtype", "quantization"))
+    kernels = [environment[key] for key in ("backend", "isa", "dtype", "quantization")]
+    cache = f", {environment['kv_dtype']} KV cache" if environment["kv_dtype"] else ""
     print(f"model    {name}, loaded in {bench.facts['load_seconds']:.1f} s")
-    print(f"kernels  {' '.join(filter(None, kernels))}")
+    print(f"kernels  {' '.join(filter(None, kernels))}{cache}")
     print(
         f"device   {environment['device']}: {peaks['flops'] / 1e9:,.0f} GFLOP/s and "
         f"{peaks['bytes_per_second'] / 1e9:,.0f} GB/s\n\n{_HEADING}"

@@ -21,15 +21,30 @@ _GREEDY = SamplingParams(temperature=0)
 
 class Bench:
     def __init__(
-        self, folder: Path, machine: MachineOptions, quantize: str | None, dtype: str | None = None
+        self,
+        folder: Path,
+        machine: MachineOptions,
+        quantize: str | None,
+        dtype: str | None = None,
+        kv_dtype: str | None = None,
     ) -> None:
         self._config = read_config(folder)
         device = choose_device(machine.device)
         devices = machine.tensor_parallel if device.type == "cuda" else 1
         peaks = Peaks(*(devices * rate for rate in measure_peaks(device)))
         began = time.monotonic()
-        self._engine, environment = start_engine(folder, machine, quantize, dtype)
-        self._roofline = Roofline(folder, self._config, quantize, environment.dtype, peaks)
+        self._engine, environment = start_engine(
+            folder, machine, quantize, dtype, kv_dtype=kv_dtype
+        )
+        self._roofline = Roofline(
+            folder,
+            self._config,
+            quantize,
+            environment.dtype,
+            peaks,
+            kv_dtype,
+            device.type == "cuda",
+        )
         self.facts: dict[str, Any] = {
             "environment": asdict(environment),
             "load_seconds": time.monotonic() - began,

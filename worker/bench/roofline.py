@@ -3,7 +3,7 @@
 Prompts are bound by arithmetic. In each decode step, the matmuls take the longer of their
 arithmetic and one read of the weights, and attention the longer of its arithmetic and one read of
 the keys and values. A recurrent state is read and written once. A shared prefix is computed once,
-and read once a step.
+and read once a step. A GPU multiplies 8-bit numbers at twice its 16-bit rate.
 """
 
 import time
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from batchmill.worker.bench.workloads import Workload
+from batchmill.worker.checkpoint.reader import SCHEME_BITS
 from batchmill.worker.checkpoint.weight_files import local_weight_files
 from batchmill.worker.engine.transfer import fence
 from batchmill.worker.models.blocks import (
@@ -59,18 +60,28 @@ def measure_peaks(device: torch.device) -> Peaks:
 
 class Roofline:
     def __init__(
-        self, folder: Path, config: ModelConfig, quantize: str | None, dtype: str, peaks: Peaks
+        self,
+        folder: Path,
+        config: ModelConfig,
+        quantize: str | None,
+        dtype: str,
+        peaks: Peaks,
+        kv_dtype: str | None = None,
+        on_gpu: bool = False,
     ) -> None:
         self._blocks = config.decoder.blocks
-        self._kv_itemsize = getattr(torch, dtype).itemsize
+        self._kv_itemsize = getattr(torch, kv_dtype or dtype).itemsize
         self._peaks = peaks
+        scheme = config.quantization.name if config.quantization else quantize or ""
+        has_8_bit_products = on_gpu and (scheme == "int8" or scheme.endswith("fp8"))
+        self._matmul_flops = peaks.flops * (2 if has_8_bit_products else 1)
         self._head = config.decoder.final_norm.size * config.vocab_size
         if config.quantization:
             stored = sum(path.stat().st_size for path in local_weight_files(folder, config))
             tables = 1 if config.decoder.tied_embeddings else 2
             self._weight_bytes = stored / (self._body(1 << 30) + tables * self._head)
         elif quantize:
-            self._weight_bytes = {"int8": 1, "int4": 0.5}[quantize]
+            self._weight_bytes = SCHEME_BITS[quantize] / 8
         else:
             self._weight_bytes = min(getattr(torch, t).itemsize for t in (dtype, config.dtype))
 
@@ -80,8 +91,8 @@ class Roofline:
         prompt_flops = self._body(1) * (shared + requests * own) + self._head * requests
         step_flops = (self._body(1) + self._head) * requests
         step_bytes = (self._body(requests) + self._head) * self._weight_bytes
-        total = 2 * prompt_flops / flops
-        total += (output - 1) * max(2 * step_flops / flops, step_bytes / bandwidth)
+        total = 2 * prompt_flops / self._matmul_flops
+        total += (output - 1) * max(2 * step_flops / self._matmul_flops, step_bytes / bandwidth)
         for block in (block for block in self._blocks if isinstance(block, Attention)):
             pair_seconds = 4 * block.num_heads * block.head_dim / flops  # of a query and a key
             key_seconds = 2 * block.num_kv_heads * block.head_dim * self._kv_itemsize / bandwidth

@@ -22,7 +22,7 @@ from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.quantization import refuse_quantizing_twice
 
 _WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed", "Qidxs")
-_SCHEME_BITS = {"int8": 8, "int4": 4}
+SCHEME_BITS = {"int8": 8, "int4": 4, "fp8": 8}
 _NOT_NEEDED = re.compile(
     r"rotary_emb\.\w+$|[._](input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
     r"|\.(input|output)_global_scale$|_proj\.[kv]_bias$"  # the last is for a quantized KV cache
@@ -129,13 +129,13 @@ class Checkpoint:
         return matrix
 
     def as_head(self, matrix: Matrix) -> Matrix:
-        """With any --quantize, the head gets 8 bits."""
+        """With any --quantize, the head is int8: FP8 has too few digits for logits."""
         return _quantized(matrix, "int8" if self._scheme else None)
 
     def layer_bytes(self) -> int:
         """The least that the decoder layers will take in memory."""
         entries = map(self.tensors.entry, self._unread_in_layers())
-        bits = _SCHEME_BITS.get(self._scheme or "")
+        bits = SCHEME_BITS.get(self._scheme or "")
         return sum(math.prod(e.shape) * (bits or 8 * e.dtype.itemsize) for e in entries) // 8
 
     def check_all_used(self) -> None:

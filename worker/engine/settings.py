@@ -41,3 +41,4 @@ class Environment:
     versions: dict[str, str] = field(default_factory=dict)
     # These sentences explain the fallbacks. They change no bits, so no fingerprint includes them.
     warnings: list[str] = field(default_factory=list, compare=False)
+    kv_dtype: str | None = None  # None: the cache has the type that goes with `dtype`

@@ -80,6 +80,7 @@ def start_engine(
         machine.tensor_parallel,
         _versions(backend),
         list(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
+        kv_dtype,
     )
 
 

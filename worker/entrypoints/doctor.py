@@ -35,9 +35,11 @@ def check_model(
     quantize: str | None,
     dtype: str | None,
     base: str | None = None,
+    kv_dtype: str | None = None,
 ) -> CheckedBackend:
     folder = sources.fetch(name, sources.pin_with_base(name, base))
-    loaded = LoadedRank(Load(folder, machine, quantize, dtype), group_for(machine, 0), make_backend)
+    load = Load(folder, machine, quantize, dtype, kv_dtype)
+    loaded = LoadedRank(load, group_for(machine, 0), make_backend)
     width = loaded.model.info.vocab_size
     loaded.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))
     return loaded.backend
@@ -68,9 +70,8 @@ def main() -> None:
     machine, model, dtype = MachineOptions(**options["machine"]), options["model"], options["dtype"]
     try:
         if model:
-            findings = describe(
-                check_model(model, machine, options["quantize"], dtype, options["base"])
-            )
+            quantize, base, kv_dtype = options["quantize"], options["base"], options["kv_dtype"]
+            findings = describe(check_model(model, machine, quantize, dtype, base, kv_dtype))
         else:
             findings = describe(check_every_kernel(machine, dtype))
     except (ModelError, ModelUnavailable, UnusableDevice) as error:

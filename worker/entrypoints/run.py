@@ -89,7 +89,7 @@ def _describe(
             pin = Pin(
                 pin.revision, base, earlier.base_revision if is_kept else server.pin_base(base)
             )
-        pinned = PinnedModel(name, str(pin), model["quantize"], model["dtype"])
+        pinned = PinnedModel(name, str(pin), model["quantize"], model["dtype"], model["kv_dtype"])
         return {"revision": pinned.revision, **asdict(server.load(pinned, has_parent_gone))}
     return None
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from batchmill.jobs.cli import flags
 from batchmill.jobs.errors import UsageError, validated
-from batchmill.jobs.options import Dtype, ModelName, Quantization
+from batchmill.jobs.options import Dtype, KvDtype, ModelName, Quantization
 from batchmill.worker.engine.request import SamplingParams
 from batchmill.worker.engine.settings import MachineOptions
 
@@ -25,6 +25,7 @@ class ModelArguments(_Arguments):
     base: ModelName | None = None
     revision: str | None = None
     dtype: Dtype = None
+    kv_dtype: KvDtype = None
     quantize: Quantization | None = None
     max_length: Annotated[int, Field(ge=2)] | None = None
     add_bos_token: bool | None = None

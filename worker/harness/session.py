@@ -24,7 +24,7 @@ class Session:
             name += f"@{arguments.revision}"
         self.revision = sources.pin_with_base(name, arguments.base)
         self.folder = sources.fetch(name, self.revision)
-        load = Load(self.folder, machine, arguments.quantize, arguments.dtype)
+        load = Load(self.folder, machine, arguments.quantize, arguments.dtype, arguments.kv_dtype)
         self.environment = self._supervisor.load(load, give_up=lambda: False)
         self._first_key = 0
         self._backlog = max(_BACKLOG, 2 * (machine.max_sequences or 0))

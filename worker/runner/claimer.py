@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from batchmill.jobs import errors, logs
+from batchmill.jobs.options import MODEL_SETTINGS
 from batchmill.jobs.state import catalog, heartbeat
 from batchmill.jobs.state.lease import Lease
 from batchmill.worker.runner import policy
@@ -259,5 +260,5 @@ class ShardClaimer:
 def _is_same_model(leased: LeasedShard, handle: JobHandle, model: int) -> bool:
     ours, theirs = leased.model, handle.job.models[model]
     revisions = {leased.handle.revision(leased.model_index), handle.revision(model)} - {None}
-    settings = "location", "base", "quantize", "dtype"
+    settings = "location", *MODEL_SETTINGS
     return len(revisions) < 2 and all(getattr(ours, n) == getattr(theirs, n) for n in settings)

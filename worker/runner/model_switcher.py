@@ -80,7 +80,7 @@ class ModelSwitcher:
     def _pin_and_load(self, leased: LeasedShard, may_switch: bool) -> Provenance | None:
         model, started_at = leased.model, time.monotonic()
         revision = self._pin(leased)
-        pinned = PinnedModel(model.location, revision, model.quantize, model.dtype)
+        pinned = PinnedModel(model.location, revision, model.quantize, model.dtype, model.kv_dtype)
         if self.loaded is None or self.loaded[0] != pinned:
             if not may_switch:
                 return None
@@ -89,7 +89,7 @@ class ModelSwitcher:
         warnings = self.warnings
         if warnings or leased.claimed.waiting_reason:  # the first checkpoint may be far off
             leased.checkpoint(lambda lease: lease.report_loaded(warnings))
-        return _provenance(model.name, revision, self.loaded[1], warnings)
+        return _provenance(model, revision, self.loaded[1], warnings)
 
     def _pin(self, leased: LeasedShard) -> str:
         """The revision of the model and of its base. A base passes the guards before it is read."""
@@ -141,6 +141,7 @@ class ModelSwitcher:
             revision=pinned.revision,
             dtype=environment.dtype,
             quantization=environment.quantization,
+            kv_dtype=environment.kv_dtype,
             seconds=round(self.load_seconds, 3),
             device=environment.device,
             backend=environment.backend,
@@ -181,11 +182,15 @@ def _as_model_errors(leased: LeasedShard) -> Iterator[None]:
 
 
 def _provenance(
-    name: str, revision: str, environment: Environment, warnings: list[str]
+    model: JobModel, revision: str, environment: Environment, warnings: list[str]
 ) -> Provenance:
-    facts = {"model": name, "revision": revision, **asdict(environment)}
+    facts = {"model": model.name, "revision": revision, **asdict(environment)}
     del facts["warnings"]
+    if environment.kv_dtype is None:
+        del facts["kv_dtype"]
     digest = hashlib.sha256(orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)).hexdigest()
     if (pin := Pin.parse(revision)).base:  # the digest has these already, within the revision
         facts |= {"base": pin.base, "base_revision": pin.base_revision}
+    if model.quantize == "fp8":
+        facts["quantized_at_load"] = True
     return Provenance(system_fingerprint=f"fp_{digest[:12]}", warnings=warnings, **facts)

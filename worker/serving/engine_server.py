@@ -84,7 +84,7 @@ class EngineServer:
             self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
         self._is_engine_fresh = False
         try:
-            load = Load(folder, self._machine, model.quantize, model.dtype)
+            load = Load(folder, self._machine, model.quantize, model.dtype, model.kv_dtype)
             environment = self._supervisor.load(load, give_up, partial(_confirm_files, model))
         except BaseException:
             self.close()

@@ -18,6 +18,7 @@ class PinnedModel:
     revision: str  # the text of a `Pin`, which covers the base if there is one
     quantize: str | None = None
     dtype: str | None = None
+    kv_dtype: str | None = None
 
 
 class Answer(NamedTuple):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from operator import attrgetter
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
@@ -13,6 +14,7 @@ from batchmill.jobs.evaluation.reports.runs import Outcomes, Run
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.evaluation.suites.suite import BEST, NONE, PREVIOUS, Baseline, Suite, SuiteError
 from batchmill.jobs.evaluation.views.page import render_page
+from batchmill.jobs.options import MODEL_SETTINGS
 from batchmill.jobs.records import Record
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state.manifest import Manifest
@@ -44,12 +46,13 @@ def score_run(
             if origin.system_fingerprint in fingerprints and origin not in known
         ]
 
-    halted = {(m.model, m.base, m.quantize, m.dtype): m.message for m in manifest.halted_models}
+    identity = attrgetter("model", *MODEL_SETTINGS)
+    halted = {identity(m): m.message for m in manifest.halted_models}
     stopped = {result.model for result in report.results if result.failed}
     doubts = [
         f"models.{name}.model: {message}"
         for name, m in plan.suite.models.items()
-        if name in stopped and (message := halted.get((m.model, m.base, m.quantize, m.dtype)))
+        if name in stopped and (message := halted.get(identity(m)))
     ]
     if manifest.status in ("cancelled", "expired"):
         doubts.append(f"Its job {'expired' if manifest.status == 'expired' else 'was cancelled'}.")
@@ -107,7 +110,9 @@ def _unscored(store: Store, start: RunSummary, plan: Plan) -> RunReport:
         },
         max_failed=baseline.max_failed,
         models={
-            name: ModelVersion(model=model.model, quantize=model.quantize, provenance=[])
+            name: ModelVersion(
+                model=model.model, quantize=model.quantize, kv_dtype=model.kv_dtype, provenance=[]
+            )
             for name, model in suite.models.items()
         },
         tasks={name: task.version for name, task in plan.tasks.items()},

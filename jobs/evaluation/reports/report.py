@@ -1,12 +1,13 @@
 """What is stored about a run. report.json is a `RunReport`."""
 
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
 from batchmill.jobs.evaluation.reports.statistics import Score
 from batchmill.jobs.evaluation.suites.plan import TaskVersion
+from batchmill.jobs.options import UNLESS_NONE
 from batchmill.jobs.state.catalog import newest_first
 from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.store.versioned import Document
@@ -64,6 +65,7 @@ class Result(BaseModel):
 class ModelVersion(BaseModel):
     model: str
     quantize: str | None
+    kv_dtype: Annotated[str | None, UNLESS_NONE] = None
     provenance: list[Provenance]  # its revision, and the hardware and back end that ran it
 
 

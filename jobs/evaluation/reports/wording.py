@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from batchmill.jobs.evaluation.reports import report
 from batchmill.jobs.evaluation.reports.statistics import Score, is_loss
+from batchmill.jobs.options import cache_in_words
 from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.state.pins import Pin
 
@@ -112,6 +113,7 @@ def weights(origin: Provenance) -> str:
     pin = Pin.parse(origin.revision)
     base = pin.base and f"on {pin.base} at {pin.base_revision[:12]}"
     facts = [pin.revision.rpartition(":")[2][:12], base, origin.dtype, origin.quantization]
+    facts.append(cache_in_words(origin.kv_dtype))
     return f"{origin.model} ({', '.join(filter(None, facts))})"
 
 

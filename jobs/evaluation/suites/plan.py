@@ -12,7 +12,7 @@ from batchmill.jobs.evaluation.suites.datasets import DataSet, Opener, Row, Temp
 from batchmill.jobs.evaluation.suites.suite import Suite, SuiteError
 from batchmill.jobs.evaluation.suites.tasks import FewShotTask, Mistake, Question, Task
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
-from batchmill.jobs.options import JobOptions, ModelChoice
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import SECOND_FORMAT, Document
 from batchmill.jobs.submit.sources import input_files
@@ -71,7 +71,7 @@ class Plan(Document):
             date=suite.date,
             queue=suite.queue,
             expires_in=suite.expires_in,
-            aliases={name: ModelChoice(**dict(model)) for name, model in suite.models.items()},
+            aliases={name: model.choice() for name, model in suite.models.items()},
             metadata={"suite": suite.name},
         )
 
@@ -84,8 +84,8 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
             plans[name] = _plan_task(suite, task, opener)
         except Mistake as mistake:
             raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
-    has_base = any(model.base for model in suite.models.values())
-    return Plan(format=SECOND_FORMAT if has_base else 1, suite=suite, tasks=plans)
+    is_later = any(model.choice().needs_second_format for model in suite.models.values())
+    return Plan(format=SECOND_FORMAT if is_later else 1, suite=suite, tasks=plans)
 
 
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:

@@ -46,6 +46,10 @@ class SuiteModel(Section):
     base: Annotated[options.ModelName | None, options.UNLESS_NONE] = None
     quantize: options.Quantization | None = None
     dtype: options.Dtype = None
+    kv_dtype: options.KvDtype = None
+
+    def choice(self) -> options.ModelChoice:
+        return options.ModelChoice(**dict(self))
 
 
 class Baseline(Section):

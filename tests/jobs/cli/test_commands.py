@@ -194,6 +194,8 @@ def test_a_table_goes_in_and_out_through_a_folder_store_with_no_redis(tmp_path, 
         ("submit input.jsonl", 2, "BATCHMILL_STORE"),
         ("submit input.jsonl --store s --expires-in soon", 2, "30m"),
         ("submit input.jsonl --store s --quantize int3", 2, "int8"),
+        ("validate input.jsonl --kv-dtype fp8", 2, "int8"),
+        ("run input.jsonl --out o --max-sequences 9 --max-batch-tokens 8", 2, "a token of every"),
         (
             "submit input.jsonl --store s --redis redis://:hunter2@127.0.0.1:{port}",
             1,

@@ -30,11 +30,13 @@ def test_a_models_kernels_show_as_a_table_beside_a_redis_that_is_down(tmp_path):
     nowhere = f"redis://127.0.0.1:{free_port()}"
     open_store(store := str(tmp_path / "store")).put("outbox/evt_01.json", b"{")
     services = "--redis", nowhere, "--store", store
-    ended = doctor("--model", tiny_model(tmp_path / "model"), "--quantize", "int4", *services)
+    precision = "--quantize", "int4", "--dtype", "bf16", "--kv-dtype", "int8"
+    ended = doctor("--model", tiny_model(tmp_path / "model"), *precision, *services)
     rows = ended.stdout.splitlines()
     assert ended.returncode == 1
     assert any(row.startswith("redis") and "Cannot use Redis" in row for row in rows)
     assert any(row.startswith("linear int4") and row.endswith("ok") for row in rows)
+    assert any(row.startswith("attention") and "int8_cache" in row for row in rows)
     assert any(row.startswith("DAMAGED") and "evt_01.json" in row for row in rows)
     assert "  multipart upload             ok" in rows
     assert "Traceback" not in ended.stderr

@@ -164,9 +164,14 @@ def test_flags_that_change_no_answer_resume_and_the_others_do_not():
     assert (folder_records("out"), set_aside()) == (records, [])
     assert json.loads(Path("out/manifest.json").read_text())["metadata"] == {"a": "b"}
 
-    for number, flags in enumerate(["--dtype float16", "--backend reference"], 1):
+    for number, flags in enumerate(
+        ["--dtype float16", "--backend reference", "--kv-dtype int8"], 1
+    ):
         run(*flags.split())
         assert len(set_aside()) == number
+    last = id_in("out")
+    run("--kv-dtype", "int8", "--device", "cpu")
+    assert id_in("out") == last
     run()
     assert id_in("out") == first
 

@@ -175,7 +175,7 @@ def test_an_alias_is_fixed_into_the_job(tmp_path):
     commit = "a" * 40
     aliases = [
         f"gpt-4o-mini=org/small,revision={commit},quantize=int4,queue=gpu",
-        "gpt-4o=org/large,revision=v2,dtype=bf16,queue=gpu",
+        "gpt-4o=org/large,revision=v2,dtype=bf16,kv_dtype=int8,queue=gpu",
     ]
     with in_thread(tmp_path, aliases=aliases) as server:
         second = chat_lines(2, "gpt-4o").splitlines()[1]
@@ -190,6 +190,7 @@ def test_an_alias_is_fixed_into_the_job(tmp_path):
         ("org/small", commit, "int4", None),
         ("org/large@v2", None, None, "bfloat16"),
     ]
+    assert ([m.kv_dtype for m in job.models], job.format) == ([None, "int8"], 2)
     assert len(list(catalog.active(server.client.store))) == 2
 
 

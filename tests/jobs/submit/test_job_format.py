@@ -5,8 +5,11 @@ from typer.testing import CliRunner
 
 from batchmill.jobs import Client, JobOptions
 from batchmill.jobs.cli.schedule import app
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.schedules import registry
 from batchmill.jobs.state import catalog
+from testkit import evaluating
 from testkit.echo import EchoServer
 from testkit.fleet import write_jsonl
 from testkit.running import run_to_end
@@ -59,6 +62,26 @@ def test_other_jobs_are_stored_as_before(folder_client):
     assert (job.format, job.settled.failed) == (1, 1)
     assert b"sampling_defaults" not in job.encode()
     assert stored(folder_client, sampling_defaults="model").format == 2
+    job = stored(folder_client, quantize="int8", kv_dtype="auto", aliases={"a": {"model": "b"}})
+    assert job.format == 1 and b"kv_dtype" not in job.encode()
+
+
+@pytest.mark.parametrize(("key", "value"), [("kv_dtype", "int8"), ("quantize", "fp8")])
+def test_a_later_precision_gives_the_second_format(folder_client, tmp_path, key, value):
+    for options in ({key: value}, {"aliases": {"echo": {"model": "echo", key: value}}}):
+        job = stored(folder_client, **options)
+        assert (job.format, getattr(job.models[0], key)) == (2, value)
+
+    twin = f"[models.small]\nmodel = 'some/model'\n{key} = '{value}'"
+    suite = evaluating.write_suite(tmp_path, evaluating.DOUBLING + twin)
+    assert make_plan(load_suite(str(suite))).format == 2
+
+    write_jsonl(path := tmp_path / "in.jsonl", [CHAT])
+    store = folder_client.store
+    flags = ["--cron", "0 2 * * *", f"--{key.replace('_', '-')}", value, "--store", store.address]
+    assert CliRunner().invoke(app, ["add", "night", str(path), *flags]).exit_code == 0
+    schedule = registry.Schedule.read(store, registry.key_of("night"))
+    assert (schedule.format, getattr(schedule.options, key)) == (2, value)
 
 
 def test_a_retry_keeps_the_format(folder_client):

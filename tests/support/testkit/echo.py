@@ -76,7 +76,9 @@ class EchoServer:
             os.kill(os.getpid(), signal.SIGKILL)
         self._model = model
         dtype, warnings = model.dtype or "float32", [WARNING] * model.name.startswith("slow")
-        return Environment(dtype, model.quantize, "cpu", None, self._backend, warnings=warnings)
+        own = "fp8" if model.name.endswith("FP8") else None
+        more = {"warnings": warnings, "kv_dtype": model.kv_dtype}
+        return Environment(dtype, model.quantize or own, "cpu", None, self._backend, **more)
 
     def room(self, job=None):
         return self._backlog.room(job)

@@ -7,6 +7,7 @@ from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.lease import Lease
+from batchmill.jobs.state.model_identity import has_results
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
 from testkit import evaluating
@@ -23,15 +24,18 @@ TWINS = pytest.mark.parametrize(
         ({}, {"dtype": "float16"}),
         ({"dtype": "bfloat16"}, {}),
         ({"revision": "first"}, {"revision": "second"}),
+        ({}, {"kv_dtype": "int8"}),
+        ({"quantize": "fp8"}, {}),
     ],
-    ids=["int4", "as stored", "float16", "its own dtype", "revision"],
+    ids=["int4", "as stored", "float16", "its own dtype", "revision", "cache", "fp8"],
 )
 
 
 class Twins(EchoServer):
     def __init__(self, faulty, fault):
         super().__init__()
-        self._faulty = {"revision": "first", "quantize": None, "dtype": None} | faulty
+        self._faulty = {"revision": "first", "quantize": None, "dtype": None, "kv_dtype": None}
+        self._faulty |= faulty
         self._fault = fault
         self._is_faulty = False
 
@@ -70,7 +74,7 @@ def test_one_that_fails_every_line_is_stopped_early(client, monkeypatch, sound, 
     assert manifest.request_counts.completed == SOUND_LINES
     assert manifest.error_counts == {"non_finite_logits": 16, "batch_aborted": 184}
     (halted,) = manifest.halted_models
-    assert halted.model_dump(include={"revision", "quantize", "dtype"}, exclude_none=True) == faulty
+    assert halted.model_dump(exclude={"model", "code", "message"}, exclude_none=True) == faulty
 
 
 @TWINS
@@ -90,17 +94,39 @@ def test_one_that_does_not_load_fails_though_another_worker_is_at_the_job(client
     assert [it.code for it in client.status(job).halted_models] == ["model_load_failed"]
 
 
-def test_a_report_blames_only_the_one_that_was_stopped(client, tmp_path):
-    twin = "[models.small]\nmodel = 'some/model'\nquantize = 'int4'"
+def test_a_checkpoint_s_own_fp8_is_not_taken_for_the_option(client):
+    job = submit(client, {"model": "echo-FP8"}, {"model": "echo-FP8", "quantize": "fp8"}, lines=3)
+    run_to_end(client, Twins({"quantize": "fp8"}, "broken"), job)
+    stored = catalog.load(client.store, job)
+    state = transitions.read_state(client.store, stored)
+    assert [it.quantization for it in client.status(job).provenance] == ["fp8"]
+    assert [has_results(stored, state, state.ending.tally, n) for n in (0, 1)] == [True, False]
+
+
+def test_an_8_bit_cache_is_in_the_fingerprint_and_the_provenance_only_where_it_is_used(client):
+    job = submit(client, {}, {"kv_dtype": "int8"}, lines=3)
+    records = run_to_end(client, EchoServer(), job)
+    plain, small = (records[n]["response"]["body"]["system_fingerprint"] for n in (0, -1))
+    entries = {it.system_fingerprint: it.model_dump() for it in client.status(job).provenance}
+    assert (entries[plain]["lines"], entries[small]["lines"]) == (SOUND_LINES, 3)
+    assert entries[small]["kv_dtype"] == "int8"
+    assert not entries[plain].keys() & {"kv_dtype", "quantized_at_load"}
+
+
+@pytest.mark.parametrize(("key", "value"), [("quantize", "int4"), ("kv_dtype", "int8")])
+def test_a_report_blames_only_the_one_that_was_stopped(client, tmp_path, key, value):
+    twin = f"[models.small]\nmodel = 'some/model'\n{key} = '{value}'"
     run = evaluating.submit(client, evaluating.write_suite(tmp_path, evaluating.DOUBLING + twin))
     evaluating.answer_job(client, run, evaluating.doubler(failing=[0]))
     job, problem = catalog.load(client.store, run), Problem("batch_aborted", "It gave NaN.")
-    assert [(it.name, it.quantize) for it in job.models] == [
-        ("some/model", q) for q in (None, "int4")
+    assert [(it.name, getattr(it, key)) for it in job.models] == [
+        ("some/model", q) for q in (None, value)
     ]
     transitions.halt_model(client.store, job, 1, problem)
     evaluating.tick(client)
-    blamed = [it for it in runs.report(client.store, run).reasons if problem.message in it]
+    report = runs.report(client.store, run)
+    assert getattr(report.models["small"], key) == value
+    blamed = [it for it in report.reasons if problem.message in it]
     assert blamed == ["models.small.model: It gave NaN."]
 
 
