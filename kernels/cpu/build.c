@@ -6,6 +6,7 @@
 #include "native/simd.h"
 #include "native/pool.c"
 #include "native/sampler.c"
+#include "native/edits.c"
 #include "native/rows.c"
 
 #include "native/matrix.h"

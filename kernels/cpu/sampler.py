@@ -1,4 +1,4 @@
-"""Choosing and scoring tokens."""
+"""Editing logits, and choosing and scoring tokens."""
 
 from types import ModuleType
 
@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.cpu.arrays import new
-from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingTensors
+from batchmill.kernels.ops.sampler import LogitEdits, LogprobsTensors, SamplingTensors
 
 
 class CpuSampler:
     def __init__(self, native: ModuleType, tokens: int) -> None:
         self._native = native
         self._tokens = tokens
+
+    def edit(self, logits: Tensor, edits: LogitEdits) -> None:
+        self._native.edit(logits.numpy(), *(tensor.contiguous().numpy() for tensor in edits))
 
     def best(self, logits: Tensor) -> Tensor:
         tokens, chosen = new(torch.int32, len(logits))

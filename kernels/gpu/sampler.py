@@ -1,15 +1,16 @@
-"""Launches the kernels that choose and score tokens."""
+"""Launches the kernels that edit logits, and that choose and score tokens."""
 
 import torch
 import triton
 from torch import Tensor
 
 from batchmill.kernels.gpu.launch import launch
+from batchmill.kernels.gpu.logit_edits import edit_kernel
 from batchmill.kernels.gpu.logprobs import argmax_kernel, logprobs_kernel
 from batchmill.kernels.gpu.rows import aligned, columns_for
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.gpu.topk_topp import sample_kernel
-from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingTensors
+from batchmill.kernels.ops.sampler import LogitEdits, LogprobsTensors, SamplingTensors
 
 SEARCHED_AT_ONCE = 1024  # the search for a threshold keeps sixteen sums for each of these
 
@@ -18,6 +19,19 @@ class TritonSampler:
     def __init__(self, tokens: int, card: Card) -> None:
         self._tokens = tokens
         self._card = card
+
+    def edit(self, logits: Tensor, edits: LogitEdits) -> None:
+        rows, width = logits.shape
+        assert logits.is_contiguous()
+        launch(
+            edit_kernel,
+            (triton.cdiv(rows, self._card.rows),),
+            *(logits, *(tensor.contiguous() for tensor in edits)),
+            *(rows, width, edits.masks.shape[1]),
+            ROWS=self._card.rows,
+            COLUMNS=columns_for(self._card, width),
+            num_warps=16,
+        )
 
     def best(self, logits: Tensor) -> Tensor:
         chosen = logits.new_empty(len(logits), dtype=torch.int32)

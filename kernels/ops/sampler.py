@@ -1,4 +1,4 @@
-"""Choosing and scoring tokens. The reference takes one row of logits at a time."""
+"""Editing logits, and choosing and scoring tokens. The reference takes one row at a time."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,31 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.interface import NO_TOKEN, KernelSpec
+
+NO_MASK = -1
+LARGEST = torch.finfo(torch.float32).max
+
+
+def mask_words(width: int) -> int:
+    return -(-width // 32)
+
+
+class LogitEdits(NamedTuple):
+    """What to do to each of R rows of logits: add its biases, penalize what it has seen, and then
+    ban what its mask lacks. Every operation is exactly rounded.
+
+    A row's entries are consecutive: its biases, then its seen tokens. Neither kind repeats an id.
+    """
+
+    ids: Tensor  # int32 [entries]
+    amounts: Tensor  # float32 [entries]: added to a biased token, subtracted from a seen one
+    masks: Tensor  # int32 [masks, at least `mask_words`]: token t is bit t % 32 of word t // 32
+    start: Tensor  # int32 [R]: the row's first entry
+    biases: Tensor  # int32 [R]: how many it has
+    seen: Tensor  # int32 [R]: how many it has; their logits end within ±LARGEST
+    divisor: Tensor  # float32 [R]: first divides a seen logit if positive, else multiplies it
+    allowed: Tensor  # int32 [R]: its mask, or NO_MASK
+    asides: Tensor  # int32 [R]: a mask of tokens that pass if no logit is higher, or NO_MASK
 
 
 class SamplingTensors(NamedTuple):
@@ -35,6 +60,9 @@ class LogprobsTensors(NamedTuple):
 
 class SamplingKernel(Protocol):
     """Works on float32 logits [R, V]. Only ids below `SamplerSpec.tokens` are chosen."""
+
+    def edit(self, logits: Tensor, edits: LogitEdits) -> None:
+        """In place."""
 
     def best(self, logits: Tensor) -> Tensor:
         """int32 [R]: the likeliest token, the lower id on a tie. NO_TOKEN if any of the row's V
@@ -67,6 +95,16 @@ class ReferenceSampler:
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
 
+    def edit(self, logits: Tensor, edits: LogitEdits) -> None:
+        for row, values in enumerate(logits):
+            _adjust(values, edits, row)
+            if edits.allowed[row] != NO_MASK:
+                kept = _unpack(edits.masks[edits.allowed[row]], len(values))
+                if edits.asides[row] != NO_MASK:
+                    asides = _unpack(edits.masks[edits.asides[row]], len(values))
+                    kept |= asides & (values >= values.max())
+                values.masked_fill_(~kept, -math.inf)
+
     def best(self, logits: Tensor) -> Tensor:
         best = logits[:, : self._tokens].argmax(1)
         return best.where(logits.isfinite().all(1), NO_TOKEN).int()
@@ -83,6 +121,21 @@ class ReferenceSampler:
         top_ids = logits[:, : self._tokens].argsort(dim=1, descending=True, stable=True)[:, :top]
         chosen = logprobs.gather(1, targets.long()[:, None])[:, 0]
         return LogprobsTensors(chosen, top_ids.int(), logprobs.gather(1, top_ids))
+
+
+def _adjust(logits: Tensor, edits: LogitEdits, row: int) -> None:
+    start, divisor = int(edits.start[row]), edits.divisor[row]
+    biases = slice(start, start + int(edits.biases[row]))
+    seen = slice(biases.stop, biases.stop + int(edits.seen[row]))
+    logits[edits.ids[biases]] += edits.amounts[biases]
+    values = logits[edits.ids[seen]]
+    values = torch.where(values > 0, values / divisor, values * divisor) - edits.amounts[seen]
+    logits[edits.ids[seen]] = values.clamp(-LARGEST, LARGEST)
+
+
+def _unpack(mask: Tensor, width: int) -> Tensor:
+    bits = mask[:, None] >> torch.arange(32, dtype=torch.int32, device=mask.device) & 1
+    return bits.flatten()[:width].bool()
 
 
 def _draw(

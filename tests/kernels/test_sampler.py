@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from batchmill.kernels.interface import NO_TOKEN
-from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
+from batchmill.kernels.ops.sampler import LARGEST, NO_MASK, LogitEdits, SamplerSpec, SamplingTensors
 from testkit.kernels import assert_same_bits
 
 sizes = pytest.mark.parametrize("tokens, width", [(7, 7), (500, 512), (4100, 4133)])
@@ -47,6 +48,52 @@ def random_logits(rows, tokens, width, generator):
     logits[::2] = logits[::2].round()
     logits[:, tokens:] = 15
     return logits
+
+
+def make_edits(entries, masks, rows, device):
+    """`entries` are (id, amount), `masks` are bools, and `rows` follow `LogitEdits`."""
+    ids, amounts = zip(*entries, strict=True)
+    bits = np.packbits(masks.numpy(), axis=1, bitorder="little").view(np.int32)
+    fields = zip(LogitEdits._fields, [ids, amounts, bits, *zip(*rows, strict=True)], strict=True)
+    types = {"amounts": torch.float32, "divisor": torch.float32}
+    return LogitEdits(
+        *(torch.tensor(v, dtype=types.get(name, torch.int32), device=device) for name, v in fields)
+    )
+
+
+def test_edits_apply_in_order(any_backend):
+    entries = [(0, -3.0), (3, 9.0), (0, 0.5), (1, 1.0), (2, 0.0)]
+    masks = torch.zeros(2, 32, dtype=torch.bool)
+    masks[0, 1], masks[1, [0, 3]] = True, True
+    rows = [
+        (0, 0, 0, 0, NO_MASK, 1),
+        (0, 2, 3, 2, NO_MASK, NO_MASK),
+        (4, 0, 1, LARGEST, NO_MASK, NO_MASK),
+        (0, 0, 0, 0, 0, 1),  # an aside passes only if it is the best,
+        (1, 1, 0, 0, 0, 1),  # as a bias may make it
+    ]
+    logits = torch.tensor([[1.0, 6, -4, 2]] * len(rows), device=any_backend.device)
+    edits = make_edits(entries, masks, rows, any_backend.device)
+    any_backend.make(SamplerSpec(4, 4)).edit(logits, edits)
+    no = -math.inf
+    expected = [[1, 6, -4, 2], [-4.5, 2, -8, 11], [1, 6, -LARGEST, 2], [no, 6, no, no]]
+    assert logits.tolist() == [*expected, [no, 6, no, 11]]
+
+
+@sizes
+def test_edits_have_the_references_bits(backend, reference, generator, tokens, width):
+    ids = torch.cat([torch.randperm(width, generator=generator) for _ in range(2)]).tolist()
+    entries = list(zip(ids, torch.randn(2 * width, generator=generator).tolist(), strict=True))
+    masks = torch.rand(3, width // 32 * 32 + 64, generator=generator) < 0.5
+    masks[1, :64], masks[1, 64:128], masks[2] = True, False, True
+    rows = [(0, width, width, 1.3, 0, 2), (width, 0, 3, 0.7, 1, NO_MASK), (2, 4, 0, 1, 1, 2)] * 2
+    rows.append((width - 2, 2, width - 1, 1.1, NO_MASK, NO_MASK))
+    expected = random_logits(len(rows), width, width, generator)
+    found = torch.cat([expected[:1], expected]).to(backend.device)[1:]  # perhaps unaligned
+    spec = SamplerSpec(tokens, width)
+    backend.make(spec).edit(found, make_edits(entries, masks, rows, backend.device))
+    reference.make(spec).edit(expected, make_edits(entries, masks, rows, "cpu"))
+    assert_same_bits(found, expected)
 
 
 @sizes

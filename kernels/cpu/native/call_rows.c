@@ -55,6 +55,39 @@ static PyObject *py_mix(PyObject *module, PyObject *arguments) {
     return run_rows(&call, sum_task, &job, job.rows);
 }
 
+static void require_edits(Call *call, const Edits *e) {
+    require(call, e->words >= CEIL_DIV(e->width, 32), "the masks are narrower than the logits");
+    for (int row = 0; !call->failed && row < e->rows; row++) {
+        int64_t count = (int64_t)e->biases[row] + e->seen[row];
+        bool is_inside = (e->start[row] | e->biases[row] | e->seen[row]) >= 0 &&
+                         e->start[row] + count <= e->entries;
+        if (require(call, is_inside, "a row's entries lie outside the table"))
+            require_ids(call, e->ids + e->start[row], count, e->width, "an entry has no logit");
+        bool has_masks = within(e->allowed[row], NO_MASK, e->mask_count - 1) &&
+                         within(e->asides[row], NO_MASK, e->mask_count - 1);
+        require(call, has_masks, "there is no such mask");
+    }
+}
+
+static PyObject *py_edit(PyObject *module, PyObject *arguments) {
+    PyObject *logits, *ids, *amounts, *masks, *start, *biases, *seen, *divisor, *allowed, *asides;
+    PARSE("OOOOOOOOOO", &logits, &ids, &amounts, &masks, &start, &biases, &seen, &divisor, &allowed,
+          &asides);
+    Edits e = {.rows = ANY, .width = ANY, .entries = ANY, .mask_count = ANY, .words = ANY};
+    e.logits = take(&call, logits, "logits", FLOATS, WRITE, &e.rows, &e.width);
+    e.ids = take(&call, ids, "ids", INTS, READ, &e.entries, NULL);
+    e.amounts = take(&call, amounts, "amounts", FLOATS, READ, &e.entries, NULL);
+    e.masks = take(&call, masks, "masks", INTS, READ, &e.mask_count, &e.words);
+    e.start = take(&call, start, "start", INTS, READ, &e.rows, NULL);
+    e.biases = take(&call, biases, "biases", INTS, READ, &e.rows, NULL);
+    e.seen = take(&call, seen, "seen", INTS, READ, &e.rows, NULL);
+    e.divisor = take(&call, divisor, "divisor", FLOATS, READ, &e.rows, NULL);
+    e.allowed = take(&call, allowed, "allowed", INTS, READ, &e.rows, NULL);
+    e.asides = take(&call, asides, "asides", INTS, READ, &e.rows, NULL);
+    require_edits(&call, &e);
+    return run_rows(&call, edit_task, &e, e.rows);
+}
+
 static Logits take_logits(Call *call, PyObject *array, int tokens) {
     Logits logits = {.rows = ANY, .width = ANY, .tokens = tokens};
     logits.values = take(call, array, "logits", FLOATS, READ, &logits.rows, &logits.width);

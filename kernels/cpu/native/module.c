@@ -47,6 +47,7 @@ static PyMethodDef methods[] = {
     METHOD(best),             METHOD(draw),        METHOD(score),
     METHOD(to_int8),          METHOD(to_int4),     METHOD(soft_cap),
     METHOD(convolve),         METHOD(recur),       METHOD(state_floats),
+    METHOD(edit),
     {NULL},
 };
 

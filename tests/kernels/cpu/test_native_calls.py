@@ -7,7 +7,7 @@ from batchmill.kernels.interface import UnusableDevice
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.ops.recurrent import Convolution, RecurrentMetadata
-from batchmill.kernels.ops.sampler import SamplerSpec
+from batchmill.kernels.ops.sampler import LogitEdits, SamplerSpec
 from batchmill.kernels.quantize import quantize
 from batchmill.kernels.weights import Encoding, Weight
 from testkit.emulation import emulated_backend
@@ -70,6 +70,24 @@ def test_ids_outside_their_tables_are_refused(native, outside):
     reordered = Weight(Encoding.INT, 8, 2, codes, torch.ones(1, 1), order=int32([0, outside]))
     with pytest.raises(ValueError, match="input that is not there"):
         native.make(Projection(reordered))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"ids": int32([0, 40])}, "entry has no logit"),
+        ({"start": int32([1])}, "outside the table"),
+        ({"biases": int32([-1])}, "outside the table"),
+        ({"allowed": int32([1])}, "no such mask"),
+        ({"asides": int32([-2])}, "no such mask"),
+        ({"masks": int32([[0]])}, "narrower than the logits"),
+    ],
+)
+def test_edits_outside_their_tables_are_refused(native, change, complaint):
+    zero, one, masks = int32([0]), int32([1]), int32([[0, 0]])
+    edits = LogitEdits(int32([0, 1]), torch.ones(2), masks, zero, one, one, one.float(), zero, zero)
+    with pytest.raises(ValueError, match=complaint):
+        native.make(SamplerSpec(40, 40)).edit(torch.zeros(1, 40), edits._replace(**change))
 
 
 def test_more_tokens_than_logits_are_refused(native):

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from batchmill.kernels.reference import ReferenceBackend
 from batchmill.kernels.select import make_backend
-from batchmill.worker.engine.request import EngineRequest, Mirostat, RequestFailed, SamplingParams
+from batchmill.worker.engine.request import EngineRequest, Mirostat, SamplingParams
 from batchmill.worker.engine.sampling.grammar import Constraint
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
@@ -204,15 +204,16 @@ def test_a_pool_that_cannot_be_had_is_refused(start):
 
 @loops
 def test_a_grammar_that_breaks_in_mid_step_fails_alone(start, monkeypatch, overlap):
-    def give_up(self):
-        raise RequestFailed("invalid_request", "Too complex.", "response_format")
+    def derail(self, token):
+        self._matcher.consume_token(0)  # no letter: the matcher fails, and says so only if asked
 
     constrained = greedy([5], grammar=LLMatcher.grammar_from_regex("[a-z]{5}"))
     work = [constrained, greedy([6])]
     expected = bits(start().generate(work))
     engine = start(overlap=overlap)
     assert bits(engine.generate(work)) == expected
-    monkeypatch.setattr(Constraint, "allowed", give_up)
+    monkeypatch.setattr(Constraint, "advance", derail)
+    monkeypatch.setattr(Constraint, "finished", False)
     failure, other = engine.generate(work)
     assert failure.param == "response_format" and bits([other]) == expected[1:]
 

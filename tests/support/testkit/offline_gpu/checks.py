@@ -16,6 +16,7 @@ _IN_EVERY_MODEL = {
     "matmul_kernel": {"x", "y", "codes"},
     "_attention_kernel": {"cache", "queries", "output", "saved_acc"},
     "rope_and_cache_kernel": {"cache", "qkv", "queries"},
+    "edit_kernel": {"logits", "masks"},
     "argmax_kernel": {"logits"},
     "logprobs_kernel": {"logits"},
     "sample_kernel": {"logits"},

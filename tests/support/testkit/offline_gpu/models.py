@@ -13,7 +13,7 @@ from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend, packing
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.rows import Norm
-from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel, SamplingTensors
+from batchmill.kernels.ops.sampler import LogitEdits, SamplerSpec, SamplingKernel, SamplingTensors
 from batchmill.kernels.weights import Encoding, Format, Weight
 from batchmill.worker.checkpoint.matrix import Matrix, Side, stack
 from batchmill.worker.engine.kv_cache.sizes import CacheSizes
@@ -199,6 +199,8 @@ def run_steps(
             column, column, integers(rows + 1), tables, tables, integers(rows, 2), column, column
         )
         logits = model.logits(model.forward(batch, caches))
+        edits = LogitEdits(column, setting, tables, *[column] * 6)
+        sampler.edit(logits, edits._replace(divisor=setting))
         sampler.best(logits)
         sampler.score(logits, column, rows % 21)
         sampler.draw(logits, SamplingTensors(*[setting] * 6)._replace(top_k=column))

@@ -110,8 +110,9 @@ def _serve(model: Model, kernel: SamplingKernel) -> None:
         assert forward.graphs.capture()
         hidden = forward(forward.dummy_tokens(5), _batch(5))
         greedy = SamplingState(EngineRequest([0], 1, SamplingParams(temperature=0), logprobs=1))
+        biased = SamplingParams(logit_bias={0: 1.0})
         for plain in range(4):
-            choices = [greedy] * plain + [SamplingState(EngineRequest([0], 1))]
+            choices = [greedy] * plain + [SamplingState(EngineRequest([0], 1, biased))]
             chooser.sample(hidden[: len(choices)], choices)
             chooser.score(hidden[plain:], [0] * (len(hidden) - plain), 0)
 
