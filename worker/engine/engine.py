@@ -2,19 +2,24 @@
 
 import logging
 import math
+import struct
+from array import array
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchmill.kernels.interface import NO_TOKEN
+import numpy as np
+
 from batchmill.kernels.shortage import is_out_of_memory
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
-from batchmill.worker.engine.request import EngineRequest, Outcome, RequestFailed
+from batchmill.worker.engine.request import Completion, EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
-from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.sampling.state import SamplingState, needs_state
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
+from batchmill.worker.engine.sampling.table import SamplingTable
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
-from batchmill.worker.engine.sequence import Chunk, Sequence
+from batchmill.worker.engine.sequence import Sequence, integers
 from batchmill.worker.models.config import ModelInfo
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
@@ -46,7 +51,7 @@ class Engine:
         self._tokenizer = tokenizer
         self._grammars = Grammars(tokenizer, info.vocab_size, info.eos_token_ids)
         self._sequences: dict[int, Sequence] = {}
-        self._sampling_states: dict[Sequence, SamplingState] = {}
+        self._sampling = SamplingTable()
         self._outcomes: list[tuple[int, Outcome]] = []
 
     @property
@@ -54,20 +59,15 @@ class Engine:
         return bool(self._sequences)
 
     def add(self, key: int, request: EngineRequest) -> None:
-        sequence = self._sequences[key] = Sequence(key, request, list(request.prompt))
         try:
-            self._check_tokens(request)
-            self._check_fit(sequence)
-            self._sampling_states[sequence] = SamplingState(
-                request,
-                StopStrings(self._tokenizer, request) if request.stop_strings else None,
-                self._grammars.start(request.grammar) if request.grammar else None,
-                ReasoningTracker(self._tokenizer, request.reasoning) if request.reasoning else None,
-            )
+            tokens = self._checked_prompt(request)
+            state = self._sampling_state(request) if needs_state(request) else None
         except RequestFailed as failure:
-            self._end(sequence, failure)
-        else:
-            self.scheduler.add(sequence)
+            self._outcomes.append((key, failure))
+            return
+        sequence = self._sequences[key] = Sequence(key, request, tokens, self.scheduler.table)
+        self._sampling.add(sequence.index, request, state)
+        self.scheduler.add(sequence)
 
     def cancel(self, key: int) -> None:
         """Forget a request. Harmless if it has ended."""
@@ -87,118 +87,135 @@ class Engine:
         outcomes = dict(self.take_outcomes())
         return [outcomes[key] for key in range(len(requests))]
 
-    def plan(self) -> list[Chunk]:
+    def plan(self) -> Chunks:
         return self.scheduler.schedule()
 
-    def run(self, chunks: list[Chunk]) -> None:
+    def run(self, chunks: Chunks) -> None:
         executor, forwarded = self._executor, None
-        if chunks := self._still_running(chunks):
+        if chunks := chunks.still_running():
             forwarded = _unless_out_of_memory(lambda: executor.forward(chunks, self._unread))
         if self._unread:
             self._read()
-            chunks = self._still_running(chunks)
+            chunks = chunks.still_running()
         if chunks and forwarded:
             self._unread = _unless_out_of_memory(
-                lambda: executor.sample(forwarded, chunks, self._sampling_states)
+                lambda: executor.sample(forwarded, chunks, self._sampling)
             )
-        if self._unread and self._overlap:
+        if self._unread:
             self.scheduler.launch(chunks)
-        elif self._unread:
-            self._read()
+            if not self._overlap:
+                self._read()
         elif chunks:
             self._shrink_step(chunks)
-
-    def _still_running(self, chunks: list[Chunk]) -> list[Chunk]:
-        running = self.scheduler.running
-        return [chunk for chunk in chunks if chunk.sequence in running]
 
     def _read(self) -> None:
         assert self._unread is not None
         step, self._unread = self._unread, None
         result = step.read()
-        for chunk in self._still_running(step.chunks):
-            try:
-                self._commit(chunk, result)
-            except RequestFailed as failure:
-                self._end(chunk.sequence, failure)
-
-    def _commit(self, chunk: Chunk, result: StepResult) -> None:
-        sequence = chunk.sequence
-        sample = result.sampled.get(sequence)
-        logprobs = result.prompt_logprobs.get(sequence)
-        if (sample and not sample.finite) or (logprobs and not logprobs.is_finite):
+        faulty = result.sampling[~result.sampled.is_finite].sequences
+        faulty += [sequence for sequence, scores in result.prompt_logprobs if not scores.is_finite]
+        for sequence in dict.fromkeys(faulty):
             self._recover_from_non_finite(sequence)
-            return
-        if logprobs:
-            sequence.prompt_logprobs.extend(logprobs)
-        self.scheduler.advance(chunk)
-        state = self._sampling_states[sequence]
-        if sample is None:
-            if sequence.computed == len(sequence.tokens):
-                self._end(sequence, sequence.completion("length", state.logprobs))
-            return
-        if state.failure:
-            raise state.failure
-        if sample.token == NO_TOKEN:
-            message = "No token is allowed next. Lower min_tokens, or simplify the format."
-            raise RequestFailed("invalid_request", message, "min_tokens")
-        sequence.tokens.append(sample.token)
-        if sample.logprobs is not None:
-            state.logprobs.extend(sample.logprobs)
-        if reason := state.accept(sample.token, sample.surprise):
-            self._end(sequence, sequence.completion(reason, state.logprobs))
-        else:
-            self._check_fit(sequence)
+
+        running = self.scheduler.running
+        for sequence, logprobs in result.prompt_logprobs:
+            if sequence in running:
+                sequence.prompt_logprobs.extend(logprobs)
+        for sequence, logprobs in result.logprobs:
+            if sequence in running:
+                sequence.logprobs.extend(logprobs)
+        chunks = step.chunks.still_running()
+        self.scheduler.advance(chunks)
+        wants_no_token = chunks.ends == chunks.table.max_length[chunks.indices]
+        for sequence in chunks[wants_no_token].sequences:
+            self._end(sequence, sequence.completion("length"))
+        self._accept_tokens(result)
+
+    def _accept_tokens(self, result: StepResult) -> None:
+        """A stop on the last allowed token counts as a stop."""
+        table, is_running = self.scheduler.table, result.sampling.is_running
+        indices, tokens = result.sampling.indices[is_running], result.sampled.tokens[is_running]
+        table.append_tokens(indices, tokens)
+        endings = self._sampling.accept(indices, tokens, result.sampled.surprises[is_running])
+        lengths, capacity = table.length[indices], self.scheduler.cache.capacity
+        for index in indices[lengths == table.max_length[indices]].tolist():
+            endings.setdefault(index, "length")
+        for index in indices[lengths > capacity].tolist():
+            endings.setdefault(index, _no_room(table.length[index], capacity))
+        for index, ending in endings.items():
+            sequence = table.sequences[index]
+            self._end(sequence, sequence.completion(ending) if isinstance(ending, str) else ending)
 
     def _recover_from_non_finite(self, sequence: Sequence) -> None:
         """The fault may have come from a cached prefix, so try once more without the cache."""
         self.scheduler.cache.invalidate(sequence)
         if not sequence.uses_prefix_cache:
-            raise RequestFailed(
-                "non_finite_logits",
+            message = (
                 f"The model gave NaN or infinite logits after {sequence.output_length} output "
-                "tokens, twice. Try --dtype float32, or another checkpoint.",
+                "tokens, twice. Try --dtype float32, or another checkpoint."
             )
+            self._end(sequence, RequestFailed("non_finite_logits", message))
+            return
         sequence.uses_prefix_cache = False
         self.scheduler.remove(sequence)
         self.scheduler.add(sequence)
 
-    def _shrink_step(self, chunks: list[Chunk]) -> None:
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+    def _shrink_step(self, chunks: Chunks) -> None:
+        tokens = int((chunks.ends - chunks.starts).sum())
         if tokens > 1:
             self.scheduler.step_limit = tokens // 2
             log.warning("Out of memory on a step of %d tokens; steps are now half that.", tokens)
             return
         message = "The device ran out of memory on one token of this request. Use a larger worker."
-        self._end(chunks[0].sequence, RequestFailed("out_of_memory", message))
+        self._end(chunks.sequences[0], RequestFailed("out_of_memory", message))
         self.scheduler.step_limit = math.inf  # the cause may have left with it
 
-    def _check_tokens(self, request: EngineRequest) -> None:
+    def _checked_prompt(self, request: EngineRequest) -> "array[int]":
         """The frontend explains these mistakes; this keeps them from the kernels regardless."""
         info, prompt = self._info, request.prompt
-        ids = [*prompt, *request.sampling.logit_bias, *request.stop_token_ids]
-        if not prompt or min(ids) < 0 or max(ids) >= info.vocab_size:
+        others = [*request.sampling.logit_bias, *request.stop_token_ids]
+        try:
+            packed = struct.pack(f"{len(prompt)}i", *prompt)
+        except struct.error:  # an id takes more than 32 bits
+            packed = b""
+        if (
+            not packed
+            or np.frombuffer(packed, np.uint32).max() >= info.vocab_size  # as a negative one is
+            or (others and (min(others) < 0 or max(others) >= info.vocab_size))
+        ):
             message = f"A prompt needs a token, and token ids lie in 0 to {info.vocab_size - 1}."
             raise RequestFailed("invalid_request", message)
         if len(prompt) + max(request.max_tokens - 1, 0) > info.context_length:
             message = f"The model's context holds {info.context_length} tokens."
             raise RequestFailed("context_length_exceeded", message)
+        if len(prompt) > (capacity := self.scheduler.cache.capacity):
+            raise _no_room(len(prompt), capacity)
+        return integers(packed)
 
-    def _check_fit(self, sequence: Sequence) -> None:
-        if len(sequence.tokens) > (capacity := self.scheduler.cache.capacity):
-            raise RequestFailed(
-                "out_of_memory",
-                f"The request needs room for {len(sequence.tokens)} tokens and the KV cache holds "
-                f"{capacity}. Raise --kv-cache-mb, or use a larger worker.",
-            )
+    def _sampling_state(self, request: EngineRequest) -> SamplingState:
+        return SamplingState(
+            request,
+            StopStrings(self._tokenizer, request) if request.stop_strings else None,
+            self._grammars.start(request.grammar) if request.grammar else None,
+            ReasoningTracker(self._tokenizer, request.reasoning) if request.reasoning else None,
+        )
 
     def _end(self, sequence: Sequence, outcome: Outcome | None) -> None:
-        """Every request leaves the engine here, whatever ended it."""
-        self.scheduler.remove(sequence)
-        self._sampling_states.pop(sequence, None)
+        """Every request that was taken in leaves the engine here, whatever ended it."""
+        self.scheduler.remove(sequence, is_answered=isinstance(outcome, Completion))
+        self._sampling.remove(sequence.index)
+        self.scheduler.table.vacate(sequence.index)
         del self._sequences[sequence.key]
         if outcome is not None:
             self._outcomes.append((sequence.key, outcome))
+
+
+def _no_room(tokens: int, capacity: int) -> RequestFailed:
+    return RequestFailed(
+        "out_of_memory",
+        f"The request needs room for {tokens} tokens and the KV cache holds {capacity}. "
+        "Raise --kv-cache-mb, or use a larger worker.",
+    )
 
 
 def _unless_out_of_memory(launch: Callable[[], T]) -> T | None:

@@ -4,8 +4,9 @@
 `sample` does: penalties, grammars and Mirostat depend on the last token.
 """
 
-from collections.abc import Callable
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,52 +14,74 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.ops.sampler import LogprobsTensors
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
-from batchmill.worker.engine.sampling.sampler import SampledSlab, SampledToken, Sampler, split_rows
-from batchmill.worker.engine.sampling.state import SamplingState
-from batchmill.worker.engine.sequence import Chunk, Sequence
+from batchmill.worker.engine.sampling.sampler import SampledSlab, SampledTokens, Sampler, split_rows
+from batchmill.worker.engine.sampling.table import NO_LOGPROBS, SamplingTable
+from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence_table import Indices
 from batchmill.worker.engine.transfer import fence, to_device
+
+_NONE_SAMPLED = SampledTokens(np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, np.float32))
 
 
 class ForwardOutput(NamedTuple):
     """`hidden` has a row for each sequence that samples a token, then the rows to score."""
 
     hidden: Tensor
-    sampling: list[Sequence]
-    scoring: list[Chunk]  # the positions whose next token is scored
+    sampling: Chunks
+    scoring: Chunks  # the positions whose next token is scored
 
 
 class StepResult(NamedTuple):
-    sampled: dict[Sequence, SampledToken]
-    prompt_logprobs: dict[Sequence, TokenLogprobs | None]
+    """What a step gave the sequences that are still running."""
+
+    sampling: Chunks
+    sampled: SampledTokens
+    logprobs: list[tuple[Sequence, TokenLogprobs]]
+    prompt_logprobs: list[tuple[Sequence, TokenLogprobs]]
 
 
 class LaunchedStep(NamedTuple):
     """A step that the device may still be working on."""
 
-    chunks: list[Chunk]
-    sampling: list[Sequence]
+    chunks: Chunks
+    sampling: Chunks
     sampled: list[SampledSlab]
-    scoring: list[Chunk]
+    scoring: Chunks
+    spans: list[tuple[int, int]]  # the length of each of those, and its number of alternatives
     logprobs: LogprobsTensors | None
     ranks: Tensor | None  # of the scored tokens, if any sequence asks for them
     wait: Callable[[], None]
 
     def read(self) -> StepResult:
         self.wait()
-        sampled = chain.from_iterable(slab.read() for slab in self.sampled)
-        prompt_logprobs = {}
-        if self.logprobs is not None:
-            spans = [(end - start, s.request.prompt_logprobs) for s, start, end in self.scoring]
-            scored = (chunk.sequence for chunk in self.scoring)
-            prompt_logprobs = dict(zip(scored, split_rows(self.logprobs, spans), strict=True))
+        is_running = self.sampling.is_running
+        columns = zip(_NONE_SAMPLED, *(slab.read() for slab in self.sampled), strict=True)
+        sampled = SampledTokens(*(np.concatenate(column)[is_running] for column in columns))
+        return StepResult(
+            self.sampling[is_running], sampled, self._logprobs(), self._prompt_logprobs()
+        )
+
+    def _logprobs(self) -> list[tuple[Sequence, TokenLogprobs]]:
+        if all(slab.logprobs is None for slab in self.sampled):
+            return []
+        wanted = np.concatenate([slab.batch.logprobs for slab in self.sampled]) != NO_LOGPROBS
+        logprobs = chain.from_iterable(slab.read_logprobs() for slab in self.sampled)
+        return _of_running(self.sampling[wanted], logprobs)
+
+    def _prompt_logprobs(self) -> list[tuple[Sequence, TokenLogprobs]]:
+        if self.logprobs is None:
+            return []
+        scored = _of_running(self.scoring, split_rows(self.logprobs, self.spans))
         if self.ranks is not None:
-            spanned = self.ranks.split([end - start for _, start, end in self.scoring])
-            for (sequence, _, _), ranks in zip(self.scoring, spanned, strict=True):
-                if sequence.request.ranks_prompt and (scores := prompt_logprobs[sequence]):
-                    scores.rank_words = ranks.numpy().tobytes()
-        return StepResult(dict(zip(self.sampling, sampled, strict=True)), prompt_logprobs)
+            spanned = self.ranks.split([length for length, _ in self.spans])
+            running = compress(spanned, self.scoring.is_running)
+            for (sequence, logprobs), ranks in zip(scored, running, strict=True):
+                if sequence.request.ranks_prompt:
+                    logprobs.rank_words = ranks.numpy().tobytes()
+        return scored
 
 
 class Executor:
@@ -70,60 +93,78 @@ class Executor:
         self._device = device
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk], unread: LaunchedStep | None) -> ForwardOutput:
+    def forward(self, chunks: Chunks, unread: LaunchedStep | None) -> ForwardOutput:
         """A chunk may take one token more than its sequence has: the one that `unread` samples."""
-        first_rows = list(accumulate((end - start for _, start, end in chunks), initial=0))
-        tokens: list[int] = []
-        placeholder_rows: dict[Sequence, int] = {}
-        rows_to_sample: dict[Sequence, int] = {}
-        scoring: list[Chunk] = []
-        rows_to_score: list[int] = []
-        for (sequence, start, end), row in zip(chunks, first_rows, strict=False):
-            tokens += sequence.tokens[start:end] or [0]
-            if sequence.has_placeholder:
-                placeholder_rows[sequence] = row
-            if end >= len(sequence.tokens) and sequence.request.max_tokens:
-                rows_to_sample[sequence] = row + end - start - 1
-            if sequence.scores_prompt and start < (stop := min(end, sequence.prompt_length - 1)):
-                scoring.append(Chunk(sequence, start, stop))
-                rows_to_score += range(row, row + stop - start)
+        table, indices = chunks.table, chunks.indices
+        lengths, prompt_lengths = table.length[indices], table.prompt_length[indices]
+        first_rows = np.concatenate([[0], (chunks.ends - chunks.starts).cumsum()])
 
+        tokens = table.last_token[indices].repeat(chunks.ends - chunks.starts)
+        is_prefill = chunks.starts < lengths - 1
+        rows = first_rows[:-1][is_prefill].tolist()
+        for (sequence, start, end), row in zip(chunks[is_prefill], rows, strict=True):
+            tokens[row : row + end - start] = sequence.tokens[start:end]
         inputs = to_device(tokens, np.int32, self._device)
-        if unread and placeholder_rows:
-            self._feed_back(unread, placeholder_rows, inputs)
-        batch = HostBatch.of(chunks, first_rows, [*rows_to_sample.values(), *rows_to_score])
-        return ForwardOutput(self._forward(inputs, batch), list(rows_to_sample), scoring)
+        if unread and (awaits := table.has_placeholder[indices]).any():
+            self._feed_back(unread, indices[awaits], first_rows[:-1][awaits], inputs)
+
+        samples = (chunks.ends >= lengths) & (table.max_length[indices] > prompt_lengths)
+        scored = replace(chunks, ends=np.minimum(chunks.ends, prompt_lengths - 1))
+        scores = table.scores_prompt[indices] & (scored.starts < scored.ends)
+        scoring = scored[scores]
+        firsts = first_rows[:-1][scores]
+        rows_to_score = map(np.arange, firsts, firsts + scoring.ends - scoring.starts)
+        output_rows = np.concatenate([first_rows[1:][samples] - 1, *rows_to_score])
+        hidden = self._forward(inputs, HostBatch.of(chunks, first_rows, output_rows))
+        return ForwardOutput(hidden, chunks[samples], scoring)
 
     @torch.inference_mode()
     def sample(
-        self, forwarded: ForwardOutput, chunks: list[Chunk], states: dict[Sequence, SamplingState]
+        self, forwarded: ForwardOutput, chunks: Chunks, settings: SamplingTable
     ) -> LaunchedStep:
-        """`chunks` and `states` leave out the sequences that have ended since `forward`."""
+        """`chunks` leaves out the sequences that have stopped since `forward`."""
         hidden, candidates, scoring = forwarded
-        rows = [row for row, sequence in enumerate(candidates) if sequence in states]
-        rows.sort(key=lambda row: states[candidates[row]].needs_sampling)
-        sampling = [candidates[row] for row in rows]
-        sampled = self._sampler.sample(self._take(hidden, rows), [states[s] for s in sampling])
-        logprobs = ranks = None
-        if scoring:
-            logprobs, ranks = self._score(hidden[len(candidates) :], scoring)
-        wait = fence(self._device)
-        return LaunchedStep(chunks, sampling, sampled, scoring, logprobs, ranks, wait)
+        rows = candidates.is_running.nonzero()[0]
+        table, indices = chunks.table, candidates.indices[rows]
+        order, batch = settings.batch(indices, table.length[indices] - table.prompt_length[indices])
+        rows = rows[order]
+        sampled = self._sampler.sample(self._take(hidden, rows), batch)
 
-    def _feed_back(self, unread: LaunchedStep, rows: dict[Sequence, int], inputs: Tensor) -> None:
-        moves = [(place, rows[s]) for place, s in enumerate(unread.sampling) if s in rows]
-        sources, targets = to_device(np.array(moves).T, np.int64, self._device)
+        spans, logprobs, ranks = [], None, None
+        is_running = scoring.is_running
+        to_score = is_running.repeat(scoring.ends - scoring.starts).nonzero()[0]
+        if scoring := scoring[is_running]:
+            spans = [(end - start, s.request.prompt_logprobs or 0) for s, start, end in scoring]
+            logprobs, ranks = self._score(self._take(hidden[len(candidates) :], to_score), scoring)
+        wait = fence(self._device)
+        return LaunchedStep(
+            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait
+        )
+
+    def _feed_back(
+        self, unread: LaunchedStep, indices: Indices, rows: Indices, inputs: Tensor
+    ) -> None:
+        places = unread.sampling.table.column()
+        places[unread.sampling.indices] = np.arange(len(unread.sampling))
+        sources, targets = to_device([places[indices], rows], np.int64, self._device)
         tokens = torch.cat([slab.on_device for slab in unread.sampled])
         # NO_TOKEN has no embedding. What is computed in its place is never read.
         inputs.index_copy_(0, targets, tokens.index_select(0, sources).clamp(min=0))
 
-    def _take(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        if rows == list(range(len(rows))):
+    def _take(self, hidden: Tensor, rows: Indices) -> Tensor:
+        if (rows == np.arange(len(rows))).all():
             return hidden[: len(rows)]
         return hidden.index_select(0, to_device(rows, np.int32, self._device))
 
-    def _score(self, hidden: Tensor, scoring: list[Chunk]) -> tuple[LogprobsTensors, Tensor | None]:
-        targets = [token for s, start, end in scoring for token in s.tokens[start + 1 : end + 1]]
-        top = max(chunk.sequence.request.prompt_logprobs or 0 for chunk in scoring)
-        with_ranks = any(chunk.sequence.request.ranks_prompt for chunk in scoring)
+    def _score(self, hidden: Tensor, scoring: Chunks) -> tuple[LogprobsTensors, Tensor | None]:
+        targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end in scoring])
+        requests = [sequence.request for sequence in scoring.sequences]
+        top = max(request.prompt_logprobs or 0 for request in requests)
+        with_ranks = any(request.ranks_prompt for request in requests)
         return self._sampler.score(hidden, targets, top, with_ranks)
+
+
+def _of_running(
+    chunks: Chunks, logprobs: Iterable[TokenLogprobs]
+) -> list[tuple[Sequence, TokenLogprobs]]:
+    return list(compress(zip(chunks.sequences, logprobs, strict=True), chunks.is_running.tolist()))

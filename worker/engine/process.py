@@ -86,7 +86,7 @@ def serve(engine: Engine, link: Link) -> None:
             _apply(link.inbox.get(), engine, unstarted)
         chunks = engine.plan()
         ended = engine.take_outcomes()
-        starting = [chunk.sequence.key for chunk in chunks if chunk.sequence.key in unstarted]
+        starting = [s.key for s in chunks[chunks.is_in_prompt].sequences if s.key in unstarted]
         unstarted.difference_update(starting, (key for key, _ in ended))
         if ended or starting or time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
             link.send(StepReport(ended, starting))

@@ -1,10 +1,14 @@
-"""A request's place in the scheduler, and the part of it that one step computes."""
+"""A request's place in the scheduler."""
 
+from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
 
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion, EngineRequest, FinishReason
+from batchmill.worker.engine.sequence_table import SequenceTable
+
+integers = partial(array, "i")  # packed, so that NumPy reads them as they are
 
 
 @dataclass(eq=False, slots=True)
@@ -17,47 +21,59 @@ class Sequence:
 
     key: int
     request: EngineRequest
-    tokens: list[int]  # the prompt, then the output
-    computed: int = 0
-    in_flight: int = 0  # further tokens, in a step that is launched but not yet read
-    has_placeholder: bool = False  # that step samples a token, which the next one may compute
-    blocks: list[int] = field(default_factory=list)
+    tokens: "array[int]"  # the prompt, then the output
+    table: SequenceTable  # has the numbers that change with each step
+    index: int = field(init=False)
+    prompt_length: int = field(init=False)
+    blocks: "array[int]" = field(default_factory=integers)
     pending_copy: tuple[int, int] | None = None  # a partly shared block, and its own copy of it
-    window_blocks: list[int] = field(default_factory=list)  # for layers with a sliding window
+    window_blocks: "array[int]" = field(default_factory=integers)  # for a sliding window's layers
     window_start: int = 0  # it has freed those before this one
     window_copy: tuple[int, int] | None = None
-    room: int = 0  # tokens for which it is known to have blocks of both kinds
-    state_slots: tuple[int, int] = (0, 0)  # of recurrent state: to read, and to write
     cached_tokens: int | None = None  # None until it has started
     started_with: int = 0  # how many tokens it had when it last started
     uses_prefix_cache: bool = True
+    logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     prompt_logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
 
+    def __post_init__(self) -> None:
+        table = self.table
+        index = self.index = table.occupy(self)
+        table.length[index] = table.prompt_length[index] = self.prompt_length = len(self.tokens)
+        table.max_length[index] = self.prompt_length + self.request.max_tokens
+        table.last_token[index] = self.tokens[-1]
+        table.scores_prompt[index] = self.scores_prompt
+
     @property
-    def prompt_length(self) -> int:
-        return len(self.request.prompt)
+    def computed(self) -> int:
+        return int(self.table.computed[self.index])
+
+    @property
+    def in_flight(self) -> int:
+        return int(self.table.in_flight[self.index])
+
+    @property
+    def state_slots(self) -> list[int]:
+        slots: list[int] = self.table.state_slots[self.index].tolist()
+        return slots
 
     @property
     def output_length(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None
 
-    def completion(self, reason: FinishReason, logprobs: TokenLogprobs) -> Completion:
+    def packed(self, start: int, end: int) -> bytes:
+        """Some of its tokens, as the prefix cache keeps them."""
+        return self.tokens[start:end].tobytes()
+
+    def completion(self, reason: FinishReason) -> Completion:
         return Completion(
-            self.tokens[self.prompt_length :],
+            self.tokens[self.prompt_length :].tolist(),
             reason,
             self.cached_tokens or 0,
-            logprobs if self.request.logprobs is not None else None,
+            self.logprobs if self.request.logprobs is not None else None,
             self.prompt_logprobs if self.scores_prompt else None,
         )
-
-
-class Chunk(NamedTuple):
-    """A step computes the tokens from `start` up to `end` of a sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int

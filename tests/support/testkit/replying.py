@@ -192,7 +192,10 @@ class Scripted(Puppet):
             self._editor.edit_logits(logits, [state])
             assert state.failure is None
             tokens.append(int(logits.argmax()))
-            reason = state.accept(tokens[-1], 0.0)
+            if tokens[-1] in request.stop_token_ids or state.accept(tokens[-1], 0.0):
+                reason = "stop"
+            elif len(tokens) == request.max_tokens:
+                reason = "length"
             matched = torch.cat([torch.zeros(1), ((matched + 1) * (wanted == tokens[-1]))[:-1]])
         return as_openai(self.frontend.render(prepared, [Completion(tokens, reason)]))
 

@@ -30,13 +30,17 @@ def model_in(folder, name, **changes):
 
 
 def limit_pool(monkeypatch, blocks):
-    """A megabyte, the least that the option allows, holds too many of a tiny model's tokens."""
+    """A megabyte, the least that the option allows, holds too many of a tiny model's tokens.
+
+    With no growth foreseen, sequences outgrow the pool and are pre-empted.
+    """
 
     def limited(*arguments):
         sizes = cache_sizes(*arguments)
         return sizes._replace(blocks=blocks, window_blocks=min(blocks, sizes.window_blocks))
 
     monkeypatch.setattr("batchmill.worker.engine.rank_startup.cache_sizes", limited)
+    monkeypatch.setattr("batchmill.worker.engine.scheduling.scheduler.peak_growth", lambda *_: 0)
 
 
 def unchecked(backend):
@@ -97,7 +101,6 @@ def test_each_family_repeats_its_bits(start, tmp_path, monkeypatch, family):
 
     monkeypatch.setattr("batchmill.worker.engine.rank_startup.CheckedBackend", unchecked)
     limit_pool(monkeypatch, 7)
-    monkeypatch.setattr("batchmill.worker.engine.scheduling.scheduler._HEADROOM_BLOCKS", 0)
     engine = start(max_batch_tokens=23, threads=2, graphs=True, overlap=True)
     assert bits(engine.generate(generations)) == expected, "chunked and pre-empted"
     assert engine.scheduler.preemptions

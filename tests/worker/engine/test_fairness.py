@@ -127,7 +127,7 @@ def test_a_job_that_waits_for_a_time_slice_does_not_hold_up_a_small_one(start, t
 
 def test_a_large_job_has_all_that_small_ones_leave(start):
     jobs = Jobs(start(), max_sequences=16)
-    jobs.add("large", lines(30, prompt=5, output=400))
+    jobs.add("large", lines(30, prompt=5, output=200))
     for name in "abc":
         jobs.add(name, lines(1, prompt=5, output=50, first_seed=ord(name)))
     jobs.step()
@@ -174,7 +174,7 @@ def test_more_jobs_than_sequences_take_time_slices(start, overlap):
 
 def test_a_shared_prefix_counts_once_against_a_jobs_share(start):
     jobs = Jobs(start(kv_cache_mb=2), max_sequences=16)
-    jobs.add("large", lines(16, prompt=5, output=400))
+    jobs.add("large", lines(16, prompt=5, output=50))
     jobs.step(2)
     stem = tokens(10 * 32, seed=50)
     jobs.add("questions", [greedy(stem + tokens(3, seed), 20) for seed in range(8)])

@@ -14,6 +14,7 @@ from batchmill.kernels.ops.sampler import ReferenceSampler
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.kv_cache.manager import CacheManager
+from batchmill.worker.engine.kv_cache.prefix_cache import TOKEN_BYTES
 from batchmill.worker.engine.kv_cache.sizes import CacheSizes
 from batchmill.worker.engine.request import Completion, EngineRequest
 from batchmill.worker.engine.sampling.sampler import Sampler
@@ -76,7 +77,7 @@ class ToyModel:
             table = batch.block_tables[sequence]
             block, slot = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
             node = self.scheduler.cache.prefixes._nodes.get(block)
-            assert readers[block] == 1 and not (node and slot < len(node.tokens))
+            assert readers[block] == 1 and not (node and slot < len(node.tokens) // TOKEN_BYTES)
             history = self.cache[table].ravel()[:position]
             value = entry(history[-1] if position else 0, token)
             self.cache[block, slot] = np.nan if self.flips_a_bit() else value

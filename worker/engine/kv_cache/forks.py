@@ -3,12 +3,10 @@
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 
-import numpy as np
-
+from batchmill.worker.engine.kv_cache.prefix_cache import TOKEN_BYTES, shared_tokens
 from batchmill.worker.engine.sequence import Sequence
 
-_TOKEN = np.dtype(">u4")  # big-endian, so that bytes sort as tokens do
-_AFTER_ANY_TOKEN = b"\xff"
+_AFTER_ANY_TOKEN = b"\xff" * TOKEN_BYTES
 
 
 class Forks:
@@ -36,13 +34,13 @@ class Forks:
         """The first place from `position` on at which a waiting sequence could take over."""
         key, peers = self._key(sequence), self._peers(sequence)
         ahead = int(sequence.scores_prompt)  # a position's score depends on the next token too
-        size = (position + ahead) * _TOKEN.itemsize
+        size = (position + ahead) * TOKEN_BYTES
         if len(prefix := key[:size]) < size:
             return None
         first, end = bisect_left(peers, prefix), bisect_left(peers, prefix + _AFTER_ANY_TOKEN)
         if first == end:
             return None
-        return min(_shared_tokens(key, peers[first]), _shared_tokens(key, peers[end - 1])) - ahead
+        return min(shared_tokens(key, peers[first]), shared_tokens(key, peers[end - 1])) - ahead
 
     def _peers(self, sequence: Sequence) -> list[bytes]:
         return self._sorted.setdefault(sequence.request.prompt_scoring, [])
@@ -50,13 +48,6 @@ class Forks:
     def _key(self, sequence: Sequence) -> bytes:
         """The tokens that a sequence can share. It always computes its last one, for the logits."""
         if sequence not in self._keys:
-            prompt = sequence.request.prompt
-            tokens = prompt if sequence.scores_prompt else prompt[:-1]
-            self._keys[sequence] = np.array(tokens, _TOKEN).tobytes()
+            end = sequence.prompt_length - (not sequence.scores_prompt)
+            self._keys[sequence] = sequence.packed(0, end)
         return self._keys[sequence]
-
-
-def _shared_tokens(first: bytes, second: bytes) -> int:
-    count = min(len(first), len(second)) // _TOKEN.itemsize
-    differs = np.frombuffer(first, _TOKEN, count) != np.frombuffer(second, _TOKEN, count)
-    return int(differs.argmax()) if differs.any() else count

@@ -8,12 +8,13 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.kv_cache.prefix_cache import Match, Node, PrefixCache
 from batchmill.worker.engine.kv_cache.sizes import CacheSizes, blocks_for
 from batchmill.worker.engine.kv_cache.snapshots import WORTH_SHARING, RecurrentSlots
 from batchmill.worker.engine.kv_cache.windows import WindowBlocks
 from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence import Sequence, integers
 
 
 class Hit(NamedTuple):
@@ -22,6 +23,13 @@ class Hit(NamedTuple):
     match: Match
     start: int
     missed: int
+
+
+class Headroom(NamedTuple):
+    """What must stay available of each pool."""
+
+    blocks: int = 0
+    window_blocks: int = 0
 
 
 class CacheManager:
@@ -36,13 +44,18 @@ class CacheManager:
             self.capacity = min(self.capacity, self.windows.capacity)
         self._paths: dict[Sequence, list[Node]] = {}  # a root, then its blocks in the prefix cache
 
+    @property
+    def available(self) -> int:
+        """The blocks that the fuller pool has left."""
+        return min(self.pool.available, (self.windows or self).pool.available)
+
     def expect(self, sequence: Sequence) -> None:
         """Note that a sequence waits, so that those before it take the snapshots that it needs."""
         if self.slots:
             self.slots.forks.add(sequence)
 
     def match(self, sequence: Sequence) -> Hit:
-        prompt = sequence.request.prompt if sequence.uses_prefix_cache else []
+        prompt = sequence.packed(0, sequence.prompt_length) if sequence.uses_prefix_cache else b""
         match = self.prefixes.match(prompt, sequence.request.prompt_scoring)
         # The token before the first one to score or sample is computed again, for its logits.
         latest = min(match.length, sequence.prompt_length - 1)
@@ -58,25 +71,26 @@ class CacheManager:
             for match, start, _ in map(self.match, upcoming):
                 self.windows.pin(match, start)
 
-    def allocate(self, sequence: Sequence, hit: Hit, headroom: int) -> bool:
+    def allocate(self, sequence: Sequence, hit: Hit, headroom: Headroom) -> bool:
         """Give a sequence room to run, and count its cached tokens as computed.
 
-        If that would leave fewer than `headroom` blocks available, nothing changes.
+        If that would leave less than `headroom`, nothing changes.
         """
         match, start, missed = hit
         shared = match.path[: start // BLOCK_TOKENS]
         own = blocks_for(len(sequence.tokens)) - len(shared)
-        spare = self.pool.available - own - sum(not self.pool.references(n.block) for n in shared)
+        revived = sum(not self.pool.references(node.block) for node in shared)
+        spare = self.pool.available - own - revived - headroom.blocks
         if self.windows:
-            spare = min(spare, self.windows.spare(sequence, match, start))
-        if spare < headroom:
+            spare = min(spare, self.windows.spare(sequence, match, start) - headroom.window_blocks)
+        if spare < 0:
             return False
-        if start % BLOCK_TOKENS and spare == headroom:  # no room to hold the block to copy from
+        if start % BLOCK_TOKENS and not spare:  # no room to hold the block to copy from
             earlier = self._last_start(sequence, match, start - start % BLOCK_TOKENS)
             return self.allocate(sequence, Hit(match, earlier, missed + start - earlier), headroom)
 
         self._paths[sequence] = [match.root, *shared]
-        sequence.blocks = [node.block for node in shared]
+        sequence.blocks = integers([node.block for node in shared])
         source = [match.path[len(shared)].block] if start % BLOCK_TOKENS else []
         for block in (*sequence.blocks, *source):
             self.pool.acquire(block)
@@ -84,9 +98,10 @@ class CacheManager:
             self.windows.allocate(sequence, match, start)
         if self.slots:
             self.slots.allocate(sequence, match, start, missed)
-        sequence.blocks += [self.pool.allocate() for _ in range(own)]
+        sequence.blocks.extend([self.pool.allocate() for _ in range(own)])
         sequence.pending_copy = (source[0], sequence.blocks[len(shared)]) if source else None
-        sequence.computed = start
+        sequence.table.computed[sequence.index] = start
+        sequence.table.shared_blocks[sequence.index] = len(shared) - revived
         if sequence.scores_prompt:
             logprobs = TokenLogprobs.joined(node.logprobs for node in match.path if node.logprobs)
             sequence.prompt_logprobs = logprobs[:start]
@@ -99,31 +114,31 @@ class CacheManager:
         blocks = len(sequence.blocks)
         if self.windows:
             blocks = min(blocks, self.windows.extend(sequence, end))
-        sequence.room = blocks * BLOCK_TOKENS
-        return min(end, sequence.room)
+        sequence.table.room[sequence.index] = room = blocks * BLOCK_TOKENS
+        return min(end, room)
 
     def chunk_end(self, sequence: Sequence, start: int, end: int) -> int:
         return self.slots.chunk_end(sequence, start, end) if self.slots else end
 
-    def commit(self, sequence: Sequence) -> None:
-        """Record that a sequence's step is under way, and will not be run again."""
+    def commit(self, chunks: Chunks) -> None:
+        """Record that a step is under way, and will not be run again."""
         if self.slots:
-            self.slots.swap(sequence)
+            self.slots.swap(chunks)
 
-    def advance(self, sequence: Sequence, start: int) -> None:
-        """Record that a sequence's tokens from `start` up to `computed` are in the cache."""
-        if start < sequence.prompt_length:
-            self._cache_prompt(sequence)
+    def advance(self, chunks: Chunks) -> None:
+        """Record that these chunks' tokens are in the cache."""
+        for sequence, _, end in chunks[chunks.is_in_prompt]:
+            self._cache_prompt(sequence, end)
         if self.windows:
-            self.windows.slide(sequence)
+            self.windows.slide(chunks)
 
     def awaited_prefix(self, sequence: Sequence, hit: Hit) -> Hashable | None:
         """A key for a prompt's next uncached tokens. Of two sequences that share it, one waits."""
         known = hit.match.length - hit.missed
         if known + WORTH_SHARING > sequence.prompt_length or not sequence.uses_prefix_cache:
             return None
-        tokens = sequence.tokens[known - known % BLOCK_TOKENS : known + WORTH_SHARING]
-        return hit.match.parent_at(known), tuple(tokens)
+        tokens = sequence.packed(known - known % BLOCK_TOKENS, known + WORTH_SHARING)
+        return hit.match.parent_at(known), tokens
 
     def coming_prefix(self, sequence: Sequence) -> Hashable | None:
         """The `awaited_prefix` that a running prompt is about to cache."""
@@ -145,7 +160,8 @@ class CacheManager:
             if kind:
                 kind.free(sequence)
         self._paths.pop(sequence, None)
-        sequence.blocks, sequence.computed, sequence.room = [], 0, 0
+        sequence.blocks = integers()
+        sequence.table.computed[sequence.index] = sequence.table.room[sequence.index] = 0
 
     def _last_start(self, sequence: Sequence, match: Match, start: int) -> int:
         """The last place up to `start` for which every kind of state is cached."""
@@ -157,31 +173,30 @@ class CacheManager:
                 return start
             start = earlier
 
-    def _cache_prompt(self, sequence: Sequence) -> None:
+    def _cache_prompt(self, sequence: Sequence, computed: int) -> None:
         self._finish_copy(sequence)
         path, length = self._paths[sequence], sequence.prompt_length
         if not sequence.uses_prefix_cache or path[-1].is_evicted:
             return
         for start in range((len(path) - 1) * BLOCK_TOKENS, length, BLOCK_TOKENS):
             end = min(start + BLOCK_TOKENS, length)
-            if end > sequence.computed:
+            if end > computed:
                 break
             index = start // BLOCK_TOKENS
             block = sequence.blocks[index]
             logprobs = None
             if sequence.scores_prompt:
                 logprobs = sequence.prompt_logprobs[max(start - 1, 0) : end - 1]
-            tokens = tuple(sequence.tokens[start:end])
-            node = self.prefixes.add(path[-1], tokens, block, logprobs)
+            node = self.prefixes.add(path[-1], sequence.packed(start, end), block, logprobs)
             path.append(node)
-            if node.block != block and len(tokens) == BLOCK_TOKENS:  # the same bits: keep one
+            if node.block != block and end - start == BLOCK_TOKENS:  # the same bits: keep one
                 self.pool.acquire(node.block)
                 self.pool.release(block)
                 sequence.blocks[index] = node.block
             if self.windows:
                 self.windows.cache(sequence, index, node)
-        if self.slots and sequence.computed < length:
-            self.slots.snapshot(sequence, path[sequence.computed // BLOCK_TOKENS])
+        if self.slots and computed < length:
+            self.slots.snapshot(sequence, path[computed // BLOCK_TOKENS])
 
     def _finish_copy(self, sequence: Sequence) -> None:
         if sequence.pending_copy:

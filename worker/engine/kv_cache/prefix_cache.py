@@ -13,13 +13,15 @@ from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.kv_cache.block_pool import BlockPool
 from batchmill.worker.engine.logprobs import TokenLogprobs
 
-Tokens = tuple[int, ...]
+Tokens = bytes  # packed, which is quick to hash and to compare
+TOKEN_BYTES = 4
+BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     parent: "Node | None" = None
-    tokens: Tokens = ()  # fewer than a block at a prompt's end
+    tokens: Tokens = b""  # fewer than a block at a prompt's end
     block: int = -1  # a root has none
     logprobs: TokenLogprobs | None = None  # in a scored tree; a prompt's first token has none
     children: "dict[Tokens, Node]" = field(default_factory=dict)
@@ -46,17 +48,20 @@ class PrefixCache:
         self._nodes: dict[int, Node] = {}
         self.on_evict: list[Callable[[Node], None]] = []  # for those who keep more with a node
 
-    def match(self, prompt: list[int], scoring: Hashable) -> Match:
-        root = node = self._roots.setdefault(scoring, Node())
+    def match(self, prompt: Tokens, scoring: Hashable) -> Match:
+        if scoring not in self._roots:
+            self._roots[scoring] = Node()
+        root = node = self._roots[scoring]
         path: list[Node] = []
-        for start in range(0, len(prompt), BLOCK_TOKENS):
-            tokens = tuple(prompt[start : start + BLOCK_TOKENS])
+        for start in range(0, len(prompt), BLOCK_BYTES):
+            tokens = prompt[start : start + BLOCK_BYTES]
             if tokens not in node.children:
                 shared, nearest = _nearest_child(node, tokens)
-                return Match(root, [*path, nearest] if shared else path, start + shared)
+                length = start // TOKEN_BYTES + shared
+                return Match(root, [*path, nearest] if shared else path, length)
             node = node.children[tokens]
             path.append(node)
-        return Match(root, path, len(prompt))
+        return Match(root, path, len(prompt) // TOKEN_BYTES)
 
     def add(self, parent: Node, tokens: Tokens, block: int, logprobs: TokenLogprobs | None) -> Node:
         """The node for these tokens: a new one on `block`, or the one that came first."""
@@ -102,8 +107,13 @@ def _nearest_child(node: Node, tokens: Tokens) -> tuple[int, Node]:
     place = bisect_left(node.sorted_children, tokens)
     most, nearest = 0, node
     for other in node.sorted_children[max(place - 1, 0) : place + 1]:
-        limit = min(len(tokens), len(other))
-        shared = next((i for i in range(limit) if tokens[i] != other[i]), limit)
-        if shared > most:
+        if (shared := shared_tokens(tokens, other)) > most:
             most, nearest = shared, node.children[other]
     return most, nearest
+
+
+def shared_tokens(first: Tokens, second: Tokens) -> int:
+    """How many tokens the two have in common at their start."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

@@ -8,9 +8,16 @@ where a waiting prompt parts from it, and the slot that it wrote is kept, withou
 from collections.abc import Iterator
 
 from batchmill.kernels.interface import BLOCK_TOKENS
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.kv_cache.block_pool import BlockPool
 from batchmill.worker.engine.kv_cache.forks import Forks
-from batchmill.worker.engine.kv_cache.prefix_cache import Match, Node, PrefixCache, Tokens
+from batchmill.worker.engine.kv_cache.prefix_cache import (
+    TOKEN_BYTES,
+    Match,
+    Node,
+    PrefixCache,
+    Tokens,
+)
 from batchmill.worker.engine.kv_cache.sizes import SLOTS_A_SEQUENCE, blocks_for
 from batchmill.worker.engine.sequence import Sequence
 
@@ -40,7 +47,7 @@ class RecurrentSlots:
         for slot in snapshots[1:]:  # more prompts share the earlier ones, so they are evicted last
             self.pool.release(slot)
         source = snapshots[0] if snapshots else self.pool.allocate()
-        sequence.state_slots = source, self.pool.allocate()
+        sequence.table.state_slots[sequence.index] = source, self.pool.allocate()
         self.forks.stop_waiting(sequence)
         self._stops[sequence] = {start, start + missed} if missed >= WORTH_SHARING else {start}
 
@@ -60,16 +67,18 @@ class RecurrentSlots:
         fork = self.forks.first_from(sequence, start + WORTH_SHARING)
         return fork is not None and sequence.computed < blocks_for(fork + 1) * BLOCK_TOKENS
 
-    def swap(self, sequence: Sequence) -> None:
-        """A step has written the sequence's state, which the next one is to read."""
-        read, written = sequence.state_slots
-        self.pool.release(read)
-        sequence.state_slots = written, self.pool.allocate()
+    def swap(self, chunks: Chunks) -> None:
+        """A step has written these sequences' state, which the next one is to read."""
+        slots, indices = chunks.table.state_slots, chunks.indices
+        slots[indices] = slots[indices, ::-1]
+        for index in indices[chunks.is_in_prompt].tolist():  # what they read may be a snapshot
+            self.pool.release(int(slots[index, 1]))
+            slots[index, 1] = self.pool.allocate()
 
     def snapshot(self, sequence: Sequence, parent: Node) -> None:
         """Keep a sequence's state, if it has stopped at a fork."""
         if (end := sequence.computed) in self._stops[sequence]:
-            tail = tuple(sequence.tokens[end - end % BLOCK_TOKENS : end])
+            tail = sequence.packed(end - end % BLOCK_TOKENS, end)
             slot = sequence.state_slots[0]
             if self._snapshots.setdefault(parent, {}).setdefault(tail, slot) == slot:
                 self._places[slot] = parent, tail
@@ -85,10 +94,10 @@ class RecurrentSlots:
         """The place and slot of each snapshot of a prompt, from `end` backwards."""
         for first in range(end - end % BLOCK_TOKENS, -1, -BLOCK_TOKENS):
             if by_tail := self._snapshots.get(match.parent_at(first)):
-                tokens = tuple(sequence.tokens[first : min(end, first + BLOCK_TOKENS - 1)])
-                for length in range(len(tokens), -1, -1):
-                    if (slot := by_tail.get(tokens[:length])) is not None:
-                        yield first + length, slot
+                tokens = sequence.packed(first, min(end, first + BLOCK_TOKENS - 1))
+                for size in range(len(tokens), -1, -TOKEN_BYTES):
+                    if (slot := by_tail.get(tokens[:size])) is not None:
+                        yield first + size // TOKEN_BYTES, slot
 
     def _drop(self, slot: int) -> None:
         parent, tail = self._places.pop(slot)

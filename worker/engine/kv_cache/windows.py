@@ -5,10 +5,11 @@ So a cache hit reaches only as far as a place whose whole window is still there.
 """
 
 from batchmill.kernels.interface import BLOCK_TOKENS, WINDOW_TILE
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.kv_cache.block_pool import BlockPool
-from batchmill.worker.engine.kv_cache.prefix_cache import Match, Node, PrefixCache
+from batchmill.worker.engine.kv_cache.prefix_cache import BLOCK_BYTES, Match, Node, PrefixCache
 from batchmill.worker.engine.kv_cache.sizes import blocks_for, window_span
-from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence import Sequence, integers
 
 _FREED = 0  # any block may stand in a table for one that attention skips
 
@@ -62,7 +63,7 @@ class WindowBlocks:
             self.pool.acquire(block)
         own = [self.pool.allocate() for _ in range(self._own(sequence, start))]
         sequence.window_start = self._first_block(start)
-        sequence.window_blocks = [_FREED] * sequence.window_start + shared + own
+        sequence.window_blocks = integers([_FREED] * sequence.window_start + shared + own)
         sequence.window_copy = (source[0], own[0]) if source else None
 
     def extend(self, sequence: Sequence, end: int) -> int:
@@ -77,24 +78,27 @@ class WindowBlocks:
         if node not in self._cached:
             self._cached[node], self._nodes[block] = block, node
             self.pool.mark_cached(block)
-        elif len(node.tokens) == BLOCK_TOKENS:
+        elif len(node.tokens) == BLOCK_BYTES:
             sequence.window_blocks[index] = self._cached[node]
             self.pool.acquire(self._cached[node])
             self.pool.release(block)
 
-    def slide(self, sequence: Sequence) -> None:
-        """Free the blocks that a sequence's next token cannot see."""
-        self._finish_copy(sequence)
-        while sequence.window_start < self._first_block(sequence.computed):
-            self.pool.release(sequence.window_blocks[sequence.window_start])
-            sequence.window_blocks[sequence.window_start] = _FREED
-            sequence.window_start += 1
+    def slide(self, chunks: Chunks) -> None:
+        """Free the blocks that each sequence's next token cannot see."""
+        first_seen = chunks.ends + 1 - self._window
+        passes_tile = first_seen % WINDOW_TILE < chunks.ends - chunks.starts
+        for sequence, _, end in chunks[passes_tile | chunks.is_in_prompt]:
+            self._finish_copy(sequence)
+            while sequence.window_start < self._first_block(end):
+                self.pool.release(sequence.window_blocks[sequence.window_start])
+                sequence.window_blocks[sequence.window_start] = _FREED
+                sequence.window_start += 1
 
     def free(self, sequence: Sequence) -> None:
         self._finish_copy(sequence)
         for block in reversed(sequence.window_blocks[sequence.window_start :]):
             self.pool.release(block)
-        sequence.window_blocks, sequence.window_start = [], 0
+        sequence.window_blocks, sequence.window_start = integers(), 0
 
     def _first_block(self, position: int) -> int:
         first_seen = max(position + 1 - self._window, 0)

@@ -1,5 +1,6 @@
 """A step's inputs as arrays on the host, from which every rank makes its `ForwardBatch`."""
 
+from array import array
 from dataclasses import fields
 from typing import NamedTuple, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchmill.worker.engine.sequence import Chunk
+from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.transfer import to_device
 from batchmill.worker.layers.block import ForwardBatch
 
@@ -30,27 +31,22 @@ class HostBatch(NamedTuple):
     window_copies: list[tuple[int, int]]
 
     @classmethod
-    def of(cls, chunks: list[Chunk], first_rows: list[int], output_rows: list[int]) -> Self:
-        sequences = [chunk.sequence for chunk in chunks]
-        starting = [s for s in sequences if s.pending_copy and not s.in_flight]
-        firsts = np.array(first_rows)
-        sequence_of_row = np.arange(len(chunks)).repeat(firsts[1:] - firsts[:-1])
-        offsets = np.array([chunk.start for chunk in chunks]) - firsts[:-1]
-        # All the sequences of a model have the same kinds of state.
+    def of(cls, chunks: Chunks, first_rows: Integers, output_rows: Integers) -> Self:
+        sequences, table = chunks.sequences, chunks.table
+        starting = chunks[chunks.is_in_prompt & (table.in_flight[chunks.indices] == 0)].sequences
+        sequence_of_row = np.arange(len(chunks)).repeat(chunks.ends - chunks.starts)
+        offsets = chunks.starts - first_rows[:-1]
         windows: Integers = np.zeros((1, 1), np.int32)
-        slots = np.zeros((len(chunks), 2), np.int32)
-        if sequences[0].window_blocks:
+        if sequences[0].window_blocks:  # all the sequences of a model have the same kinds of state
             windows = _table([sequence.window_blocks for sequence in sequences])
-        if any(sequences[0].state_slots):
-            slots = np.array([sequence.state_slots for sequence in sequences], np.int32)
         return cls(
             np.arange(first_rows[-1]) + offsets[sequence_of_row],
             sequence_of_row,
-            firsts,
+            first_rows,
             _table([sequence.blocks for sequence in sequences]),
             windows,
-            slots,
-            np.array(output_rows, np.int32),
+            table.state_slots[chunks.indices],
+            output_rows,
             [s.pending_copy for s in starting if s.pending_copy],
             [s.window_copy for s in starting if s.window_copy],
         )
@@ -77,14 +73,15 @@ class HostBatch(NamedTuple):
         return ForwardBatch(tokens=tokens, **arrays)
 
 
-def _table(rows: list[list[int]]) -> Integers:
-    table = np.zeros((len(rows), max(map(len, rows))), np.int32)
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = row
+def _table(rows: "list[array[int]]") -> Integers:
+    lengths = np.fromiter(map(len, rows), np.int32, len(rows))
+    is_used = np.arange(lengths.max(), dtype=np.int32) < lengths[:, None]
+    table = np.zeros(is_used.shape, np.int32)
+    table[is_used] = np.frombuffer(b"".join(rows), np.int32)
     return table
 
 
-def _extended(array: Integers, length: int, filler: int) -> Integers:
-    extended = np.full((length, *array.shape[1:]), filler, np.int32)
-    extended[: len(array)] = array
+def _extended(values: Integers, length: int, filler: int) -> Integers:
+    extended = np.full((length, *values.shape[1:]), filler, np.int32)
+    extended[: len(values)] = values
     return extended

@@ -4,66 +4,66 @@ Logits are computed for a slab of rows at a time, to bound their memory. The dev
 working on the results: `read` them after a fence.
 """
 
-import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from batchmill.kernels.interface import NO_TOKEN
 from batchmill.kernels.ops.sampler import LogprobsTensors, SamplingKernel, SamplingTensors
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.sampling.logits_processors import LogitsEditor
-from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.sampling.table import NO_LOGPROBS, SamplingBatch
 from batchmill.worker.engine.transfer import to_device, to_host
 
 _SLAB_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 
-class SampledToken(NamedTuple):
-    """A sequence's next token: NO_TOKEN if its logits were not `finite`, or all were banned."""
+class SampledTokens(NamedTuple):
+    """Each row's next token: NO_TOKEN if its logits were not finite, or all were banned."""
 
-    token: int
-    finite: bool
-    surprise: float
-    logprobs: TokenLogprobs | None  # of this token alone
+    tokens: NDArray[np.int32]
+    is_finite: NDArray[np.bool_]
+    surprises: NDArray[np.float32]
 
 
 class SampledSlab(NamedTuple):
     """The tokens sampled from one slab, on their way to the host."""
 
-    states: list[SamplingState]
+    batch: SamplingBatch
     on_device: Tensor  # the tokens again
     best: Tensor
     tokens: Tensor
     surprises: Tensor | None
     logprobs: LogprobsTensors | None
 
-    def read(self) -> Iterator[SampledToken]:
-        rows = len(self.states)
-        finite = [best != NO_TOKEN for best in self.best.tolist()]
-        surprises = [0.0] * rows if self.surprises is None else self.surprises.tolist()
-        logprobs: list[TokenLogprobs | None] = [None] * rows
-        if self.logprobs is not None:
-            widths = [state.request.logprobs for state in self.states]
-            logprobs = list(split_rows(self.logprobs, [(1, width) for width in widths]))
-        return map(SampledToken, self.tokens.tolist(), finite, surprises, logprobs)
+    def read(self) -> SampledTokens:
+        tokens = self.tokens.numpy()
+        surprises = np.zeros(len(tokens), np.float32)
+        if self.surprises is not None:
+            surprises[self.batch.first_drawn :] = self.surprises.numpy()
+        return SampledTokens(tokens, self.best.numpy() != NO_TOKEN, surprises)
+
+    def read_logprobs(self) -> Iterator[TokenLogprobs]:
+        """One for each row that asks for them."""
+        if self.logprobs is None:
+            return iter(())
+        return split_rows(self.logprobs, zip(repeat(1), self.batch.logprobs.tolist()))
 
 
 def split_rows(
-    logprobs: LogprobsTensors, spans: Iterable[tuple[int, int | None]]
-) -> Iterator[TokenLogprobs | None]:
+    logprobs: LogprobsTensors, spans: Iterable[tuple[int, int]]
+) -> Iterator[TokenLogprobs]:
     """Cut the rows into spans, each given by its length and how many alternatives it wants."""
     own, ids, tops = (column.numpy().view(np.int32) for column in logprobs)
     packed: dict[int, bytes] = {}  # all the rows, for each width
     start = 0
     for length, wanted in spans:
-        if wanted is None:
-            yield None
-        else:
+        if wanted != NO_LOGPROBS:
             width = min(wanted, ids.shape[1])
             if width not in packed:
                 packed[width] = np.column_stack([own, ids[:, :width], tops[:, :width]]).tobytes()
@@ -93,7 +93,7 @@ class Sampler:
         self.slab_rows = slab_rows(width, device)
 
     def score(
-        self, hidden: Tensor, targets: list[int], top: int, with_ranks: bool = False
+        self, hidden: Tensor, targets: ArrayLike, top: int, with_ranks: bool = False
     ) -> tuple[LogprobsTensors, Tensor | None]:
         wanted = to_device(targets, np.int32, self._device)
         slabs = zip(hidden.split(self.slab_rows), wanted.split(self.slab_rows), strict=True)
@@ -107,38 +107,31 @@ class Sampler:
         columns = (to_host(torch.cat(column)) for column in zip(*parts, strict=True))
         return LogprobsTensors(*columns), to_host(torch.cat(ranks)) if ranks else None
 
-    def sample(self, hidden: Tensor, states: list[SamplingState]) -> list[SampledSlab]:
-        """Choose a token for each row. Those that `needs_sampling` come last."""
-        slabs = (slice(row, row + self.slab_rows) for row in range(0, len(states), self.slab_rows))
-        return [self._sample_slab(hidden[rows], states[rows]) for rows in slabs]
+    def sample(self, hidden: Tensor, batch: SamplingBatch) -> list[SampledSlab]:
+        """Choose a token for each row."""
+        size = self.slab_rows
+        return [
+            self._sample_slab(hidden[row : row + size], batch.part(row, row + size))
+            for row in range(0, len(hidden), size)
+        ]
 
-    def _sample_slab(self, hidden: Tensor, states: list[SamplingState]) -> SampledSlab:
+    def _sample_slab(self, hidden: Tensor, batch: SamplingBatch) -> SampledSlab:
         logits = self._logits(hidden)
-        widths = [s.request.logprobs for s in states if s.request.logprobs is not None]
+        top, plain = int(batch.logprobs.max()), batch.first_drawn
         tokens = best = self._kernel.best(logits)
         surprises = logprobs = None
-        plain = bisect_left(states, True, key=lambda state: state.needs_sampling)
-        if drawing := states[plain:]:
-            edited = logits[plain:]
-            if any(state.edits_logits for state in drawing):
-                edited = edited.clone() if widths else edited  # logprobs are the model's own
-                self._editor.edit_logits(edited, drawing)
-            columns = np.array(list(map(_settings, drawing))).T
-            settings = to_device(columns, np.float32, self._device)
+        if plain < len(logits):
+            drawing = logits[plain:]
+            if batch.edited:
+                if top != NO_LOGPROBS:  # logprobs are the model's own
+                    drawing = drawing.clone()
+                self._editor.edit_logits(drawing[batch.first_edited - plain :], batch.edited)
+            settings = to_device(batch.settings[:, plain:], np.float32, self._device)
             params = SamplingTensors(*settings)._replace(top_k=settings[2].int())
-            drawn, surprises = self._kernel.draw(edited, params)
+            drawn, surprises = self._kernel.draw(drawing, params)
             tokens = torch.cat([best[:plain], drawn])
-            surprises = to_host(torch.nn.functional.pad(surprises, (plain, 0)))
-        if widths:
-            logprobs = self._kernel.score(logits, tokens.clamp(min=0), max(widths))
+            surprises = to_host(surprises)
+        if top != NO_LOGPROBS:
+            logprobs = self._kernel.score(logits, tokens.clamp(min=0), top)
             logprobs = LogprobsTensors(*map(to_host, logprobs))
-        return SampledSlab(states, tokens, to_host(best), to_host(tokens), surprises, logprobs)
-
-
-def _settings(state: SamplingState) -> tuple[float, ...]:
-    """A row of `SamplingTensors`."""
-    if state.greedy:
-        return 1.0, 1.0, 0, 1.0, math.inf, 0.0  # only the best tokens stay, and the first is taken
-    sampling = state.request.sampling
-    temperature, top_k = min(sampling.temperature, 1e30), min(sampling.top_k, 2**24)
-    return temperature, sampling.min_p, top_k, sampling.top_p, state.max_surprise, state.uniform()
+        return SampledSlab(batch, tokens, to_host(best), to_host(tokens), surprises, logprobs)

@@ -1,17 +1,13 @@
-"""One request's output so far: what steers its next token, and when it is finished."""
+"""One request's output so far: what steers its next token, and whether its text is complete."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.engine.request import EngineRequest, FinishReason, RequestFailed
+from batchmill.worker.engine.request import EngineRequest, RequestFailed
 from batchmill.worker.engine.sampling.adjustments import Adjustments
 from batchmill.worker.engine.sampling.grammar import Constraint
 from batchmill.worker.engine.sampling.reasoning import Part, ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
-
-_GREEDY_BELOW = 1e-5
-_WORD = 2**64 - 1
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +17,6 @@ class SamplingState:
     constraint: Constraint | None = None
     reasoning: ReasoningTracker | None = None
     length: int = 0
-    logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     adjustments: Adjustments | None = None  # only under a bias or a penalty
     max_surprise: float = math.inf  # Mirostat's μ
     failure: RequestFailed | None = None  # of its grammar, in the middle of a step
@@ -32,10 +27,6 @@ class SamplingState:
         self.adjustments = Adjustments.of(self.request)
         if sampling.mirostat:
             self.max_surprise = 2 * sampling.mirostat.tau
-
-    @property
-    def greedy(self) -> bool:
-        return self.request.sampling.temperature < _GREEDY_BELOW
 
     @property
     def banned(self) -> frozenset[int]:
@@ -64,28 +55,15 @@ class SamplingState:
     def edits_logits(self) -> bool:
         return bool(self.adjustments or self.constraint or self.banned) or self.forced is not None
 
-    @property
-    def needs_sampling(self) -> bool:
-        return not self.greedy or self.edits_logits
-
-    def uniform(self) -> float:
-        """The next token's random number in [0, 1): a hash of the seed and the token's place."""
-        seed = _scramble(self.request.sampling.seed & _WORD)
-        return (_scramble((seed + self.length) & _WORD) >> 40) / 2**24  # exact in float32
-
-    def accept(self, token: int, surprise: float) -> FinishReason | None:
-        """Take the next token. A stop on the last allowed token counts as a stop."""
+    def accept(self, token: int, surprise: float) -> bool:
+        """Take the next token, and say whether it completes the grammar or a stop string."""
         self.length += 1
-        if token in self.request.stop_token_ids:
-            return "stop"
         if self.adjustments:
             self.adjustments.add(token)
         if mirostat := self.request.sampling.mirostat:
             self.max_surprise -= mirostat.eta * (surprise - mirostat.tau)
         part = self.reasoning.accept(token) if self.reasoning else Part.ANSWER
-        if self._completes_grammar(token, part) or self._completes_stop(token, part):
-            return "stop"
-        return "length" if self.length >= self.request.max_tokens else None
+        return self._completes_grammar(token, part) or self._completes_stop(token, part)
 
     def _completes_grammar(self, token: int, part: Part) -> bool:
         if self.constraint is None:
@@ -112,9 +90,17 @@ class SamplingState:
         return False
 
 
-def _scramble(word: int) -> int:
-    """SplitMix64's output function."""
-    word = (word + 0x9E3779B97F4A7C15) & _WORD
-    word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
-    word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _WORD
-    return word ^ (word >> 31)
+def needs_state(request: EngineRequest) -> bool:
+    """Whether Python must follow each of its tokens. For the rest, the sampling table is enough."""
+    sampling = request.sampling
+    return bool(
+        request.stop_strings
+        or request.grammar
+        or request.reasoning
+        or (request.min_tokens and request.stop_token_ids)
+        or sampling.logit_bias
+        or sampling.mirostat
+        or sampling.repetition_penalty != 1
+        or sampling.frequency_penalty
+        or sampling.presence_penalty
+    )

@@ -3,11 +3,14 @@
 Each job is owed an equal share of both, and may use what the others leave. A job below its share
 pre-empts the newest sequence of one above it. A job that runs nothing may pre-empt any job, but
 another job's last sequence only after that has had a time slice, so every job makes progress.
+A job's blocks include those that its sequences are expected to grow into.
 """
 
 from collections.abc import Callable
 
 from batchmill.worker.engine.kv_cache.manager import CacheManager
+from batchmill.worker.engine.kv_cache.sizes import blocks_for
+from batchmill.worker.engine.scheduling.forecast import peak_growth
 from batchmill.worker.engine.scheduling.job_queue import JobQueue
 from batchmill.worker.engine.sequence import Sequence
 
@@ -26,15 +29,16 @@ class FairShares:
         self._window_weight = cache.pool.size / cache.windows.pool.size if cache.windows else 0
         self._window_span = cache.windows.span if cache.windows else 0
         self._held: dict[JobQueue, tuple[set[int], set[int]]] = {}  # a shared prefix counts once
+        self._growth: dict[JobQueue, int] = {}
 
     def is_below_share(self, job: JobQueue) -> bool:
         return len(job.running) < self._sequences_each and self._blocks(job) < self._blocks_each
 
     def note_start(self, job: JobQueue, sequence: Sequence) -> None:
         if job in self._held:
-            blocks, window_blocks = self._held[job]
-            blocks.update(sequence.blocks)
-            window_blocks.update(sequence.window_blocks[sequence.window_start :])
+            self._hold(job, sequence)
+            expected = blocks_for(sequence.table.expected_length[sequence.index] - 1)
+            self._growth[job] += max(expected - len(sequence.blocks), 0)
 
     def note_preemption(self, job: JobQueue) -> None:
         self._held.pop(job, None)
@@ -70,9 +74,24 @@ class FairShares:
         if job not in self._held:
             self._held[job] = set(), set()
             for sequence in job.running:
-                self.note_start(job, sequence)
+                self._hold(job, sequence)
+            self._growth[job] = _peak_growth(job)
         blocks, window_blocks = self._held[job]
-        return max(len(blocks), int(len(window_blocks) * self._window_weight))
+        return max(len(blocks) + self._growth[job], int(len(window_blocks) * self._window_weight))
+
+    def _hold(self, job: JobQueue, sequence: Sequence) -> None:
+        blocks, window_blocks = self._held[job]
+        blocks.update(sequence.blocks)
+        if sequence.window_blocks:
+            window_blocks.update(sequence.window_blocks[sequence.window_start :])
+
+
+def _peak_growth(job: JobQueue) -> int:
+    if not job.running:
+        return 0
+    table, indices = job.newest.table, job.indices
+    steps = (table.expected_length[indices] - table.length[indices]).max(initial=1)
+    return peak_growth(table, indices, steps)
 
 
 def slice_steps(tokens: int) -> int:

@@ -3,7 +3,11 @@
 import heapq
 from itertools import count
 
+import numpy as np
+
+from batchmill.worker.engine.scheduling.answer_lengths import AnswerLengths
 from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence_table import Indices
 
 # Arrivals are sorted by prefix. Within a window of them the long ones start first, so that the
 # batch stays full to the end, while sharers of a prefix still run close together.
@@ -14,15 +18,20 @@ Entry = tuple[int, int, int, Sequence]
 
 class JobQueue:
     def __init__(self) -> None:
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.running: dict[Sequence, int] = {}  # oldest first, each with its index
         self.waiting: set[Sequence] = set()
         self.starved_steps = 0  # in a row, in which it ran nothing and found no room to start
+        self.answer_lengths = AnswerLengths()
         self._heap: list[Entry] = []  # may hold sequences that have been removed
         self._arrivals = count()
 
     @property
     def newest(self) -> Sequence:
         return next(reversed(self.running))
+
+    @property
+    def indices(self) -> Indices:
+        return np.fromiter(self.running.values(), np.intp, len(self.running))
 
     def push(self, sequence: Sequence) -> None:
         """A sequence that has run before goes ahead of all that have not."""

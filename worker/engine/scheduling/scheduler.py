@@ -1,42 +1,32 @@
 """Decides what each step computes.
 
-A step spends one budget of tokens, job by job: first on a job's running sequences, oldest first,
-then on its waiting ones. The job that got the fewest tokens in the last step goes first. When the
-pool runs out, a job's newest sequence gives up its blocks and is computed again later.
+A step spends one budget of tokens, job by job: first on a job's decoding sequences, then on its
+running prompts, then on its waiting ones. The job that got the fewest tokens in the last step goes
+first. A sequence starts only if the blocks are expected to last until its end. When they run out
+all the same, a job's newest sequence gives up its blocks and is computed again later.
 Nothing counts as computed until `advance`, so a step that failed can simply be planned again.
 After `launch`, the next step can be planned while that one still runs.
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
 
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.worker.engine.kv_cache.manager import CacheManager, Hit
+from batchmill.worker.engine.chunks import Chunks
+from batchmill.worker.engine.kv_cache.manager import CacheManager, Headroom, Hit
 from batchmill.worker.engine.kv_cache.sizes import blocks_for
 from batchmill.worker.engine.scheduling.fairness import FairShares, slice_steps
+from batchmill.worker.engine.scheduling.forecast import peak_growth
 from batchmill.worker.engine.scheduling.job_queue import Entry, JobQueue
-from batchmill.worker.engine.sequence import Chunk, Sequence
+from batchmill.worker.engine.scheduling.plan import Plan
+from batchmill.worker.engine.sequence import Sequence
+from batchmill.worker.engine.sequence_table import Indices, SequenceTable
 
 _MAX_SKIPPED = 512  # of one job, in one step
-_HEADROOM_BLOCKS = 2  # that admission leaves for each sequence to grow into
 _REGROWTH = 1.001  # of `step_limit`, with each step: a shortage of memory may pass
-
-
-@dataclass(slots=True)
-class _Plan:
-    """A step that is being planned."""
-
-    budget: int
-    shares: FairShares
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-    preempted: set[JobQueue] = field(default_factory=set)
-    prefilling: set[Hashable] | None = None  # each running prompt's `coming_prefix`, once needed
-
-    def take(self, sequence: Sequence, start: int, end: int) -> None:
-        self.chunks[sequence] = Chunk(sequence, start, end)
-        self.budget -= end - start
 
 
 class _InFlight(Exception):
@@ -52,29 +42,35 @@ class Scheduler:
             self.max_sequences = min(max_sequences, cache.slots.max_sequences)
         self.cache = cache
         self.preemptions = 0
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.table = SequenceTable()
+        self.running: dict[Sequence, int] = {}  # oldest first, each with its index
         self._jobs: dict[str, JobQueue] = {}  # in the order in which the next step serves them
+        self._runs = count(1)
 
     def add(self, sequence: Sequence) -> None:
-        self._jobs.setdefault(sequence.request.job, JobQueue()).push(sequence)
+        if (name := sequence.request.job) not in self._jobs:
+            self._jobs[name] = JobQueue()
+        self._jobs[name].push(sequence)
         self.cache.expect(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, is_answered: bool = False) -> None:
         """Free all that a sequence holds, wherever it is."""
         if job := self._jobs.get(sequence.request.job):
+            if is_answered:
+                job.answer_lengths.note_answer(sequence)
             job.waiting.discard(sequence)
             self._stop(job, sequence)
             if not (job.running or job.waiting):
                 del self._jobs[sequence.request.job]
                 self.cache.pin([])
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> Chunks:
         budget = int(min(self.token_budget, self.step_limit))
         self.step_limit *= _REGROWTH
         if not (jobs := list(self._jobs.values())):
-            return []
+            return Chunks.none(self.table)
         self.cache.pin(filter(None, map(JobQueue.peek, jobs)))
-        plan = _Plan(budget, FairShares(jobs, self.max_sequences, self.cache))
+        plan = Plan(self.table, budget, FairShares(jobs, self.max_sequences, self.cache))
         try:
             if len(jobs) == 1:
                 self._continue(jobs[0], plan)
@@ -82,27 +78,26 @@ class Scheduler:
             else:
                 self._share(jobs, plan)
         except _InFlight:
-            return []
-        # Sequences with a shared prefix become adjacent, so that attention reads it once.
-        return sorted(plan.chunks.values(), key=lambda chunk: chunk.sequence.blocks)
+            return Chunks.none(self.table)
+        return plan.chunks()
 
-    def launch(self, chunks: list[Chunk]) -> None:
+    def launch(self, chunks: Chunks) -> None:
         """Record that a step is under way. Its chunks must `advance` before another is launched."""
-        for sequence, start, end in chunks:
-            self.cache.commit(sequence)
-            sequence.in_flight = end - start
-            goes_on = sequence.output_length + 1 < sequence.request.max_tokens
-            sequence.has_placeholder = goes_on and end == len(sequence.tokens)
+        table, indices = self.table, chunks.indices
+        self.cache.commit(chunks)
+        table.in_flight[indices] = chunks.ends - chunks.starts
+        lengths = table.length[indices]
+        goes_on = lengths + 1 < table.max_length[indices]
+        table.has_placeholder[indices] = goes_on & (chunks.ends == lengths)
 
-    def advance(self, chunk: Chunk) -> None:
-        """Record that a chunk was computed, with its prompt logprobs."""
-        sequence = chunk.sequence
-        if not sequence.in_flight:
-            self.cache.commit(sequence)
-        sequence.computed, sequence.in_flight, sequence.has_placeholder = chunk.end, 0, False
-        self.cache.advance(sequence, chunk.start)
+    def advance(self, chunks: Chunks) -> None:
+        """Record that a launched step was computed, with its prompt logprobs."""
+        table, indices = self.table, chunks.indices
+        table.computed[indices] = chunks.ends
+        table.in_flight[indices], table.has_placeholder[indices] = 0, False
+        self.cache.advance(chunks)
 
-    def _share(self, jobs: list[JobQueue], plan: _Plan) -> None:
+    def _share(self, jobs: list[JobQueue], plan: Plan) -> None:
         """Give each job up to its share, and then what is left to those that want more."""
         has_room_for_all = True
         starved: list[JobQueue] = []  # the room that comes free is kept for these
@@ -126,29 +121,39 @@ class Scheduler:
                     break
         self._reorder(plan)
 
-    def _reorder(self, plan: _Plan) -> None:
-        tokens: Counter[str] = Counter()
-        for sequence, start, end in plan.chunks.values():
-            tokens[sequence.request.job] += end - start
-
+    def _reorder(self, plan: Plan) -> None:
         def turn(name: str) -> tuple[bool, int]:
             job = self._jobs[name]
-            return job in plan.preempted and not job.running, tokens[name]
+            return job in plan.preempted and not job.running, plan.tokens[job.indices].sum()
 
         self._jobs = {name: self._jobs[name] for name in sorted(self._jobs, key=turn)}
 
-    def _continue(self, job: JobQueue, plan: _Plan) -> None:
-        for sequence in list(job.running):
-            start = sequence.computed + sequence.in_flight
-            end = min(len(sequence.tokens) + sequence.has_placeholder, start + plan.budget)
-            if start == end or sequence not in job.running:
-                continue
-            if end - start > 1:
-                end = self.cache.chunk_end(sequence, start, end)
-            if end <= sequence.room or (end := self._grow(sequence, start, end, plan)) > start:
-                plan.take(sequence, start, end)
+    def _continue(self, job: JobQueue, plan: Plan) -> None:
+        table, indices = self.table, job.indices
+        lengths = table.length[indices]
+        job.answer_lengths.note_unfinished(lengths - table.prompt_length[indices])
+        for sequence in table.sequences[indices[lengths >= table.expected_length[indices]]]:
+            self._estimate(job, sequence)
+        starts = table.computed[indices] + table.in_flight[indices]
+        gaps = lengths + table.has_placeholder[indices] - starts
+        decoding = (gaps == 1).nonzero()[0][: plan.budget]
+        plan.take_one_each(indices[decoding])
 
-    def _grow(self, sequence: Sequence, start: int, end: int, plan: _Plan) -> int:
+        # Only those that need another block, and prompts, are looked at one by one.
+        lacks_room = starts[decoding] >= table.room[indices[decoding]]
+        rest = np.concatenate([decoding[lacks_room], (gaps > 1).nonzero()[0]])
+        columns = table.sequences[indices[rest]], starts[rest].tolist(), gaps[rest].tolist()
+        for sequence, start, gap in zip(*columns, strict=True):
+            plan.give_back(sequence)
+            if plan.budget and sequence in job.running:
+                end = self.cache.chunk_end(sequence, start, start + min(gap, plan.budget))
+                plan.take(sequence, self._grow(sequence, start, end, plan) - start)
+
+    def _estimate(self, job: JobQueue, sequence: Sequence) -> None:
+        output = job.answer_lengths.expected(sequence)
+        self.table.expected_length[sequence.index] = sequence.prompt_length + output
+
+    def _grow(self, sequence: Sequence, start: int, end: int, plan: Plan) -> int:
         """Find room for some of a chunk. Returns its end, or `start` if it is pre-empted itself."""
         while (reached := self.cache.extend(sequence, end)) == start:
             if len(self.running) == 1 and self.cache.windows and self.cache.windows.pinned:
@@ -160,7 +165,7 @@ class Scheduler:
                 break
         return reached
 
-    def _preempt(self, sequence: Sequence, plan: _Plan) -> None:
+    def _preempt(self, sequence: Sequence, plan: Plan) -> None:
         if sequence.in_flight:
             raise _InFlight
         job = self._jobs[sequence.request.job]
@@ -168,20 +173,18 @@ class Scheduler:
         job.push(sequence)
         self.cache.expect(sequence)
         self.preemptions += 1
-        if chunk := plan.chunks.pop(sequence, None):
-            plan.budget += chunk.end - chunk.start
+        plan.give_back(sequence)
         plan.preempted.add(job)
         plan.shares.note_preemption(job)
         plan.prefilling = None
 
-    def _admit(self, job: JobQueue, plan: _Plan, within_share: bool) -> Sequence | None:
+    def _admit(self, job: JobQueue, plan: Plan, within_share: bool) -> Sequence | None:
         """Start a job's waiting sequences. Returns the one that found no room, if any did.
 
         `within_share` stops at the job's share, and pre-empts other jobs to reach it.
         """
-        if not job.waiting or not plan.budget or (job in plan.preempted and plan.chunks):
+        if not job.waiting or not plan.budget or (job in plan.preempted and plan.tokens.any()):
             return None
-        headroom = sum(map(_headroom, self.running))
         skipped: list[Entry] = []
         try:
             while plan.budget and len(skipped) < _MAX_SKIPPED:
@@ -199,18 +202,18 @@ class Scheduler:
                 prefix = self.cache.awaited_prefix(sequence, hit)
                 if prefix is not None and prefix in self._prefilling(plan):
                     continue
-                while not self._start(job, sequence, hit, headroom):
+                self._estimate(job, sequence)
+                while not self._start(job, sequence, hit):
                     if not (within_share and (victim := self._victim(job, sequence, hit, plan))):
                         return sequence
-                    headroom -= _headroom(victim)
                     self._preempt(victim, plan)
                 skipped.pop()
                 self._prefilling(plan).add(prefix)
                 plan.shares.note_start(job, sequence)
-                headroom += _headroom(sequence)
-                end = min(len(sequence.tokens), sequence.computed + plan.budget)
-                end = self.cache.chunk_end(sequence, sequence.computed, end)
-                plan.take(sequence, sequence.computed, self.cache.extend(sequence, end))
+                start = sequence.computed
+                end = min(len(sequence.tokens), start + plan.budget)
+                end = self.cache.chunk_end(sequence, start, end)
+                plan.take(sequence, self.cache.extend(sequence, end) - start)
         finally:
             job.put_back(skipped)
         return None
@@ -219,40 +222,57 @@ class Scheduler:
         """Sequences that await a snapshot keep their places, or it could be evicted unused."""
         return len(self.running) + awaiting >= self.max_sequences
 
-    def _victim(self, job: JobQueue, sequence: Sequence, hit: Hit, plan: _Plan) -> Sequence | None:
+    def _victim(self, job: JobQueue, sequence: Sequence, hit: Hit, plan: Plan) -> Sequence | None:
         if len(self.running) >= self.max_sequences:
             return plan.shares.victim_for_place(job)
-        blocks = blocks_for(len(sequence.tokens)) - hit.start // BLOCK_TOKENS
-        return plan.shares.victim_for_blocks(job, blocks)
+        blocks = blocks_for(self.table.expected_length[sequence.index])
+        return plan.shares.victim_for_blocks(job, blocks - hit.start // BLOCK_TOKENS)
 
-    def _prefilling(self, plan: _Plan) -> set[Hashable]:
+    def _prefilling(self, plan: Plan) -> set[Hashable]:
         if plan.prefilling is None:
-            sequences = (s for s in self.running if s.computed < s.prompt_length)
+            table, indices = self.table, self._running_indices()
+            sequences = table.sequences[indices[(table.computed < table.prompt_length)[indices]]]
             plan.prefilling = set(map(self.cache.coming_prefix, sequences))
         return plan.prefilling
 
-    def _start(self, job: JobQueue, sequence: Sequence, hit: Hit, headroom: int) -> bool:
+    def _start(self, job: JobQueue, sequence: Sequence, hit: Hit) -> bool:
         """Run a waiting sequence, if the batch and the cache have room for it."""
         if not self.running:  # a lone sequence may need the whole cache
             self.cache.pin([])
         is_full = len(self.running) >= self.max_sequences
-        if is_full or not self.cache.allocate(sequence, hit, headroom):
+        if is_full or not self.cache.allocate(sequence, hit, self._headroom(sequence)):
             return False
         sequence.started_with = len(sequence.tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         job.waiting.remove(sequence)
-        job.running[sequence] = self.running[sequence] = None
+        job.running[sequence] = self.running[sequence] = sequence.index
+        self.table.run[sequence.index] = next(self._runs)
         job.starved_steps = 0
         return True
+
+    def _headroom(self, sequence: Sequence) -> Headroom:
+        """The blocks that it and the running sequences will grow into before it ends."""
+        if not self.running:
+            return Headroom()
+        length, windows = len(sequence.tokens), self.cache.windows
+        output = max(int(self.table.expected_length[sequence.index]) - length, 1)
+        steps = length // self.token_budget + output + 1
+        at_most = blocks_for(length) + (len(self.running) + 1) * blocks_for(steps)
+        if at_most < self.cache.available:  # no forecast is needed
+            return Headroom()
+        indices = np.append(self._running_indices(), sequence.index)
+        return Headroom(
+            peak_growth(self.table, indices, steps),
+            peak_growth(self.table, indices, steps, windows.span) if windows else 0,
+        )
+
+    def _running_indices(self) -> Indices:
+        return np.fromiter(self.running.values(), np.intp, len(self.running))
 
     def _stop(self, job: JobQueue, sequence: Sequence) -> None:
         job.running.pop(sequence, None)
         self.running.pop(sequence, None)
         self.cache.free(sequence)
-        sequence.in_flight, sequence.has_placeholder = 0, False
-
-
-def _headroom(sequence: Sequence) -> int:
-    longest = sequence.prompt_length + max(sequence.request.max_tokens - 1, 0)
-    return min(blocks_for(longest) - len(sequence.blocks), _HEADROOM_BLOCKS)
+        table, index = self.table, sequence.index
+        table.run[index] = table.in_flight[index] = table.has_placeholder[index] = 0

@@ -20,6 +20,7 @@ from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.request import EngineRequest, SamplingParams
 from batchmill.worker.engine.sampling import sampler
 from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.engine.sampling.table import SamplingBatch
 from batchmill.worker.layers.model import Model
 from batchmill.worker.models.config import ModelConfig
 from testkit.kernels import E8P, dense, fp8, integer
@@ -109,11 +110,11 @@ def _serve(model: Model, kernel: SamplingKernel) -> None:
         forward.graphs = cuda_graphs.CudaGraphs(model, forward.cache, GRAPH_ROWS)
         assert forward.graphs.capture()
         hidden = forward(forward.dummy_tokens(5), _batch(5))
-        greedy = SamplingState(EngineRequest([0], 1, SamplingParams(temperature=0), logprobs=1))
-        biased = SamplingParams(logit_bias={0: 1.0})
+        biased = EngineRequest([0], 1, SamplingParams(logit_bias={0: 1.0}))
         for plain in range(4):
-            choices = [greedy] * plain + [SamplingState(EngineRequest([0], 1, biased))]
-            chooser.sample(hidden[: len(choices)], choices)
+            settings, logprobs = np.ones((6, plain + 1), np.float32), np.ones(plain + 1, np.int64)
+            batch = SamplingBatch(settings, logprobs, plain, [SamplingState(biased)])
+            chooser.sample(hidden[: plain + 1], batch)
             chooser.score(hidden[plain:], [0] * (len(hidden) - plain), 0)
 
 
