@@ -12,7 +12,9 @@ from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.gpu.topk_topp import sample_kernel
 from batchmill.kernels.ops.sampler import LogitEdits, LogprobsTensors, SamplingTensors
 
-SEARCHED_AT_ONCE = 1024  # the search for a threshold keeps sixteen sums for each of these
+_THREADS = 256
+_MOST_LANES = 1024  # the search for a threshold keeps sixteen sums for each
+_LEAST_CHUNKS = 64  # so that vocabularies of up to 262,144 share one variant
 
 
 class TritonSampler:
@@ -42,8 +44,15 @@ class TritonSampler:
         chosen = logits.new_empty(len(logits), dtype=torch.int32)
         surprises = logits.new_empty(len(logits))
         settings = (column.contiguous() for column in params)
-        searched = min(SEARCHED_AT_ONCE, columns_for(self._card, logits.shape[1]))
-        self._launch(sample_kernel, logits, chosen, surprises, *settings, SEARCHED=searched)
+        rows, width = logits.shape
+        columns = columns_for(self._card, width)
+        # With fewer lanes than threads, one thread could overwrite what another has yet to read.
+        lanes = max(_THREADS, min(_MOST_LANES, columns))
+        depth = triton.cdiv(width, 2 * lanes)
+        lists = logits.new_empty(rows, depth * lanes)
+        chunks = max(_LEAST_CHUNKS, triton.next_power_of_2(triton.cdiv(width, columns)))
+        tensors = lists, chosen, surprises, *settings
+        self._launch(sample_kernel, logits, *tensors, depth=depth, LANES=lanes, CHUNKS=chunks)
         return chosen, surprises
 
     def score(self, logits: Tensor, targets: Tensor, top: int) -> LogprobsTensors:
@@ -62,5 +71,5 @@ class TritonSampler:
             **options,
             ROWS=self._card.rows,
             COLUMNS=columns_for(self._card, width),
-            num_warps=8,
+            num_warps=_THREADS // 32,
         )

@@ -124,6 +124,45 @@ def test_each_filter_draws_as_the_reference_does(backend, reference, generator, 
     torch.testing.assert_close(surprises.cpu(), expected[1], rtol=1e-5, atol=1e-5)
 
 
+def awkward_logits(width, generator):
+    """Rows that defeat a first histogram, or that overflow a short list."""
+    noise, place = torch.randn(width, generator=generator), torch.arange(width)
+    return torch.stack(
+        [
+            torch.zeros(width),
+            (place > 0).float() * -0.5,  # one token, and then a tie
+            noise / 10,
+            1 + (place % 7) * 2.0**-20,  # almost ties
+            (noise / 10).index_fill(0, place[:1], -100),  # nearly all in the highest bin
+            (noise / 10).index_fill(0, place[:1], 5),  # nearly all in the lowest
+            noise + 6 * (place % 1024 == 5),  # the likeliest share a lane
+            (noise * 2).round().where(place % 3 == 0, -torch.inf),
+            noise.index_fill(0, place[:9], -3e38),
+        ]
+    )
+
+
+def test_flat_rows_and_ties_keep_the_references_tokens(backend, reference, generator):
+    """The surprise shows the kept tokens' total, so also whether one of them is missing."""
+    spec, rows = SamplerSpec(4133, 4133), awkward_logits(4133, generator)
+    kinds = [{"top_k": 3}, {"top_k": 3000}, {"top_p": 0.6}, {"top_k": 2900, "top_p": 0.7}]
+    filters, logits = [kind for kind in kinds for _ in rows], rows.repeat(len(kinds), 1)
+    uniform = [0.0] * len(filters)  # among thousands of ties, rounding could move another draw
+    params = make_params(filters, uniform, backend.device)
+    found, surprises = backend.make(spec).draw(logits.to(backend.device), params)
+    expected = reference.make(spec).draw(logits, make_params(filters, uniform, "cpu"))
+    assert_same_bits(found, expected[0])
+    torch.testing.assert_close(surprises.cpu(), expected[1], rtol=0, atol=2e-5)
+
+
+def test_a_draw_reaches_every_part_of_a_long_row(any_backend):
+    kept = [7, 4095, 4096, 12500]
+    logits = torch.full((4, 16500), -torch.inf, device=any_backend.device)
+    logits[:, kept] = 0
+    params = make_params([{}] * 4, [0, 0.25, 0.5, 1 - 2**-24], any_backend.device)
+    assert any_backend.make(SamplerSpec(16500, 16500)).draw(logits, params)[0].tolist() == kept
+
+
 def test_the_ends_of_the_range_never_draw_a_banned_token(any_backend):
     logits = torch.full((2, 300), -torch.inf, device=any_backend.device)
     logits[:, 100:203] = 0.1
