@@ -39,7 +39,7 @@ def find_threshold(
     step = tl.minimum(high - low, FIRST_SPAN) / (BINS - 1)
     is_share = tl.full(low.shape, not BY_COUNT, tl.int1)
     while any_of(active):
-        edges = tl.where(index == 0, low, tl.maximum(high - step * (BINS - 1 - index), low))
+        edges = tl.where(index == 0, low, tl.maximum(high + step * (index - (BINS - 1)), low))
         length = tl.where(active, length, 0)
         kept = above + _weigh(start, length, edges, high, weighing, BY_COUNT, LANES)
         wanted = tl.where(is_share, wanted * _pick(kept, 0), wanted)

@@ -4,7 +4,8 @@ import gc
 import logging
 import os
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from importlib.util import find_spec
 
 import torch
 from checkpoints import MODELS, random_checkpoint, small_checkpoint
@@ -12,6 +13,7 @@ from checkpoints import MODELS, random_checkpoint, small_checkpoint
 from batchmill.worker.engine.distributed.group import Group, open_rendezvous
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.model_runner.cuda_graphs import record
+from batchmill.worker.engine.request import EngineRequest, SamplingParams
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.supervision.supervisor import Supervisor
 from testkit.generations import bits, greedy, tokens, varied_generations
@@ -25,6 +27,9 @@ def invariance(part, model, weights):
     else:
         folder, quantize = small_checkpoint(part, model, torch_dtype="bfloat16"), None
     generations = varied_generations(output_tokens=8 if part.toy else 40)
+    generations.append(EngineRequest(tokens(9, seed=1), 8, SamplingParams(top_p=0.9), logprobs=1))
+    if find_spec("llguidance"):  # a bare host may lack it
+        generations.append(replace(generations[3], grammar="start: /[a-z]{3}( [0-9]{1,2}){99}/"))
 
     def start(graphs=False, overlap=False, **options):
         options = {"kv_cache_mb": 256, "graphs": graphs, "overlap": overlap} | options

@@ -12,7 +12,13 @@ from plan import WEIGHTS
 
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.interface import BLOCK_TOKENS
-from batchmill.kernels.ops.sampler import SamplerSpec, SamplingTensors
+from batchmill.kernels.ops.sampler import (
+    NO_MASK,
+    LogitEdits,
+    SamplerSpec,
+    SamplingTensors,
+    mask_words,
+)
 from batchmill.worker.layers.block import ForwardBatch
 from batchmill.worker.loader.load import load_model
 from testkit.forward import caches_for
@@ -28,7 +34,12 @@ STEPS = {
 }
 TOY_STEPS = {"mixed": [(2, 1, 35), (1, 5, 0)]}
 SIZES = ("rows", "outputs", "inputs", "shared_pass")  # these tell one kernel's launches apart
-SAMPLINGS = {"temperature": (0, 1.0), "top-k": (40, 1.0), "top-p": (0, 0.9)}
+SAMPLINGS = {
+    "temperature": (0, 1.0),
+    "top-k": (40, 1.0),
+    "top-p": (0, 0.9),
+    "k and p": (20, 0.9),
+}
 
 
 @torch.inference_mode()
@@ -53,8 +64,22 @@ def measure(part):
         settings = [1.0, 0.0, top_k, top_p, torch.inf, 0.5]
         params = SamplingTensors(*map(column, settings))._replace(top_k=column(top_k).int())
         steps[name] = partial(sampler.draw, logits, params)
+    steps["top-p, flat"] = partial(sampler.draw, logits / 3, params._replace(top_k=column(0).int()))
+    for name, edits in _edits(logits).items():
+        steps[name] = partial(sampler.edit, logits.clone(), edits)
     for name, step in steps.items():
         _time_launches(part, {"step": f"{name}, {rows} rows"}, step)
+
+
+def _edits(logits):
+    """Each row has seen 1,024 tokens, or has a mask of its own that bans half of them all."""
+    (rows, width), seen = logits.shape, min(1024, logits.shape[1])
+    ids = logits.topk(seen).indices.int().flatten()
+    masks = torch.randn_like(logits[:, : mask_words(width)]).view(torch.int32)
+    row = torch.arange(rows, dtype=torch.int32, device=logits.device)
+    zero, none = 0 * row, 0 * row + NO_MASK
+    edits = LogitEdits(ids, 0.0 * ids, masks, row * seen, zero, zero, zero + 1.1, none, none)
+    return {"penalties": edits._replace(seen=zero + seen), "masks": edits._replace(allowed=row)}
 
 
 def _step(model, kinds):

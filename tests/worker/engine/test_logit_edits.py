@@ -9,8 +9,10 @@ from batchmill.kernels.ops.sampler import ReferenceSampler
 from batchmill.worker.engine.request import EngineRequest, SamplingParams
 from batchmill.worker.engine.sampling import adjustments
 from batchmill.worker.engine.sampling.adjustments import Adjustments, AdjustmentTable
+from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.sampling.logits_processors import LogitsEditor
 from batchmill.worker.engine.sampling.state import SamplingState
+from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 from testkit.kernels import CPU
 
 WIDTH = 70
@@ -75,6 +77,23 @@ def test_edits_follow_requests_that_come_pause_and_go(monkeypatch, most_entries)
         for state, output in rows:
             output.append(chance.randrange(30))
             state.accept(output[-1], 0.0)
+
+
+@pytest.mark.parametrize("width", [200, 300])
+def test_bans_narrow_a_grammar_unless_nothing_is_left(llama, width):
+    """The tokenizer has more ids than one of these models has logits, and fewer than the other."""
+    tokenizer = load_tokenizer(llama)
+    grammars, (a, b) = Grammars(tokenizer, width, [0]), tokenizer.encode("ab", False)
+    states = [
+        SamplingState(
+            EngineRequest([5], 9, min_tokens=1, stop_token_ids=frozenset(stops)),
+            constraint=grammars.start("start: /[ab]/"),
+        )
+        for stops in ([], [a], [a, b])
+    ]
+    logits = torch.zeros(3, width)
+    LogitsEditor(ReferenceSampler(width), width, CPU).edit_logits(logits, states)
+    assert [row.isfinite().nonzero().flatten().tolist() for row in logits] == [[a, b], [b], [a, b]]
 
 
 def test_a_step_sends_one_entry_for_each_request_even_in_slabs(sent):
