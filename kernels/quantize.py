@@ -1,5 +1,6 @@
 """Quantizing a float matrix at load. It needs no data, and gives the same codes every time."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchmill.kernels.reference_quantizer import ReferenceQuantizer, to_scaled_int4
+from batchmill.kernels import hadamard
+from batchmill.kernels.reference_quantizer import ReferenceQuantizer, to_fp8, to_scaled_int4
 from batchmill.kernels.weights import SUB_BLOCK, Encoding, Weight
 
-SCHEMES = ("int8", "int4")
+SCHEMES = ("int8", "int4", "fp8")
 
 # Bounds on a quantized row: its largest value, and the L2 norm of any sub-block. The second lets
-# AVX2 add a sub-block's products in 16 bits (see cpu/native/bytes_avx2.c), and seldom forces a
-# coarser scale. int4's bounds leave room for its rounding.
+# AVX2 add a sub-block's products in 16 bits (see cpu/native/bytes_avx2.c). It can force a coarser
+# scale, so int8 keeps it only there. int4's bounds leave room for its rounding.
 _INT8_LIMITS = 127.0, 200.0
 _INT4_LIMITS = 116.0, 190.0
 
@@ -27,6 +29,11 @@ _CHUNK_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}
 
 
 class Quantizer(Protocol):
+    bounds_norms: bool
+
+    def rotate(self, rows: Tensor, width: int) -> Tensor:
+        """As `hadamard.rotate`, but it may overwrite the rows."""
+
     def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
         """float32 [N, sub-blocks, 16] -> codes around 128, and a scale for each row."""
 
@@ -43,16 +50,20 @@ def quantize(
     input_magnitudes: Tensor | None = None,
     quantizer: Quantizer | None = None,
 ) -> Weight:
-    """int8: a scale for each output. int4: searched scales, of the kind that suits the device.
+    """int8: rotated, with a scale for each output. fp8: such scales, and no rotation. int4:
+    searched scales for small groups, of the kind that suits the device.
 
     `input_magnitudes` says how large each input tends to be, such as the preceding norm's weight.
+    int4 gains more from that than from a rotation, which would mix the inputs.
     """
     if scheme not in SCHEMES:
-        raise ValueError(f"unknown quantization {scheme!r}; choose {' or '.join(SCHEMES)}")
+        raise ValueError(f"unknown quantization {scheme!r}; choose one of {', '.join(SCHEMES)}")
     inputs, convert = matrix.shape[1], quantizer or _fastest_quantizer(matrix.device)
+    if scheme == "fp8":
+        codes, scales = _in_chunks(matrix, 1, to_fp8)
+        return Weight(Encoding.FP8, 8, inputs, codes, scales)
     if scheme == "int8":
-        codes, scales = _in_chunks(matrix, SUB_BLOCK, convert.to_int8, _INT8_LIMITS)
-        return Weight(Encoding.INT, 8, inputs, codes[:, :inputs].contiguous(), scales, zeros=128)
+        return _rotated_int8(matrix, convert)
     if matrix.is_cuda:
         return int4_for_gpu(matrix, input_magnitudes)
     importance = _importance(matrix, input_magnitudes, SUB_BLOCK)
@@ -61,6 +72,20 @@ def quantize(
     )
     codes = codes[:, : -(-inputs // 2)].contiguous()
     return Weight(Encoding.INT, 4, inputs, codes, scales, zeros, SUB_BLOCK, row_scales=row_scales)
+
+
+def _rotated_int8(matrix: Tensor, convert: Quantizer) -> Weight:
+    inputs = matrix.shape[1]
+    width = hadamard.widest(inputs)
+    limits = _INT8_LIMITS if convert.bounds_norms else (_INT8_LIMITS[0], math.inf)
+
+    def round_rotated(sub_blocks: Tensor) -> tuple[Tensor, ...]:
+        rows = convert.rotate(sub_blocks.flatten(1), width)
+        return convert.to_int8(rows.view_as(sub_blocks), limits)
+
+    codes, scales = _in_chunks(matrix, SUB_BLOCK, round_rotated)
+    codes = codes[:, :inputs].contiguous()
+    return Weight(Encoding.INT, 8, inputs, codes, scales, zeros=128, rotation=width)
 
 
 def int4_for_gpu(matrix: Tensor, input_magnitudes: Tensor | None = None) -> Weight:
@@ -84,7 +109,7 @@ def _fastest_quantizer(device: torch.device) -> Quantizer:
             from batchmill.kernels.cpu import load_kernels
             from batchmill.kernels.cpu.quantizer import CpuQuantizer
 
-            return CpuQuantizer(load_kernels()[1])
+            return CpuQuantizer(*load_kernels())
     return ReferenceQuantizer()
 
 
@@ -92,7 +117,9 @@ def _in_chunks(
     matrix: Tensor, group_size: int, convert: Callable[..., tuple[Tensor, ...]], *arguments: object
 ) -> list[Tensor]:
     def convert_rows(rows: slice) -> tuple[Tensor, ...]:
-        return convert(_in_groups(matrix[rows].float(), group_size), *arguments)
+        return convert(
+            _in_groups(matrix[rows].to(torch.float32, copy=True), group_size), *arguments
+        )
 
     results = [row.new_empty(len(matrix), row.shape[1]) for row in convert_rows(slice(1))]
     chunk_rows = max(1, _CHUNK_WEIGHTS[matrix.device.type] // matrix.shape[1])

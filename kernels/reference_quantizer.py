@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from batchmill.kernels import hadamard
 from batchmill.kernels.weights import pack_bits
 
 _TINY = 1e-30
@@ -12,7 +13,19 @@ _LARGEST_MULTIPLIER = 17
 _TRIED_STEPS = (1.06, 1.03, 1.0, 0.97, 0.94)
 
 
+def to_fp8(groups: Tensor) -> tuple[Tensor, ...]:
+    """float32 [N, …] -> e4m3 codes, and a scale for each row."""
+    rows, fp8 = groups.flatten(1), torch.float8_e4m3fn
+    scales = rows.abs().amax(1, True).clamp(min=_TINY) / torch.finfo(fp8).max
+    return (rows / scales).to(fp8).view(torch.uint8), scales
+
+
 class ReferenceQuantizer:
+    bounds_norms = False
+
+    def rotate(self, rows: Tensor, width: int) -> Tensor:
+        return hadamard.rotate(rows, width)
+
     def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
         row_scales = _row_scales(sub_blocks, *limits)
         return (sub_blocks.flatten(1) / row_scales + 128.5).to(torch.uint8), row_scales

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchmill.kernels import hadamard
 from batchmill.kernels.host import HUGE_PAGE
 from batchmill.kernels.ops.rows import Norm
 
@@ -20,6 +21,10 @@ def as_array(tensor: Tensor | None, dtype: torch.dtype) -> Array | None:
 
 def norm_arguments(norm: Norm | None) -> tuple[Array | None, float]:
     return (as_array(norm.weight, torch.float32), norm.eps) if norm else (None, 0.0)
+
+
+def rotation_argument(width: int) -> Array | None:
+    return hadamard.factors(width).numpy() if width > 1 else None
 
 
 def new(dtype: torch.dtype, *shape: int) -> tuple[Tensor, Array]:

@@ -8,6 +8,7 @@
 #include "native/sampler.c"
 #include "native/edits.c"
 #include "native/rows.c"
+#include "native/hadamard.c"
 
 #include "native/matrix.h"
 #include "native/widen.c"

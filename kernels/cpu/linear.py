@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels import lattice
-from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments
+from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments, rotation_argument
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
@@ -17,7 +17,9 @@ Storage = IntEnum(
     "Storage", "FLOAT32 BFLOAT16 FLOAT16 FP8 INT8 INT4 ODD_INT4 TWO_LEVEL_INT4 FP4", start=0
 )
 Arithmetic = IntEnum(
-    "Arithmetic", "FLOAT_PRODUCTS SHORT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS", start=0
+    "Arithmetic",
+    "FLOAT_PRODUCTS SHORT_PRODUCTS BFLOAT_PRODUCTS BYTE_PRODUCTS ROW_BYTE_PRODUCTS",
+    start=0,
 )
 
 _BYTE_ZERO = 128
@@ -31,29 +33,33 @@ class CpuLinear:
         self._multiply = native.multiply
         biases = None if projection.bias is None else projection.bias[None]
         self._matrix = _pack(native, [projection.weight], biases, projection, dtype)
-        self._norm = norm_arguments(projection.norm)
+        rotation = rotation_argument(projection.weight.rotation)
+        self._inputs = *norm_arguments(projection.norm), rotation
         self._width = projection.weight.outputs // (2 if projection.gated else 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.numpy()
         y, results = new(torch.float32, len(rows), self._width)
-        self._multiply(self._matrix, rows, results, *self._norm, None, False, 1.0)
+        self._multiply(self._matrix, rows, results, *self._inputs, None, False, 1.0)
         return y
 
     def add_to(self, residual: Tensor, x: Tensor, scale: float = 1.0) -> None:
-        self._multiply(self._matrix, x.numpy(), residual.numpy(), *self._norm, None, True, scale)
+        self._multiply(self._matrix, x.numpy(), residual.numpy(), *self._inputs, None, True, scale)
 
 
 class CpuGroupedLinear:
     def __init__(self, native: ModuleType, spec: GroupedProjection, dtype: torch.dtype) -> None:
         self._multiply = native.multiply
         self._matrix = _pack(native, spec.experts, spec.biases, spec, dtype)
+        self._rotation = rotation_argument(spec.experts[0].rotation)
         self._width = spec.experts[0].outputs // (2 if spec.gated else 1)
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         pairs = experts.numpy().reshape(-1)
         y, results = new(torch.float32, len(pairs), self._width)
-        self._multiply(self._matrix, x.numpy(), results, None, 0.0, pairs, False, 1.0)
+        self._multiply(
+            self._matrix, x.numpy(), results, None, 0.0, self._rotation, pairs, False, 1.0
+        )
         return y
 
 
@@ -120,7 +126,7 @@ def _arithmetic(weight: Weight, dtype: torch.dtype) -> Arithmetic:
     if weight.encoding is Encoding.FLOAT:
         return Arithmetic.BFLOAT_PRODUCTS if dtype == torch.bfloat16 else Arithmetic.SHORT_PRODUCTS
     if weight.bits <= 4 or torch.as_tensor(weight.zeros).eq(_BYTE_ZERO).all():
-        return Arithmetic.BYTE_PRODUCTS
+        return Arithmetic.ROW_BYTE_PRODUCTS if weight.rotation > 1 else Arithmetic.BYTE_PRODUCTS
     return Arithmetic.FLOAT_PRODUCTS
 
 

@@ -5,10 +5,17 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from batchmill.kernels.cpu.arrays import rotation_argument
+
 
 class CpuQuantizer:
-    def __init__(self, native: ModuleType) -> None:
+    def __init__(self, isa: str, native: ModuleType) -> None:
         self._native = native
+        self.bounds_norms = isa == "avx2"
+
+    def rotate(self, rows: Tensor, width: int) -> Tensor:
+        self._native.rotate(rows.numpy(), rotation_argument(width))
+        return rows
 
     def to_int8(self, sub_blocks: Tensor, limits: tuple[float, float]) -> tuple[Tensor, ...]:
         rows = sub_blocks.flatten(1).numpy()

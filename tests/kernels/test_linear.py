@@ -12,7 +12,6 @@ from testkit.kernels import (
     CPU,
     FORMATS,
     MAIN_FORMATS,
-    MULTIPLIED,
     assert_close,
     assert_same_bits,
     dense,
@@ -45,12 +44,6 @@ def test_each_format_matches_at_aligned_sizes_in_the_served_type(
 ):
     projection = Projection(random_weight(form, 64, 384, generator))
     check(backend, reference, projection, served(backend, torch.randn(5, 384, generator=generator)))
-
-
-@pytest.mark.parametrize("inputs", [64, 500, 576])  # VNNI's spans are then 64, 128 and 192 long
-def test_multiplied_int4_matches_at_each_length_of_span(backend, reference, generator, inputs):
-    projection = Projection(random_weight(MULTIPLIED, 70, inputs, generator))
-    check(backend, reference, projection, torch.randn(11, inputs, generator=generator))
 
 
 @pytest.mark.parametrize("group_size", [16, 32, 48, 320, None])  # ranks cut groups to any size

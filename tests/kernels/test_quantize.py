@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+from batchmill.kernels import hadamard
 from batchmill.kernels import quantize as quantizing
 from batchmill.kernels.ops.linear import dequantize
 from batchmill.kernels.reference_quantizer import ReferenceQuantizer
@@ -34,11 +35,30 @@ def plainly_rounded(matrix):
     return (((groups / step).round().add(zero).clamp(0, 15) - zero) * step).view_as(matrix)
 
 
-def test_int8_is_within_half_a_step_and_uses_most_of_its_range(quantize, generator):
-    matrix = torch.randn(600, 500, generator=generator) * torch.logspace(-8, 8, 600)[:, None]
+@pytest.mark.parametrize("inputs, width", [(500, 1), (576, 64), (4096, 2048)])
+def test_int8_is_within_half_a_step_and_uses_most_of_its_range(quantize, generator, inputs, width):
+    matrix = torch.randn(600, inputs, generator=generator) * torch.logspace(-8, 8, 600)[:, None]
     weight = quantize(matrix, "int8")
-    assert ((dequantize(weight) - matrix).abs() <= 0.5001 * weight.scales).all()
-    assert (matrix.abs().amax(1, True) / weight.scales).mean() > 110
+    errors = hadamard.rotate(dequantize(weight) - matrix, width)
+    assert weight.rotation == width
+    assert (errors.abs() <= 0.5001 * weight.scales).all()
+    assert (hadamard.rotate(matrix, width).abs().amax(1, True) / weight.scales).mean() > 110
+
+
+def test_int8_is_as_near_with_an_outlier_or_a_mean_in_each_row(quantize, generator):
+    matrix = torch.randn(40, 2048, generator=generator)
+    matrix[:20, 5], matrix[20:] = 50, matrix[20:] + 3
+    original = matrix.clone()
+    errors = dequantize(quantize(matrix, "int8")) - matrix
+    assert matrix.equal(original)
+    assert (errors.norm(dim=1) / matrix.norm(dim=1)).max() < 0.011  # a Gaussian row's is 0.009
+
+
+def test_fp8_keeps_three_bits_after_the_first(generator):
+    matrix = torch.randn(50, 500, generator=generator) * torch.logspace(-8, 8, 50)[:, None]
+    weight = quantizing.quantize(matrix, "fp8")
+    half_steps = torch.maximum(matrix.abs() / 16, weight.scales / 1024)
+    assert ((dequantize(weight) - matrix).abs() <= 1.0001 * half_steps).all()
 
 
 def test_int4_is_nearer_than_plain_rounding_and_does_not_shrink(quantize, generator):
@@ -60,7 +80,7 @@ def test_int4_keeps_the_promise_of_its_units(name, generator):
     assert 120 <= (dequantize(weight) / weight.row_scales).round().abs().max() <= 127
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("scheme", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("spoiled", [torch.nan, torch.inf])
 def test_a_weight_that_is_not_finite_is_not_hidden(quantize, scheme, spoiled, generator):
     matrix = torch.randn(3, 64, generator=generator)
@@ -68,7 +88,7 @@ def test_a_weight_that_is_not_finite_is_not_hidden(quantize, scheme, spoiled, ge
     assert dequantize(quantize(matrix, scheme)).isfinite().all(1).tolist() == [True, False, True]
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("scheme", ["int8", "int4", "fp8"])
 def test_zeros_constants_and_a_ragged_width_survive(quantize, scheme):
     matrix = torch.tensor([[0.0] * 37, [3.0] * 37, [-0.5] * 37, [0.0] * 36 + [7.0]])
     torch.testing.assert_close(dequantize(quantize(matrix, scheme)), matrix, rtol=0.01, atol=0)
@@ -91,12 +111,12 @@ def test_int4_is_nearer_on_the_inputs_that_are_large(quantize, generator):
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_c_gives_the_references_codes_but_for_ties(scheme, generator):
     matrix, sizes = (
-        torch.randn(300, 1000, generator=generator),
-        torch.rand(1000, generator=generator),
+        torch.randn(300, 1024, generator=generator),
+        torch.rand(1024, generator=generator),
     )
-    ours, plain = (
-        quantizing.quantize(matrix, scheme, sizes, q) for q in (None, ReferenceQuantizer())
-    )
+    reference = ReferenceQuantizer()
+    reference.bounds_norms = quantizing._fastest_quantizer(matrix.device).bounds_norms
+    ours, plain = (quantizing.quantize(matrix, scheme, sizes, q) for q in (None, reference))
     assert (ours.codes != plain.codes).float().mean() < 0.001
     importance = (sizes**2 / (sizes**2).mean()).clamp(min=0.01)
     errors = [((dequantize(w) - matrix) ** 2 * importance).sum(1) for w in (ours, plain)]

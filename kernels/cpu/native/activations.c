@@ -34,10 +34,11 @@ static void round_to_bfloats(float *x, int count) {
     }
 }
 
-/* Normalizes, reorders and quantizes `x` into one row of a tile. Returns the row's scale. */
-float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, word *tile, int row,
-                       float *scratch) {
+/* Normalizes, rotates or reorders, and quantizes `x` into one row of a tile. */
+RowUnits pack_activations(const Matrix *m, int expert, Norm norm, Rotation rotation, const float *x,
+                          word *tile, int row, float *scratch) {
     normalize(norm, x, scratch, m->inputs);
+    rotate(rotation, scratch, m->inputs);
     if (m->reordered) {
         const int32_t *order = m->order + (ptrdiff_t)expert * m->inputs;
         const float *unordered = scratch;
@@ -48,11 +49,15 @@ float pack_activations(const Matrix *m, int expert, Norm norm, const float *x, w
     if (splits_blocks(m) && deals_blocks(m)) /* AVX-512 deals as it rounds */
         for (int k = 0; k < m->padded_inputs; k += BLOCK)
             deal_block(4 * sizeof(float), scratch + k, scratch + k);
+#if ISA_AVX512
+    if (m->arithmetic == ROW_BYTE_PRODUCTS)
+        return round_whole_row(m->padded_inputs, scratch, tile, row);
+#endif
 #ifdef INTRINSIC
     if (m->arithmetic == BYTE_PRODUCTS || m->arithmetic == SHORT_PRODUCTS)
-        return pack_integers(m, scratch, tile, row);
+        return (RowUnits){pack_integers(m, scratch, tile, row)};
 #endif
     if (m->arithmetic == BFLOAT_PRODUCTS) round_to_bfloats(scratch, m->padded_inputs);
     put_words(m, scratch, tile, row);
-    return 1;
+    return (RowUnits){1};
 }

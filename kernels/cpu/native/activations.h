@@ -1,9 +1,15 @@
 /* Activations as the matrix product reads them: in tiles of TILE_ROWS rows, interleaved by slices.
  * A slice holds a few words of the first row, then as many of the second, and so on.
  *
- * For floats and int16 that is SLICE_WORDS words. For int8 it is an activation group (the inputs
- * that share a scale), or OTHER_GROUP inputs of a longer one. A group starts with two header words
- * for each row: the initial value of its sums, which cancels BYTE_ZERO, and its scale. */
+ * That is SLICE_WORDS words, but for BYTE_PRODUCTS, where it is an activation group: the inputs
+ * that share a scale. A group starts with two header words for each row: the initial value of its
+ * sums, which cancels BYTE_ZERO, and its scale. */
+
+/* A row's true product is scale * (its total + offset). */
+typedef struct {
+    float scale;
+    int32_t offset; /* for ROW_BYTE_PRODUCTS, where it cancels BYTE_ZERO */
+} RowUnits;
 
 #define SLICE_WORDS 4
 #define HEADER_WORDS 2

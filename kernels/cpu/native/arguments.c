@@ -5,7 +5,7 @@
 
 #include <pthread.h>
 
-#define MAX_ARRAYS 12
+#define MAX_ARRAYS 16
 #define LARGEST_SIZE (1 << 28) /* so that sums and small multiples of sizes fit an int */
 #define ANY (-1)
 
@@ -86,6 +86,15 @@ static int as_activation(PyObject *tuple, void *activation) {
         return false;
     f->is_silu = f->slope == 1 && !f->cubic && isinf(f->limit) && !f->offset && f->times_gate;
     return true;
+}
+
+/* A rotation of rows of `length`, from its factors or None. */
+static Rotation take_rotation(Call *call, PyObject *factors, int length) {
+    Rotation r = {.width = ANY};
+    r.factors = take(call, factors, "rotation", FLOATS, OPTIONAL, &r.width, NULL);
+    bool fits = r.width >= MIN_ROTATION && !(r.width & (r.width - 1)) && length % r.width == 0;
+    require(call, !r.factors || fits, "a rotation needs a power of two that divides the row");
+    return r;
 }
 
 /* Unless a check failed, releases the GIL, locks the thread pool and returns true. */

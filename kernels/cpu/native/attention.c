@@ -12,6 +12,13 @@ typedef struct {
     Query *queries;  /* [threads][2 * block_pairs][heads / kv_heads] */
 } AttentionPlan;
 
+INLINE int32_t byte_offset(const Attention *a, const word *query) {
+    floats sums = {0};
+    for (int d = 0; d < padded_dim(a); d += LANES)
+        sums += to_floats(load_bytes((const uint8_t *)query + d) ^ BYTE_ZERO) - BYTE_ZERO;
+    return sum_of_lanes(sums) * -BYTE_ZERO;
+}
+
 static void start_queries(const RowGroup *group, Query *query, Prefetcher *ahead) {
     const Attention *a = group->attention;
     int gqa_group = a->heads / a->kv_heads, first_head = group->kv_head * gqa_group;
@@ -24,6 +31,7 @@ static void start_queries(const RowGroup *group, Query *query, Prefetcher *ahead
             if ((query->position = a->positions[row]) < 0) continue;
             query->first_seen = first_seen(a, row);
             query->scale = encode_head(a, row, head, query->encoded) * a->scale * LOG2_E;
+            if (has_byte_factors(a->precision)) query->offset = byte_offset(a, query->encoded);
             query->max = a->sinks ? a->sinks[head] * LOG2_E : -INFINITY;
             query->exp_sums = (floats){a->sinks != NULL};
             memset(query->output, 0, sizeof(float) * padded_dim(a));
@@ -31,7 +39,7 @@ static void start_queries(const RowGroup *group, Query *query, Prefetcher *ahead
     }
 }
 
-static void finish_queries(const RowGroup *group, const Query *query) {
+static void finish_queries(const RowGroup *group, Query *query) {
     const Attention *a = group->attention;
     int gqa_group = a->heads / a->kv_heads, width = a->head_dim;
     for (ptrdiff_t row = group->first_row; row < group->end_row; row++) {
@@ -41,6 +49,7 @@ static void finish_queries(const RowGroup *group, const Query *query) {
                 memset(output, 0, sizeof(float) * width);
                 continue;
             }
+            unrotate(a->rotation, query->output, width);
             float inverse = 1 / sum_of_lanes(query->exp_sums);
             for (int d = 0; d < width; d += LANES)
                 store_first(output + d, width - d, load(query->output + d) * inverse);

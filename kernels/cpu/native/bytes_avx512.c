@@ -1,4 +1,4 @@
-/* Quantizing activations to int8 for VNNI, which adds in 32 bits. A group has a float scale. */
+/* Quantizing activations to int8 for VNNI, which adds in 32 bits. Scales are floats. */
 
 #if ISA_AVX512
 
@@ -24,37 +24,46 @@ INLINE words as_dealt_bytes(words codes) {
     return (words)_mm512_shuffle_epi8(bytes, (__m512i)transposition);
 }
 
-INLINE void round_groups(int act_group, int slice, int inputs, const float *x, word *tile,
-                         int row) {
-    for (const float *end = x + inputs; x < end;) {
+INLINE void round_groups(int act_group, int inputs, const float *x, word *tile, int row) {
+    for (const float *end = x + inputs; x < end; x += act_group) {
         floats maxima = splat(1e-20f);
         for (int k = 0; k < act_group; k += LANES) maxima = larger(magnitude(load(x + k)), maxima);
         float scale = largest_lane(maxima) * (1.0f / 127);
 
-        word *header = tile;
-        words sums = {0};
-        tile += HEADER_WORDS * TILE_ROWS;
-        for (int k = 0; k < act_group; k += slice, x += slice) {
-            words codes[4] = {0};
-            UNROLLED for (int v = 0; v < slice / LANES; v++)
-                sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / scale));
-            words bytes = slice < BLOCK ? as_dealt_bytes(codes[0]) : as_bytes(codes);
-            tile = put_slice(tile, row, slice, &bytes);
-        }
+        words sums = {0}, codes[4] = {0};
+        UNROLLED for (int v = 0; v < act_group / LANES; v++)
+            sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / scale));
+        words bytes = act_group < BLOCK ? as_dealt_bytes(codes[0]) : as_bytes(codes);
         int32_t start = sum_of_lanes(to_floats(sums)) * -BYTE_ZERO;
-        put_header(header, row, start, ((words)splat(scale))[0]);
+        tile = put_header(tile, row, start, ((words)splat(scale))[0]);
+        tile = put_slice(tile, row, act_group, &bytes);
     }
 }
 
 /* Quantizes a row with a moderate `l2_norm`, padded with zeros to a whole super-block. */
 float round_to_bytes(const Matrix *m, const float *x, float l2_norm, word *tile, int row) {
     int inputs = m->padded_inputs;
-    if (m->act_group == BLOCK) round_groups(BLOCK, BLOCK, inputs, x, tile, row);
-    else if (deals_blocks(m)) round_groups(SUB_BLOCK, SUB_BLOCK, inputs, x, tile, row);
-    else if (m->act_group == OTHER_GROUP)
-        round_groups(OTHER_GROUP, OTHER_GROUP, inputs, x, tile, row);
-    else round_groups(m->act_group, OTHER_GROUP, inputs, x, tile, row);
+    if (m->act_group == BLOCK) round_groups(BLOCK, inputs, x, tile, row);
+    else if (deals_blocks(m)) round_groups(SUB_BLOCK, inputs, x, tile, row);
+    else round_groups(OTHER_GROUP, inputs, x, tile, row);
     return 1;
+}
+
+/* Quantizes a padded row with one scale, which is NaN if the row is not finite. */
+RowUnits round_whole_row(int inputs, const float *x, word *tile, int row) {
+    float max = largest_magnitude(x, inputs), scale = MAX(1e-35f, max) * (1.0f / 127);
+    words sums = {0};
+    tile += row * SLICE_WORDS;
+    for (const float *end = x + inputs; x < end; x += 4 * LANES) {
+        words codes[4];
+        UNROLLED for (int v = 0; v < 4; v++)
+            sums += codes[v] = nearest_ints(load(x + v * LANES) * (1 / scale));
+        words bytes = as_bytes(codes);
+        UNROLLED for (int j = 0; j < LANES; j += SLICE_WORDS, tile += SLICE_WORDS * TILE_ROWS)
+            memcpy(tile, (word *)&bytes + j, sizeof(word) * SLICE_WORDS);
+    }
+    /* MAX_BYTE_INPUTS keeps this sum under 2^24, so floats hold it exactly. */
+    return (RowUnits){scale, (uint32_t)(int32_t)sum_of_lanes(to_floats(sums)) * -BYTE_ZERO};
 }
 
 #endif

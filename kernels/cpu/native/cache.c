@@ -7,15 +7,24 @@
  *   values   a lane is a dimension, and the lines go through the tokens
  *
  * A word is one float. In an int16 cache it is two 16-bit integers, of adjacent dimensions or
- * tokens: more precise than either 16-bit float, and twice as fast to multiply. */
+ * tokens: more precise than either 16-bit float, and twice as fast to multiply. In an int8 cache it
+ * is four bytes, and every head is rotated before it is rounded.
+ *
+ * VNNI multiplies those bytes by 8-bit queries and weights. It needs one unsigned side, so there a
+ * key's bytes lie around BYTE_ZERO. Other processors widen the bytes, and use 16 bits as above. */
 
 #define BLOCK_TOKENS 32
 #define STRIP (2 * LANES)
 #define MAX_HEAD_DIM 512
 
+#define BYTE_FACTORS (LANES == 16)
+
+typedef enum { FLOAT_CACHE, INT16_CACHE, INT8_CACHE } Precision; /* a word holds 2^this values */
+
 typedef struct {
     int heads, kv_heads, head_dim, window; /* window 0: none */
-    bool is_int16;
+    Precision precision;
+    Rotation rotation; /* for an int8 cache */
     bool reads_only; /* the rows have no keys and values */
     float scale;
     int pairs, pair_distance; /* that RoPE turns */
@@ -35,7 +44,7 @@ INLINE int qkv_heads(const Attention *a) { return a->heads + 2 * a->kv_heads * !
 INLINE int padded_dim(const Attention *a) { return ROUND_UP(a->head_dim, STRIP); }
 
 /* The words of a page's keys, and of its values. */
-INLINE int half_page(const Attention *a) { return BLOCK_TOKENS * padded_dim(a) >> a->is_int16; }
+INLINE int half_page(const Attention *a) { return BLOCK_TOKENS * padded_dim(a) >> a->precision; }
 
 INLINE int page_words(const Attention *a) { return 2 * (half_page(a) + BLOCK_TOKENS); }
 
@@ -65,6 +74,21 @@ INLINE void round_to_int16(word *values, int count, float factor) {
     }
 }
 
+/* Likewise to bytes, which lie around `zero`. */
+INLINE void round_to_int8(word *values, int count, float factor, int zero) {
+    const floats rounder = splat(0x1.8p23f + zero);
+    for (int i = 0; i < count; i += LANES) {
+        words rounded = (words)multiply_add(load((float *)values + i), splat(factor), rounder);
+        *(lane_bytes *)((uint8_t *)values + i) = __builtin_convertvector(rounded, lane_bytes);
+    }
+}
+
+/* Whether the queries and weights that a cache is multiplied by are bytes too. */
+INLINE bool has_byte_factors(Precision p) { return BYTE_FACTORS && p == INT8_CACHE; }
+
+/* Where a word has the `i`th of its values. Widening splits it into even and odd bytes. */
+INLINE int byte_place(int i) { return BYTE_FACTORS ? i % 4 : i % 2 * 2 + i / 2 % 2; }
+
 /* Whether a row is its sequence's only one, so that no other row needs its key and value. They are
  * stored when attention reaches their page: a key covers many cache lines, all loaded by then. */
 INLINE bool is_decode_row(const Attention *a, int row) {
@@ -79,10 +103,20 @@ static const float *head_of(const Attention *a, int row, int head) {
     return a->qkv + ((ptrdiff_t)row * qkv_heads(a) + head) * a->head_dim;
 }
 
+INLINE float scale_for_size(float size, float limit) {
+    return isfinite(size) ? MAX(size, 1e-15f) * (1 / limit) : NAN;
+}
+
 /* Quantizes a head so that `size`, its L2 norm or maximum, is INT16_MAX. Returns the scale. */
-static float quantize_head(const Attention *a, word *head, float size) {
-    float scale = isfinite(size) ? MAX(size, 1e-15f) * (1.0f / (INT16_MAX - 1)) : NAN;
+static float head_to_int16(const Attention *a, word *head, float size) {
+    float scale = scale_for_size(size, INT16_MAX - 1);
     round_to_int16(head, padded_dim(a), 1 / scale);
+    return scale;
+}
+
+static float head_to_int8(const Attention *a, word *head, int zero) {
+    float scale = scale_for_size(largest_magnitude((float *)head, padded_dim(a)), INT8_MAX);
+    round_to_int8(head, padded_dim(a), 1 / scale, zero);
     return scale;
 }
 
@@ -91,7 +125,8 @@ static void clear_padding(const Attention *a, word *head) {
 }
 
 /* Applies RoPE, and returns the sum of the squares. */
-INLINE float rotate(const Attention *layer, const float *x, const float *cosines, float *rotated) {
+INLINE float apply_rope(const Attention *layer, const float *x, const float *cosines,
+                        float *rotated) {
     const int pairs = layer->pairs, half = layer->pair_distance, width = layer->head_dim;
     if (2 * pairs < width) memcpy(rotated, x, sizeof(float) * width);
     floats squares = {0};
@@ -124,18 +159,42 @@ float encode_head(const Attention *a, int row, int head, word *encoded) {
     Norm norm = head < a->heads ? a->query_norm : a->key_norm;
     if (norm.weight) normalize(norm, x, normed, a->head_dim), x = normed;
 
-    float squares = rotate(a, x, cosines_of(a, row), (float *)encoded);
+    float squares = apply_rope(a, x, cosines_of(a, row), (float *)encoded);
     clear_padding(a, encoded);
-    /* With both L2 norms at 2^15, no product of a query and a key overflows 32 bits. */
-    return a->is_int16 ? quantize_head(a, encoded, sqrtf(squares)) : 1;
+    if (a->precision == FLOAT_CACHE) return 1;
+    rotate(a->rotation, (float *)encoded, a->head_dim);
+    if (a->precision == INT8_CACHE && head >= a->heads)
+        return head_to_int8(a, encoded, BYTE_FACTORS ? BYTE_ZERO : 0);
+    if (has_byte_factors(a->precision)) return head_to_int8(a, encoded, 0);
+    /* With both L2 norms at most 2^15, no product of a query and a key overflows 32 bits. */
+    return head_to_int16(a, encoded, sqrtf(squares));
 }
 
 static void store_key(const Attention *a, int row, int kv_head, word *page, int slot) {
     ALIGNED word key[MAX_HEAD_DIM];
     key_scales(a, page)[slot] = encode_head(a, row, a->heads + kv_head, key);
-    int lines = padded_dim(a) >> a->is_int16;
+    int lines = padded_dim(a) >> a->precision;
+    for (int line = 0; !BYTE_FACTORS && a->precision == INT8_CACHE && line < lines; line++)
+        key[line] = (key[line] & 0xff0000ff) | (__builtin_bswap32(key[line]) & 0x00ffff00);
     word *lane = page + slot / STRIP * lines * STRIP + slot % STRIP;
     for (int line = 0; line < lines; line++) lane[line * STRIP] = key[line];
+}
+
+/* These write one token's part of a line. Another thread may be writing the other parts. */
+INLINE void store_halves(word *line, int slot, const half_word *values) {
+    UNROLLED for (int lane = 0; lane < STRIP; lane++)
+        ((half_word *)line)[2 * lane + slot % 2] = values[lane];
+}
+
+INLINE void store_bytes(word *line, int slot, const uint8_t *values) {
+#if NATIVE_AVX512
+    UNROLLED for (int lane = 0; lane < STRIP; lane += LANES)
+        _mm512_mask_storeu_epi8(line + lane, 0x1111111111111111ull << byte_place(slot),
+                                (__m512i)(load_bytes(values + lane) << 8 * byte_place(slot)));
+#else
+    UNROLLED for (int lane = 0; lane < STRIP; lane++)
+        ((uint8_t *)line)[4 * lane + byte_place(slot)] = values[lane];
+#endif
 }
 
 static void store_value(const Attention *a, int row, int kv_head, word *page, int slot) {
@@ -143,14 +202,17 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     float *x = (float *)value;
     normalize(a->value_norm, head_of(a, row, a->heads + a->kv_heads + kv_head), x, a->head_dim);
     clear_padding(a, value);
-    value_scales(a, page)[slot] =
-        a->is_int16 ? quantize_head(a, value, largest_magnitude(x, a->head_dim)) : 1;
-    word *line = page + half_page(a) + (slot >> a->is_int16) * STRIP;
-    for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> a->is_int16) * STRIP) {
-        if (!a->is_int16) memcpy(line, value + d, sizeof(word) * STRIP);
-        else /* another thread may be writing the other halves */
-            UNROLLED for (int lane = 0; lane < STRIP; lane++)
-                ((half_word *)line)[2 * lane + slot % 2] = ((half_word *)value)[d + lane];
+    rotate(a->rotation, x, a->head_dim);
+    const Precision precision = a->precision;
+    float *scale = value_scales(a, page) + slot;
+    if (precision == FLOAT_CACHE) *scale = 1;
+    else if (precision == INT8_CACHE) *scale = head_to_int8(a, value, 0);
+    else *scale = head_to_int16(a, value, largest_magnitude(x, a->head_dim));
+    word *line = page + half_page(a) + (slot >> precision) * STRIP;
+    for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> precision) * STRIP) {
+        if (precision == FLOAT_CACHE) memcpy(line, value + d, sizeof(word) * STRIP);
+        else if (precision == INT8_CACHE) store_bytes(line, slot, (uint8_t *)value + d);
+        else store_halves(line, slot, (half_word *)value + d);
     }
 }
 

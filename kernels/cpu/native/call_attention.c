@@ -1,13 +1,13 @@
 /* The module's functions for attention. */
 
-/* Reads (heads, kv_heads, head_dim, window, is_int16, reads_only, scale, pairs, pair_distance). */
+/* Reads (heads, kv_heads, head_dim, window, precision, reads_only, scale, pairs, pair_distance). */
 static int as_attention(PyObject *shape, void *attention) {
     Attention *a = attention;
-    int is_int16, reads_only;
-    if (!PyArg_ParseTuple(shape, "iiiippfii", &a->heads, &a->kv_heads, &a->head_dim, &a->window,
-                          &is_int16, &reads_only, &a->scale, &a->pairs, &a->pair_distance))
+    int precision, reads_only;
+    if (!PyArg_ParseTuple(shape, "iiiiipfii", &a->heads, &a->kv_heads, &a->head_dim, &a->window,
+                          &precision, &reads_only, &a->scale, &a->pairs, &a->pair_distance))
         return false;
-    a->is_int16 = is_int16, a->reads_only = reads_only;
+    a->precision = precision, a->reads_only = reads_only;
     Call call = {0};
     require(&call, within(a->head_dim, 2, MAX_HEAD_DIM) && a->head_dim % 2 == 0,
             "the head size must be even and at most 512");
@@ -15,6 +15,7 @@ static int as_attention(PyObject *shape, void *attention) {
             "the pairs that RoPE turns do not fit in a head");
     require(&call, within(a->heads, 1, 4096) && a->kv_heads > 0 && a->heads % a->kv_heads == 0,
             "the KV heads must divide the heads");
+    require(&call, within(precision, FLOAT_CACHE, INT8_CACHE), "unknown precision");
     return require(&call, a->window >= 0, "the window is negative");
 }
 
@@ -41,16 +42,17 @@ static void require_slots(Call *call, const Attention *a, int sequences, int blo
 }
 
 static PyObject *py_attend(PyObject *module, PyObject *arguments) {
-    PyObject *rotary, *sinks, *query_norm, *key_norm, *value_norm;
+    PyObject *rotary, *rotation, *sinks, *query_norm, *key_norm, *value_norm;
     PyObject *qkv, *positions, *sequences, *tables, *cache, *output;
     Attention a = {.rows = ANY, .table_width = ANY};
     int reach = ANY, sequence_count = ANY, blocks = ANY;
-    PARSE("O&OOOfOfOfOOOOOO", as_attention, &a, &rotary, &sinks, &query_norm, &a.query_norm.eps,
-          &key_norm, &a.key_norm.eps, &value_norm, &a.value_norm.eps, &qkv, &positions, &sequences,
-          &tables, &cache, &output);
+    PARSE("O&OOOOfOfOfOOOOOO", as_attention, &a, &rotary, &rotation, &sinks, &query_norm,
+          &a.query_norm.eps, &key_norm, &a.key_norm.eps, &value_norm, &a.value_norm.eps, &qkv,
+          &positions, &sequences, &tables, &cache, &output);
     int qkv_width = qkv_heads(&a) * a.head_dim;
     if (a.pairs)
         a.rotary = take(&call, rotary, "rotary", FLOATS, READ, &reach, &(int){2 * a.pairs});
+    a.rotation = take_rotation(&call, rotation, a.head_dim);
     a.sinks = take(&call, sinks, "sinks", FLOATS, OPTIONAL, &a.heads, NULL);
     a.query_norm.weight =
         take(&call, query_norm, "query norm", FLOATS, OPTIONAL, &a.head_dim, NULL);

@@ -21,7 +21,7 @@ static PyObject *py_new_matrix(PyObject *module, PyObject *arguments) {
     PARSE("iiiiiippO&", &storage, &arithmetic, &experts, &outputs, &inputs, &group_size, &gated,
           &reordered, as_activation, &activation);
     require(&call, within(storage, 0, STORAGES - 1), "unknown storage");
-    require(&call, within(arithmetic, FLOAT_PRODUCTS, BYTE_PRODUCTS), "unknown arithmetic");
+    require(&call, within(arithmetic, FLOAT_PRODUCTS, ROW_BYTE_PRODUCTS), "unknown arithmetic");
     require(&call, within(experts, 1, 1 << 16) && within(outputs, 1, MAX_WIDTH) &&
                        within(inputs, 1, MAX_WIDTH) && within(group_size, 1, MAX_WIDTH),
             "a matrix's sizes are out of range");
@@ -59,6 +59,15 @@ static PyObject *py_pack_expert(PyObject *module, PyObject *arguments) {
     return finish(&call, false);
 }
 
+static PyObject *py_rotate(PyObject *module, PyObject *arguments) {
+    PyObject *matrix, *rotation;
+    RotationJob job = {.rows = ANY, .width = ANY};
+    PARSE("OO", &matrix, &rotation);
+    job.matrix = take(&call, matrix, "matrix", FLOATS, WRITE, &job.rows, &job.width);
+    job.rotation = take_rotation(&call, rotation, job.width);
+    return run_rows(&call, rotate_task, &job, job.rows);
+}
+
 static PyObject *py_to_int8(PyObject *module, PyObject *arguments) {
     PyObject *matrix, *codes, *row_scales;
     Quantization q = {.rows = ANY, .width = ANY};
@@ -88,14 +97,16 @@ static PyObject *py_to_int4(PyObject *module, PyObject *arguments) {
 
 static PyObject *py_multiply(PyObject *module, PyObject *arguments) {
     Matrix *m;
-    PyObject *x, *y, *norm, *experts;
+    PyObject *x, *y, *norm, *rotation, *experts;
     Product p = {.pairs = ANY};
     int adds, rows = ANY;
-    PARSE("O&OOOfOpf", as_matrix, &m, &x, &y, &norm, &p.norm.eps, &experts, &adds, &p.scale);
+    PARSE("O&OOOfOOpf", as_matrix, &m, &x, &y, &norm, &p.norm.eps, &rotation, &experts, &adds,
+          &p.scale);
     p.matrix = m, p.adds = adds;
     p.x = take(&call, x, "x", FLOATS, READ, &rows, &m->inputs);
     p.y = take(&call, y, "y", FLOATS, WRITE, &p.pairs, &(int){result_width(m)});
     p.norm.weight = take(&call, norm, "norm", FLOATS, OPTIONAL, &m->inputs, NULL);
+    p.rotation = take_rotation(&call, rotation, m->inputs);
     p.experts = take(&call, experts, "experts", INTS, OPTIONAL, &p.pairs, NULL);
     p.pairs_per_input = p.experts && rows > 0 ? MAX(p.pairs / rows, 1) : 1;
     require(&call, p.pairs == rows * p.pairs_per_input, "the rows of x and y do not match");

@@ -12,6 +12,7 @@
 typedef struct {
     const Matrix *matrix;
     Norm norm;
+    Rotation rotation;
     const float *x;         /* [pairs / pairs_per_input][inputs] */
     float *y;               /* [pairs][result_width]; may be x */
     const int32_t *experts; /* [pairs]; NULL for a single matrix */
@@ -30,7 +31,7 @@ typedef struct {
     Band *bands;
     int band_count, tiles;
     int32_t *pairs;    /* [tiles][TILE_ROWS] the pair in each row of a tile, or -1 */
-    float *row_scales; /* likewise, the scale of its activations */
+    RowUnits *units;   /* likewise */
     word *packed;      /* [tiles][tile_words] */
     ptrdiff_t tile_words;
     float *scratch; /* [threads][scratch_floats] */
@@ -59,15 +60,16 @@ static Epilogue new_epilogue(const Product *product, int expert, int panel) {
 INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue *out, int tile,
                         int rows, Totals totals) {
     const bool integers = totals_are_integers(plan->product->matrix), adds = plan->product->adds;
-    const float scale = plan->product->scale, *row_scales = plan->row_scales + tile * TILE_ROWS;
+    const float scale = plan->product->scale;
+    const RowUnits *units = plan->units + tile * TILE_ROWS;
     const int32_t *pairs = plan->pairs + tile * TILE_ROWS;
     const Activation *activation = &plan->product->matrix->activation;
     for (int r = 0; r < rows; r++) {
         floats y[PANEL_VECTORS];
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             y[v] = (floats)totals[r][v];
-            if (integers) y[v] = to_floats(totals[r][v]);
-            y[v] = multiply_add(y[v] * out->scales[v], splat(row_scales[r]), out->biases[v]);
+            if (integers) y[v] = to_floats(totals[r][v] + (uint32_t)units[r].offset);
+            y[v] = multiply_add(y[v] * out->scales[v], splat(units[r].scale), out->biases[v]);
         }
         float *to = out->y + pairs[r] * out->stride;
         UNROLLED for (int v = 0; v < PANEL_VECTORS >> gated; v++, to += LANES) {
@@ -169,8 +171,8 @@ static void pack_tiles(const void *argument, int first, int end, int thread) {
         if (pair < 0) continue;
         if (row + 1 < end * TILE_ROWS && plan->pairs[row + 1] >= 0)
             prefetch(input_of(product, plan->pairs[row + 1]), sizeof(float) * MIN(m->inputs, 1024));
-        plan->row_scales[row] = pack_activations(
-            m, expert_of(product, pair), product->norm, input_of(product, pair),
+        plan->units[row] = pack_activations(
+            m, expert_of(product, pair), product->norm, product->rotation, input_of(product, pair),
             plan->packed + row / TILE_ROWS * plan->tile_words, row % TILE_ROWS,
             plan->scratch + thread * scratch_floats(m));
     }
@@ -212,12 +214,12 @@ bool multiply(const Product *product) {
     Plan plan = {product, .tile_words = activation_words(m, m->padded_inputs) * TILE_ROWS};
     size_t tiles = product->pairs / TILE_ROWS + m->experts; /* at most; and no more bands */
     size_t scratch = pool_threads() * scratch_floats(m), rows = tiles * TILE_ROWS;
-    size_t all_words = scratch + tiles * plan.tile_words + 2 * rows + m->experts;
+    size_t all_words = scratch + tiles * plan.tile_words + 3 * rows + m->experts;
     if (!(plan.scratch = pool_scratch(sizeof(word) * all_words + sizeof(Band) * tiles)))
         return false;
     plan.packed = (word *)(plan.scratch + scratch);
-    plan.row_scales = (float *)(plan.packed + tiles * plan.tile_words);
-    plan.pairs = (int32_t *)(plan.row_scales + rows);
+    plan.units = (RowUnits *)(plan.packed + tiles * plan.tile_words);
+    plan.pairs = (int32_t *)(plan.units + rows);
     plan.bands = (Band *)(plan.pairs + rows);
 
     arrange(&plan, (int32_t *)(plan.bands + tiles));

@@ -36,7 +36,13 @@ typedef enum {
     STORAGES
 } Storage;
 
-typedef enum { FLOAT_PRODUCTS, SHORT_PRODUCTS, BFLOAT_PRODUCTS, BYTE_PRODUCTS } Arithmetic;
+typedef enum {
+    FLOAT_PRODUCTS,
+    SHORT_PRODUCTS,
+    BFLOAT_PRODUCTS,
+    BYTE_PRODUCTS,     /* each group of activations has a scale */
+    ROW_BYTE_PRODUCTS, /* a whole row has one, so a result is one exact integer sum */
+} Arithmetic;
 
 /* One matrix, or the experts' matrices, which share all but their values. */
 typedef struct {
@@ -77,7 +83,7 @@ INLINE int block_lines(Storage storage) { return bits_of(storage) + (storage == 
 
 /* The inputs in a word that is ready to multiply. */
 INLINE int inputs_per_word(Arithmetic arithmetic) {
-    return arithmetic == FLOAT_PRODUCTS ? 1 : arithmetic == BYTE_PRODUCTS ? 4 : 2;
+    return arithmetic == FLOAT_PRODUCTS ? 1 : arithmetic >= BYTE_PRODUCTS ? 4 : 2;
 }
 
 /* Whether the activation groups are half blocks: lines 0 to 3, and 4 to 7. */

@@ -47,8 +47,7 @@ static PyMethodDef methods[] = {
     METHOD(best),             METHOD(draw),        METHOD(score),
     METHOD(to_int8),          METHOD(to_int4),     METHOD(soft_cap),
     METHOD(convolve),         METHOD(recur),       METHOD(state_floats),
-    METHOD(edit),
-    {NULL},
+    METHOD(edit),             METHOD(rotate),      {NULL},
 };
 
 PyMODINIT_FUNC INIT_OF(MODULE)(void) {

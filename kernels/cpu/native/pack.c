@@ -3,6 +3,10 @@
 #define MAX_BYTE_INPUTS (1 << 17) /* beyond which a row's integer total could overflow */
 #define LARGE_NORM 230 /* past it AVX2 halves its groups, or inputs would round coarsely */
 
+INLINE bool has_one_scale(const Matrix *m) {
+    return m->storage == TWO_LEVEL_INT4 || (m->storage != FP4 && m->group_size >= m->inputs);
+}
+
 static Arithmetic possible_arithmetic(const Matrix *matrix) {
 #if ISA_BF16
     if (matrix->arithmetic == BFLOAT_PRODUCTS && matrix->storage == BFLOAT16)
@@ -10,10 +14,13 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
 #endif
 #ifdef INTRINSIC
     int least_group = matrix->storage == FP4 ? SUB_BLOCK : BLOCK;
-    bool whole_blocks = matrix->group_size % least_group == 0 || matrix->group_size >= matrix->inputs;
+    int group = matrix->group_size;
+    bool whole_blocks = group % least_group == 0 || group >= matrix->inputs;
     bool suits = matrix->storage == TWO_LEVEL_INT4 || (matrix->storage >= INT8 && whole_blocks);
-    if (matrix->arithmetic == BYTE_PRODUCTS && suits && matrix->inputs <= MAX_BYTE_INPUTS)
-        return BYTE_PRODUCTS;
+    if (matrix->arithmetic >= BYTE_PRODUCTS && suits && matrix->inputs <= MAX_BYTE_INPUTS) {
+        bool sums_rows = LANES == 16 && has_one_scale(matrix); /* AVX2's sums have only 16 bits */
+        return sums_rows ? matrix->arithmetic : BYTE_PRODUCTS;
+    }
     bool may_round = matrix->arithmetic != FLOAT_PRODUCTS;
     if (may_round && bits_of(matrix->storage) == 16 && matrix->inputs <= MAX_SHORT_INPUTS)
         return SHORT_PRODUCTS;
@@ -21,14 +28,12 @@ static Arithmetic possible_arithmetic(const Matrix *matrix) {
     return FLOAT_PRODUCTS;
 }
 
-/* A longer activation group is faster, and rounds more coarsely, which hardly shows beside the
- * error of 4-bit weights. AVX2 starts from a block, and halves it for weights with large norms. */
+/* A longer activation group is faster, and rounds more coarsely. AVX2 starts from a block, and
+ * halves it for weights with large norms. */
 static int choose_act_group(const Matrix *m, bool one_group) {
-    if (m->arithmetic != BYTE_PRODUCTS) return BLOCK;
+    if (m->arithmetic < BYTE_PRODUCTS) return BLOCK;
     if (!one_group && m->group_size % BLOCK) return SUB_BLOCK; /* only FP4 */
     if (LANES < 16) return BLOCK;
-    for (int slices = 3; m->storage == TWO_LEVEL_INT4 && slices > 1; slices--)
-        if (CEIL_DIV(m->inputs, OTHER_GROUP) % slices == 0) return slices * OTHER_GROUP;
     return one_group || m->group_size % OTHER_GROUP == 0 ? OTHER_GROUP : BLOCK;
 }
 
@@ -37,7 +42,7 @@ static int choose_act_group(const Matrix *m, bool one_group) {
  * Returns false if there is no memory. */
 bool reserve_matrix(Matrix *m) {
     m->arithmetic = possible_arithmetic(m);
-    if (m->storage == TWO_LEVEL_INT4 && m->arithmetic != BYTE_PRODUCTS) m->storage = INT4;
+    if (m->storage == TWO_LEVEL_INT4 && m->arithmetic < BYTE_PRODUCTS) m->storage = INT4;
     bool one_group =
         m->storage < FP8 || m->storage == TWO_LEVEL_INT4 || m->group_size >= m->inputs;
     m->act_group = choose_act_group(m, one_group);
@@ -52,7 +57,8 @@ bool reserve_matrix(Matrix *m) {
     size_t codes = all_panels * panel_words(m), groups = all_panels * m->groups * PANEL;
     size_t biases = all_panels * PANEL, scales = m->storage == FP4 ? biases : groups;
     size_t order = (size_t)m->reordered * m->experts * m->inputs;
-    m->bytes = sizeof(word) * (codes + scales + biases + order) + groups * (1 + (m->storage == FP4));
+    size_t small_tables = groups * (1 + (m->storage == FP4));
+    m->bytes = sizeof(word) * (codes + scales + biases + order) + small_tables;
     if (!(m->codes = reserve_pages(m->bytes))) return false;
     m->scales = (float *)(m->codes + codes);
     m->bias = m->scales + scales;

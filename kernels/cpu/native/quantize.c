@@ -20,6 +20,18 @@ typedef struct {
     uint8_t *zeros;          /* likewise */
 } Quantization;
 
+typedef struct {
+    float *matrix; /* [rows][width] */
+    int rows, width;
+    Rotation rotation;
+} RotationJob;
+
+static void rotate_task(const void *argument, int first, int end, int thread) {
+    const RotationJob *job = argument;
+    for (ptrdiff_t row = first; row < end; row++)
+        rotate(job->rotation, job->matrix + row * job->width, job->width);
+}
+
 static float row_scale_of(const Quantization *job, const float *x) {
     float max = MAX(TINY, largest_magnitude(x, job->width)), largest = 0;
     for (const float *end = x + job->width; x < end; x += SUB_BLOCK) {

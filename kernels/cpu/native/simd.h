@@ -75,6 +75,19 @@ INLINE void prefetch(const void *from, ptrdiff_t bytes) {
     __asm__ volatile(""); /* or GCC drops the calls to a function that only prefetches */
 }
 
+typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+/* A byte into each lane. */
+INLINE words load_bytes(const uint8_t *from) {
+#if ISA_AVX2 /* the compiler would convert them one by one */
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#elif NATIVE_AVX512
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+#else
+    return __builtin_convertvector(*(const lane_bytes *)from, words);
+#endif
+}
+
 /* The low 16 bits of each lane of `a`, and then of `b`. */
 INLINE words low_halves(words a, words b) {
 #if NATIVE_AVX512

@@ -7,6 +7,7 @@ typedef struct {
     floats exp_sums;            /* their sum is the softmax's denominator so far */
     float max;                  /* the highest score so far */
     float scale;                /* turns a product with a key into a score */
+    int32_t offset;             /* of each such product, which cancels BYTE_ZERO */
     int first_seen, position;
     float unused[CACHE_LINE / sizeof(float)]; /* keeps queries out of each other's cache sets */
 } Query;
@@ -34,17 +35,38 @@ typedef struct {
 #define FOR_EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define FOR_EACH_SUM FOR_EACH_ROW UNROLLED for (int v = 0; v < 2; v++)
 
-/* Adds `lines` of a strip, each times one word of every row. */
-INLINE void add_lines(int rows, bool is_int16, words sums[][2], const word *strip, int lines,
-                      const word *factors, size_t row_stride) {
-    const word *end = factors + lines;
+/* The words of a query, or of its weights, that meet one line of the cache. */
+INLINE int factor_words(Precision p) { return p == INT8_CACHE && !BYTE_FACTORS ? 2 : 1; }
+
+INLINE words add_products(Precision precision, bool of_keys, words sum, words line, words factor) {
+#if ISA_AVX512
+    if (precision == INT8_CACHE)
+        return of_keys ? dot_bytes(sum, line, factor) : dot_bytes(sum, factor, line);
+#endif
+    return (precision == FLOAT_CACHE ? dot_floats : dot_shorts)(sum, line, factor);
+}
+
+/* The even or odd bytes, as 16-bit integers. */
+INLINE words widen_bytes(words line, bool odd) {
+    typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+    return (words)((odd ? (shorts)line : (shorts)line << 8) >> 8);
+}
+
+/* Adds `lines` of a strip, each times its factors in every row. */
+INLINE void add_lines(int rows, Precision precision, bool of_keys, words sums[][2],
+                      const word *strip, int lines, const word *factors) {
+    const size_t row_stride = of_keys ? sizeof(Query) / sizeof(word) : KV_TILE;
+    const int parts = factor_words(precision);
+    const word *end = factors + lines * parts;
     do {
-        words both[2] = {load_words(strip), load_words(strip + LANES)};
-        FOR_EACH_SUM {
-            words factor = splat_word(factors[r * row_stride]);
-            sums[r][v] = (is_int16 ? dot_shorts : dot_floats)(sums[r][v], both[v], factor);
+        UNROLLED for (int part = 0; part < parts; part++, factors++) {
+            words both[2] = {load_words(strip), load_words(strip + LANES)};
+            UNROLLED for (int v = 0; v < 2; v++)
+                if (parts > 1) both[v] = widen_bytes(both[v], part);
+            FOR_EACH_SUM sums[r][v] = add_products(precision, of_keys, sums[r][v], both[v],
+                                                   splat_word(factors[r * row_stride]));
         }
-    } while (strip += STRIP, ++factors < end);
+    } while (strip += STRIP, factors < end);
 }
 
 INLINE ints visible(const QueryTile *tile, int row, int token) {
@@ -54,10 +76,10 @@ INLINE ints visible(const QueryTile *tile, int row, int token) {
 }
 
 /* Computes the scores, raises each query's maximum, and notes how to rescale its sums so far. */
-INLINE void score_keys(int rows, bool is_int16, bool masked, QueryTile *tile) {
+INLINE void score_keys(int rows, Precision precision, bool masked, QueryTile *tile) {
     const Attention *a = tile->attention;
     Query *queries = tile->queries;
-    const int lines = padded_dim(a) >> is_int16;
+    const int lines = padded_dim(a) >> precision;
     floats maxima[TILE_ROWS];
     FOR_EACH_ROW maxima[r] = splat(queries[r].max);
     for (int token = 0; token < tile->most; token += STRIP) {
@@ -65,12 +87,12 @@ INLINE void score_keys(int rows, bool is_int16, bool masked, QueryTile *tile) {
         const word *page = tile->kv->pages[token / BLOCK_TOKENS];
         const float *scales = key_scales(a, page) + token % BLOCK_TOKENS;
         words sums[TILE_ROWS][2];
-        FOR_EACH_SUM sums[r][v] = (words){0};
-        add_lines(rows, is_int16, sums, page + token % BLOCK_TOKENS * lines, lines,
-                  queries->encoded, sizeof(Query) / sizeof(word));
+        FOR_EACH_SUM sums[r][v] = splat_word(has_byte_factors(precision) ? queries[r].offset : 0);
+        add_lines(rows, precision, true, sums, page + token % BLOCK_TOKENS * lines, lines,
+                  queries->encoded);
         FOR_EACH_SUM {
             floats score = (floats)sums[r][v];
-            if (is_int16) score = to_floats(sums[r][v]) * load(scales + v * LANES);
+            if (precision != FLOAT_CACHE) score = to_floats(sums[r][v]) * load(scales + v * LANES);
             score *= queries[r].scale;
             int first = token + v * LANES;
             if (masked) score = choose(visible(tile, r, first), score, splat(-INFINITY));
@@ -89,10 +111,11 @@ INLINE void score_keys(int rows, bool is_int16, bool masked, QueryTile *tile) {
 }
 
 /* Turns scores into the weights of their values. */
-INLINE void weigh_scores(int rows, bool is_int16, bool masked, QueryTile *tile) {
+INLINE void weigh_scores(int rows, Precision precision, bool masked, QueryTile *tile) {
     Query *queries = tile->queries;
     const int tokens = ROUND_UP(tile->most, STRIP);
-    floats exp_sums[TILE_ROWS], weights[TILE_ROWS];
+    const bool integers = precision != FLOAT_CACHE, bytes = has_byte_factors(precision);
+    floats exp_sums[TILE_ROWS], weights[TILE_ROWS], maxima[TILE_ROWS] = {0};
     FOR_EACH_ROW exp_sums[r] = queries[r].exp_sums * tile->rescales[r], weights[r] = splat(0);
     for (int token = 0; token < tokens; token += LANES) {
         if (token % STRIP == 0) prefetch_some(tile->ahead);
@@ -100,16 +123,25 @@ INLINE void weigh_scores(int rows, bool is_int16, bool masked, QueryTile *tile) 
         floats scales = load(value_scales(tile->attention, page) + token % BLOCK_TOKENS);
         FOR_EACH_ROW {
             floats score = (floats)load_words(tile->probs[r] + token);
-            floats probs = bounded_power_of_two(score - queries[r].max, is_int16);
+            floats probs = bounded_power_of_two(score - queries[r].max, integers);
             exp_sums[r] += probs;
-            if (is_int16) probs *= scales;
-            if (is_int16 && masked) probs = choose(visible(tile, r, token), probs, splat(0));
+            if (integers) probs *= scales;
+            if (integers && masked) probs = choose(visible(tile, r, token), probs, splat(0));
             weights[r] += probs;
+            if (bytes) maxima[r] = larger(maxima[r], probs);
             store_words(tile->probs[r] + token, (words)probs);
         }
     }
     FOR_EACH_ROW queries[r].exp_sums = exp_sums[r];
-    if (!is_int16) return;
+    if (!integers) return;
+    if (bytes) {
+        FOR_EACH_ROW {
+            float max = largest_lane(maxima[r]), sum = sum_of_lanes(weights[r]);
+            tile->prob_scales[r] = isnan(sum) ? NAN : (max + 1e-30f) * (1.0f / UINT8_MAX);
+        }
+        FOR_EACH_ROW round_to_int8(tile->probs[r], tokens, 1 / tile->prob_scales[r], 0);
+        return;
+    }
     /* Weights that add up to 2^15 keep the sums of values within 32 bits. */
     FOR_EACH_ROW
         tile->prob_scales[r] = (sum_of_lanes(weights[r]) + 1e-30f) * (1.0f / (INT16_MAX - 1));
@@ -121,36 +153,43 @@ INLINE void add_to_output(QueryTile *tile, int row, int d, floats added) {
     store(output, multiply_add(load(output), splat(tile->rescales[row]), added));
 }
 
-/* Sums the values from token `first` up to `end`, for `rows` rows from `row` on. An int16 cache's
- * are summed all at once, and added to the output. */
-INLINE void sum_values(int rows, bool is_int16, QueryTile *tile, int row, int first, int end) {
+/* Sums the values from token `first` up to `end`, for `rows` rows from `row` on. An integer
+ * cache's are summed all at once, and added to the output. */
+INLINE void sum_values(int rows, Precision precision, QueryTile *tile, int row, int first,
+                       int end) {
     const Attention *a = tile->attention;
-    const int lines_per_block = BLOCK_TOKENS >> is_int16, end_line = (end + is_int16) >> is_int16;
+    const int lines_per_block = BLOCK_TOKENS >> precision;
+    const int end_line = CEIL_DIV(end, 1 << precision);
     for (int d = 0; d < padded_dim(a); d += STRIP) {
         prefetch_some(tile->ahead);
         words sums[TILE_ROWS][2];
         FOR_EACH_SUM
             sums[r][v] = first ? load_words(tile->sums[row + r] + d + v * LANES) : (words){0};
-        for (int line = first >> is_int16, lines; line < end_line; line += lines) {
+        for (int line = first >> precision, lines; line < end_line; line += lines) {
             int block = line / lines_per_block;
             int offset = half_page(a) + d * lines_per_block + line % lines_per_block * STRIP;
             lines = MIN(end_line, (block + 1) * lines_per_block) - line;
-            add_lines(rows, is_int16, sums, tile->kv->pages[block] + offset, lines,
-                      tile->probs[row] + line, KV_TILE);
+            add_lines(rows, precision, false, sums, tile->kv->pages[block] + offset, lines,
+                      tile->probs[row] + line * factor_words(precision));
         }
         FOR_EACH_SUM {
             int at = d + v * LANES;
-            if (is_int16) add_to_output(tile, r, at, to_floats(sums[r][v]) * tile->prob_scales[r]);
-            else store_words(tile->sums[row + r] + at, sums[r][v]);
+            if (precision == FLOAT_CACHE) store_words(tile->sums[row + r] + at, sums[r][v]);
+            else add_to_output(tile, r, at, to_floats(sums[r][v]) * tile->prob_scales[r]);
         }
     }
 }
 
-INLINE void softmax_step(int rows, bool is_int16, bool masked, QueryTile *tile) {
-    score_keys(rows, is_int16, masked, tile);
-    weigh_scores(rows, is_int16, masked, tile);
+INLINE void softmax_step(int rows, Precision precision, bool masked, QueryTile *tile) {
+    score_keys(rows, precision, masked, tile);
+    weigh_scores(rows, precision, masked, tile);
     /* An integer times 0 is 0, but a float that a query must not see could be NaN. */
-    sum_values(rows, is_int16, tile, 0, 0, is_int16 ? tile->most : tile->fewest);
+    sum_values(rows, precision, tile, 0, 0, precision == FLOAT_CACHE ? tile->fewest : tile->most);
+}
+
+INLINE void integer_step(int rows, Precision precision, bool masked, QueryTile *tile) {
+    if (masked) WITH_CONSTANT_ROWS(softmax_step, rows, precision, true, tile)
+    else WITH_CONSTANT_ROWS(softmax_step, rows, precision, false, tile)
 }
 
 /* Updates at most TILE_ROWS queries with a KV tile. */
@@ -165,14 +204,12 @@ __attribute__((noinline)) void attend_kv_tile(const Attention *a, Query *queries
         tile.fewest = MIN(tile.fewest, seen), tile.most = MAX(tile.most, seen);
         masked |= seen < KV_TILE || queries[r].first_seen > kv->start;
     }
-    if (a->is_int16) {
-        if (masked) WITH_CONSTANT_ROWS(softmax_step, rows, true, true, &tile)
-        else WITH_CONSTANT_ROWS(softmax_step, rows, true, false, &tile)
-        return;
-    }
-    WITH_CONSTANT_ROWS(softmax_step, rows, false, masked, &tile)
+    if (a->precision == INT8_CACHE) return integer_step(rows, INT8_CACHE, masked, &tile);
+    if (a->precision == INT16_CACHE) return integer_step(rows, INT16_CACHE, masked, &tile);
+    WITH_CONSTANT_ROWS(softmax_step, rows, FLOAT_CACHE, masked, &tile)
     for (int r = 0; r < rows; r++) {
-        if (tile.seen[r] > tile.fewest) sum_values(1, false, &tile, r, tile.fewest, tile.seen[r]);
+        if (tile.seen[r] > tile.fewest)
+            sum_values(1, FLOAT_CACHE, &tile, r, tile.fewest, tile.seen[r]);
         for (int d = 0; d < padded_dim(a); d += LANES)
             add_to_output(&tile, r, d, (floats)load_words(tile.sums[r] + d));
     }

@@ -27,11 +27,11 @@ typedef words Totals[TILE_ROWS][PANEL_VECTORS]; /* floats, unless `totals_are_in
 /* Whether the weights' scales are left for the finished totals. */
 INLINE bool scales_last(const Matrix *m) {
     bool one_scale = m->groups == 1 && m->storage != FP4;
-    return m->arithmetic == SHORT_PRODUCTS || (m->arithmetic == BYTE_PRODUCTS && one_scale);
+    return m->arithmetic == SHORT_PRODUCTS || (m->arithmetic >= BYTE_PRODUCTS && one_scale);
 }
 
 INLINE bool totals_are_integers(const Matrix *m) {
-    return m->arithmetic == SHORT_PRODUCTS || (LANES == 8 && scales_last(m));
+    return scales_last(m) && (LANES == 8 || m->arithmetic != BYTE_PRODUCTS);
 }
 
 /* How many prefetches are issued while `rows` rows go through a chunk. */
@@ -49,7 +49,7 @@ INLINE const char *prefetch_next(const char *from, int bytes) {
 
 INLINE words dot(Arithmetic arithmetic, words sum, words weights, words activations) {
 #ifdef INTRINSIC
-    if (arithmetic == BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
+    if (arithmetic >= BYTE_PRODUCTS) return dot_bytes(sum, weights, activations);
     if (arithmetic == SHORT_PRODUCTS) return dot_shorts(sum, weights, activations);
 #endif
 #if ISA_BF16
@@ -113,7 +113,7 @@ INLINE words add_group(bool grouped, words total, words sums, words act_scale, f
 }
 
 /* Multiplies `rows` rows, from `first_row` on, by the chunk. */
-INLINE void byte_pass(int first_row, int rows, int slice, int slices, bool grouped, Chunk *chunk,
+INLINE void byte_pass(int first_row, int rows, int slice, bool grouped, Chunk *chunk,
                       Totals stored) {
     const word *weights = chunk->weights, *end = weights + chunk->lines * PANEL;
     const word *activations = chunk->activations;
@@ -129,15 +129,12 @@ INLINE void byte_pass(int first_row, int rows, int slice, int slices, bool group
         activations += HEADER_WORDS * TILE_ROWS;
         Totals sums;
         FOR_EACH_TOTAL(rows) sums[r][v] = splat_word(starts[r]);
-        int slices_left = slices;
-        do {
-            UNROLLED for (int j = 0; j < slice / 4; j++, weights += PANEL) {
-                if (j % PREFETCH_WORDS == 0) ahead = prefetch_next(ahead, stride);
-                add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
-                         activations + first_row * slice / 4 + j, slice / 4);
-            }
-            activations += TILE_ROWS * slice / 4;
-        } while (--slices_left);
+        UNROLLED for (int j = 0; j < slice / 4; j++, weights += PANEL) {
+            if (j % PREFETCH_WORDS == 0) ahead = prefetch_next(ahead, stride);
+            add_line(rows, BYTE_PRODUCTS, WHOLE_WORDS, sums, weights,
+                     activations + first_row * slice / 4 + j, slice / 4);
+        }
+        activations += TILE_ROWS * slice / 4;
 
         if (!HOLDS_TOTALS) __asm__("" ::: "memory"); /* keeps the totals in memory */
         floats scales[PANEL_VECTORS] = {0};
@@ -153,25 +150,25 @@ INLINE void byte_pass(int first_row, int rows, int slice, int slices, bool group
     if (HOLDS_TOTALS) FOR_EACH_TOTAL(rows) stored[first_row + r][v] = totals[r][v];
 }
 
-INLINE void byte_tile(int rows, int slice, int slices, bool grouped, Chunk *chunk, Totals totals) {
+INLINE void byte_tile(int rows, int slice, bool grouped, Chunk *chunk, Totals totals) {
     int later = HOLDS_TOTALS && rows > TILE_ROWS / 2 ? rows / 2 : 0;
-    byte_pass(0, rows - later, slice, slices, grouped, chunk, totals);
-    if (later) byte_pass(rows - later, later, slice, slices, grouped, chunk, totals);
+    byte_pass(0, rows - later, slice, grouped, chunk, totals);
+    if (later) byte_pass(rows - later, later, slice, grouped, chunk, totals);
 }
 
 INLINE void any_byte_tile(int rows, const Matrix *m, Chunk *chunk, Totals totals) {
-    if (m->act_group == BLOCK && scales_last(m)) byte_tile(rows, BLOCK, 1, false, chunk, totals);
-    else if (m->act_group == BLOCK) byte_tile(rows, BLOCK, 1, true, chunk, totals);
-    else if (LANES == 16 && m->act_group > OTHER_GROUP)
-        byte_tile(rows, OTHER_GROUP, m->act_group / OTHER_GROUP, false, chunk, totals);
+    if (m->act_group == BLOCK && scales_last(m)) byte_tile(rows, BLOCK, false, chunk, totals);
+    else if (m->act_group == BLOCK) byte_tile(rows, BLOCK, true, chunk, totals);
     else if (LANES == 16 && m->act_group == SUB_BLOCK)
-        byte_tile(rows, SUB_BLOCK, 1, true, chunk, totals);
-    else if (scales_last(m)) byte_tile(rows, OTHER_GROUP, 1, false, chunk, totals);
-    else byte_tile(rows, OTHER_GROUP, 1, true, chunk, totals);
+        byte_tile(rows, SUB_BLOCK, true, chunk, totals);
+    else if (scales_last(m)) byte_tile(rows, OTHER_GROUP, false, chunk, totals);
+    else byte_tile(rows, OTHER_GROUP, true, chunk, totals);
 }
 
 __attribute__((noinline)) void add_chunk(const Matrix *m, int rows, Chunk *chunk, Totals totals) {
-    if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
+    if (LANES == 16 && m->arithmetic == ROW_BYTE_PRODUCTS) {
+        WITH_CONSTANT_ROWS(plain_tile, rows, ROW_BYTE_PRODUCTS, false, chunk, totals)
+    } else if (LANES > 4 && m->arithmetic == BYTE_PRODUCTS) {
         WITH_CONSTANT_ROWS(any_byte_tile, rows, m, chunk, totals)
     } else if (LANES > 4 && m->arithmetic == SHORT_PRODUCTS) {
         WITH_CONSTANT_ROWS(plain_tile, rows, SHORT_PRODUCTS, false, chunk, totals)

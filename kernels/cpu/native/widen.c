@@ -1,17 +1,5 @@
 /* Unpacking stored codes into words that are ready to multiply, a cache-sized chunk at a time. */
 
-typedef uint8_t lane_bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-
-INLINE words load_zeros(const uint8_t *zeros) {
-#if ISA_AVX2 /* the compiler would convert them one by one */
-    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)zeros));
-#elif NATIVE_AVX512
-    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)zeros));
-#else
-    return __builtin_convertvector(*(const lane_bytes *)zeros, words);
-#endif
-}
-
 /* The scales of LANES columns of an FP4 panel. `group` is its place in `fp4_scales`. */
 INLINE floats load_fp4_scales(const Matrix *m, ptrdiff_t panel, ptrdiff_t group, int column) {
     const uint16_t *from = m->fp4_scales + group + column;
@@ -60,7 +48,7 @@ INLINE void widen_to_floats(Storage storage, const Matrix *m, ptrdiff_t panel, i
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, to += PANEL) {
             UNROLLED for (int column = 0; column < PANEL; column += LANES) {
                 floats value = code_value(storage, codes + column, k);
-                if (has_zeros(storage)) value -= to_floats(load_zeros(m->zeros + group + column));
+                if (has_zeros(storage)) value -= to_floats(load_bytes(m->zeros + group + column));
                 if (storage == FP4) value *= load_fp4_scales(m, panel, group, column);
                 else if (storage >= FP8) value *= load(m->scales + group + column);
                 store_words(to + column, (words)value);
@@ -76,7 +64,7 @@ INLINE void widen_to_bytes(int shift, const Matrix *m, ptrdiff_t panel, int firs
     for (int start = first; start < end; start += BLOCK, codes += 4 * PANEL, to += 8 * PANEL) {
         const uint8_t *zeros = m->zeros + (panel * m->groups + start / m->group_size) * PANEL;
         UNROLLED for (int column = 0; column < PANEL; column += LANES) {
-            words offsets = (BYTE_ZERO - load_zeros(zeros + column)) * 0x01010101;
+            words offsets = (BYTE_ZERO - load_bytes(zeros + column)) * 0x01010101;
             UNROLLED for (int j = 0; j < 8; j++) {
                 words nibbles = load_words(codes + j % 4 * PANEL + column) >> j / 4 * 4;
                 store_words(to + j * PANEL + column, ((nibbles & 0x0f0f0f0f) << shift) + offsets);
@@ -153,7 +141,7 @@ void widen_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to)
 const word *open_panel(const Matrix *m, ptrdiff_t panel, int first, int end, word *to) {
     const word *codes = codes_at(m, panel, first);
     if (bits_of(m->storage) * inputs_per_word(m->arithmetic) == 32) return codes;
-    if (m->arithmetic != BYTE_PRODUCTS) widen_panel(m, panel, first, end, to);
+    if (m->arithmetic < BYTE_PRODUCTS) widen_panel(m, panel, first, end, to);
     else if (m->storage == INT4) widen_to_bytes(0, m, panel, first, end, codes, to);
     else if (m->storage == ODD_INT4) widen_to_bytes(1, m, panel, first, end, codes, to);
     else if (m->storage == FP4) widen_fp4(end - first, codes, to);

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from batchmill.kernels import hadamard
 from batchmill.kernels.ops.linear import Projection, dequantize
 from batchmill.kernels.weights import Encoding, Weight
 
@@ -37,6 +38,21 @@ def test_int8_sums_hold_when_inputs_line_up_with_weights(backend, generator, inp
     x = torch.cat([signs.float(), -signs.float(), spiked])
     found, expected = backend.make(Projection(weight))(x), x @ dequantize(weight).T
     assert ((found - expected).abs().amax(1) / expected.abs().amax(1)).max() < 0.03
+
+
+@pytest.mark.parametrize(
+    "width, inputs", [(16, 48), (32, 96), (128, 384), (512, 512), (2048, 4096)]
+)
+def test_rotated_inputs_that_need_no_rounding_give_the_exact_sum(backend, generator, width, inputs):
+    if "avx512" not in backend.isa or backend.dtype == torch.float32:
+        pytest.skip("only VNNI sums a whole row in integers")
+    codes = torch.randint(256, (70, inputs), generator=generator, dtype=torch.uint8)
+    integers = torch.randint(-127, 128, (7, inputs), generator=generator).float()
+    codes[0], integers[0], integers[:, 0] = 255, 127, 127
+    weight = Weight(Encoding.INT, 8, inputs, codes, torch.ones(70, 1), zeros=128, rotation=width)
+    found = backend.make(Projection(weight))(hadamard.unrotate(integers, width))
+    exact = integers.double() @ (codes.double() - 128).T
+    torch.testing.assert_close(found.double(), exact, rtol=1e-6, atol=0)  # the scale is near 1
 
 
 # These use float16 weights, which every instruction set but `portable` multiplies as int16.

@@ -151,7 +151,7 @@ def test_the_emulation_of_avx512_gives_the_real_instructions_bits(generator):
     """So that a machine without them tests the same kernels."""
     if "avx512bf16" not in cpu.supported_isas():
         pytest.skip("this processor lacks AVX-512 with bfloat16")
-    matrix, x = (torch.randn(rows, 1100, generator=generator) for rows in (160, 50))
+    matrix, x = (torch.randn(rows, 1152, generator=generator) for rows in (160, 50))
     real, emulated = cpu.CpuBackend(torch.bfloat16), emulated_backend(torch.bfloat16)
     dense = Weight.dense(matrix), Weight.dense(matrix.half())
     for weight in *dense, quantize(matrix, "int8"), quantize(matrix, "int4"):
