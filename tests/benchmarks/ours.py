@@ -13,8 +13,10 @@ BATCHMILL = Path(sys.executable).with_name("batchmill")
 PRECISIONS = {
     "float32": ("--dtype", "float32"),
     "default": (),
-    "int8": ("--quantize", "int8"),
-    "int4": ("--quantize", "int4"),
+    "int8": ("--quantize", "int8", "--kv-dtype", "int8"),
+    "int8-weights": ("--quantize", "int8"),
+    "int4": ("--quantize", "int4", "--kv-dtype", "int8"),
+    "fp8": ("--quantize", "fp8", "--kv-dtype", "int8"),
 }
 
 
@@ -75,6 +77,13 @@ def run(lines, *options, command=BATCHMILL, watch_memory=False):
     job = Job.read(*files, finished)
     check_output_tokens("batchmill", job.tokens("completion"), lines)
     return job
+
+
+def prompt_logprobs(model, ids, precision):
+    """The log-probability of each token but the first, and the job that gave them."""
+    line = {"model": model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 1}
+    job = run([{**line, "temperature": 0, "ignore_eos": True}], *PRECISIONS[precision])
+    return job.bodies[0]["choices"][0]["logprobs"]["token_logprobs"][1:-1], job
 
 
 def one_line(model):

@@ -23,8 +23,11 @@ def argument_parser(description, name):
     return parser
 
 
-def add_choices(parser, flag, choices):
-    parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
+def add_choices(parser, flag, choices, default=None):
+    help = f"default: {' '.join(default or ['all'])}"
+    parser.add_argument(
+        flag, nargs="+", choices=list(choices), default=default or list(choices), help=help
+    )
 
 
 class Report:

@@ -82,23 +82,22 @@ RIVALS = {
 
 
 def default_rivals(workload):
-    """Those that may be the fastest on this machine. llama.cpp is a long build, so it is not."""
+    """Those that may be the fastest on this machine."""
     if workload.model == HYBRID_MODEL:  # vLLM would score 30 times as many tokens
         return [] if workload.task == "score" else ["vllm-bf16", "vllm-w8a8", "transformers"]
-    names = ["vllm-bf16" if _HAS_BF16 else "vllm-fp32"]
-    if workload.task != "score":
-        names.append("vllm-w8a8")
-    if not workload.shots:  # on long prompts OpenVINO takes several times as long as vLLM
-        names.append("openvino-int8")
-    return names
+    return ["vllm-bf16" if _HAS_BF16 else "vllm-fp32", "vllm-w8a8"]
 
 
-def measure(launch, requests):
-    """The driver's own figures, `seconds` and `output_tokens`, and how it ran."""
+def measure(launch, requests, sample_ids=None):
+    """The driver's own figures, `seconds` and `output_tokens`, and how it ran.
+
+    A rival that scores prompts also gives the `logprobs` of `sample_ids`, after its timing.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "requests.json")
         path.write_text(json.dumps(requests))
-        finished = execute(*launch.command, "--requests", path, variables=launch.variables)
+        options = ("--requests", path, *(("--sample", *sample_ids) if sample_ids else ()))
+        finished = execute(*launch.command, *options, variables=launch.variables)
     printed = [line for line in finished.stdout.splitlines() if '"output_tokens"' in line]
     if not printed:
         raise BenchmarkError(f"the driver printed no figures: {finished.stdout[-300:]}")

@@ -22,10 +22,12 @@ def read_requests(path):
     return sorted(json.loads(Path(path).read_text()), key=lambda request: request["prompt"])
 
 
-def time_generation(generate, requests):
-    """Prints the figures. `generate(requests)` returns the number of tokens that it produced."""
+def time_generation(generate, requests, afterwards=dict):
+    """Prints the figures. `generate(requests)` returns the number of tokens that it produced, and
+    `afterwards()` any further figures."""
     generate(_WARM_UP)
     began = time.perf_counter()
     output_tokens = generate(requests)
     seconds = round(time.perf_counter() - began, 2)
-    print(json.dumps({"seconds": seconds, "output_tokens": output_tokens}), flush=True)
+    figures = {"seconds": seconds, "output_tokens": output_tokens, **afterwards()}
+    print(json.dumps(figures), flush=True)
