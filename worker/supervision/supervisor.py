@@ -14,6 +14,7 @@ from batchmill.worker.supervision.suspects import Suspects
 _LONGEST_WAIT = 0.25  # seconds; silence is counted in such waits, so a paused worker sees no hang
 _SLOW_STEP_MARGIN = 10  # a hang is also this many times the longest silence that did end
 _LOAD_MARGIN = 30  # loading may be silent for this many times as long as a step
+_GATHER_SECONDS = 0.01  # messages go together, since each sending wakes three threads
 
 log = logging.getLogger("batchmill.worker.supervision.supervisor")  # its name is a log event
 
@@ -32,6 +33,8 @@ class Supervisor:
         self._silence = self._longest_silence = 0.0
         self._unanswered: dict[int, EngineRequest] = {}
         self._sent: set[int] = set()
+        self._gathered: list[Add | Cancel] = []  # these count as sent
+        self._flushed_at = 0.0
         self._started: set[int] = set()
         self._has_cancelled = False  # whether a request that this process had was cancelled
         self._suspects = Suspects()
@@ -60,7 +63,8 @@ class Supervisor:
 
     def cancel(self, key: int) -> None:
         if key in self._sent:
-            self._process.send(Cancel(key))
+            self._gathered.append(Cancel(key))
+            self._flush()  # no poll may follow
             self._has_cancelled = True
         self._forget(key)
 
@@ -69,6 +73,7 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         ended: list[tuple[int, Outcome]] = []
         while True:
+            self._flush()
             wait = 0.0 if ended else min(deadline - time.monotonic(), _LONGEST_WAIT)
             try:
                 heard = self._await_load(wait) if self._loading else self._await_step(wait, ended)
@@ -136,6 +141,7 @@ class Supervisor:
         self._process.send(self._load)
         self._loading, self._silence, self._has_cancelled = True, 0.0, False
         self._sent.clear()
+        self._gathered.clear()
         self._started.clear()
 
         outcomes: list[tuple[int, Outcome]] = []
@@ -162,4 +168,12 @@ class Supervisor:
 
     def _send(self, key: int) -> None:
         self._sent.add(key)
-        self._process.send(Add(key, self._unanswered[key]))
+        self._gathered.append(Add(key, self._unanswered[key]))
+        if time.monotonic() - self._flushed_at > _GATHER_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._gathered:
+            self._process.send(*self._gathered)
+            self._gathered.clear()
+            self._flushed_at = time.monotonic()

@@ -8,11 +8,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import NamedTuple
 
+from batchmill.worker.engine.ipc import channel
 from batchmill.worker.errors import ModelError, ModelUnavailable
 
 ENGINE_COMMAND = (sys.executable, "-P", "-m", "batchmill.worker.engine")
@@ -54,12 +54,12 @@ class EngineProcess:
                 env={"OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1", **os.environ},
             )
         self._inbox: SimpleQueue[object] = SimpleQueue()
-        self._outbox: SimpleQueue[object] = SimpleQueue()
-        Thread(target=self._write, args=[Connection(os.dup(ours.fileno()))], daemon=True).start()
-        Thread(target=self._read, args=[Connection(ours.detach())], daemon=True).start()
+        self._outbox: SimpleQueue[Sequence[object] | None] = SimpleQueue()
+        Thread(target=self._write, args=[ours.dup()], daemon=True).start()
+        Thread(target=self._read, args=[ours], daemon=True).start()
 
-    def send(self, message: object) -> None:
-        self._outbox.put(message)
+    def send(self, *messages: object) -> None:
+        self._outbox.put(messages)
 
     def receive(self, timeout: float | None) -> object | None:
         try:
@@ -76,15 +76,14 @@ class EngineProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_GRACE_SECONDS)
 
-    def _write(self, connection: Connection) -> None:
+    def _write(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):
-            while (message := self._outbox.get()) is not None:
-                connection.send(message)
+            while (messages := self._outbox.get()) is not None:
+                channel.send(connection, messages)
 
-    def _read(self, connection: Connection) -> None:
-        with connection, suppress(EOFError, OSError):
-            while True:
-                message = connection.recv()
+    def _read(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            for message in channel.received(connection):
                 if isinstance(message, logging.LogRecord):
                     log.log(message.levelno, "%s", message.getMessage())
                 else:

@@ -1,11 +1,13 @@
 """An engine process's end of the socket to whoever started it."""
 
 import os
+import socket
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
+
+from batchmill.worker.engine.ipc import channel
 
 
 class Link:
@@ -13,19 +15,19 @@ class Link:
 
     def __init__(self, descriptor: int) -> None:
         self.inbox: SimpleQueue[Any] = SimpleQueue()
-        self._connection = Connection(descriptor)
+        self._connection = socket.socket(fileno=descriptor)
         self._sending = Lock()
         os.set_inheritable(descriptor, False)  # a compiler that held it would hide our death
         Thread(target=self._receive, daemon=True).start()
 
     def send(self, message: object) -> None:
         with self._sending, suppress(ConnectionError):
-            self._connection.send(message)
+            channel.send(self._connection, [message])
 
     put_nowait = send  # what a logging QueueHandler calls
 
     def _receive(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                self.inbox.put(self._connection.recv())
+        with suppress(OSError):
+            for message in channel.received(self._connection):
+                self.inbox.put(message)
         os._exit(0)
