@@ -176,7 +176,8 @@ def _record(
     text = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these
-            text = text.replace(character.encode(), b"\\u%04x" % ord(character))
+            if (encoded := character.encode())[-1] in text:  # one byte is found far faster
+                text = text.replace(encoded, b"\\u%04x" % ord(character))
     # A copy frees orjson's over-allocation. A large buffer's spare pages were never resident.
     text = text if len(text) > 1 << 20 else bytes(memoryview(text))
     return Recorded(line.number, error is not None, text)

@@ -87,8 +87,10 @@ class FormatFields(RequestObject):
 
     @property
     def answer_format(self) -> AnswerFormat | None:
-        answer, options = next(iter(self._formats()), None), self.structured_outputs
-        if answer and answer.kind == "json" and options and options.disable_additional_properties:
+        if not (formats := self._formats()):
+            return None
+        answer, options = formats[0], self.structured_outputs
+        if answer.kind == "json" and options and options.disable_additional_properties:
             return answer._replace(value=closed(answer.value))
         return answer
 

@@ -174,4 +174,4 @@ def _locked(path: Path) -> Iterator[BinaryIO | None]:
 
 
 def _version(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()
+    return hashlib.sha256(data).hexdigest()  # most CPUs have instructions for this one

@@ -25,7 +25,7 @@ _MAX_LARGE_JOBS = 8  # on one worker at once: each keeps a shard in memory
 
 
 class ShardClaimer:
-    """The claimer sets `changed` as a shard comes, closes or goes, to wake the main thread."""
+    """`changed` wakes the main thread as a shard comes, stores a checkpoint, closes or goes."""
 
     def __init__(self, context: WorkerContext, changed: threading.Event) -> None:
         self.shards: tuple[LeasedShard, ...] = ()  # in the order of claiming
@@ -221,7 +221,7 @@ class ShardClaimer:
         facts = {"lines": len(lines), "attempt": leased.claimed.attempts}
         logs.info("shard_claimed", "A shard is claimed.", **leased.ids, **facts)
         with self._lock:
-            leased.start(self._on_shard_end)
+            leased.start(self._changed.set, self._on_shard_end)
             self.shards += (leased,)
         self.has_claimed = True
         busy = self._open_shards()

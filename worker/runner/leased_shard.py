@@ -52,10 +52,13 @@ class LeasedShard:
         self._counts = Counts()
         self._changes: list[_Change] = []
         self._waiters: list[threading.Event] = []
+        self._on_stored: Callable[[], None] = lambda: None
         self._hand_backs = self.claimed.hand_backs
 
-    def start(self, on_end: Callable[["LeasedShard"], None]) -> None:
-        """Start the shard's thread, whose last act is to call `on_end`."""
+    def start(self, on_stored: Callable[[], None], on_end: Callable[["LeasedShard"], None]) -> None:
+        """Start the shard's thread. It calls `on_stored` after each checkpoint that was asked for,
+        and `on_end` as its last act."""
+        self._on_stored = on_stored
         threading.Thread(target=self._run, args=(on_end,), daemon=True).start()
 
     def model_has_results(self) -> bool:
@@ -186,6 +189,8 @@ class LeasedShard:
             del self._waiters[: len(waiters)]
         for stored in waiters:
             stored.set()
+        if waiters:
+            self._on_stored()
 
     def _store_records(self, fresh: list[Recorded], counts: Counts) -> None:
         try:

@@ -1,5 +1,6 @@
 """The runner's main loop: lines from leased shards go to the model, and answers come back."""
 
+import gc
 import os
 import signal
 import threading
@@ -30,6 +31,7 @@ _CHECKPOINT_BYTES = 8 << 20  # a shard with so much is checkpointed ahead of its
 _HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
 _EXIT_SECONDS = 8.5
 _POLL_SECONDS = 0.05
+_GC_THRESHOLD = 20_000  # at Python's 700, each request in flight is searched for cycles many times
 _KEEP_MODEL_LOADS = 5  # a model stays for this many times as long as it took to load
 
 
@@ -42,6 +44,7 @@ class _RunningLine(NamedTuple):
 
 class Runner:
     def __init__(self, context: WorkerContext, server: ModelServer) -> None:
+        gc.set_threshold(_GC_THRESHOLD)
         self._context = context
         self._server = server
         self._changed = threading.Event()
