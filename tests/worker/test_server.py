@@ -89,7 +89,7 @@ def test_a_fatal_request_fails_alone(serve, tmp_path, fault, code):
     assert choices([first, *rest]) == choices(quiet)
 
 
-def test_an_answer_that_cannot_be_written_fails_alone(serve, tmp_path, monkeypatch):
+def test_a_request_that_cannot_be_tokenized_or_written_fails_alone(serve, tmp_path, monkeypatch):
     server = serve(tiny_model(tmp_path))
     render = server._frontend.render
 
@@ -103,6 +103,19 @@ def test_an_answer_that_cannot_be_written_fails_alone(serve, tmp_path, monkeypat
     first, failure, last = ask(server, *INNOCENT)
     assert failure.code == "engine_crashed" and "IndexError" in failure.message
     assert choices([first, last]) == choices(quiet)
+
+    # The library refuses a whole batch for half a surrogate pair. The key 0 is used twice.
+    text = {"prompt": "a b", "max_tokens": 3, "seed": 0}
+    request = request_for(text)
+    server.submit(0, request.model_copy(update={"max_tokens": 1}), 0, TODAY)
+    server.cancel(0)
+    server.submit(2, request.model_copy(update={"prompts": ["a\ud800"]}), 0, TODAY)
+    server.submit(0, request, 0, TODAY)
+    answers = {}
+    while len(answers) < 2:
+        answers.update(server.poll(60))
+    assert answers[2].code == "engine_crashed" and server.room() == 512
+    assert answers[0]["choices"] == ask(server, text)[0]["choices"]
 
 
 def choices(answers):
@@ -165,6 +178,11 @@ def test_large_answers_are_admitted_and_written_a_few_at_a_time(serve, tmp_path)
         time.sleep(0.2)  # so that several have ended
         polls.append(len(server.poll(60)))
     assert max(polls) <= 2 and server.room() == 512
+
+    # A larger batch gets more requests, and no more log-probabilities.
+    server = serve(tmp_path, max_sequences=1024, kv_cache_mb=16)
+    assert admitted(scored | {"max_tokens": 700}) == 2048
+    assert admitted(scored | {"max_tokens": 30_000}) == 54
 
 
 def test_the_fingerprint_knows_every_library_that_decides_an_answer(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.frontend.endpoints import HANDLERS
-from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.base import Draft, Prepared, ServedModel
 from batchmill.worker.frontend.grammar_trial import GrammarTrial
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
@@ -20,10 +20,14 @@ class Frontend:
         """Raises ModelError, or ModelUnavailable if a file cannot be read."""
         model = ServedModel(folder, config, load_tokenizer(folder))
         self._handlers = {handler.url: handler(model) for handler in HANDLERS}
+        self.tokenizer = model.tokenizer
         self._trial = GrammarTrial(model)
 
     def prepare(self, request: Request, seed: int, today: date, job: str = "") -> Prepared[Any]:
         return self._handlers[request.url].prepare(request, seed, today, job)
+
+    def draft(self, request: Request, seed: int, today: date, job: str = "") -> Draft:
+        return self._handlers[request.url].draft(request, seed, today, job)
 
     def try_grammars(self, prepared: Prepared[Any]) -> None:
         """With no engine at hand, raise the RequestFailed that it would give for a grammar."""

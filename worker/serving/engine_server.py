@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchmill.jobs import logs
 from batchmill.jobs.endpoints.base import Request
@@ -18,20 +18,29 @@ from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, MachineOptions
 from batchmill.worker.errors import ModelUnavailable
 from batchmill.worker.frontend import Frontend
-from batchmill.worker.frontend.endpoints.base import Prepared
+from batchmill.worker.frontend.endpoints.base import Draft, Prepared
+from batchmill.worker.frontend.processing.prompts import Tokenized
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.quantization import refuse_quantizing_twice
 from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.serving.interface import Answer, PinnedModel
+from batchmill.worker.serving.tokenizing import TokenizingQueue
 from batchmill.worker.supervision.supervisor import Supervisor
 
 # Engine requests that may be queued: two full batches, so that one is always ready to follow.
 _BACKLOG = {"cpu": 512, "gpu": 2048}
-# The backlog is weighed in log-probabilities. An engine request counts as this many at least.
+# The backlog is weighed in log-probabilities. An engine request counts as this many at least, or
+# as fewer if --max-sequences asks for more requests: the bound on their memory stays.
 _MIN_WEIGHT = 1 << 16
 _LOGPROBS_PER_POLL = 200_000  # as JSON they take eight times as much memory as packed
 _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
+
+
+class _Drafted(NamedTuple):
+    key: int
+    draft: Draft
+    job: str
 
 
 @dataclass(slots=True)
@@ -53,9 +62,13 @@ class EngineServer:
         self._loaded: tuple[PinnedModel, Environment] | None = None
         self._frontend: Frontend | None = None
         self._part_keys = count()
+        self._tokenizing: TokenizingQueue | None = None
+        self._drafts: dict[int, _Drafted] = {}  # by their tickets, which hold room in the backlog
+        self._tickets: dict[int, int] = {}
         self._pending: dict[int, _Pending] = {}
         self._request_of_part: dict[int, int] = {}
         self._backlog = Backlog(_BACKLOG["cpu"] * _MIN_WEIGHT)
+        self._min_weight = _MIN_WEIGHT
         self._unrendered: dict[int, _Pending] = {}  # requests whose parts have all ended
         self._answers: dict[int, Answer] = {}
 
@@ -92,26 +105,28 @@ class EngineServer:
         self._frontend, self._loaded = frontend, (model, environment)
         kind = "cpu" if environment.device == "cpu" else "gpu"
         requests = max(_BACKLOG[kind], 2 * (self._machine.max_sequences or 0))
-        self._backlog = Backlog(requests * _MIN_WEIGHT)
+        self._min_weight = max(_BACKLOG[kind] * _MIN_WEIGHT // requests, 1)
+        self._backlog = Backlog(requests * self._min_weight)
+        self._tokenizing = TokenizingQueue(frontend.tokenizer.encoder, self._start)
         return environment
 
     def room(self, job: str | None = None) -> int:
-        return math.ceil(self._backlog.room(job) / _MIN_WEIGHT)
+        return math.ceil(self._backlog.room(job) / self._min_weight)
 
     def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
-        assert self._frontend is not None, "no model is loaded"
+        assert self._frontend is not None and self._tokenizing is not None, "no model is loaded"
         try:
-            prepared = self._frontend.prepare(request, seed, today, job)
+            draft = self._frontend.draft(request, seed, today, job)
         except RequestFailed as failure:
             self._answers[key] = Answer(key, failure)
             return
-        parts = [next(self._part_keys) for _ in prepared.engine_requests]
-        self._pending[key] = _Pending(prepared, parts)
-        for part, engine_request in zip(parts, prepared.engine_requests, strict=True):
-            self._request_of_part[part] = key
-            logprobs = prepared.expected_logprobs(engine_request)
-            self._backlog.add(part, job, max(logprobs, _MIN_WEIGHT))
-            self._supervisor.add(part, engine_request)
+        ticket = next(self._part_keys)  # a cancelled key may come again
+        self._drafts[ticket], self._tickets[key] = _Drafted(key, draft, job), ticket
+        self._backlog.add(ticket, job, draft.choices * max(draft.logprobs, self._min_weight))
+        if draft.texts:
+            self._tokenizing.add(ticket, draft.texts)
+        else:
+            self._start(ticket, {})
 
     def notice(self, request: Request) -> str | None:
         assert self._frontend is not None, "no model is loaded"
@@ -119,6 +134,8 @@ class EngineServer:
 
     def cancel(self, key: int) -> None:
         self._answers.pop(key, None)
+        if key in self._tickets:
+            self._take_draft(self._tickets[key])
         if pending := self._pending.pop(key, None) or self._unrendered.pop(key, None):
             for part in pending.parts:
                 self._backlog.discard(part)
@@ -126,8 +143,9 @@ class EngineServer:
                     self._supervisor.cancel(part)
 
     def poll(self, timeout: float) -> list[Answer]:
-        if self._loaded is None:
+        if self._tokenizing is None:
             return []
+        self._tokenizing.flush()
         try:
             outcomes = self._supervisor.poll(0 if self._answers or self._unrendered else timeout)
         except ModelUnavailable:
@@ -143,12 +161,42 @@ class EngineServer:
     def close(self) -> None:
         self._supervisor.close()
         self._is_engine_fresh = False
-        self._loaded = self._frontend = None
+        self._loaded = self._frontend = self._tokenizing = None
+        self._drafts.clear()
+        self._tickets.clear()
         self._pending.clear()
         self._request_of_part.clear()
         self._unrendered.clear()
         self._backlog = Backlog(self._backlog.size)
         self._answers.clear()
+
+    def _take_draft(self, ticket: int) -> _Drafted:
+        drafted = self._drafts.pop(ticket)
+        del self._tickets[drafted.key]
+        self._backlog.discard(ticket)
+        return drafted
+
+    def _start(self, ticket: int, tokenized: Tokenized) -> None:
+        if ticket not in self._drafts:  # it was cancelled
+            return
+        key, draft, job = self._take_draft(ticket)
+        try:
+            prepared = draft.finish(tokenized)
+        except RequestFailed as failure:
+            self._answers[key] = Answer(key, failure)
+            return
+        except Exception as error:  # a bug that one request provokes must cost only that one
+            logs.fault("request_fault", "A request could not be started.")
+            message = f"The worker could not start this request ({type(error).__name__})."
+            self._answers[key] = Answer(key, RequestFailed("engine_crashed", message))
+            return
+        parts = [next(self._part_keys) for _ in prepared.engine_requests]
+        self._pending[key] = _Pending(prepared, parts)
+        for part, engine_request in zip(parts, prepared.engine_requests, strict=True):
+            self._request_of_part[part] = key
+            logprobs = prepared.expected_logprobs(engine_request)
+            self._backlog.add(part, job, max(logprobs, self._min_weight))
+            self._supervisor.add(part, engine_request)
 
     def _record(self, key: int, part: int, outcome: Outcome) -> None:
         assert self._frontend is not None

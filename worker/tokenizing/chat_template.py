@@ -87,6 +87,7 @@ class ChatTemplate:
             raise ModelError(f"The model's chat template is broken: {error.message}.") from None
         except (RecursionError, SyntaxError):
             raise ModelError("The model's chat template is nested too deeply.") from None
+        self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         self.source = source
         self._named_tokens = named_tokens
 

@@ -1,9 +1,8 @@
 """Text to token ids and back. Each token stands for bytes, so decoding is joining them."""
 
-import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,11 @@ import tokenizers
 
 from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields, read_optional
+from batchmill.worker.tokenizing.encoder import Text, TextEncoder
+from batchmill.worker.tokenizing.stages import steps_of
+from batchmill.worker.tokenizing.token_table import TokenTable
 
-# Requests are tokenized one at a time, and the other cores belong to the engine.
+# A batch of texts gets one thread, as the other cores belong to the engine.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -21,17 +23,6 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write the bytes that do not print as the letters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _LETTER_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-
-
-class TokenTable(dict[int, Any]):
-    """A table over token ids, filled in as they are met."""
-
-    def __init__(self, compute: Callable[[int], Any]) -> None:
-        self._compute = compute
-
-    def __missing__(self, token: int) -> Any:
-        value = self[token] = self._compute(token)
-        return value
 
 
 class Tokenizer:
@@ -54,7 +45,7 @@ class Tokenizer:
         last_plain: int = backend.get_vocab_size(with_added_tokens=False) - 1
         self.size = max([last_plain, *self.added]) + 1
 
-        steps = {step["type"]: step for step in _decoder_steps(backend)}
+        steps = {step["type"]: step for step in steps_of(backend.decoder)}
         self._is_byte_level = "ByteLevel" in steps
         if not steps.keys() & {"ByteLevel", "Metaspace", "Replace"} and steps:
             raise ModelError("Only byte-level and SentencePiece tokenizers are supported.")
@@ -71,10 +62,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, text that has its own BOS does not get a second."""
-        encoding = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
-        ids: list[int] = encoding.ids
-        is_doubled = len(ids) > 1 and ids[0] == ids[1] == self._named_id("bos_token")
-        return ids[1:] if is_doubled and encoding.special_tokens_mask[0] else ids
+        return self.encoder.encode(Text(text, add_special_tokens))
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The ids as a text of their own. Bytes that are not UTF-8 become U+FFFD."""
@@ -94,6 +82,10 @@ class Tokenizer:
         """Every end-of-sequence id: those of the model's configuration, and the tokenizer's."""
         own = self._named_id("eos_token")
         return frozenset(configured).union(() if own is None else (own,))
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        return TextEncoder(self._backend, self.token_bytes, self.size, self._named_id("bos_token"))
 
     @cached_property
     def longest_token(self) -> int:
@@ -162,7 +154,7 @@ def _split_as_named_class(backend: Any, settings: dict[str, Any]) -> None:
     """For Llama models transformers, and so vLLM, splits words as the class named in the settings
     does, whatever tokenizer.json says. The same text must give the same ids here."""
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    is_byte_level = any(step["type"] == "ByteLevel" for step in _decoder_steps(backend))
+    is_byte_level = any(step["type"] == "ByteLevel" for step in steps_of(backend.decoder))
     pads = settings.get("add_prefix_space")
     if name == "GPT2Tokenizer" and is_byte_level:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(pads))
@@ -174,11 +166,3 @@ def _split_as_named_class(backend: Any, settings: dict[str, Any]) -> None:
 
 def _content(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _decoder_steps(backend: Any) -> list[dict[str, Any]]:
-    if backend.decoder is None:
-        return []
-    decoder = json.loads(backend.decoder.__getstate__())
-    steps: list[dict[str, Any]] = decoder.get("decoders", [decoder])
-    return steps

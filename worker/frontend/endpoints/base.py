@@ -1,6 +1,7 @@
 """What the worker asks of an endpoint: to prepare engine requests, and to render their output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
-from batchmill.worker.frontend.processing.prompts import Prompt
+from batchmill.worker.frontend.processing.prompts import Prompt, Tokenized
 from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.tokenizing.encoder import Text
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 RequestT = TypeVar("RequestT", bound=Request)
@@ -37,6 +39,16 @@ class Prepared(Generic[RequestT]):
         return engine_request.count_logprobs(min(limit, self.usual_tokens or limit))
 
 
+class Draft(NamedTuple):
+    """A request that lacks only the tokens of its `texts`. `finish` makes any that it is not given,
+    and raises RequestFailed."""
+
+    finish: Callable[[Tokenized], Prepared[Any]]
+    texts: Sequence[Text] = ()
+    choices: int = 1  # the engine requests that it will make
+    logprobs: int = 0  # about the most that each of them could return
+
+
 class EndpointHandler(ABC, Generic[RequestT]):
     """Serves one endpoint for one model."""
 
@@ -48,6 +60,10 @@ class EndpointHandler(ABC, Generic[RequestT]):
     @abstractmethod
     def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared[RequestT]:
         """`seed` serves if the request has none. Raises RequestFailed."""
+
+    def draft(self, request: RequestT, seed: int, today: date, job: str) -> Draft:
+        """`prepare` in two halves, so that many requests can be tokenized together in between."""
+        return Draft(lambda _: self.prepare(request, seed, today, job))
 
     @abstractmethod
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.endpoints.generation import MAX_ANSWER_TOKENS, MAX_LOGPROBS
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion
-from batchmill.worker.frontend.endpoints.base import Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.base import Draft, Prepared, ServedModel
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.conversation import ChatRenderer
 from batchmill.worker.frontend.processing.prompts import Prompt
@@ -28,14 +28,11 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         self._syntax_of = cache(partial(syntax_of, tokenizer=model.tokenizer))
         self._reasoning = ReasoningPlanner(model.tokenizer)
 
-    def prepare(
-        self, request: ChatRequest, seed: int, today: date, job: str
-    ) -> Prepared[ChatRequest]:
+    def draft(self, request: ChatRequest, seed: int, today: date, job: str) -> Draft:
         template = self._renderer.template_for(request)
         syntax = self._syntax_of(template.source)
         tools = ToolUse.of(request, template, syntax.calls)
         text = self._renderer.render(request, today)
-        tokens = self._prompts.encode(request, text).tokens
         has_headers = bool(syntax.reasoning and syntax.reasoning.header)
         reply = ReplyParser(
             syntax.reasoning,
@@ -43,6 +40,19 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             is_formatted=request.answer_format is not None,
             needs_header=has_headers and not request.continue_final_message,
         )
+        finish = partial(self._finish, request, seed, job, reply, text)
+        return self._draft(request, [text], request.prompt_logprobs, finish)
+
+    def _finish(
+        self,
+        request: ChatRequest,
+        seed: int,
+        job: str,
+        reply: ReplyParser,
+        text: str,
+        prompts: list[Prompt],
+    ) -> Prepared[ChatRequest]:
+        tokens = prompts[0].tokens
         # A chat that states no limit runs until its answer would be too large to record.
         width, room = request.logprobs_per_token, MAX_LOGPROBS
         if request.prompt_logprobs is not None:
@@ -56,7 +66,7 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             logprobs=request.top_logprobs if request.logprobs else None,
             prompt_logprobs=request.prompt_logprobs,
             reply=reply,
-            reasoning=self._reasoning.rules(request, syntax.reasoning, text),
+            reasoning=self._reasoning.rules(request, reply.reasoning, text),
         )
 
     def render(

@@ -1,11 +1,12 @@
 """/v1/completions."""
 
 from datetime import date
+from functools import partial
 from typing import Any
 
 from batchmill.jobs.endpoints.completions import CompletionRequest
 from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.frontend.endpoints.base import Prepared
+from batchmill.worker.frontend.endpoints.base import Draft, Prepared
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
 from batchmill.worker.frontend.processing.logprobs import text_offsets
 
@@ -14,20 +15,20 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     url = CompletionRequest.url
     object_name = "text_completion"
 
-    def prepare(
-        self, request: CompletionRequest, seed: int, today: date, job: str
-    ) -> Prepared[CompletionRequest]:
+    def draft(self, request: CompletionRequest, seed: int, today: date, job: str) -> Draft:
         widths = [request.prompt_logprobs, request.logprobs if request.echo else None]
-        return self._prepare_choices(
+        prompt_logprobs = max((width for width in widths if width is not None), default=None)
+        finish = partial(
+            self._prepare_choices,
             request,
-            [self._prompts.encode(request, given) for given in request.prompts],
-            seed,
-            job,
+            seed=seed,
+            job=job,
             default_max_tokens=16,  # as OpenAI's
             logprobs=request.logprobs,
-            prompt_logprobs=max((width for width in widths if width is not None), default=None),
+            prompt_logprobs=prompt_logprobs,
             returns_prompts=request.echo or request.return_token_ids,
         )
+        return self._draft(request, request.prompts, prompt_logprobs, finish)
 
     def _choice(self, prepared: Prepared[CompletionRequest], output: Output) -> dict[str, Any]:
         request, prompt, completion = prepared.request, output.prompt, output.completion
@@ -59,6 +60,6 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
 
     def _echo_offsets(self, tokens: list[int], length: int) -> list[int]:
         """Offsets count back from the end, since a tokenizer may prepend a BOS and a space."""
-        offsets = text_offsets(list(map(self._tokenizer.token_bytes.__getitem__, tokens)))
+        offsets = text_offsets(list(self._tokenizer.token_bytes.take(tokens)))
         added = offsets.pop() - length
         return [0, *[max(at - added, 0) for at in offsets[1:]]] if added else offsets

@@ -2,7 +2,9 @@
 
 import hashlib
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import date
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from batchmill.jobs.endpoints.generation import MAX_ANSWER_TOKENS, MAX_LOGPROBS, GenerationRequest
@@ -16,10 +18,15 @@ from batchmill.worker.engine.request import (
 )
 from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
-from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.base import Draft, EndpointHandler, Prepared, ServedModel
 from batchmill.worker.frontend.processing.grammars import grammar_for
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
-from batchmill.worker.frontend.processing.prompts import Prompt, PromptEncoder, check_token_ids
+from batchmill.worker.frontend.processing.prompts import (
+    Prompt,
+    PromptEncoder,
+    Tokenized,
+    check_token_ids,
+)
 from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.frontend.processing.sampling_defaults import SamplingDefaults
 from batchmill.worker.frontend.processing.schemas.answers import check_choice, check_schemas
@@ -49,12 +56,19 @@ class GenerationHandler(EndpointHandler[RequestT]):
         super().__init__(model)
         _, config, tokenizer = model
         self._vocab_size = config.vocab_size
+        self._context_length = config.context_length
         self._end_ids = frozenset(
             end for end in tokenizer.end_ids(config.eos_token_ids) if end < config.vocab_size
         )
         self._prompts = PromptEncoder(tokenizer, config.context_length, config.vocab_size)
         self._logprobs = LogprobWriter(tokenizer)
         self._defaults = SamplingDefaults(model.folder)
+
+    def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared[RequestT]:
+        return self.draft(request, seed, today, job).finish({})
+
+    @abstractmethod
+    def draft(self, request: RequestT, seed: int, today: date, job: str) -> Draft: ...
 
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         choices, reasoning_tokens = [], 0
@@ -86,6 +100,23 @@ class GenerationHandler(EndpointHandler[RequestT]):
     @abstractmethod
     def _choice(self, prepared: Prepared[RequestT], output: Output) -> dict[str, Any]:
         """One of the answer's `choices`, less its `index` and `token_ids`."""
+
+    def _draft(
+        self,
+        request: RequestT,
+        prompts: Sequence[str | list[int]],
+        prompt_logprobs: int | None,
+        finish: Callable[[list[Prompt]], Prepared[RequestT]],
+    ) -> Draft:
+        def encode_and_finish(tokenized: Tokenized) -> Prepared[RequestT]:
+            return finish([self._prompts.encode(request, given, tokenized) for given in prompts])
+
+        limit = _usual_tokens(request) or request.token_limit
+        logprobs = request.logprobs_per_token * (self._context_length if limit is None else limit)
+        if prompt_logprobs is not None:  # a character seldom makes more than a token
+            logprobs += max(map(len, prompts)) * (1 + prompt_logprobs)
+        texts = self._prompts.texts(request, prompts)
+        return Draft(encode_and_finish, texts, request.n * len(prompts), logprobs)
 
     def _prepare_choices(
         self,
@@ -126,9 +157,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
             for choice in range(request.n)
         ]
         _check_answer_size(request, engine_requests, returns_prompts)
-        is_open_ended = request.token_limit is None and not request.ignore_eos
-        usual_tokens = max(request.min_tokens, _USUAL_TOKENS) if is_open_ended else None
-        return Prepared(request, prompts, engine_requests, reply, usual_tokens)
+        return Prepared(request, prompts, engine_requests, reply, _usual_tokens(request))
 
     def _detokenize(
         self, prepared: Prepared[RequestT], index: int, completion: Completion
@@ -137,7 +166,9 @@ class GenerationHandler(EndpointHandler[RequestT]):
         tokenizer, tokens = self._tokenizer, completion.tokens
         tags = set(map(tokenizer.added_id, prepared.reply.tags if prepared.reply else ()))
         table = tokenizer.visible_bytes if request.skip_special_tokens else tokenizer.token_bytes
-        pieces = [(tokenizer.token_bytes if t in tags else table)[t] for t in tokens]
+        pieces = list(table.take(tokens))
+        if tags and not tags.isdisjoint(tokens):
+            pieces = [(tokenizer.token_bytes if t in tags else table)[t] for t in tokens]
         finish_reason: str = completion.finish_reason
         has_stop_token = bool(tokens) and tokens[-1] in engine_request.stop_token_ids
         reasoning, start = None, 0  # stop strings are sought from this token on
@@ -194,6 +225,11 @@ class GenerationHandler(EndpointHandler[RequestT]):
         asked += [token for token in map(tokenizer.added_id, ends) if token is not None]
         known = frozenset(token for token in asked if token < self._vocab_size)
         return known if request.ignore_eos else self._end_ids | known
+
+
+def _usual_tokens(request: GenerationRequest) -> int | None:
+    is_open_ended = request.token_limit is None and not request.ignore_eos
+    return max(request.min_tokens, _USUAL_TOKENS) if is_open_ended else None
 
 
 def _reseeded(sampling: SamplingParams, prompt: int, choice: int) -> SamplingParams:

@@ -10,8 +10,9 @@ from typing import Any
 from batchmill.jobs.endpoints.chat import ChatRequest
 from batchmill.jobs.endpoints.responses import ResponsesRequest, reworded
 from batchmill.worker.engine.request import Completion, RequestFailed, SamplingParams
-from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.base import Draft, EndpointHandler, Prepared, ServedModel
 from batchmill.worker.frontend.endpoints.chat import ChatHandler
+from batchmill.worker.frontend.processing.prompts import Tokenized
 
 
 class ResponsesHandler(EndpointHandler[ResponsesRequest]):
@@ -24,9 +25,17 @@ class ResponsesHandler(EndpointHandler[ResponsesRequest]):
     def prepare(
         self, request: ResponsesRequest, seed: int, today: date, job: str
     ) -> Prepared[ResponsesRequest]:
+        return self.draft(request, seed, today, job).finish({})
+
+    def draft(self, request: ResponsesRequest, seed: int, today: date, job: str) -> Draft:
         with _rewording():
-            prepared: Prepared[Any] = self._chat.prepare(request.chat, seed, today, job)
-        return replace(prepared, request=request)
+            chat = self._chat.draft(request.chat, seed, today, job)
+
+        def finish(tokenized: Tokenized) -> Prepared[ResponsesRequest]:
+            with _rewording():
+                return replace(chat.finish(tokenized), request=request)
+
+        return chat._replace(finish=finish)
 
     def render(
         self, prepared: Prepared[ResponsesRequest], completions: list[Completion]

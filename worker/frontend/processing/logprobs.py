@@ -12,7 +12,8 @@ from itertools import accumulate
 import orjson
 
 from batchmill.worker.engine.logprobs import TokenLogprobs
-from batchmill.worker.tokenizing.tokenizer import Tokenizer, TokenTable
+from batchmill.worker.tokenizing.token_table import TokenTable
+from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _TOKENS_AT_ONCE = 512
@@ -53,7 +54,7 @@ class LogprobWriter:
         scored = _slices(tokens[len(unscored) :], scores)
         alternatives = [b"null"] * len(unscored) + [self._alternatives(*pair) for pair in scored]
         columns = {
-            "tokens": orjson.dumps(list(map(self._labels.__getitem__, tokens))),
+            "tokens": orjson.dumps(self._labels.take(tokens)),
             "token_logprobs": orjson.dumps([*unscored, *_finite(scores.logprobs())]),
             "top_logprobs": _array(alternatives),
             "text_offset": orjson.dumps(offsets),
@@ -75,37 +76,39 @@ class LogprobWriter:
         for at in range(scores.width):
             columns.append((scores.top_ids(at), scores.top_logprobs(at), [at + 1] * len(tokens)))
         for ids, logprobs, ranks in columns:
-            for row, token, logprob, rank in zip(rows, ids, _finite(logprobs), ranks, strict=True):
-                label = self._labels[token]
+            cells = zip(rows, ids, _finite(logprobs), ranks, self._labels.take(ids), strict=True)
+            for row, token, logprob, rank, label in cells:
                 row[token] = {"logprob": logprob, "rank": rank, "decoded_token": label}
         return orjson.dumps(rows, option=orjson.OPT_NON_STR_KEYS)[1:-1]
 
     def _chat_entries(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
-        own = self._open_entries(tokens, scores.logprobs())
-        ranks = [
-            self._open_entries(scores.top_ids(rank), scores.top_logprobs(rank))
-            for rank in range(scores.width)
-        ]
-        form = b'%b,"top_logprobs":' + _array([b"%b}"] * scores.width) + b"}"
-        return b",".join([form % row for row in zip(own, *ranks, strict=True)])
+        """One format string for all the entries, so that no Python runs for each."""
+        width, stride = scores.width, 1 + scores.width
+        ids, logprobs = tokens * stride, scores.logprobs() * stride
+        ids[::stride], logprobs[::stride] = tokens, logprobs[: len(tokens)]
+        for rank in range(width):
+            ids[1 + rank :: stride] = scores.top_ids(rank)
+            logprobs[1 + rank :: stride] = scores.top_logprobs(rank)
+        # Each entry's form takes turns with what follows it, of which the last ends the token.
+        closers = [b',"top_logprobs":[', *[b"},"] * (width - 1), b"}]},"]
+        parts = [b""] * (2 * len(ids))
+        parts[::2] = self._entry_forms.take(ids)
+        parts[1::2] = (closers if width else [b',"top_logprobs":[]},']) * len(tokens)
+        parts[-1] = parts[-1].removesuffix(b",")
+        return b"".join(parts) % tuple(orjson.dumps(_finite(logprobs))[1:-1].split(b","))
 
-    def _open_entries(self, tokens: list[int], logprobs: list[float]) -> list[bytes]:
-        """An object for each token, less its closing brace."""
-        numbers = orjson.dumps(_finite(logprobs))[1:-1].split(b",")
-        forms = map(self._entry_forms.__getitem__, tokens)
-        return [number.join(form) for form, number in zip(forms, numbers, strict=True)]
-
-    def _entry_form(self, token: int) -> tuple[bytes, bytes]:
-        """What stands before and after the number in a token's entry."""
-        label, piece = orjson.dumps(self._labels[token]), orjson.dumps(list(self._bytes[token]))
-        return b'{"token":%b,"logprob":' % label, b',"bytes":%b' % piece
+    def _entry_form(self, token: int) -> bytes:
+        """A token's entry, with %b for its number, and less its closing brace."""
+        label = orjson.dumps(self._labels[token]).replace(b"%", b"%%")
+        piece = orjson.dumps(list(self._bytes[token]))
+        return b'{"token":%b,"logprob":%%b,"bytes":%b' % (label, piece)
 
     def _alternatives(self, tokens: list[int], scores: TokenLogprobs) -> bytes:
         """Each token's `top_logprobs`. Of two tokens with the same text, the likelier is kept."""
         columns = [(scores.top_ids(at), scores.top_logprobs(at)) for at in range(scores.width)]
         rows: list[dict[str, float]] = [{} for _ in tokens]
         for ids, logprobs in [*columns, (tokens, scores.logprobs())]:
-            labels = map(self._labels.__getitem__, ids)
+            labels = self._labels.take(ids)
             for row, label, logprob in zip(rows, labels, _finite(logprobs), strict=True):
                 row.setdefault(label, logprob)
         return orjson.dumps(rows)[1:-1]

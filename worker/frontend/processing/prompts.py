@@ -1,17 +1,20 @@
 """Prompts as token ids that the model knows, and that fit its context."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from batchmill.jobs.endpoints.generation import GenerationRequest
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.frontend.processing.long_texts import shortened, start_of_last
+from batchmill.worker.tokenizing.encoder import Text
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _PLAUSIBLE_TOKEN_LENGTH = 32
 _ALWAYS_TOKENIZED = 1 << 16  # characters
 _LONG_TOKEN_LENGTH = 8  # few texts have so many characters a token
 _SPARE_TOKENS = 64  # that a truncated prompt has before the ones that are kept
+
+Tokenized = Mapping[Text, list[int]]  # texts that were tokenized ahead, in a batch
 
 
 def check_token_ids(ids: Collection[int], size: int, param: str) -> None:
@@ -32,12 +35,19 @@ class PromptEncoder:
         self._context_length = context_length
         self._vocab_size = vocab_size
 
-    def encode(self, request: GenerationRequest, given: str | list[int]) -> Prompt:
+    def texts(self, request: GenerationRequest, prompts: Iterable[str | list[int]]) -> list[Text]:
+        """The prompts that may be tokenized ahead. A huge one may be cut or refused unread."""
+        texts = [Text(p, request.add_special_tokens) for p in prompts if isinstance(p, str)]
+        return texts if sum(len(text) for text, _ in texts) <= _ALWAYS_TOKENIZED else []
+
+    def encode(
+        self, request: GenerationRequest, given: str | list[int], tokenized: Tokenized
+    ) -> Prompt:
         """Tokenize, and truncate from the left if the request asks for that."""
         param = request.input_field
         if isinstance(given, str):
-            text = self._trim_huge(request, given)
-            prompt = Prompt(self._tokenizer.encode(text, request.add_special_tokens), text)
+            text = Text(self._trim_huge(request, given), request.add_special_tokens)
+            prompt = Prompt(tokenized.get(text) or self._tokenizer.encode(*text), text.text)
         else:
             prompt = Prompt(given)
         if not prompt.tokens:
