@@ -51,15 +51,19 @@ class CpuGroupedLinear:
     def __init__(self, native: ModuleType, spec: GroupedProjection, dtype: torch.dtype) -> None:
         self._multiply = native.multiply
         self._matrix = _pack(native, spec.experts, spec.biases, spec, dtype)
+        self._rotate = native.rotate
         self._rotation = rotation_argument(spec.experts[0].rotation)
         self._width = spec.experts[0].outputs // (2 if spec.gated else 1)
 
     def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
         pairs = experts.numpy().reshape(-1)
         y, results = new(torch.float32, len(pairs), self._width)
-        self._multiply(
-            self._matrix, x.numpy(), results, None, 0.0, self._rotation, pairs, False, 1.0
-        )
+        rotation = self._rotation
+        if rotation is not None and len(x) < len(pairs):  # once a token, not once for each expert
+            x = x.clone()
+            self._rotate(x.numpy(), rotation)
+            rotation = None
+        self._multiply(self._matrix, x.numpy(), results, None, 0.0, rotation, pairs, False, 1.0)
         return y
 
 

@@ -79,7 +79,7 @@ INLINE void round_to_int8(word *values, int count, float factor, int zero) {
     const floats rounder = splat(0x1.8p23f + zero);
     for (int i = 0; i < count; i += LANES) {
         words rounded = (words)multiply_add(load((float *)values + i), splat(factor), rounder);
-        *(lane_bytes *)((uint8_t *)values + i) = __builtin_convertvector(rounded, lane_bytes);
+        store_low_bytes((uint8_t *)values + i, rounded);
     }
 }
 
@@ -186,7 +186,7 @@ INLINE void store_halves(word *line, int slot, const half_word *values) {
         ((half_word *)line)[2 * lane + slot % 2] = values[lane];
 }
 
-INLINE void store_bytes(word *line, int slot, const uint8_t *values) {
+INLINE void store_quarters(word *line, int slot, const uint8_t *values) {
 #if NATIVE_AVX512
     UNROLLED for (int lane = 0; lane < STRIP; lane += LANES)
         _mm512_mask_storeu_epi8(line + lane, 0x1111111111111111ull << byte_place(slot),
@@ -211,7 +211,7 @@ static void store_value(const Attention *a, int row, int kv_head, word *page, in
     word *line = page + half_page(a) + (slot >> precision) * STRIP;
     for (int d = 0; d < padded_dim(a); d += STRIP, line += (BLOCK_TOKENS >> precision) * STRIP) {
         if (precision == FLOAT_CACHE) memcpy(line, value + d, sizeof(word) * STRIP);
-        else if (precision == INT8_CACHE) store_bytes(line, slot, (uint8_t *)value + d);
+        else if (precision == INT8_CACHE) store_quarters(line, slot, (uint8_t *)value + d);
         else store_halves(line, slot, (half_word *)value + d);
     }
 }

@@ -48,14 +48,14 @@ INLINE void mix_row(int radix, int stride, Rotation first_pass, float *x, int co
 }
 
 static void transform(Rotation rotation, float *x, int count) {
-    for (int stride = LANES, radix; stride == LANES || stride < rotation.width; stride *= radix) {
-        radix = MIN(rotation.width / stride, MAX_RADIX);
-        if (radix == MAX_RADIX) mix_row(MAX_RADIX, stride, rotation, x, count);
-        else if (radix == 8) mix_row(8, stride, rotation, x, count);
-        else if (radix == 4) mix_row(4, stride, rotation, x, count);
-        else if (radix == 2) mix_row(2, stride, rotation, x, count);
-        else return mix_row(1, LANES, rotation, x, count);
-    }
+    int stride = LANES, radix = rotation.width / LANES;
+    for (; radix > MAX_RADIX; stride *= MAX_RADIX, radix /= MAX_RADIX)
+        mix_row(MAX_RADIX, stride, rotation, x, count);
+    if (radix == MAX_RADIX) mix_row(MAX_RADIX, stride, rotation, x, count);
+    else if (radix == 8) mix_row(8, stride, rotation, x, count);
+    else if (radix == 4) mix_row(4, stride, rotation, x, count);
+    else if (radix == 2) mix_row(2, stride, rotation, x, count);
+    else mix_row(1, LANES, rotation, x, count);
 }
 
 /* In place, on a whole number of blocks. */

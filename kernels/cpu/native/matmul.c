@@ -42,19 +42,16 @@ typedef struct {
     float *y; /* of pair 0 */
     ptrdiff_t stride;
     int width; /* at most; the last panel may be narrower */
-    floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
+    const float *scales, *biases; /* no scales, if the totals hold them already */
 } Epilogue;
 
 static Epilogue new_epilogue(const Product *product, int expert, int panel) {
     const Matrix *m = product->matrix;
     int first = panel * (PANEL >> m->gated);
-    Epilogue out = {product->y + first, result_width(m), result_width(m) - first};
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        ptrdiff_t column = ((ptrdiff_t)expert * m->panels + panel) * PANEL + v * LANES;
-        out.biases[v] = load(m->bias + column);
-        out.scales[v] = scales_last(m) ? load(m->scales + column) : splat(1);
-    }
-    return out;
+    ptrdiff_t column = ((ptrdiff_t)expert * m->panels + panel) * PANEL;
+    prefetch(m->bias + column, sizeof(float) * PANEL);
+    return (Epilogue){product->y + first, result_width(m), result_width(m) - first,
+                      scales_last(m) ? m->scales + column : NULL, m->bias + column};
 }
 
 INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue *out, int tile,
@@ -63,17 +60,22 @@ INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue 
     const float scale = plan->product->scale;
     const RowUnits *units = plan->units + tile * TILE_ROWS;
     const int32_t *pairs = plan->pairs + tile * TILE_ROWS;
-    const Activation *activation = &plan->product->matrix->activation;
+    const Activation activation = plan->product->matrix->activation;
+    floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
+    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+        scales[v] = out->scales ? load(out->scales + v * LANES) : splat(1);
+        biases[v] = load(out->biases + v * LANES);
+    }
     for (int r = 0; r < rows; r++) {
         floats y[PANEL_VECTORS];
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
             y[v] = (floats)totals[r][v];
             if (integers) y[v] = to_floats(totals[r][v] + (uint32_t)units[r].offset);
-            y[v] = multiply_add(y[v] * out->scales[v], splat(units[r].scale), out->biases[v]);
+            y[v] = multiply_add(y[v] * scales[v], splat(units[r].scale), biases[v]);
         }
         float *to = out->y + pairs[r] * out->stride;
         UNROLLED for (int v = 0; v < PANEL_VECTORS >> gated; v++, to += LANES) {
-            if (gated) y[v] = gate(activation, y[v], y[v + PANEL_VECTORS / 2]);
+            if (gated) y[v] = gate(&activation, y[v], y[v + PANEL_VECTORS / 2]);
             if (adds) y[v] = load_first(to, width - v * LANES, 0) + y[v] * scale;
             store_first(to, width - v * LANES, y[v]);
         }

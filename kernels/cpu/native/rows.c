@@ -30,16 +30,30 @@ float sum_of_squares(const float *x, int width) {
     return sum_of_lanes(multiply_add(a, a, even) + multiply_add(b, b, odd));
 }
 
+/* Magnitudes are in the order of their bits, in which a NaN is above all. */
+INLINE floats larger_magnitude(floats so_far, floats x) {
+#if NATIVE_AVX512 || ISA_AVX2
+    return (floats)INTRINSIC(max_epi32)((native_ints)so_far, (native_ints)magnitude(x));
+#else
+    return choose((ints)so_far > (ints)magnitude(x), so_far, magnitude(x));
+#endif
+}
+
+INLINE float lanes_magnitude(floats magnitudes) {
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
+        magnitudes = larger_magnitude(magnitudes, partners(magnitudes, distance));
+    return magnitudes[0];
+}
+
 /* NaN if the row is not finite. */
 float largest_magnitude(const float *x, int width) {
-    floats largest = {0};
-    words suspect = {0};
-    for (int i = 0; i < width; i += LANES) {
-        floats value = load_first(x + i, width - i, 0);
-        largest = larger(largest, magnitude(value));
-        suspect |= (words)(value - value); /* zero, unless infinite or NaN */
-    }
-    return largest_lane(largest) + sum_of_lanes((floats)suspect);
+    floats even = {0}, odd = {0};
+    for (; width >= 2 * LANES; width -= 2 * LANES, x += 2 * LANES)
+        even = larger_magnitude(even, load(x)), odd = larger_magnitude(odd, load(x + LANES));
+    for (; width > 0; width -= LANES, x += LANES)
+        even = larger_magnitude(even, load_first(x, width, 0));
+    float largest = lanes_magnitude(larger_magnitude(even, odd));
+    return largest + (largest - largest);
 }
 
 /* RMSNorm, or a copy if there is none. `x` and `y` may be the same. */

@@ -88,6 +88,19 @@ INLINE words load_bytes(const uint8_t *from) {
 #endif
 }
 
+/* Stores the low byte of each lane. */
+INLINE void store_low_bytes(uint8_t *to, words x) {
+#if NATIVE_AVX512 /* the compiler would move them one by one */
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)x));
+#elif ISA_AVX2
+    __m256i bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+    _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(low, high));
+#else
+    *(lane_bytes *)to = __builtin_convertvector(x, lane_bytes);
+#endif
+}
+
 /* The low 16 bits of each lane of `a`, and then of `b`. */
 INLINE words low_halves(words a, words b) {
 #if NATIVE_AVX512

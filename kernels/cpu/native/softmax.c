@@ -52,21 +52,23 @@ INLINE words widen_bytes(words line, bool odd) {
     return (words)((odd ? (shorts)line : (shorts)line << 8) >> 8);
 }
 
-/* Adds `lines` of a strip, each times its factors in every row. */
+/* Adds `lines` of a strip, each times its factors in every row. In an integer cache they are a
+ * multiple of STRIP values. */
 INLINE void add_lines(int rows, Precision precision, bool of_keys, words sums[][2],
                       const word *strip, int lines, const word *factors) {
     const size_t row_stride = of_keys ? sizeof(Query) / sizeof(word) : KV_TILE;
-    const int parts = factor_words(precision);
+    const int parts = factor_words(precision), run = precision == FLOAT_CACHE ? 1 : STRIP / 4;
     const word *end = factors + lines * parts;
     do {
-        UNROLLED for (int part = 0; part < parts; part++, factors++) {
-            words both[2] = {load_words(strip), load_words(strip + LANES)};
+        UNROLLED for (int i = 0; i < run * parts; i++, factors++) {
+            const word *line = strip + i / parts * STRIP;
+            words both[2] = {load_words(line), load_words(line + LANES)};
             UNROLLED for (int v = 0; v < 2; v++)
-                if (parts > 1) both[v] = widen_bytes(both[v], part);
+                if (parts > 1) both[v] = widen_bytes(both[v], i % 2);
             FOR_EACH_SUM sums[r][v] = add_products(precision, of_keys, sums[r][v], both[v],
                                                    splat_word(factors[r * row_stride]));
         }
-    } while (strip += STRIP, factors < end);
+    } while (strip += run * STRIP, factors < end);
 }
 
 INLINE ints visible(const QueryTile *tile, int row, int token) {
@@ -103,7 +105,8 @@ INLINE void score_keys(int rows, Precision precision, bool masked, QueryTile *ti
     floats drops[CEIL_DIV(TILE_ROWS, LANES)] = {0};
     FOR_EACH_ROW {
         float max = largest_lane(maxima[r]);
-        drops[r / LANES][r % LANES] = queries[r].max - max;
+        ints own = lane_numbers() == r % LANES;
+        drops[r / LANES] = choose(own, splat(queries[r].max - max), drops[r / LANES]);
         queries[r].max = max;
     }
     UNROLLED for (int r = 0; r < rows; r += LANES)
@@ -115,7 +118,7 @@ INLINE void weigh_scores(int rows, Precision precision, bool masked, QueryTile *
     Query *queries = tile->queries;
     const int tokens = ROUND_UP(tile->most, STRIP);
     const bool integers = precision != FLOAT_CACHE, bytes = has_byte_factors(precision);
-    floats exp_sums[TILE_ROWS], weights[TILE_ROWS], maxima[TILE_ROWS] = {0};
+    floats exp_sums[TILE_ROWS], weights[TILE_ROWS]; /* their largest if bytes, else their sum */
     FOR_EACH_ROW exp_sums[r] = queries[r].exp_sums * tile->rescales[r], weights[r] = splat(0);
     for (int token = 0; token < tokens; token += LANES) {
         if (token % STRIP == 0) prefetch_some(tile->ahead);
@@ -127,18 +130,16 @@ INLINE void weigh_scores(int rows, Precision precision, bool masked, QueryTile *
             exp_sums[r] += probs;
             if (integers) probs *= scales;
             if (integers && masked) probs = choose(visible(tile, r, token), probs, splat(0));
-            weights[r] += probs;
-            if (bytes) maxima[r] = larger(maxima[r], probs);
+            if (bytes) weights[r] = larger_magnitude(weights[r], probs);
+            else weights[r] += probs;
             store_words(tile->probs[r] + token, (words)probs);
         }
     }
     FOR_EACH_ROW queries[r].exp_sums = exp_sums[r];
     if (!integers) return;
     if (bytes) {
-        FOR_EACH_ROW {
-            float max = largest_lane(maxima[r]), sum = sum_of_lanes(weights[r]);
-            tile->prob_scales[r] = isnan(sum) ? NAN : (max + 1e-30f) * (1.0f / UINT8_MAX);
-        }
+        FOR_EACH_ROW
+            tile->prob_scales[r] = (lanes_magnitude(weights[r]) + 1e-30f) * (1.0f / UINT8_MAX);
         FOR_EACH_ROW round_to_int8(tile->probs[r], tokens, 1 / tile->prob_scales[r], 0);
         return;
     }
@@ -159,7 +160,7 @@ INLINE void sum_values(int rows, Precision precision, QueryTile *tile, int row, 
                        int end) {
     const Attention *a = tile->attention;
     const int lines_per_block = BLOCK_TOKENS >> precision;
-    const int end_line = CEIL_DIV(end, 1 << precision);
+    const int end_line = precision == FLOAT_CACHE ? end : ROUND_UP(end, STRIP) >> precision;
     for (int d = 0; d < padded_dim(a); d += STRIP) {
         prefetch_some(tile->ahead);
         words sums[TILE_ROWS][2];
