@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batchmill.kernels.check.comparison import Run
 from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of, within_reach
+from batchmill.kernels.fp8 import fits_fp8, has_fp8
 from batchmill.kernels.ops.linear import GroupedLinear, GroupedProjection, Linear, Projection
 from batchmill.kernels.ops.rows import Norm
 from batchmill.kernels.samples import random_weight
@@ -24,21 +25,27 @@ _CPU_OUTPUTS = 256
 _CPU_SLOTS = 2
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_EXAMPLE_FORMATS = (
-    *(Format(Encoding.FLOAT, 8 * dtype.itemsize, dtype, None, 0, False) for dtype in _FLOATS),
-    Format(Encoding.INT, 8, None, None, 128, False),
-    Format(Encoding.INT, 8, None, 128, None, False),
+_DENSE = [Format(Encoding.FLOAT, 8 * dtype.itemsize, dtype, None, 0, False) for dtype in _FLOATS]
+_QUANTIZED_AT_LOAD = (
+    Format(Encoding.INT, 8, None, None, 128, False, rotation=EXAMPLE_WIDTH),
     Format(Encoding.INT, 4, None, 16, None, False, two_level=True),
     Format(Encoding.INT, 4, None, 32, None, False),
+    Format(Encoding.FP8, 8, None, None, 0, False),
+)
+_EXAMPLE_FORMATS = (
+    *_DENSE,
+    *_QUANTIZED_AT_LOAD,
+    Format(Encoding.INT, 8, None, None, 128, False),
+    Format(Encoding.INT, 8, None, 128, None, False),
     Format(Encoding.INT, 4, None, 128, None, True),
     Format(Encoding.INT, 3, None, 128, None, False),
     Format(Encoding.INT, 2, None, 64, None, False),
-    Format(Encoding.FP8, 8, None, None, 0, False),
+    Format(Encoding.FP8, 8, None, 128, 0, False),
     Format(Encoding.FP4, 4, None, 16, 0, False),
     Format(Encoding.FP4, 4, None, 32, 0, False),
     Format(Encoding.E8P, 2, None, None, 0, False),
 )
-_FUSED_FORMATS = [_EXAMPLE_FORMATS[index] for index in (0, 3, 5, 6)]  # bfloat16, and --quantize's
+_FUSED_FORMATS = (_DENSE[0], *_QUANTIZED_AT_LOAD)
 
 
 def _example_weights(formats: Sequence[Format]) -> Iterator[Weight]:
@@ -60,7 +67,7 @@ def _example_experts() -> Iterator[GroupedProjection]:
 @trial_of(Projection, _example_projections)
 def linear(like: Projection, trial: Trial) -> None:
     if not like.full_precision:
-        trial.allow_rounding(to_int8=like.weight.encoding in _INTEGERS)
+        _allow_rounding(like.weight, trial)
     like = replace(like, activation=within_reach(like.activation))
     for shrinkage in _shrinkages(like.weight, trial):
         _linear(like, shrinkage, trial)
@@ -98,7 +105,7 @@ def _added(kernel: Linear, x: Tensor, width: int) -> Tensor:
 
 @trial_of(GroupedProjection, _example_experts)
 def grouped_linear(like: GroupedProjection, trial: Trial) -> None:
-    trial.allow_rounding(to_int8=like.experts[0].encoding in _INTEGERS)
+    _allow_rounding(like.experts[0], trial)
     if trial.backend.device.type == "cpu":
         slots = min(like.slots, _CPU_SLOTS)
         like = replace(like, experts=like.experts[:_SAMPLE_EXPERTS], slots=slots)
@@ -147,6 +154,13 @@ def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Ten
     copies = (experts - choices + distinct - 1) // distinct
     picks = torch.randint(1 << 30, choices.shape, generator=trial.generator).to(choices)
     return choices + distinct * (picks % copies)
+
+
+def _allow_rounding(like: Weight, trial: Trial) -> None:
+    if has_fp8(trial.backend.isa) and fits_fp8(like.format):
+        trial.allow_fp8()
+    else:
+        trial.allow_rounding(to_int8=like.encoding in _INTEGERS)
 
 
 def _shrinkages(like: Weight, trial: Trial) -> tuple[int, ...]:

@@ -16,8 +16,9 @@ from batchmill.kernels.gpu.attention import TritonAttention
 from batchmill.kernels.gpu.experts import TritonRouter
 from batchmill.kernels.gpu.launch import INTERPRETED
 from batchmill.kernels.gpu.linear import TritonGroupedLinear, TritonLinear
+from batchmill.kernels.gpu.prepare import rms_norm
 from batchmill.kernels.gpu.recurrent import TritonConvolution, TritonRecurrence
-from batchmill.kernels.gpu.rows import gated_activation, norm_on, prepare_rows, soft_cap
+from batchmill.kernels.gpu.rows import gated_activation, norm_on, soft_cap
 from batchmill.kernels.gpu.sampler import TritonSampler
 from batchmill.kernels.interface import KernelSpec
 from batchmill.kernels.ops.attention import AttentionSpec
@@ -42,7 +43,9 @@ class TritonBackend:
                 torch.cuda.set_device(device)  # Triton launches on the current device
             isa = f"sm_{triton.runtime.driver.active.get_current_target().arch}"
         self.isa: str | None = isa
-        self._card = tiles.card_for(isa)._replace(waits=_overwrites_operands(isa))
+        self._card = tiles.card_for(isa)._replace(
+            waits=_overwrites_operands(isa), splits_bytes=isa.startswith("sm_8")
+        )
         self.branch_rows = self._card.branch_rows
         self.activation_dtypes = tuple(dict.fromkeys([dtype, torch.float32]))
 
@@ -56,7 +59,7 @@ class TritonBackend:
             case RouterSpec():
                 return TritonRouter(spec, card, device)
             case Norm():
-                return partial(prepare_rows, card, dtype=torch.float32, norm=norm_on(device, spec))
+                return partial(rms_norm, card, norm_on(device, spec))
             case GatedActivation():
                 return partial(gated_activation, card, spec.activation)
             case SoftCap():

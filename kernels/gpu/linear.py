@@ -7,12 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
+from batchmill.kernels.fp8 import fits_fp8
 from batchmill.kernels.gpu import matmul
+from batchmill.kernels.gpu.eight_bit import fits_int8
 from batchmill.kernels.gpu.experts import sort_pairs
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.gpu.packing import pack_weights
-from batchmill.kernels.gpu.rows import activation_arguments, aligned, norm_on, prepare_rows
-from batchmill.kernels.gpu.tiles import Card, TileTable, choose_tile
+from batchmill.kernels.gpu.prepare import Rows, prepare_rows
+from batchmill.kernels.gpu.rows import activation_arguments, aligned, norm_on
+from batchmill.kernels.gpu.tiles import Card, choose_tile
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.weights import Encoding, Weight
 
@@ -22,8 +25,19 @@ ALIGNED_OUTPUTS = 16  # an unaligned row is stored value by value, which spills 
 WARP = 32  # a warp searches this many experts as quickly as one
 
 
+def product_of(weight: Weight, card: Card, dtype: torch.dtype) -> tuple[str, torch.dtype]:
+    """The name of the card's table of tiles for a weight, and the type that it is multiplied in."""
+    if dtype == torch.float32:
+        return "float32", dtype
+    if fits_int8(weight):
+        return "int8", torch.int8
+    if card.fp8 and fits_fp8(weight.format):
+        return "fp8", torch.float8_e4m3fn
+    return "dense" if weight.encoding is Encoding.FLOAT else "packed", dtype
+
+
 class _Matrices:
-    """One matrix or a stack of experts, multiplied in `dtype`."""
+    """One matrix or a stack of experts, whose products are stored in `dtype`."""
 
     def __init__(
         self,
@@ -34,7 +48,8 @@ class _Matrices:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self._weights = pack_weights(weights, device, dtype)
+        self.table, row_dtype = product_of(weights[0], card, dtype)
+        self._weights = pack_weights(weights, device, row_dtype)
         biases = torch.zeros(len(weights), self._weights.outputs) if biases is None else biases
         self._bias = aligned(biases.to(device, torch.float32))
         self._gated = spec.gated
@@ -44,30 +59,26 @@ class _Matrices:
         self._no_pairs = (torch.empty(1, dtype=torch.int32, device=device),) * 2
         self.card = card  # the tuner replaces it, to time other tiles on the same weights
         self._dtype = dtype
-        self._is_packed = self._weights.encoding is not Encoding.FLOAT and dtype != torch.float32
 
-    def _tiles(self) -> TileTable:
-        if self._dtype == torch.float32:
-            return self.card.float32
-        return self.card.packed if self._is_packed else self.card.dense
-
-    def _product(self, x: Tensor, float32_output: bool, experts: Tensor | None = None) -> Tensor:
+    def _product(self, x: Rows, float32_output: bool, experts: Tensor | None = None) -> Tensor:
         usual = matmul.GATED if self._gated else matmul.CAST
         epilogue = matmul.FLOAT32 if float32_output else usual
-        rows = len(x) if experts is None else experts.numel()
-        y = x.new_empty(rows, self._stride, dtype=torch.float32 if float32_output else self._dtype)
+        rows = len(x.values) if experts is None else experts.numel()
+        dtype = torch.float32 if float32_output else self._dtype
+        y = x.values.new_empty(rows, self._stride, dtype=dtype)
         self._multiply(x, y, epilogue.value, experts)
         return y if self._stride == self._width else y[:, : self._width].contiguous()
 
     def _multiply(
-        self, x: Tensor, y: Tensor, epilogue: int, experts: Tensor | None = None, scale: float = 1.0
+        self, x: Rows, y: Tensor, epilogue: int, experts: Tensor | None = None, scale: float = 1.0
     ) -> None:
         packed, rows = self._weights, len(y)
         if not rows:
             return
         matrices = len(packed.codes)
         tokens, slots = (rows, 1) if experts is None else experts.shape
-        tile = choose_tile(self.card, self._tiles(), packed.outputs, tokens, slots, matrices)
+        table = getattr(self.card, self.table)
+        tile = choose_tile(self.card, table, packed.outputs, tokens, slots, matrices)
         # Only the device knows how the rows fall among the experts: launch for the worst case.
         row_tiles = (rows + min(matrices, rows) * (tile.rows - 1)) // tile.rows
         band = triton.cdiv(row_tiles, triton.cdiv(row_tiles, BAND_TILES))
@@ -75,7 +86,7 @@ class _Matrices:
         launch(
             matmul.matmul_kernel,
             (band, triton.cdiv(packed.outputs, tile.outputs), triton.cdiv(row_tiles, band)),
-            *(x, y.view(x.dtype), packed.codes, packed.group_scales, packed.codebook),
+            *(*x, y.view(self._dtype), packed.codes, packed.group_scales, packed.codebook),
             *(packed.row_scales, self._bias, *pairs),
             rows=rows,
             inputs=packed.inputs,
@@ -86,7 +97,7 @@ class _Matrices:
             codes_stride=packed.codes.stride(0),
             scales_stride=0 if packed.group_scales is None else packed.group_scales.stride(0),
             experts=0 if experts is None else matrices,
-            pairs_per_row=rows // len(x),
+            pairs_per_row=rows // len(x.values),
             scale=float(scale),
             epilogue=epilogue,
             **self._activation,
@@ -95,7 +106,8 @@ class _Matrices:
             SCALE_WIDTH=math.gcd(packed.group_size, MAX_SCALE_WIDTH),
             EXPERTS=max(WARP, triton.next_power_of_2(matrices)),
             RAGGED=packed.inputs % tile.depth != 0,
-            WAITS=self.card.waits and self._is_packed,
+            WAITS=self.card.waits and self.table == "packed",
+            OPAQUE=self.card.splits_bytes and self.table in ("int8", "fp8"),
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
             DEPTH=tile.depth,
@@ -123,9 +135,8 @@ class TritonLinear(_Matrices):
         else:
             residual += self._product(self._prepare(x), float32_output=True) * scale
 
-    def _prepare(self, x: Tensor) -> Tensor:
-        orders, factors = self._weights.orders, self._weights.factors
-        return prepare_rows(self.card, x, self._dtype, self._norm, orders, None, factors)
+    def _prepare(self, x: Tensor) -> Rows:
+        return prepare_rows(self.card, x, self._weights, self._norm)
 
 
 class TritonGroupedLinear(_Matrices):
@@ -133,7 +144,5 @@ class TritonGroupedLinear(_Matrices):
         experts = experts.contiguous()
         # What goes into the residual stream may be beyond the range of float16.
         float32_output = self._dtype == torch.float16 and not self._gated
-        orders = self._weights.orders
-        choices = None if orders is None else experts.view(-1)
-        x = prepare_rows(self.card, x, self._dtype, None, orders, choices, self._weights.factors)
-        return self._product(x, float32_output, experts)
+        rows = prepare_rows(self.card, x, self._weights, None, experts)
+        return self._product(rows, float32_output, experts)

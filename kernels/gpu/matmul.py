@@ -3,6 +3,9 @@
 It computes W · xᵀ. Hopper reads only the left operand from registers, where weights are unpacked,
 and only the right one may be as narrow as a small batch. One program sums all of K, in order.
 
+The type of x chooses the tensor cores. Products of int8 have an exact int32 sum. Those of FP8 are
+summed in fewer bits than float32 has, so each 128 of them start from 0, and join a float32 sum.
+
 Only what changes the loop over K is compiled in. Experts and epilogues are branches outside it, so
 all of a model's products share one compiled kernel for each tile.
 """
@@ -10,13 +13,14 @@ all of a model's products share one compiled kernel for each tile.
 import triton
 import triton.language as tl
 
+from batchmill.kernels.gpu.eight_bit import fp8_product
 from batchmill.kernels.gpu.launch import add_product
 from batchmill.kernels.gpu.rows import activate
 from batchmill.kernels.gpu.unpacking import unpack_tile
 
 # The epilogues: what is done with the accumulator.
-CAST = tl.constexpr(0)  # store it in x's type
-GATED = tl.constexpr(1)  # store activation(first half) * second half, in x's type
+CAST = tl.constexpr(0)  # store it in y's type
+GATED = tl.constexpr(1)  # store activation(first half) * second half, in y's type
 FLOAT32 = tl.constexpr(2)  # store it in float32, whatever the type of the pointer y
 ACCUMULATE = tl.constexpr(3)  # add it times `scale` to y, which is float32
 
@@ -28,19 +32,20 @@ ACCUMULATE = tl.constexpr(3)  # add it times `scale` to y, which is float32
     ]
 )  # fmt: skip
 def matmul_kernel(
-    x, y, codes, group_scales, codebook, row_scales, bias, sorted_pairs, first_pairs,
+    x, x_scales, y, codes, group_scales, codebook, row_scales, bias, sorted_pairs, first_pairs,
     rows, inputs, outputs, width, y_stride, group_size, codes_stride, scales_stride, experts,
     pairs_per_row, scale, epilogue, slope, cubic, limit, offset, times_gate,
     ENCODING: tl.constexpr, BITS: tl.constexpr, SCALE_WIDTH: tl.constexpr,
-    EXPERTS: tl.constexpr, RAGGED: tl.constexpr, WAITS: tl.constexpr,
+    EXPERTS: tl.constexpr, RAGGED: tl.constexpr, WAITS: tl.constexpr, OPAQUE: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """y[rows, width] = row_scales * (W · x) + bias, and then the `epilogue`.
+    """y[rows, width] = row_scales * (W · x) * x_scales + bias, and then the `epilogue`.
 
     The grid is (row tile in its band, output tile, band). `experts` is 0 for a single matrix, and
     at most EXPERTS. RAGGED says that DEPTH does not divide `inputs`. WAITS finishes each product
-    before the next weights are unpacked. The rows of y are written up to `y_stride`; the values
-    past `width` are undefined.
+    before the next weights are unpacked. OPAQUE hides where the weights came from, so that Triton
+    does not prefetch them. The rows of y are written up to `y_stride`; the values past `width` are
+    undefined.
     """
     row_tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if experts > 0:
@@ -54,7 +59,7 @@ def matmul_kernel(
     codes += expert * codes_stride
     row_scales += expert * outputs
     bias += expert * outputs
-    if ENCODING != "float":
+    if group_scales is not None:
         group_scales += expert * scales_stride
 
     # Outputs past the end wrap round, so that loads need no mask. They are not stored.
@@ -65,11 +70,13 @@ def matmul_kernel(
     else:
         n = (tl.program_id(1) * OUTPUTS + index) % width
 
+    UNPACKS: tl.constexpr = codes.dtype.element_ty == tl.int32
+    INTEGERS: tl.constexpr = x.dtype.element_ty == tl.int8
     column = tl.arange(0, DEPTH)
     x += row.to(tl.int64) * inputs + column[:, None]
-    if ENCODING == "float":
+    if not UNPACKS:
         codes += n.to(tl.int64)[:, None] * inputs + column[None, :]
-    acc = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    acc = tl.full((OUTPUTS, ROWS), 0, tl.int32 if INTEGERS else tl.float32)
     tl.assume(inputs > 0)  # if the loop could be skipped, ptxas would serialize Hopper's multiplies
     for k in range(0, inputs, DEPTH):
         if RAGGED:
@@ -77,7 +84,7 @@ def matmul_kernel(
             x_tile = tl.load(x + k, mask=valid & inside[:, None], other=0.0)
         else:
             x_tile = tl.load(x + k, mask=valid, other=0.0)
-        if ENCODING != "float":
+        if UNPACKS:
             weights = unpack_tile(
                 codes, group_scales, codebook, outputs, inputs, group_size, n, tl.cast(k, tl.int32),
                 ENCODING, BITS, SCALE_WIDTH, DEPTH, x_tile.dtype,
@@ -86,10 +93,22 @@ def matmul_kernel(
             weights = tl.load(codes + k, mask=inside[None, :], other=0.0)
         else:
             weights = tl.load(codes + k)
-        acc = add_product(acc, weights.to(x_tile.dtype), x_tile)
+        if OPAQUE:
+            weights = tl.inline_asm_elementwise(
+                "", "=r,0,r", [weights, weights], weights.dtype, True, 4
+            )
+        if INTEGERS:
+            acc = tl.dot(weights, x_tile, acc, out_dtype=tl.int32)
+        elif x_scales is not None:
+            block_scales = tl.load(group_scales + (k // group_size * outputs + n))[:, None]
+            acc = tl.fma(fp8_product(weights, x_tile), block_scales, acc)
+        else:
+            acc = add_product(acc, weights.to(x_tile.dtype), x_tile)
         if WAITS:  # Triton waits for the tensor cores wherever the sum is used
             acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, False, 1)
 
+    if x_scales is not None:
+        acc = acc.to(tl.float32) * tl.load(x_scales + row, mask=valid, other=0.0)
     acc = acc * tl.load(row_scales + n)[:, None] + tl.load(bias + n)[:, None]
     target = (sorted_pairs, experts, end, y_stride)
     if epilogue == GATED:

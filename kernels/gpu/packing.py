@@ -1,4 +1,4 @@
-"""Repacks weights for the matmul. `unpacking.py` reads this layout.
+"""Repacks weights for the matmul. `unpacking.py` reads this layout; `eight_bit.py` has its own.
 
 Codes lie in chunks of 16 bytes, as [chunks, N, 4] int32. Read as eight 16-bit lanes, a chunk holds
 its code j in lane j % 8, field j // 8. That matches the tensor cores' fragment layout, so each
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from batchmill.kernels import hadamard, lattice
+from batchmill.kernels.gpu import eight_bit
 from batchmill.kernels.weights import Encoding, Weight, pack_bits, unpack_bits
 
 PADDED_INPUTS = 128  # packed rows are padded to a multiple of this
@@ -29,10 +30,11 @@ ONE_GROUP = 1 << 30  # the group size of a weight with one scale for each output
 class PackedWeights:
     """E matrices of one shape and format, on the device."""
 
+    row_dtype: torch.dtype  # of the rows that they are multiplied by
     encoding: Encoding
     bits: int  # of a packed code; 0 for FLOAT
     group_size: int
-    inputs: int
+    inputs: int  # of those rows, with any padding
     outputs: int
     codes: Tensor  # FLOAT: [E, N, K]. Otherwise int32 [E, chunks, N, 4]
     group_scales: Tensor | None  # [E, groups, N]: a scale and a zero point packed in one integer
@@ -45,10 +47,16 @@ class PackedWeights:
 def pack_weights(
     weights: Sequence[Weight], device: torch.device, dtype: torch.dtype
 ) -> PackedWeights:
-    """`dtype` is the type that the matmul multiplies in."""
+    """`dtype` is the type that the matmul multiplies in, which may be int8 or FP8."""
     weights = [_pad_groups(weight) for weight in weights]
     first = weights[0]
-    if first.encoding is Encoding.FLOAT:
+    inputs = first.inputs
+    if dtype.itemsize == 1:
+        inputs += -inputs % eight_bit.CHUNK
+        codes = _stack([eight_bit.pack_codes(weight, device) for weight in weights])
+        by_group, by_row = zip(*(eight_bit.pack_scales(w, device) for w in weights), strict=True)
+        group_scales, row_scales = None if by_group[0] is None else _stack(by_group), _stack(by_row)
+    elif first.encoding is Encoding.FLOAT:
         stored = first.codes.dtype if dtype == torch.float32 else dtype
         codes = _stack([weight.codes.to(device, stored) for weight in weights])
         group_scales, row_scales = None, torch.ones(len(weights), first.outputs, device=device)
@@ -57,10 +65,11 @@ def pack_weights(
         scales = [_pack_scales(weight, device, dtype) for weight in weights]
         group_scales, row_scales = (_stack(part) for part in zip(*scales, strict=True))
     return PackedWeights(
+        dtype,
         first.encoding,
         0 if first.encoding is Encoding.FLOAT else first.bits,
         _group_size(first),
-        first.inputs,
+        inputs,
         first.outputs,
         codes,
         group_scales,

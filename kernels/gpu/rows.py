@@ -1,4 +1,4 @@
-"""Kernels that map each row on its own: RMSNorm, reordering, activations and the soft cap."""
+"""What kernels that map each row on its own share, and two of them: the gate and the soft cap."""
 
 import torch
 import triton
@@ -40,38 +40,6 @@ def columns_for(card: Card, width: int) -> int:
     return min(card.columns, int(triton.next_power_of_2(width)))
 
 
-def prepare_rows(
-    card: Card,
-    x: Tensor,
-    dtype: torch.dtype,
-    norm: Norm | None,
-    orders: Tensor | None = None,
-    experts: Tensor | None = None,
-    factors: Tensor | None = None,
-) -> Tensor:
-    """Norm, reorder or rotate, and round the rows of x, in one pass.
-
-    With `experts`, there is a row for each of them, in that expert's order. Where an order
-    holds -1, the result is 0. `factors` are a rotation's, as `hadamard.factors` gives them.
-    """
-    x = aligned(x)
-    if x.dtype == dtype and norm is None and orders is None and factors is None:
-        return x
-    rows, width = len(x if experts is None else experts), x.shape[1]
-    y = x.new_empty(rows, width if orders is None else orders.shape[1], dtype=dtype)
-    launch(
-        _prepare_kernel,
-        (triton.cdiv(rows, card.rows),),
-        *(x, y, norm and norm.weight, orders, experts, factors),
-        *(rows, width, y.shape[1], rows // max(len(x), 1), norm.eps if norm else 0.0),
-        STAGES=0 if factors is None else len(factors).bit_length() - 1,
-        ROWS=card.rows,
-        COLUMNS=columns_for(card, width),
-        num_warps=8,
-    )
-    return y
-
-
 def gated_activation(card: Card, activation: Activation, x: Tensor) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     y = x.new_empty(rows, width)
@@ -111,49 +79,6 @@ def program_rows(rows, ROWS: tl.constexpr):
     """This program's rows as an int64 column, and which of them exist."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return row, row < rows
-
-
-@triton.jit(do_not_specialize=["rows", "copies"])
-def _prepare_kernel(
-    x, y, weight, orders, experts, factors, rows, width, y_width, copies, eps,
-    STAGES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row, valid = program_rows(rows, ROWS)
-    if experts is None:
-        x += row * width
-    else:
-        x += row // copies * width
-        orders += tl.load(experts + row, mask=valid, other=0) * y_width
-    if weight is not None:
-        squares = tl.full((ROWS, COLUMNS), 0, tl.float32)
-        for start in range(0, width, COLUMNS):
-            column = start + tl.arange(0, COLUMNS)[None, :]
-            values = tl.load(x + column, mask=valid & (column < width), other=0.0).to(tl.float32)
-            squares += values * values
-        factor = inverse_rms(tl.sum(squares, 1, keep_dims=True), width, eps)
-    for start in range(0, y_width, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        inside = column < y_width
-        source, wanted = column, inside
-        if orders is not None:
-            source = tl.load(orders + column, mask=inside, other=-1)
-            wanted = source >= 0
-        values = tl.load(x + source, mask=valid & wanted, other=0.0).to(tl.float32)
-        if weight is not None:
-            values = values * factor * tl.load(weight + source, mask=wanted, other=0.0)
-        if factors is not None:
-            values = _butterflies(values * tl.load(factors + column % (1 << STAGES)), STAGES)
-        tl.store(y + row * y_width + column, values, mask=valid & inside)
-
-
-@triton.jit
-def _butterflies(values, STAGES: tl.constexpr):
-    """Each block of 2 ** STAGES columns times Sylvester's matrix, as in `hadamard`."""
-    blocks = values.reshape(values.numel >> STAGES, 1 << STAGES)
-    for _ in tl.static_range(STAGES):
-        even, odd = blocks.reshape(blocks.shape[0], blocks.shape[1] // 2, 2).split()
-        blocks = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(blocks.shape)
-    return blocks.reshape(values.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])

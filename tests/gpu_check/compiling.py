@@ -3,19 +3,18 @@
 import json
 import multiprocessing
 import os
-from itertools import product
 
 import torch
 from matrices import FORMATS
 from plan import INVARIANCE
-from tuner import SCREENED, candidates
+from tuner import KINDS, SCREENED, candidates
 
 from batchmill.kernels.gpu.tiles import card_for
 from batchmill.kernels.quantize import int4_for_gpu, quantize
 from testkit.offline_gpu import models
 from testkit.offline_gpu.checks import faults_of
 from testkit.offline_gpu.compiler import inspect, recording
-from testkit.offline_gpu.variants import matmul_variant
+from testkit.offline_gpu.variants import matmul_variant, table_of
 from testkit.tiles import tile_name
 
 CONFIGS = {"llama": models.LLAMA_3_8B, "qwen": models.QWEN_2_5_7B, "mixtral": models.MIXTRAL_8X7B}
@@ -36,15 +35,18 @@ def served(part):
 
 def screen(part):
     """Find the candidate tiles whose machine code passes the compile tests, in every format."""
-    tiles = candidates(card_for(f"sm_{part.capability}"), part.toy)
-    cases = list(product(["dense", "int8"] if part.toy else FORMATS, tiles))
+    card = card_for(f"sm_{part.capability}")
+    kinds = [kind for kind in KINDS if getattr(card, kind)]
+    passed = {kind: dict.fromkeys(candidates(card, kind, part.toy)) for kind in kinds}
+    forms = [KINDS[kind][0] for kind in kinds] if part.toy else FORMATS
+    kind_of = {form: table_of(FORMATS[form], part.capability) for form in forms}
+    cases = [(form, tile) for form in forms for tile in passed[kind_of[form]]]
     variants = [matmul_variant(part.capability, torch.bfloat16, FORMATS[f], t) for f, t in cases]
     faults = _on_all_cores(_faults, variants)
-    passed = {kind: dict.fromkeys(tiles) for kind in ("dense", "packed")}
     for (form, tile), broken in zip(cases, faults, strict=True):
         if broken:
             part.add(dropped={"tile": tile_name(tile), "format": form, "broken promises": broken})
-            passed["dense" if form == "dense" else "packed"].pop(tile, None)
+            passed[kind_of[form]].pop(tile, None)
     part.note(passed={kind: list(map(tile_name, kept)) for kind, kept in passed.items()})
     assert all(passed.values()), "no tile is left to time"
     (part.work / SCREENED).write_text(json.dumps({k: list(kept) for k, kept in passed.items()}))

@@ -4,8 +4,9 @@ import torch
 from checkpoints import REAL_HEADS, small_checkpoint
 
 from batchmill.kernels.check import CheckedBackend
+from batchmill.kernels.fp8 import has_fp8
 from batchmill.worker.loader.load import load_model
-from testkit.forward import logits_of, random_tokens, transformers_logits
+from testkit.forward import logits_of, random_tokens, transformers_logits, transformers_model
 from testkit.quantizers import FORMATS, quantize_model
 
 CASES = [
@@ -14,8 +15,10 @@ CASES = [
     *((family, None) for family in ("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe")),
     *((family, None) for family in REAL_HEADS),
 ]
-TOY_CASES = [("llama", "quip"), ("mixtral", "awq")]
-# Of the error that transformers makes in the same 16-bit type, which is the only fair measure.
+# Their scales let a card with FP8 tensor cores round the projections' inputs to FP8.
+IN_FP8 = ("ct-fp8", "fp8", "fp8-static", "modelopt-fp8", "modelopt-mixed")
+TOY_CASES = [("llama", "quip"), ("mixtral", "fp8")]
+# Of the error that transformers makes in the same types, which is the only fair measure.
 MOST_ERROR = 3
 
 
@@ -32,13 +35,27 @@ def compare(part, shard=(0, 1)):
             stored, plain = quantize_model(plain, part.new_folder(), *FORMATS[form])
         exact = transformers_logits(plain, prompt)
         (ours,) = logits_of(load_model(stored, backend), [prompt], chunk)
-        theirs = transformers_logits(plain, prompt, part.dtype)
+        theirs = _rounded_logits(plain, prompt, part.dtype, form in IN_FP8 and has_fp8(backend.isa))
         has_experts = family in ("mixtral", "nemotron_h", "gpt_oss") or family.endswith("moe")
         error, their_error = (_error(logits, exact, has_experts) for logits in (ours, theirs))
         part.add(errors={"family": family, "format": form, "ours": error, "theirs": their_error})
         if not error <= MOST_ERROR * their_error:
             failed.append((family, form))
     assert not failed, failed
+
+
+@torch.inference_mode()
+def _rounded_logits(folder, prompt, dtype, in_fp8):
+    def to_fp8(module, inputs):
+        x, *others = inputs
+        scales = x.float().abs().amax(-1, keepdim=True) / 448
+        return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(dtype), *others
+
+    model = transformers_model(folder, dtype)
+    for name, module in model.named_modules():
+        if in_fp8 and name.endswith(("_proj", "experts")):
+            module.register_forward_pre_hook(to_fp8)
+    return model(torch.tensor([prompt]), use_cache=False).logits[0]
 
 
 def _error(logits, exact, has_experts):

@@ -1,4 +1,4 @@
-"""Many launches of each packed tile on a full card. A rare race shows as other bits."""
+"""Many launches of each tile of a format on a full card. A rare race shows as other bits."""
 
 import torch
 from matrices import differs, random_linear, random_rows
@@ -22,9 +22,10 @@ def repeat(part, form):
         return int(count)
 
     part.note(launches=launches)
-    served = {tile_name(tile): differing(tile, card.waits) for tile in tiles_of(card.packed)}
+    tiles = tiles_of(getattr(card, kernel.table))
+    served = {tile_name(tile): differing(tile, card.waits) for tile in tiles}
     part.note(differing=served)
     assert not any(served.values()), served
-    if card.waits:  # only to learn whether the wait is needed: it fails nothing
-        unguarded = {tile_name(tile): differing(tile, False) for tile in tiles_of(card.packed)}
+    if card.waits and kernel.table == "packed":  # to learn if the wait is needed: it fails nothing
+        unguarded = {tile_name(tile): differing(tile, False) for tile in tiles}
         part.note(differing_without_the_wait=unguarded)

@@ -4,7 +4,7 @@ import torch
 
 from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.samples import random_weight
-from testkit.kernels import E8P, dense, fp8, integer
+from testkit.kernels import E8P, ROTATED_INT8, dense, fp8, integer, rotated
 
 FORMATS = {
     "dense": dense(torch.bfloat16),
@@ -12,15 +12,18 @@ FORMATS = {
     "int3": integer(3, 128, asymmetric=True),
     "int4": integer(4, 128, asymmetric=True),
     "int8": integer(8),
-    "fp8": fp8(),
+    "widened-fp8": fp8(32),
     "e8p": E8P,
+    "fp8": fp8(),
+    "rotated-int8": ROTATED_INT8,
 }
 _DISTINCT_ROWS = 251
 
 
 def random_linear(backend, form, outputs, inputs):
     """A few random rows are repeated on the device, which is quicker than making them all."""
-    few = random_weight(FORMATS[form], _DISTINCT_ROWS, inputs, torch.Generator().manual_seed(0))
+    form = rotated(FORMATS[form], inputs) if FORMATS[form].rotation > 1 else FORMATS[form]
+    few = random_weight(form, _DISTINCT_ROWS, inputs, torch.Generator().manual_seed(0))
     few = few.with_tables({name: t.to(backend.device) for name, t in few.row_tables.items()})
     rows = torch.arange(outputs, device=backend.device) % _DISTINCT_ROWS
     return backend.make(Projection(few.take_rows(rows)))

@@ -8,12 +8,14 @@ GB_FOR_A_MODEL, GB_FOR_A_SMALL_MODEL = 9, 2  # of the GPU's memory, by arithmeti
 KERNEL_TESTS = {"linear": 3, "attention": 1, "experts": 1, "recurrent": 1, "sampler": 1, "rows": 1}
 FORWARD_SHARDS = 8
 WEIGHTS = ["bf16", "int8", "int4", "fp8"]
-PACKED = ["int2", "int3", "int4", "int8", "fp8", "e8p"]
+EIGHT_BITS = ["int8", "fp8"]
+PACKED = ["int2", "int3", "int4", "int8", "widened-fp8", "e8p", "fp8", "rotated-int8"]
 INVARIANCE = [
     *(("llama", weights) for weights in WEIGHTS),
     ("qwen", "bf16"),
     ("mixtral", "bf16"),
     ("mixtral", "int4"),
+    ("mixtral", "int8"),
 ]
 SMALL_INVARIANCE = ["nemotron_h", "gemma4", "gpt_oss", "qwen3_5"]
 
@@ -53,7 +55,9 @@ def commands(toy, checkpoints):
         return Stage(weight, [Task(name, function, arguments)])
 
     def speed(weights):
-        return alone(95, f"speed {weights}", "speed.standard", weights=weights)
+        if weights in EIGHT_BITS:
+            return alone(120, f"speed {weights}", "speed.eight_bits", weights=weights)
+        return alone(75, f"speed {weights}", "speed.standard", weights=weights)
 
     compiling = Stage(40, [Task("compile", "compiling.served", {}, is_offline=True)])
     invariance = some([
@@ -94,7 +98,7 @@ def commands(toy, checkpoints):
         "prove": [compiling, Stage(320, proofs), speed("bf16")],
         "tune": [
             Stage(60, [Task("screen tiles", "compiling.screen", {}, is_offline=True)]),
-            alone(160, "tune tiles", "tuner.tune"),
+            alone(180, "tune tiles", "tuner.tune"),
             compiling,
             Stage(90, invariance + launches),
             alone(50, "kernel times", "kernel_times.measure"),

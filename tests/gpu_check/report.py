@@ -45,13 +45,13 @@ class Report:
 
 
 def verdict(result):
-    """A benchmark may run out of time at its full size, once it has timed every workload."""
+    """A benchmark may run out of time at its full size, once it has timed those of `bench`."""
     if "warnings" in result:
         return "failed"
     if "skipped" in result:
         return "skipped"
     timed = {run["name"] for run in result.get("runs", [])}
-    if result["status"] == "timed out" and timed == WORKLOADS:
+    if result["status"] == "timed out" and timed >= WORKLOADS:
         return "cut short"
     return result["status"]
 

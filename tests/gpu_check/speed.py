@@ -8,6 +8,8 @@ from batchmill.worker.bench.workloads import Workload, standard_workloads, time_
 from batchmill.worker.engine.request import SamplingParams
 
 SMALL_SCALE = 1 / 8  # transformers may have time for no more
+# The lengths at which other engines publish their speed in 8 bits.
+PUBLISHED = [Workload("short", 2048, 0, 128, 128), Workload("long", 512, 0, 1000, 1000)]
 SAMPLINGS = {
     "greedy": SamplingParams(temperature=0),
     "top-p": SamplingParams(top_p=0.9),
@@ -21,10 +23,10 @@ def workloads(part):
     return [workload.scaled(scale * step) for step in (SMALL_SCALE, 1) for workload in standard]
 
 
-def load(part, weights):
+def load(part, weights, kv_dtype=None):
     folder, quantize = random_checkpoint(part, "llama", weights)
-    bench = Bench(folder, part.machine(), quantize)
-    part.note(weights=weights, **bench.facts)
+    bench = Bench(folder, part.machine(), quantize, kv_dtype=kv_dtype)
+    part.note(weights=weights, kv_dtype=kv_dtype, **bench.facts)
     bench.time(warm_up(workloads(part)[0]))
     return bench
 
@@ -32,6 +34,18 @@ def load(part, weights):
 def standard(part, weights):
     bench = load(part, weights)
     for workload in workloads(part):
+        part.add(runs=bench.time(workload))
+
+
+def eight_bits(part, weights):
+    """With the int8 cache too. If time runs out, the standard workloads stay small."""
+    bench, listed = load(part, weights, kv_dtype="int8"), workloads(part)
+    published = [
+        workload._replace(requests=4).scaled(1 / 16) if part.toy else workload.scaled(part.scale)
+        for workload in PUBLISHED
+    ]
+    small = len(listed) // 2
+    for workload in [*listed[:small], *published, *listed[small:]]:
         part.add(runs=bench.time(workload))
 
 

@@ -42,8 +42,9 @@ def names(stages):
 def test_parts_are_chosen_by_name_and_run_once():
     commands = plan.commands(toy=False, checkpoints=[Path("/models/small")])
     chosen = plan.select(commands, ["speed bf16", "invariance mixtral", "run", "launches *3"])
+    mixtral = [f"invariance mixtral {weights}" for weights in ("bf16", "int4", "int8")]
     assert names(chosen) == [
-        ["run small", "invariance mixtral bf16", "invariance mixtral int4", "launches int3"],
+        ["run small", *mixtral, "launches int3"],
         ["speed bf16"],
     ]
     assert plan.select(commands, ["tune"]) == commands["tune"]
@@ -90,6 +91,7 @@ def test_a_part_that_hangs_is_ended_with_the_processes_that_it_started():
         ("timed out", [], "timed out"),
         ("timed out", ["distinct"], "timed out"),
         ("timed out", ["distinct", "shared-prefix", "distinct"], "cut short"),
+        ("timed out", ["distinct", "shared-prefix", "short"], "cut short"),
         ("failed", ["distinct", "shared-prefix"], "failed"),
     ],
 )

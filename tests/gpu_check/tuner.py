@@ -18,7 +18,7 @@ SCREENED = "screened-tiles.json"
 MOST_TILES = 5  # of each kind: every tile is one more kernel to compile at a cold start
 ROTATED_BYTES = 128 << 20  # a model's weights never stay in the L2 cache, of up to 96 MB
 MOST_COPIES = 128
-KINDS = {"dense": ["dense"], "packed": ["int4", "int8", "fp8"]}
+KINDS = {"dense": ["dense"], "int8": ["rotated-int8"], "fp8": ["fp8"], "packed": ["int4", "int8"]}
 # Outputs and inputs: those of a small model, then each product of Llama-3-8B.
 SHAPES = [
     *((outputs, 2048) for outputs in (1024, 2048)),
@@ -46,25 +46,38 @@ CANDIDATES = {
     (64, 256, 64, 4): (4,),
     (128, 256, 64, 8): (3, 4),
 }
+# A turn of 128 bytes takes the shared memory of 64 16-bit inputs. FP8 allows no other depth.
+EIGHT_BIT_CANDIDATES = {
+    (64, 32, 128, 4): (4, 6),
+    (128, 32, 128, 8): (4,),
+    (64, 64, 128, 4): (5,),
+    (128, 64, 128, 4): (4,),
+    (128, 64, 128, 8): (4,),
+    (64, 128, 128, 4): (3, 4),
+    (128, 128, 128, 4): (3,),
+    (128, 128, 128, 8): (3, 4, 6),
+    (256, 64, 128, 8): (4,),
+    (64, 256, 128, 4): (4,),
+    (128, 256, 128, 8): (3, 4),
+}
 
 
-def candidates(card, toy):
+def candidates(card, kind, toy):
     """The card's present tiles too, so that tuning never gives a slower table."""
-    listed = [MatmulTile(*shape, n) for shape, stages in CANDIDATES.items() for n in stages]
-    tiles = list(dict.fromkeys([*listed, *tiles_of(card.dense), *tiles_of(card.packed)]))
-    return (
-        [tiles[0], MatmulTile(128, 128, 128, 8, 3), MatmulTile(128, 128, 128, 8, 8)]
-        if toy
-        else tiles
-    )
+    shapes = EIGHT_BIT_CANDIDATES if kind in ("int8", "fp8") else CANDIDATES
+    listed = [MatmulTile(*shape, n) for shape, stages in shapes.items() for n in stages]
+    if toy:  # dense tiles also show a choice, and one that is too large
+        larger = [MatmulTile(128, 128, 128, 8, stages) for stages in (3, 8)]
+        return listed[:1] + larger * (kind == "dense")
+    return list(dict.fromkeys([*listed, *tiles_of(getattr(card, kind))]))
 
 
 def tune(part):
     backend, screened = part.triton(), json.loads((part.work / SCREENED).read_text())
     stored = json.loads(card_file(backend.isa).read_text())
     stored["timed_on"] = device_name(part.device)
-    for kind, forms in KINDS.items():
-        tiles = [MatmulTile(*tile) for tile in screened[kind]]
+    for kind, listed in screened.items():
+        forms, tiles = KINDS[kind], [MatmulTile(*tile) for tile in listed]
         timings = []
         for form in forms[:1] if part.toy else forms:
             for shape in TOY_SHAPES if part.toy else SHAPES:

@@ -30,9 +30,8 @@ def check(backend, reference, weights, gated, x, choices, *more):
     found = backend.make(GroupedProjection(*options))(
         x.to(backend.device), choices.to(backend.device)
     )
-    assert_close(
-        found, reference.make(GroupedProjection(*options))(x.cpu(), choices), tolerance(backend)
-    )
+    expected = reference.make(GroupedProjection(*options))(x.cpu(), choices)
+    assert_close(found, expected, tolerance(backend, form=weights[0].format))
 
 
 @pytest.mark.parametrize("form", [*MAIN_FORMATS, integer(3, 32), fp8(), E8P], ids=str)

@@ -28,7 +28,8 @@ main_formats = pytest.mark.parametrize("form", MAIN_FORMATS, ids=str)
 
 def check(backend, reference, projection, x):
     found = backend.make(projection)(x.to(backend.device))
-    assert_close(found, reference.make(projection)(x.cpu()), tolerance(backend))
+    allowed = tolerance(backend, form=projection.weight.format)
+    assert_close(found, reference.make(projection)(x.cpu()), allowed)
     return found
 
 

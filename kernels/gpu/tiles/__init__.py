@@ -8,20 +8,23 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from batchmill.kernels.fp8 import has_fp8
+
 FOLDER = Path(__file__).parent
 INTERPRETER = "interpreter"
 _DEFAULT_CARD = "sm_89"  # its tiles need the least shared memory
+TENSOR_CORE_TABLES = ("dense", "packed", "int8", "fp8")
 
 
 class MatmulTile(NamedTuple):
-    """Tensor cores add 16 inputs at a time, in order, so the shape never changes a sum.
+    """Tensor cores add a fixed number of inputs at a time, so the shape never changes a sum.
 
     Hopper runs a tile of under 64 outputs on other instructions, so its tables hold none.
     """
 
     outputs: int
     rows: int
-    depth: int  # inputs per iteration of the K loop; at most packing.PADDED_INPUTS
+    depth: int  # inputs per turn of the K loop: at most 128, and just that for `fp8`
     warps: int
     stages: int
 
@@ -38,10 +41,12 @@ TileTable = dict[int, dict[int, MatmulTile]]
 
 
 class Card(NamedTuple):
-    timed_on: str | None  # the GPU on which `dense` and `packed` were tuned
+    timed_on: str | None  # the GPU on which the tensor cores' tables were tuned
     buckets: tuple[int, ...]  # token counts round up to these
     dense: TileTable
-    packed: TileTable
+    packed: TileTable  # weights that are widened to 16 bits
+    int8: TileTable
+    fp8: TileTable  # empty if the card cannot multiply in FP8
     float32: TileTable
     attention: AttentionTile
     wide_attention: AttentionTile  # heads of over 128
@@ -51,6 +56,7 @@ class Card(NamedTuple):
     columns: int  # columns that such a program takes at a time
     vectors: int  # heads that one program rotates, or tokens that it routes
     waits: bool = False  # a matmul of packed weights finishes each product before it unpacks more
+    splits_bytes: bool = False  # if Triton prefetches 8-bit operands, each byte takes a register
 
     @property
     def branch_rows(self) -> tuple[int, ...]:
@@ -68,7 +74,9 @@ def card_for(isa: str) -> Card:
     """`isa` is a name such as sm_90, or INTERPRETER."""
     fields = json.loads(card_file(isa).read_bytes())
     fields["buckets"] = tuple(fields["buckets"])
-    for name in ("dense", "packed", "float32"):
+    if not has_fp8(isa):  # it may have borrowed sm_89's file
+        fields["fp8"] = {}
+    for name in (*TENSOR_CORE_TABLES, "float32"):
         fields[name] = _table(fields[name])
     for name in ("attention", "wide_attention", "widest_attention", "float32_attention"):
         fields[name] = AttentionTile(*fields[name])

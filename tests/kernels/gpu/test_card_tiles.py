@@ -66,7 +66,7 @@ def bfloat16_backend(monkeypatch):
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_each_format_unpacks_to_bfloat16(bfloat16_backend, reference, generator, form):
-    backend = bfloat16_backend(with_one_tile(SM_90, LARGE))
+    backend = bfloat16_backend(with_one_tile(SM_90._replace(fp8={}), LARGE))
     projection = Projection(random_weight(form, 72, 200, generator), gated=True)
     x = torch.randn(130, 200, generator=generator)
     found = backend.make(projection)(x)

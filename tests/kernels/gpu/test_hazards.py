@@ -21,6 +21,8 @@ WAIT, WAIT_FOR_ALL_BUT_ONE = "WARPGROUP.DEPBAR.LE gsb0, 0x0", "WARPGROUP.DEPBAR.
 WRITE, LOOP = "PRMT R11, R2, 0x5432, R2", "@!P0 BRA 0x0"
 LISTINGS = {
     "before the wait": ([PRODUCT, WRITE, WAIT], 1),
+    "of int8": ([PRODUCT.replace("HGMMA.64x32x16.F32.BF16", "IGMMA.64x32x32.S8.S8"), WRITE], 1),
+    "of FP8": (["QGMMA.64x32x32.F32.E4M3.E4M3 R24, R8, gdesc[UR4], RZ, !UPT, gsb0", WRITE], 1),
     "after the wait": ([PRODUCT, WAIT, WRITE], 0),
     "in the loop's next turn": ([WRITE, PRODUCT, WAIT_FOR_ALL_BUT_ONE, LOOP, WAIT], 1),
     "in a loop that waits": ([WRITE, PRODUCT, WAIT, LOOP], 0),

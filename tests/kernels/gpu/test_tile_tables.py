@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from batchmill.kernels.fp8 import has_fp8
 from batchmill.kernels.gpu import tiles
 from batchmill.kernels.gpu.packing import PADDED_INPUTS
 from testkit.tiles import tiles_of
@@ -14,7 +15,8 @@ CARDS = sorted(path.stem for path in tiles.FOLDER.glob("*.json"))
 @pytest.mark.parametrize("isa", CARDS)
 def test_the_checked_row_counts_reach_every_tile_that_a_matrix_gets(isa):
     card = tiles.card_for(isa)
-    tables, experts = (card.dense, card.packed, card.float32), [(1, 1), (2, 8), (8, 128)]
+    tables = filter(None, (getattr(card, name) for name in (*tiles.TENSOR_CORE_TABLES, "float32")))
+    experts = [(1, 1), (2, 8), (8, 128)]
     for table, outputs, (slots, matrices) in product(tables, (8, 576, 6144, 128256), experts):
         checked, launched = (
             {tiles.choose_tile(card, table, outputs, tokens, slots, matrices) for tokens in counts}
@@ -26,8 +28,11 @@ def test_the_checked_row_counts_reach_every_tile_that_a_matrix_gets(isa):
 @pytest.mark.parametrize("isa", CARDS)
 def test_tiles_suit_the_tensor_cores_and_the_packing(isa):
     card = tiles.card_for(isa)
-    for tile in tiles_of(card.dense) + tiles_of(card.packed):
-        assert tile.outputs >= 64 and PADDED_INPUTS % tile.depth == 0
+    for name in tiles.TENSOR_CORE_TABLES:
+        for tile in tiles_of(getattr(card, name)):
+            assert tile.outputs >= 64 and PADDED_INPUTS % tile.depth == 0
+            assert tile.depth == PADDED_INPUTS or name != "fp8"
+    assert bool(card.fp8) == has_fp8(isa)
 
 
 def test_a_matrix_gets_the_tiles_of_the_nearest_size():
@@ -43,4 +48,4 @@ def test_a_matrix_gets_the_tiles_of_the_nearest_size():
 
 
 def test_a_card_without_a_table_gets_the_one_that_needs_least_memory():
-    assert tiles.card_for("sm_86") == tiles.card_for("sm_89")
+    assert tiles.card_for("sm_86") == tiles.card_for("sm_89")._replace(fp8={})

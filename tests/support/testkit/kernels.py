@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from batchmill.kernels.fp8 import fits_fp8, has_fp8
+from batchmill.kernels.hadamard import widest
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 from batchmill.kernels.ops.rows import Norm
@@ -29,6 +31,11 @@ def fp4(group_size):
     return Format(Encoding.FP4, 4, None, group_size, 0, False)
 
 
+def rotated(form, inputs):
+    return form._replace(rotation=widest(inputs))
+
+
+ROTATED_INT8 = rotated(integer(8), 1024)
 E8P = Format(Encoding.E8P, 2, None, None, 0, False)
 MULTIPLIED = Format(Encoding.INT, 4, None, 16, None, False, two_level=True)
 MAIN_FORMATS = [dense(torch.bfloat16), integer(8), integer(4, 32, asymmetric=True, reordered=True)]
@@ -43,6 +50,7 @@ FORMATS = [
     integer(2, 16, asymmetric=True),
     fp8(),
     fp8(128),
+    fp8(32),
     fp4(8),
     fp4(16),
     fp4(32),
@@ -51,13 +59,15 @@ FORMATS = [
 ]
 
 
-def tolerance(backend, int8_cache=False):
-    """The error allowed, as a share of the largest value in its row."""
+def tolerance(backend, int8_cache=False, form=None):
+    """The error allowed, as a share of the largest value in its row. `form` is the weight's."""
     if int8_cache:  # see check/attention.py
         return 4e-2
     if backend.dtype == torch.float32:
         return 1e-5
-    if backend.name == "cpu":  # rounds inputs to int8, int16 or bfloat16
+    if form and has_fp8(backend.isa) and fits_fp8(form):  # e4m3's largest error, twice if gated
+        return 2 / 16
+    if backend.name == "cpu" or (form and form.rotation > 1):  # inputs may be int8
         return 3e-2
     return 4 * torch.finfo(backend.dtype).eps
 

@@ -1,5 +1,7 @@
 """Cards with chosen matmul tiles."""
 
+from batchmill.kernels.gpu.tiles import TENSOR_CORE_TABLES
+
 
 def tiles_of(table):
     """From the smallest to the largest."""
@@ -8,8 +10,8 @@ def tiles_of(table):
 
 
 def with_one_tile(card, tile):
-    table = {1: {1: tile}}
-    return card._replace(dense=table, packed=table)
+    tables = [name for name in TENSOR_CORE_TABLES if getattr(card, name)]
+    return card._replace(**{name: {1: {1: tile}} for name in tables})
 
 
 def tile_name(tile):

@@ -12,6 +12,7 @@ from testkit.needs import ROOT
 from testkit.offline_gpu import SHARED_MEMORY
 
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
+_EIGHT_BIT = {"*i8": "I", "*fp8e4nv": "Q"}  # the first letter of their instructions
 _IN_EVERY_MODEL = {
     "matmul_kernel": {"x", "y", "codes"},
     "_attention_kernel": {"cache", "queries", "output", "saved_acc"},
@@ -49,10 +50,13 @@ def faults_of(report):
         name
     )
     instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
-    expected = [instruction] if operands in ("*bf16", "*fp16") else []
+    expected = [instruction] if operands in ("*bf16", "*fp16", *_EIGHT_BIT) else []
+    suffix = "GMMA" if report["capability"] == 90 else "MMA"
+    eight_bit = [_EIGHT_BIT[operands] + suffix] if operands in _EIGHT_BIT else []
     shared_memory = SHARED_MEMORY.get(report["capability"], min(SHARED_MEMORY.values()))
     promises = {
-        "tensor cores for 16 bits, and only then": report["tensor_core"] == expected,
+        "tensor cores for 8 and 16 bits, and only then": report["tensor_core"] == expected,
+        "8-bit instructions for 8 bits": report["eight_bit_products"] == eight_bit,
         "loads ahead": report["pipelined"] or not expected,
         "fits shared memory": report["shared_bytes"] <= shared_memory,
         "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
@@ -68,4 +72,7 @@ def compilation_faults(capability, extent, kernels=COMMON_KERNELS):
     """`extent` is as `__main__` takes it, and must reach these kernels."""
     reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} >= set(kernels)
+    if extent in ("sample", "bfloat16"):  # each 8-bit product that the card has must be among them
+        found = {name[0] for report in reports for name in report["eight_bit_products"]}
+        assert found == ({"I", "Q"} if capability >= 89 else {"I"})
     return [f"{fault}: {report}" for report in reports for fault in faults_of(report)]

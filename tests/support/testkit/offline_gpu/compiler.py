@@ -89,6 +89,8 @@ def inspect(variant):
     compiled = variant.compile()
     usage = dict(re.findall(r"(\w+):(\d+)", cuobjdump(compiled, "--dump-resource-usage")))
     ptx = compiled.asm["ptx"]
+    multiplies = "wgmma" in ptx or re.search(r"mma\.sync.*\.(s8|e4m3)", ptx)
+    sass = cuobjdump(compiled, "--dump-sass") if multiplies else ""  # disassembling is slow
     return {
         "capability": variant.capability,
         "name": variant.name,
@@ -97,8 +99,9 @@ def inspect(variant):
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "tensor_core": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx))),
+        "eight_bit_products": sorted(set(re.findall(r"\b[IQ]G?MMA\b", sass))),
         "pipelined": "cp.async" in ptx,
-        "hazards": register_hazards(cuobjdump(compiled, "--dump-sass")) if "wgmma" in ptx else [],
+        "hazards": register_hazards(sass) if "wgmma" in ptx else [],
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
         "tf32": "tf32" in ptx,
         "wide_pointers": _wide_pointers(compiled.asm["ttir"], variant.function.arg_names),

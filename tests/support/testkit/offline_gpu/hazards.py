@@ -1,8 +1,9 @@
 """Finds writes to registers that Hopper's tensor cores may still be reading.
 
-An HGMMA whose left operand is in registers reads four of them after it has been issued, until a
-wait retires its group. Some Triton releases unpack the next weights into those registers meanwhile
-(github.com/triton-lang/triton/issues/9433). The scan follows every path through the machine code.
+An HGMMA, IGMMA or QGMMA whose left operand is in registers reads four of them after it has been
+issued, until a wait retires its group. Some Triton releases unpack the next weights into those
+registers meanwhile (github.com/triton-lang/triton/issues/9433). The scan follows every path through
+the machine code.
 """
 
 import re

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from batchmill.kernels import hadamard
 from batchmill.kernels.check import CheckedBackend
 from batchmill.kernels.check.comparison import Comparison, Run
 from batchmill.kernels.gpu import TritonBackend, packing
@@ -73,6 +74,7 @@ def integers(*shape: int) -> Tensor:
 
 @cache
 def meta_weight(form: Format, outputs: int, inputs: int) -> Weight:
+    """A rotated format is rotated as widely as `inputs` allows, as --quantize does it."""
     if form.encoding is Encoding.FLOAT:
         return Weight.dense(empty(outputs, inputs, dtype=form.float_dtype))
     groups = -(-inputs // (form.group_size or inputs))
@@ -86,6 +88,7 @@ def meta_weight(form: Format, outputs: int, inputs: int) -> Weight:
         empty(outputs, groups, dtype=torch.uint8) if zeros is None else zeros,
         form.group_size,
         torch.arange(inputs, dtype=torch.int32) if form.reordered else None,
+        rotation=hadamard.widest(inputs) if form.rotation > 1 else 1,
     )
 
 

@@ -23,7 +23,7 @@ from batchmill.worker.engine.sampling.state import SamplingState
 from batchmill.worker.engine.sampling.table import SamplingBatch
 from batchmill.worker.layers.model import Model
 from batchmill.worker.models.config import ModelConfig
-from testkit.kernels import E8P, dense, fp8, integer
+from testkit.kernels import E8P, ROTATED_INT8, dense, fp8, integer
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.flagships import flagship, quantized
 from testkit.offline_gpu.models import (
@@ -70,6 +70,7 @@ CASES = {
     "mixed formats": Case(LLAMA_3_8B, {"v_proj": integer(8), "up_proj": fp8(), "": integer(3, 16)}),
     "wide heads": Case(AWKWARD[1], {"": integer(2, 64)}),
     "act-order experts on 2 ranks": Case(MIXTRAL_8X7B, {"proj": ACT_ORDER, "": BFLOAT16}, 2),
+    "rotated int8 experts": Case(MIXTRAL_8X7B, {"proj": ROTATED_INT8, "": BFLOAT16}),
     "E8P experts": Case(MIXTRAL_8X7B, {"proj": E8P, "": BFLOAT16}),
     "experts in mixed formats": Case(
         MIXTRAL_8X7B, {"experts.0.": INT4, "up_proj": fp8(), "": BFLOAT16}

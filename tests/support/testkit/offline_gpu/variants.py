@@ -6,10 +6,11 @@ from itertools import product
 import torch
 
 from batchmill.kernels.gpu import TritonBackend
+from batchmill.kernels.gpu.linear import product_of
 from batchmill.kernels.gpu.tiles import MatmulTile, card_for
 from batchmill.kernels.ops.linear import Projection
-from batchmill.kernels.weights import Encoding, Format
-from testkit.kernels import E8P, dense, fp4, fp8, integer
+from batchmill.kernels.weights import Format
+from testkit.kernels import E8P, ROTATED_INT8, dense, fp4, fp8, integer
 from testkit.offline_gpu import DTYPES
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.models import (
@@ -36,10 +37,11 @@ FORMATS = [
     *(integer(bits, group_size) for bits in (2, 3, 4, 8) for group_size in (16, 128)),
     ACT_ORDER,
     fp8(16),
-    fp8(),
     *map(fp4, (16, 32)),
     E8P,
 ]
+# On 8-bit tensor cores, the run's 16-bit type changes only the stores.
+EIGHT_BIT = [ROTATED_INT8, fp8()]
 
 
 def every_variant(capability: int, dtype: str) -> list[Variant]:
@@ -50,7 +52,7 @@ def every_variant(capability: int, dtype: str) -> list[Variant]:
                 load(backend, config, {"": form}, 1)
         backend = TritonBackend(META, getattr(torch, dtype))
         row_counts = (1, *backend.branch_rows[1:])
-        for config, form in product(MODELS, FORMATS):
+        for config, form in product(MODELS, FORMATS + EIGHT_BIT * (dtype != "float16")):
             run_steps(backend, config, {"": form}, 1, row_counts)
         for config, form in product(MODELS, (BFLOAT16, ACT_ORDER)):
             for ranks in RANKS[config.family]:
@@ -67,9 +69,14 @@ def sample(capability: int) -> Iterator[Variant]:
             backend = TritonBackend(META, getattr(torch, dtype))
             run_steps(backend, MIXTRAL_8X7B, {"": form}, 1, backend.branch_rows)
         backend = TritonBackend(META, torch.bfloat16)
-        for form in FORMATS:
+        for form in FORMATS + EIGHT_BIT:
             run_steps(backend, LLAMA_3_8B, {"": form}, 1, backend.branch_rows)
     return covering({variant: _traits(variant) for variant in variants})
+
+
+def table_of(form: Format, capability: int) -> str:
+    """The name of the card's tiles for a format, in a 16-bit run."""
+    return product_of(meta_weight(form, 64, 128), card_for(f"sm_{capability}"), torch.bfloat16)[0]
 
 
 def matmul_variant(
@@ -86,8 +93,8 @@ def hopper_variants() -> list[Variant]:
     """In each 16-bit type: each format in each tile, whole and ragged, and attention."""
     card, found = card_for("sm_90"), []
     for dtype in (torch.bfloat16, torch.float16):
-        for form, inputs in product(FORMATS, (4096, 1056)):
-            tiles = tiles_of(card.dense if form.encoding is Encoding.FLOAT else card.packed)
+        for form, inputs in product(FORMATS + EIGHT_BIT, (4096, 1056)):
+            tiles = tiles_of(getattr(card, table_of(form, 90)))
             found += [matmul_variant(90, dtype, form, tile, inputs) for tile in tiles]
         with recording(90) as variants:
             for head_dim in (64, 128, 256, 512):
@@ -105,7 +112,7 @@ def hopper_sample() -> Iterator[Variant]:
         if variant.name != "matmul_kernel":
             return {given["queries"], given["HEAD_DIM"]}
         form = {(given["ENCODING"], given["BITS"], given["x"])}
-        if given["ENCODING"] == "float":
+        if given["codes"] != "*i32":  # they go from shared memory to the tensor cores
             return {*form}
         tile = given["OUTPUTS"], given["ROWS"]
         return {
@@ -127,8 +134,10 @@ def covering(left: dict[Variant, set[object]]) -> Iterator[Variant]:
 
 
 def _traits(variant: Variant) -> set[object]:
+    given = variant.arguments
+    if variant.name == "_prepare_kernel" and given["scales"]:
+        return {given["y"]}
     if variant.name != "matmul_kernel":
         return {variant.name}
-    given = variant.arguments
-    names = [("ENCODING", "BITS"), ("SCALE_WIDTH",), ("x",), ("OUTPUTS", "ROWS")]
+    names = [("ENCODING", "BITS", "x_scales"), ("SCALE_WIDTH",), ("x",), ("OUTPUTS", "ROWS")]
     return {tuple((name, given[name]) for name in trait) for trait in names}
