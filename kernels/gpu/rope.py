@@ -3,18 +3,9 @@
 import triton
 import triton.language as tl
 
-from batchmill.kernels import interface
+from batchmill.kernels.gpu.kv_cache import BLOCK_TOKENS, page_of, rotated, scales_of, to_int8
 from batchmill.kernels.gpu.launch import INFINITY
 from batchmill.kernels.gpu.rows import inverse_rms
-
-BLOCK_TOKENS = tl.constexpr(interface.BLOCK_TOKENS)
-
-
-@triton.jit
-def key_offsets(block, kv_head, position, kv_heads, HEAD_DIM: tl.constexpr):
-    """Where keys start in a cache of [blocks, kv_heads, 2, BLOCK_TOKENS, head_dim]."""
-    head_block = block.to(tl.int64) * kv_heads + kv_head
-    return (head_block * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM
 
 
 @triton.jit(
@@ -22,15 +13,18 @@ def key_offsets(block, kv_head, position, kv_heads, HEAD_DIM: tl.constexpr):
     do_not_specialize_on_alignment=["positions", "sequence_of_row", "block_tables"],
 )
 def rope_and_cache_kernel(
-    qkv, queries, output, cache, rotary, query_norm, key_norm, value_norm,
+    qkv, queries, query_scales, output, cache, rotary, factors, query_norm, key_norm, value_norm,
     positions, sequence_of_row, block_tables, rows, table_width, query_eps, key_eps, value_eps,
     heads, kv_heads, HEAD_DIM: tl.constexpr, VECTORS: tl.constexpr, HALF: tl.constexpr,
-    PAIRS: tl.constexpr, DISTANCE: tl.constexpr,
+    PAIRS: tl.constexpr, DISTANCE: tl.constexpr, PAGE: tl.constexpr, HADAMARD: tl.constexpr,
 ):  # fmt: skip
     """The first programs take VECTORS queries each, and the rest as many keys with their values.
 
     HALF is HEAD_DIM / 2, rounded up to a power of two. RoPE turns PAIRS pairs, whose dimensions are
     DISTANCE apart. `kv_heads` is 0 if the rows hold queries alone.
+
+    With `query_scales`, every head is stored in int8, and its scale is its largest magnitude.
+    Queries and keys are first rotated, in blocks of HADAMARD.
     """
     query_programs = (rows * heads + VECTORS - 1) // VECTORS
     is_query = tl.program_id(0) < query_programs
@@ -49,6 +43,11 @@ def rope_and_cache_kernel(
         qkv += vector % heads * HEAD_DIM
         first, second = _load_normed(qkv, query_norm, query_eps, dim, active, HEAD_DIM, DISTANCE)
         first, second = _rotate(first, second, rotary, dim, active, PAIRS)
+        if query_scales is not None:
+            first, second = rotated(first, second, factors, HADAMARD)
+            good = _are_finite(first, second, output)
+            first, second, scale = to_int8(first, second, good)
+            tl.store(query_scales + vector, tl.where(good, scale, float("nan")), position >= 0)
         offsets = vector.to(tl.int64) * HEAD_DIM + dim
         _store_halves(queries + offsets, first, second, active, HEAD_DIM)
         _store_halves(output + offsets, 0.0, 0.0, inside & (position < 0), HEAD_DIM)
@@ -57,20 +56,28 @@ def rope_and_cache_kernel(
         qkv += (heads + kv_head) * HEAD_DIM
         first, second = _load_normed(qkv, key_norm, key_eps, dim, active, HEAD_DIM, DISTANCE)
         first, second = _rotate(first, second, rotary, dim, active, PAIRS)
+        first, second = rotated(first, second, factors, HADAMARD)
         qkv += kv_heads * HEAD_DIM
         low, high = _load_normed(qkv, value_norm, value_eps, dim, active, HEAD_DIM, HEAD_DIM // 2)
-
-        # 0 * NaN is NaN, so a bad value would reach rows that give it no weight. A bad key reaches
-        # only those that see it. So a fault in either is stored as a NaN key and a zero value.
-        finite = _are_finite(first, second, cache) & _are_finite(low, high, cache)
-        good = tl.min(finite.to(tl.int32), 1, keep_dims=True) == 1
-        first = tl.where(good, first, float("nan"))
-        low, high = tl.where(good, low, 0.0), tl.where(good, high, 0.0)
 
         sequence = tl.load(sequence_of_row + row, mask=position >= 0, other=0)
         entry = sequence * table_width + position // BLOCK_TOKENS
         block = tl.load(block_tables + entry, mask=position >= 0, other=0)
-        keys = cache + key_offsets(block, kv_head, position, kv_heads, HEAD_DIM) + dim
+        page, slot = page_of(cache, block, kv_head, kv_heads, PAGE), position % BLOCK_TOKENS
+
+        # 0 * NaN is NaN, so a bad value would reach rows that give it no weight. A bad key reaches
+        # only those that see it. So a fault in either is stored as a NaN key and a zero value.
+        good = _are_finite(first, second, output) & _are_finite(low, high, output)
+        if query_scales is not None:
+            first, second, key_scale = to_int8(first, second, good)
+            low, high, value_scale = to_int8(low, high, good)
+            scales = scales_of(page, slot, HEAD_DIM)
+            tl.store(scales, tl.where(good, key_scale, float("nan")), mask=position >= 0)
+            tl.store(scales + 1, value_scale, mask=position >= 0)
+        else:
+            first = tl.where(good, first, float("nan"))
+            low, high = tl.where(good, low, 0.0), tl.where(good, high, 0.0)
+        keys = page + slot * HEAD_DIM + dim
         _store_halves(keys, first, second, active, HEAD_DIM)
         _store_halves(keys + BLOCK_TOKENS * HEAD_DIM, low, high, active, HEAD_DIM)
 
@@ -102,11 +109,12 @@ def _rotate(first, second, rotary, dim, active, PAIRS: tl.constexpr):
 
 
 @triton.jit
-def _are_finite(first, second, cache):
-    """Whether both are finite in the cache's type."""
-    first = first.to(cache.dtype.element_ty).to(tl.float32)
-    second = second.to(cache.dtype.element_ty).to(tl.float32)
-    return (tl.abs(first) < INFINITY) & (tl.abs(second) < INFINITY)
+def _are_finite(first, second, output):
+    """For each head, whether all of it is finite in the output's type."""
+    first = first.to(output.dtype.element_ty).to(tl.float32)
+    second = second.to(output.dtype.element_ty).to(tl.float32)
+    finite = (tl.abs(first) < INFINITY) & (tl.abs(second) < INFINITY)
+    return tl.min(finite.to(tl.int32), 1, keep_dims=True) == 1
 
 
 @triton.jit

@@ -1,7 +1,9 @@
 """Paged attention. The reference takes one query token at a time."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +34,11 @@ class AttentionMetadata:
     sequence_of_row: Tensor  # [T]; 0 for padding
     first_rows: Tensor  # [S + 1]: sequence s owns rows first_rows[s] to first_rows[s + 1]
     block_tables: Tensor  # [S, B]: position p lies in block block_tables[s, p // BLOCK_TOKENS]
+
+    @cached_property
+    def plans(self) -> dict[Hashable, Any]:
+        """What kernels work out once for all the layers. So each step needs a new object."""
+        return {}
 
 
 class Attention(Protocol):

@@ -7,6 +7,7 @@ exact to the bit. Nothing waits for the device, and no shape depends on a value.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -28,7 +29,7 @@ class ForwardBatch(AttentionMetadata):
     tokens: Tensor  # [T]
     output_rows: Tensor  # [R]: the rows whose hidden states are returned; there may be none
 
-    @property
+    @cached_property
     def windowed(self) -> AttentionMetadata:
         rows = self.positions, self.sequence_of_row, self.first_rows
         return AttentionMetadata(*rows, self.window_tables)
