@@ -2,6 +2,7 @@
 
 This process is the runner, on a folder store. Its engine is stubbed_engine.py, set up as for a
 large GPU. The figures are upper bounds for a real card, whose kernels take time to launch.
+The store is under TMPDIR: with log-probabilities, a disk slower than 100 MB/s is the limit.
 """
 
 import json
@@ -23,6 +24,7 @@ from tokenizers import Tokenizer
 from batchmill.jobs.client import Client
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import OUTPUT
 from batchmill.jobs.state.progress import ProgressReader
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.runner.context import LOCAL, WorkerContext
@@ -112,6 +114,7 @@ def measure(model, source):
         "runner_cpu_seconds": runner,
         "engine_cpu_seconds": engine,
         "foreign_cores": round(max(busy - runner - engine, 0) / seconds, 2),
+        "output_bytes": manifest.files[OUTPUT].bytes,
         "requests": job.total,
         "prompt_tokens": manifest.usage.prompt_tokens,
         "output_tokens": manifest.usage.completion_tokens,
@@ -129,6 +132,7 @@ def row(name, figures):
         "rate": f"{count / seconds:,.0f} {unit}s/s",
         "runner's CPU": f"{figures['runner_cpu_seconds'] / count * 1e6:.1f} µs a {unit}",
         "engine's CPU": f"{figures['engine_cpu_seconds'] / count * 1e6:.1f} µs a {unit}",
+        "stored": f"{figures['output_bytes'] / seconds / 1e6:.0f} MB/s",
         "with submission and assembly": f"{count / whole:,.0f} {unit}s/s",
     }
 

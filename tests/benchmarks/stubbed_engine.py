@@ -23,6 +23,9 @@ class RandomSampler:
         self._ids = torch.randint(_SPECIAL_TOKENS, spec.tokens, (_POOL,), dtype=torch.int32)
         self._logprobs = torch.rand(_POOL).clamp(min=1e-6).log() * 4
 
+    def edit(self, logits, edits):
+        """The edits have been gathered, which is all that the host does."""
+
     def best(self, logits):
         return _some(self._ids, len(logits))
 
