@@ -159,6 +159,17 @@ def failure(job_token: str, line: Line, problem: Problem, *, ran: bool = False) 
     return _record(job_token, line, error, (status, body) if ran else None)
 
 
+def _may_hold(text: bytes, character: bytes) -> bool:
+    """One byte is found far faster than several, so a rare last byte is looked for."""
+    end = 0
+    for _ in range(len(text) >> 8):
+        if not (end := text.find(character[-1], end) + 1):
+            return False
+        if text.endswith(character, 0, end):
+            break
+    return True
+
+
 def _record(
     job_token: str,
     line: Line,
@@ -176,7 +187,7 @@ def _record(
     text = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
     if not text.isascii():
         for character in "\x85\u2028\u2029":  # some readers end a line at these
-            if (encoded := character.encode())[-1] in text:  # one byte is found far faster
+            if _may_hold(text, encoded := character.encode()):
                 text = text.replace(encoded, b"\\u%04x" % ord(character))
     # A copy frees orjson's over-allocation. A large buffer's spare pages were never resident.
     text = text if len(text) > 1 << 20 else bytes(memoryview(text))

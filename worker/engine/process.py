@@ -29,6 +29,7 @@ from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachin
 
 _BURST_SECONDS = 0.25
 _BURST_GAP_SECONDS = 0.05
+_GC_THRESHOLD = 20_000  # at Python's 700, prompts and the prefix tree are walked again and again
 _HEARTBEAT_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 
@@ -56,6 +57,7 @@ def run_first_rank(load: Load, link: Link, backend_factory: BackendFactory) -> N
             **load._asdict(), backend_factory=backend_factory, follower_command=own_command
         )
     gc.freeze()  # a collection need not walk through torch and the model again
+    gc.set_threshold(_GC_THRESHOLD)
     link.send(environment)
     serve(engine, link)
 

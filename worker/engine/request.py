@@ -2,9 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
 from batchmill.worker.engine.logprobs import TokenLogprobs
+
+
+class _PickledFast:
+    """A frozen dataclass's own way takes several times as long, at both ends of the socket."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), attrgetter(*self.__slots__)(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +26,7 @@ class Mirostat:
 
 
 @dataclass(frozen=True, slots=True)
-class SamplingParams:
+class SamplingParams(_PickledFast):
     """How to choose each token. The steps apply in the order of the fields."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -53,7 +63,7 @@ class ReasoningRules:
 
 
 @dataclass(frozen=True, slots=True)
-class EngineRequest:
+class EngineRequest(_PickledFast):
     """One choice of one prompt. A request with several choices or prompts makes several."""
 
     prompt: list[int]
@@ -88,7 +98,7 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
+class Completion(_PickledFast):
     """A finished request. `tokens` includes the token that stopped it, if one did."""
 
     tokens: list[int]

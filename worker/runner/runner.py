@@ -31,7 +31,7 @@ _CHECKPOINT_BYTES = 8 << 20  # a shard with so much is checkpointed ahead of its
 _HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
 _EXIT_SECONDS = 8.5
 _POLL_SECONDS = 0.05
-_GC_THRESHOLD = 20_000  # at Python's 700, each request in flight is searched for cycles many times
+_GC_THRESHOLD = 100_000  # above the objects of a full backlog, which hold no cycles to find
 _KEEP_MODEL_LOADS = 5  # a model stays for this many times as long as it took to load
 
 

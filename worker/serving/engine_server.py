@@ -33,7 +33,7 @@ _BACKLOG = {"cpu": 512, "gpu": 2048}
 # The backlog is weighed in log-probabilities. An engine request counts as this many at least, or
 # as fewer if --max-sequences asks for more requests: the bound on their memory stays.
 _MIN_WEIGHT = 1 << 16
-_LOGPROBS_PER_POLL = 200_000  # as JSON they take eight times as much memory as packed
+_LOGPROBS_PER_POLL = 50_000  # as JSON they take eight times as much memory as packed
 _CONFIRM_SECONDS = 30  # files that take longer to fetch again are left to a new `load`
 
 

@@ -70,7 +70,7 @@ class WordCache:
         if b"".join(pieces) != query.encode() or max(ids, default=0) >= len(self._ids):
             return None
         if len(self._words) >= _MAX_WORDS:  # the commonest words came first
-            self._words = dict(islice(self._words.items(), _MAX_WORDS // 2))
+            self._words = dict(islice(self._words.items(), _MAX_WORDS * 3 // 4))
         sizes = [len(word.encode()) for word in unknown]
         word_ends = accumulate([1 + size for size in sizes], initial=len(first.encode()))
         token_ends = list(accumulate(map(len, pieces)))

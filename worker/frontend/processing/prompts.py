@@ -53,7 +53,8 @@ class PromptEncoder:
         if not prompt.tokens:
             reason = f"'{param}' is empty, and this model has no start token; give it some text."
             raise RequestFailed("invalid_request", reason, param)
-        check_token_ids(prompt.tokens, self._vocab_size, param)
+        if prompt.text is None or self._tokenizer.size > self._vocab_size:
+            check_token_ids(prompt.tokens, self._vocab_size, param)
         keep = self._tokens_to_keep(request)
         return Prompt(prompt.tokens[-keep:]) if keep and len(prompt.tokens) > keep else prompt
 
