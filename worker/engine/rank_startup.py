@@ -86,7 +86,7 @@ class LoadedRank:
         is_split = group.rank.count > 1
         runner = LockstepRunner(model, cache, group) if is_split else ModelRunner(model, cache)
         if group.minimum(int(self._wants_graphs())):
-            graphs = CudaGraphs(model, cache, self.max_sequences)
+            graphs = CudaGraphs(model, cache, self.token_budget, self.max_sequences)
             self._capture_failed = not group.minimum(int(graphs.capture()))
             runner.graphs = None if self._capture_failed else graphs
         return runner

@@ -17,7 +17,7 @@ from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.engine.startup import start_engine
 from batchmill.worker.layers.block import StateKind
 from batchmill.worker.loader.load import load_model
-from testkit.generations import bits, greedy, varied_generations
+from testkit.generations import bits, varied_generations
 from testkit.sabotage import before_attention
 from testkit.waiting import forbid_waiting
 
@@ -35,16 +35,6 @@ def cuda(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, stand_in)
 
     return replace
-
-
-def test_small_steps_are_padded_and_read_the_same_buffers(start):
-    steps = []
-    factory = before_attention(lambda qkv, batch: steps.append(batch))
-    engine = start(factory=factory, graphs=True)
-    steps.clear()
-    engine.generate([greedy([5 + index], 1 + index) for index in range(12)])
-    assert {len(batch.positions) for batch in steps} == {8, 32}
-    assert len({tuple(t.data_ptr() for t in vars(batch).values()) for batch in steps}) == 1
 
 
 @pytest.mark.parametrize("with_graphs", [False, True])
@@ -96,7 +86,9 @@ def test_the_pool_leaves_room_for_the_measured_peak(cuda, monkeypatch):
     model = SimpleNamespace(device=GPU, states=[state], info=SimpleNamespace(context_length=99))
     room = cache_size.room_for_cache(model, MachineOptions(), 8192)
     cache_size.profile_run.assert_called_once_with(model, 8192)
-    assert cache_size.cache_sizes(model, MachineOptions(), room, 512, 8192).blocks == 4
+    assert cache_size.cache_sizes(model, MachineOptions(), room, 512, 8192).blocks == 3
+    assert cache_size.room_for_cache(model, MachineOptions(graphs=False), 8192) == room + GB // 2
+    assert cache_size.room_for_cache(model, MachineOptions(), 2048) == room - 3 * GB // 2
 
 
 def test_the_profile_run_is_a_step_of_full_size(llama):

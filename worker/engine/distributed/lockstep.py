@@ -30,7 +30,7 @@ class LockstepRunner(ModelRunner):
         self._row_bytes = [(size // rows, rows == 1) for rows, size in group.history]
 
     def __call__(self, tokens: Tensor, batch: HostBatch) -> Tensor:
-        if self.replays(tokens):  # a graph has its memory already
+        if self.replays(batch):  # a graph has its memory already
             return self._run(tokens, batch)
         hidden = None
         try:

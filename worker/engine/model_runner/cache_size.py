@@ -12,6 +12,7 @@ from batchmill.worker.engine.kv_cache.sizes import (
     window_span,
 )
 from batchmill.worker.engine.kv_cache.tensors import KvCache, unit_bytes
+from batchmill.worker.engine.model_runner.cuda_graphs import MOST_TOKENS
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
 from batchmill.worker.engine.model_runner.runner import ModelRunner
 from batchmill.worker.engine.sampling.sampler import slab_rows
@@ -29,7 +30,7 @@ _TYPICAL_TOKENS = 1024
 _LARGEST_SHARE = 0.75  # for slots and windows; full attention keeps the rest, for long requests
 _LEAST_SLOTS = math.ceil(SLOTS_A_SEQUENCE)
 _TREE_BLOCKS = 4096  # if no layer has full attention, its blocks only bound the prefix tree
-_PEAK_MARGIN = 1.25  # for the graphs' own memory, and for gaps between allocations
+_PEAK_MARGIN = 1.25  # for gaps between allocations
 _GPU_RESERVE = 512 * MB  # for kernels that load later, and for the driver
 
 
@@ -46,7 +47,8 @@ def room_for_cache(model: Model, machine: MachineOptions, step_tokens: int) -> i
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     torch.cuda.empty_cache()
     free, _ = torch.cuda.mem_get_info(device)
-    return max(0, free - int(peak * _PEAK_MARGIN) - _GPU_RESERVE)
+    for_graphs = 0 if machine.graphs is False else min(1, MOST_TOKENS / step_tokens)  # kept apart
+    return max(0, free - int(peak * (_PEAK_MARGIN + for_graphs)) - _GPU_RESERVE)
 
 
 def profile_run(model: Model, step_tokens: int) -> None:

@@ -56,16 +56,16 @@ class HostBatch(NamedTuple):
         """A step of this size that writes only slot 0, and the first token of each block 0."""
         zero, slots = np.zeros(1, np.int32), np.zeros((1, 2), np.int32)
         tables = zero[None], zero[None]
-        return cls(zero, zero, np.arange(2), *tables, slots, zero, [], []).padded(size)
+        return cls(zero, zero, np.arange(2), *tables, slots, zero, [], []).padded(size, size)
 
-    def padded(self, size: int) -> "HostBatch":
-        """With `size` rows, sequences and output rows. Padding sequences get no block table."""
+    def padded(self, rows: int, sequences: int) -> "HostBatch":
+        """With an output row for each sequence. Padding sequences get no block table."""
         return self._replace(
-            positions=_extended(self.positions, size, -1),
-            sequence_of_row=_extended(self.sequence_of_row, size, 0),
-            first_rows=_extended(self.first_rows, size + 1, self.first_rows[-1]),
-            state_slots=_extended(self.state_slots, size, 0),
-            output_rows=_extended(self.output_rows, size, 0),
+            positions=_extended(self.positions, rows, -1),
+            sequence_of_row=_extended(self.sequence_of_row, rows, 0),
+            first_rows=_extended(self.first_rows, sequences + 1, self.first_rows[-1]),
+            state_slots=_extended(self.state_slots, sequences, 0),
+            output_rows=_extended(self.output_rows, sequences, 0),
         )
 
     def on_device(self, tokens: Tensor) -> ForwardBatch:

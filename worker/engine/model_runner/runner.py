@@ -22,12 +22,12 @@ class ModelRunner:
         self.cache.prepare(
             StateKind.WINDOW, int(batch.window_tables.max()) + 1, batch.window_copies
         )
-        if self.graphs and self.replays(tokens):
+        if self.graphs and self.replays(batch):
             return self.graphs.replay(tokens, batch)
         return self._model.forward(batch.on_device(tokens), self.cache.tensors)
 
-    def replays(self, tokens: Tensor) -> bool:
-        return self.graphs is not None and len(tokens) <= self.graphs.largest
+    def replays(self, batch: HostBatch) -> bool:
+        return self.graphs is not None and self.graphs.fits(batch)
 
     def dummy_tokens(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self._model.device)

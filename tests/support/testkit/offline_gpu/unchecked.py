@@ -108,7 +108,7 @@ def _serve(model: Model, kernel: SamplingKernel) -> None:
             chooser.score(
                 hidden[: chooser.slab_rows], [0] * min(rows, chooser.slab_rows), rows % 21
             )
-        forward.graphs = cuda_graphs.CudaGraphs(model, forward.cache, GRAPH_ROWS)
+        forward.graphs = cuda_graphs.CudaGraphs(model, forward.cache, GRAPH_ROWS, GRAPH_ROWS)
         assert forward.graphs.capture()
         hidden = forward(forward.dummy_tokens(5), _batch(5))
         biased = EngineRequest([0], 1, SamplingParams(logit_bias={0: 1.0}))
