@@ -6,7 +6,7 @@ import os
 
 import torch
 from matrices import FORMATS
-from plan import INVARIANCE
+from plan import INVARIANCE, kv_dtype_for
 from tuner import KINDS, SCREENED, candidates
 
 from batchmill.kernels.gpu.tiles import card_for
@@ -29,7 +29,8 @@ def served(part):
     forms |= {"int8": quantize(ones, "int8").format, "int4": int4_for_gpu(ones).format}
     with recording(part.capability) as variants, models.checked_backend("bfloat16") as backend:
         for model, weights in INVARIANCE[: 1 if part.toy else None]:
-            models.load(backend, CONFIGS[model], {"": forms[weights]}, ranks=1)
+            int8_cache = kv_dtype_for(weights) == "int8"
+            models.load(backend, CONFIGS[model], {"": forms[weights]}, 1, int8_cache)
     part.note(variants=len(_on_all_cores(_compile, list(variants)[: 2 if part.toy else None])))
 
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import torch
 from checkpoints import MODELS, random_checkpoint, small_checkpoint
+from plan import kv_dtype_for
 
 from batchmill.worker.engine.distributed.group import Group, open_rendezvous
 from batchmill.worker.engine.ipc.messages import Load
@@ -26,6 +27,7 @@ def invariance(part, model, weights):
         folder, quantize = random_checkpoint(part, model, weights, layers=2)
     else:
         folder, quantize = small_checkpoint(part, model, torch_dtype="bfloat16"), None
+    kv_dtype = kv_dtype_for(weights)
     generations = varied_generations(output_tokens=8 if part.toy else 40)
     generations.append(EngineRequest(tokens(9, seed=1), 8, SamplingParams(top_p=0.9), logprobs=1))
     if find_spec("llguidance"):  # a bare host may lack it
@@ -33,7 +35,7 @@ def invariance(part, model, weights):
 
     def start(graphs=False, overlap=False, **options):
         options = {"kv_cache_mb": 256, "graphs": graphs, "overlap": overlap} | options
-        return start_engine(folder, part.machine(**options), quantize)
+        return start_engine(folder, part.machine(**options), quantize, kv_dtype=kv_dtype)
 
     def among(engine, crowd):
         others = [greedy(tokens(24, seed), 20 + seed % 30) for seed in range(100, 100 + crowd)]

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from checkpoints import random_checkpoint
-from plan import WEIGHTS
+from plan import WEIGHTS, kv_dtype_for
 
 from batchmill.kernels.gpu.launch import launch
 from batchmill.kernels.interface import BLOCK_TOKENS
@@ -29,6 +29,7 @@ STEPS = {
     "decode 32": [(32, 1, 1535)],
     "decode 256, context 384": [(256, 1, 383)],
     "decode 256, context 1,536": [(256, 1, 1535)],
+    "decode 1,024, context 192": [(1024, 1, 191)],
     "decode 512 and a prompt of 128": [(512, 1, 191), (1, 128, 0)],
     "prefill 8 x 1,024": [(8, 1024, 0)],
 }
@@ -47,7 +48,7 @@ def measure(part):
     backend = part.triton()
     for weights in WEIGHTS[-1:] if part.toy else WEIGHTS:
         folder, quantize = random_checkpoint(part, "llama", weights, 1 if part.toy else LAYERS)
-        model = load_model(folder, backend, quantize)
+        model = load_model(folder, backend, quantize, kv_dtype=kv_dtype_for(weights))
         for name, kinds in (TOY_STEPS if part.toy else STEPS).items():
             _time_launches(part, {"weights": weights, "step": name}, _step(model, kinds))
     width, rows = model.info.vocab_size, 2 if part.toy else 256
@@ -101,7 +102,10 @@ def _step(model, kinds):
     )
     caches = caches_for(model, tables.numel(), 2 * len(sequences))
     for cache in caches.values():
-        cache.normal_()
+        if cache.is_floating_point():
+            cache.normal_()
+        else:
+            cache.random_(64)  # any four such bytes are a finite scale
     return lambda: model.logits(model.forward(batch, caches))
 
 

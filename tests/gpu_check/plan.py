@@ -37,6 +37,11 @@ class Stage(NamedTuple):
     tasks: list[Task]
 
 
+def kv_dtype_for(weights):
+    """Weights of 8 bits are tried with the int8 cache."""
+    return "int8" if weights in EIGHT_BITS else None
+
+
 def commands(toy, checkpoints):
     """At toy size, each kind of part is left with one example."""
 

@@ -49,15 +49,18 @@ def faults_of(report):
     operands = {"matmul_kernel": given.get("x"), "_attention_kernel": given.get("queries")}.get(
         name
     )
-    instruction = "wgmma.mma_async" if report["capability"] == 90 else "mma.sync"
+    # float32's attention has one stage, and a tile too small for Hopper's own instructions.
+    is_small = name == "_attention_kernel" and given["output"] == "*fp32"
+    by_warp_group = report["capability"] == 90 and not is_small
+    instruction = "wgmma.mma_async" if by_warp_group else "mma.sync"
     expected = [instruction] if operands in ("*bf16", "*fp16", *_EIGHT_BIT) else []
-    suffix = "GMMA" if report["capability"] == 90 else "MMA"
+    suffix = "GMMA" if by_warp_group else "MMA"
     eight_bit = [_EIGHT_BIT[operands] + suffix] if operands in _EIGHT_BIT else []
     shared_memory = SHARED_MEMORY.get(report["capability"], min(SHARED_MEMORY.values()))
     promises = {
         "tensor cores for 8 and 16 bits, and only then": report["tensor_core"] == expected,
         "8-bit instructions for 8 bits": report["eight_bit_products"] == eight_bit,
-        "loads ahead": report["pipelined"] or not expected,
+        "loads ahead": report["pipelined"] or not expected or is_small,
         "fits shared memory": report["shared_bytes"] <= shared_memory,
         "spills next to nothing": report["spilled_bytes"] <= MOST_SPILLED_BYTES,
         "keeps the tensor cores' operands intact": not report["hazards"],
@@ -73,6 +76,7 @@ def compilation_faults(capability, extent, kernels=COMMON_KERNELS):
     reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} >= set(kernels)
     if extent in ("sample", "bfloat16"):  # each 8-bit product that the card has must be among them
-        found = {name[0] for report in reports for name in report["eight_bit_products"]}
-        assert found == ({"I", "Q"} if capability >= 89 else {"I"})
+        found = {(r["name"], name[0]) for r in reports for name in r["eight_bit_products"]}
+        matmuls = {("matmul_kernel", kind) for kind in ("IQ" if capability >= 89 else "I")}
+        assert found == {*matmuls, ("_attention_kernel", "I")}
     return [f"{fault}: {report}" for report in reports for fault in faults_of(report)]

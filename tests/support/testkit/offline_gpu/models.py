@@ -180,13 +180,13 @@ def checked_backend(dtype: str) -> Iterator[CheckedBackend]:
 
 
 def load(
-    backend: Backend, config: ModelConfig, forms: Formats, ranks: int
+    backend: Backend, config: ModelConfig, forms: Formats, ranks: int, int8_cache: bool = False
 ) -> tuple[Model, SamplingKernel]:
     """The layers of the first of `ranks`, the head, and the sampler."""
     rank = Rank(0, ranks, lambda tensor: tensor.new_empty(ranks, *tensor.shape))
     rotary = partial(rotary_table, positions=16, device=META)
     with _repeating_no_work():
-        model = build_model(config, _Checkpoint(forms), backend, rank, rotary)
+        model = build_model(config, _Checkpoint(forms), backend, rank, rotary, int8_cache)
     return model, backend.make(SamplerSpec(config.vocab_size - 3, config.vocab_size))
 
 

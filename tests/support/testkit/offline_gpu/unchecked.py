@@ -61,6 +61,7 @@ class Case(NamedTuple):
     config: ModelConfig
     forms: Formats
     ranks: int = 1
+    int8_cache: bool = False
 
 
 CASES = {
@@ -70,7 +71,7 @@ CASES = {
     "mixed formats": Case(LLAMA_3_8B, {"v_proj": integer(8), "up_proj": fp8(), "": integer(3, 16)}),
     "wide heads": Case(AWKWARD[1], {"": integer(2, 64)}),
     "act-order experts on 2 ranks": Case(MIXTRAL_8X7B, {"proj": ACT_ORDER, "": BFLOAT16}, 2),
-    "rotated int8 experts": Case(MIXTRAL_8X7B, {"proj": ROTATED_INT8, "": BFLOAT16}),
+    "int8 experts and cache": Case(MIXTRAL_8X7B, {"proj": ROTATED_INT8, "": BFLOAT16}, 1, True),
     "E8P experts": Case(MIXTRAL_8X7B, {"proj": E8P, "": BFLOAT16}),
     "experts in mixed formats": Case(
         MIXTRAL_8X7B, {"experts.0.": INT4, "up_proj": fp8(), "": BFLOAT16}

@@ -8,6 +8,7 @@ import torch
 from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.gpu.linear import product_of
 from batchmill.kernels.gpu.tiles import MatmulTile, card_for
+from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 from batchmill.kernels.ops.linear import Projection
 from batchmill.kernels.weights import Format
 from testkit.kernels import E8P, ROTATED_INT8, dense, fp4, fp8, integer
@@ -15,12 +16,14 @@ from testkit.offline_gpu import DTYPES
 from testkit.offline_gpu.compiler import Variant, recording
 from testkit.offline_gpu.models import (
     AWKWARD,
+    CACHE_SIZES,
     LLAMA_3_8B,
     META,
     MIXTRAL_8X7B,
     QWEN_2_5_7B,
     checked_backend,
     empty,
+    integers,
     load,
     meta_weight,
     model_config,
@@ -42,6 +45,7 @@ FORMATS = [
 ]
 # On 8-bit tensor cores, the run's 16-bit type changes only the stores.
 EIGHT_BIT = [ROTATED_INT8, fp8()]
+HEAD_DIMS = (64, 128, 256, 512)
 
 
 def every_variant(capability: int, dtype: str) -> list[Variant]:
@@ -59,6 +63,8 @@ def every_variant(capability: int, dtype: str) -> list[Variant]:
                 run_steps(backend, config, {"": form}, ranks, row_counts)
         for config in AWKWARD if dtype != "float16" else []:  # which has bfloat16's tiles
             run_steps(backend, config, {"": BFLOAT16}, 1, row_counts)
+        for head_dim in HEAD_DIMS if dtype == "bfloat16" else [128]:
+            _attend_in_int8(backend, head_dim)
     return list(variants)
 
 
@@ -71,7 +77,15 @@ def sample(capability: int) -> Iterator[Variant]:
         backend = TritonBackend(META, torch.bfloat16)
         for form in FORMATS + EIGHT_BIT:
             run_steps(backend, LLAMA_3_8B, {"": form}, 1, backend.branch_rows)
+        _attend_in_int8(backend, 128)
     return covering({variant: _traits(variant) for variant in variants})
+
+
+def _attend_in_int8(backend: TritonBackend, head_dim: int) -> None:
+    spec = AttentionSpec(32, 8, head_dim, 1.0, empty(16, head_dim), int8_cache=True)
+    kernel, qkv = backend.make(spec), empty(3, spec.qkv_width, dtype=backend.dtype)
+    batch = AttentionMetadata(integers(3), integers(3), integers(4), integers(3, 3))
+    kernel(qkv, batch, kernel.new_cache(CACHE_SIZES.blocks))
 
 
 def table_of(form: Format, capability: int) -> str:
@@ -97,9 +111,10 @@ def hopper_variants() -> list[Variant]:
             tiles = tiles_of(getattr(card, table_of(form, 90)))
             found += [matmul_variant(90, dtype, form, tile, inputs) for tile in tiles]
         with recording(90) as variants:
-            for head_dim in (64, 128, 256, 512):
+            for head_dim in HEAD_DIMS:
                 config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
                 run_steps(TritonBackend(META, dtype), config, {"": BFLOAT16}, 1, [3])
+                _attend_in_int8(TritonBackend(META, dtype), head_dim)
         found += [variant for variant in variants if variant.name == "_attention_kernel"]
     return list(dict.fromkeys(found))
 
@@ -138,6 +153,6 @@ def _traits(variant: Variant) -> set[object]:
     if variant.name == "_prepare_kernel" and given["scales"]:
         return {given["y"]}
     if variant.name != "matmul_kernel":
-        return {variant.name}
+        return {(variant.name, given.get("queries") == "*i8")}
     names = [("ENCODING", "BITS", "x_scales"), ("SCALE_WIDTH",), ("x",), ("OUTPUTS", "ROWS")]
     return {tuple((name, given[name]) for name in trait) for trait in names}
