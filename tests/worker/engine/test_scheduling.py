@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -302,3 +303,18 @@ def test_an_overlapped_step_starts_before_the_last_one_is_read(toy):
         engine.run(chunks)
     engine.run(engine.plan())
     assert not engine.busy and model.computed_tokens == 12
+
+
+@loops
+def test_sharers_of_a_prefix_are_adjacent_whatever_order_they_start_in(toy, overlap):
+    engine, _ = toy(blocks=60, budget=256, max_sequences=16, overlap=overlap)
+    topics = {key: (key % 2, key % 4) for key in range(12)}
+    for key, (book, chapter) in topics.items():
+        prompt = tokens(32, book) + tokens(32, 10 + chapter) + tokens(3, 20 + key)
+        engine.add(key, EngineRequest(prompt, 9 + key * 5 % 12, GREEDY, job="abc"[key % 3]))
+    for _ in range(7):
+        engine.run(chunks := engine.plan())
+    assert len(chunks) == len(topics)
+    for depth, prefixes in (0, 2), (1, 4):
+        blocks = [sequence.blocks[depth] for sequence in chunks.sequences]
+        assert len(list(groupby(blocks))) == prefixes

@@ -15,6 +15,7 @@ from batchmill.worker.engine.sequence import Sequence
 _BIN_ENDS = sorted({round(2 ** (eighth / 8)) for eighth in range(8 * 32)})
 _REMEMBERED = 8192  # answers; then the earlier ones count half
 _FIRST_GUESS = 256  # tokens
+_BEYOND_LONGEST = 1.25
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly between 0 and 1
 
 
@@ -47,7 +48,7 @@ class AnswerLengths:
             guess = _BIN_ENDS[drawn]
         else:  # longer than any that has ended
             longest_ended = _BIN_ENDS[bisect_left(ended_by, ended_by[-1])]
-            guess = max(2 * length, 2 * longest_ended, _FIRST_GUESS)
+            guess = max(int(max(length, longest_ended) * _BEYOND_LONGEST), _FIRST_GUESS)
         return min(max(guess, request.min_tokens), request.max_tokens)
 
     def _distribution(self) -> list[float]:

@@ -39,4 +39,7 @@ def peak_growth(table: SequenceTable, indices: Indices, steps: int, window_span:
     taken = growing.reshape(-1, BLOCK_TOKENS).cumsum(0).ravel()
     # With overlap, the step after a sequence's last is planned before its blocks are free.
     change = taken - at_each_step(last_position - position + 2, freed)
-    return int(change[:steps].cumsum().max(initial=0))
+    # The errors of the guesses are independent, and each is about as large as the guess.
+    is_guess = table.expected_length[indices] < table.max_length[indices]
+    margin = np.linalg.norm(np.minimum(growth[is_guess], blocks_for(steps)))
+    return int(change[:steps].cumsum().max(initial=0) + margin)

@@ -21,6 +21,7 @@ class JobQueue:
         self.running: dict[Sequence, int] = {}  # oldest first, each with its index
         self.waiting: set[Sequence] = set()
         self.starved_steps = 0  # in a row, in which it ran nothing and found no room to start
+        self.pause_steps = 0.0  # until its next start, where those are spaced out
         self.answer_lengths = AnswerLengths()
         self._heap: list[Entry] = []  # may hold sequences that have been removed
         self._arrivals = count()

@@ -21,6 +21,7 @@ from batchmill.worker.engine.kv_cache.sizes import blocks_for
 from batchmill.worker.engine.scheduling.fairness import FairShares, slice_steps
 from batchmill.worker.engine.scheduling.forecast import peak_growth
 from batchmill.worker.engine.scheduling.job_queue import Entry, JobQueue
+from batchmill.worker.engine.scheduling.pacing import steps_between_starts
 from batchmill.worker.engine.scheduling.plan import Plan
 from batchmill.worker.engine.sequence import Sequence
 from batchmill.worker.engine.sequence_table import Indices, SequenceTable
@@ -129,6 +130,7 @@ class Scheduler:
         self._jobs = {name: self._jobs[name] for name in sorted(self._jobs, key=turn)}
 
     def _continue(self, job: JobQueue, plan: Plan) -> None:
+        job.pause_steps = max(job.pause_steps - 1, 0) if job.running else 0
         table, indices = self.table, job.indices
         lengths = table.length[indices]
         job.answer_lengths.note_unfinished(lengths - table.prompt_length[indices])
@@ -187,7 +189,7 @@ class Scheduler:
             return None
         skipped: list[Entry] = []
         try:
-            while plan.budget and len(skipped) < _MAX_SKIPPED:
+            while plan.budget and job.pause_steps < 1 and len(skipped) < _MAX_SKIPPED:
                 if within_share and not plan.shares.is_below_share(job):
                     break
                 if not within_share and len(self.running) >= self.max_sequences:
@@ -244,12 +246,23 @@ class Scheduler:
             return False
         sequence.started_with = len(sequence.tokens)
         if sequence.cached_tokens is None:
+            job.pause_steps += self._pause_after(sequence, len(job.waiting))
             sequence.cached_tokens = sequence.computed
         job.waiting.remove(sequence)
         job.running[sequence] = self.running[sequence] = sequence.index
         self.table.run[sequence.index] = next(self._runs)
         job.starved_steps = 0
         return True
+
+    def _pause_after(self, sequence: Sequence, waiting: int) -> float:
+        """Answers that stop by themselves differ in length, and need no spacing."""
+        output = int(self.table.expected_length[sequence.index]) - sequence.prompt_length
+        if output < max(sequence.request.max_tokens, BLOCK_TOKENS):
+            return 0
+        shared = int(self.table.shared_blocks[sequence.index]) * BLOCK_TOKENS
+        room = self.cache.pool.size * BLOCK_TOKENS - shared
+        prompt = sequence.prompt_length - shared
+        return steps_between_starts(prompt, output, waiting, room, self.max_sequences)
 
     def _headroom(self, sequence: Sequence) -> Headroom:
         """The blocks that it and the running sequences will grow into before it ends."""
