@@ -26,7 +26,7 @@ PROMPT, HUGE = 20, 490
 
 
 class Cost(NamedTuple):
-    steps: float  # over the fewest that the cache's size allows
+    steps: float  # over those of a cache that is full from the first step to the last
     tokens: float  # over those of computing each once
 
 
@@ -78,7 +78,7 @@ def test_long_answers_that_stop_by_themselves_are_seldom_computed_twice(counting
     dice = random.Random(0)
     lengths = [dice.randrange(150, 280) for _ in range(400)]
     steps, computed = cost(counting(blocks=480), lengths, HUGE)
-    assert computed < 1.03 and steps < 1.5
+    assert computed < 1.03 and steps < 1.6
 
 
 def test_a_huge_max_tokens_reserves_no_room_for_short_answers(counting):

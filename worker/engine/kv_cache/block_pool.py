@@ -11,7 +11,7 @@ class BlockPool:
         self.size = size
         self._on_evict = on_evict
         self._references = [0] * size
-        self._cached: set[int] = set()
+        self._is_cached = [False] * size
         self._free = list(reversed(range(size)))  # a stack: pages touched before come first
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
@@ -36,17 +36,17 @@ class BlockPool:
     def release(self, block: int) -> None:
         self._references[block] -= 1
         if self._references[block] == 0:
-            if block in self._cached:
+            if self._is_cached[block]:
                 self._evictable[block] = None
             else:
                 self._free.append(block)
 
     def mark_cached(self, block: int) -> None:
         """Keep a block's contents after its release, until `on_evict` unmarks it."""
-        self._cached.add(block)
+        self._is_cached[block] = True
 
     def unmark_cached(self, block: int) -> None:
-        self._cached.remove(block)
+        self._is_cached[block] = False
         if block in self._evictable:
             del self._evictable[block]
             self._free.append(block)

@@ -4,18 +4,21 @@ A new prompt shares the full blocks that it matches, and copies the block in whi
 so each distinct token is computed once. Prompt logprobs are kept with their tokens.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from batchmill.kernels.interface import BLOCK_TOKENS
 from batchmill.worker.engine.kv_cache.block_pool import BlockPool
 from batchmill.worker.engine.logprobs import TokenLogprobs
 
-Tokens = bytes  # packed, which is quick to hash and to compare
+Tokens = bytes  # packed, which is quick to cut and to compare
 TOKEN_BYTES = 4
 BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
+
+_tokens_of = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
@@ -24,8 +27,7 @@ class Node:
     tokens: Tokens = b""  # fewer than a block at a prompt's end
     block: int = -1  # a root has none
     logprobs: TokenLogprobs | None = None  # in a scored tree; a prompt's first token has none
-    children: "dict[Tokens, Node]" = field(default_factory=dict)
-    sorted_children: list[Tokens] = field(default_factory=list)
+    children: "list[Node]" = field(default_factory=list)  # sorted by their tokens
     is_evicted: bool = False
 
 
@@ -55,21 +57,29 @@ class PrefixCache:
         path: list[Node] = []
         for start in range(0, len(prompt), BLOCK_BYTES):
             tokens = prompt[start : start + BLOCK_BYTES]
-            if tokens not in node.children:
-                shared, nearest = _nearest_child(node, tokens)
-                length = start // TOKEN_BYTES + shared
-                return Match(root, [*path, nearest] if shared else path, length)
-            node = node.children[tokens]
+            children = node.children
+            place = bisect_left(children, tokens, key=_tokens_of)
+            if place == len(children) or children[place].tokens != tokens:
+                # In sorted order, the child that starts most like them is one of their neighbours.
+                shared, nearest = 0, []
+                for child in children[max(place - 1, 0) : place + 1]:
+                    if (count := shared_tokens(tokens, child.tokens)) > shared:
+                        shared, nearest = count, [child]
+                return Match(root, path + nearest, start // TOKEN_BYTES + shared)
+            node = children[place]
             path.append(node)
         return Match(root, path, len(prompt) // TOKEN_BYTES)
 
     def add(self, parent: Node, tokens: Tokens, block: int, logprobs: TokenLogprobs | None) -> Node:
         """The node for these tokens: a new one on `block`, or the one that came first."""
-        if tokens not in parent.children:
-            parent.children[tokens] = self._nodes[block] = Node(parent, tokens, block, logprobs)
-            insort(parent.sorted_children, tokens)
-            self.pool.mark_cached(block)
-        return parent.children[tokens]
+        children = parent.children
+        place = bisect_left(children, tokens, key=_tokens_of) if children else 0
+        if place < len(children) and children[place].tokens == tokens:
+            return children[place]
+        node = self._nodes[block] = Node(parent, tokens, block, logprobs)
+        children.insert(place, node)
+        self.pool.mark_cached(block)
+        return node
 
     def clear(self) -> None:
         for node in [*self._nodes.values(), *self._roots.values()]:
@@ -85,31 +95,21 @@ class PrefixCache:
         if node.parent is None:
             self._notify(node)
             return
-        del node.parent.children[node.tokens]
-        del node.parent.sorted_children[bisect_left(node.parent.sorted_children, node.tokens)]
+        siblings = node.parent.children
+        del siblings[bisect_left(siblings, node.tokens, key=_tokens_of)]
         pending = [node]
         while pending:
             node = pending.pop()
             node.is_evicted = True
             del self._nodes[node.block]
             self.pool.unmark_cached(node.block)
-            pending.extend(node.children.values())
+            pending += node.children
             node.children.clear()
             self._notify(node)
 
     def _notify(self, node: Node) -> None:
         for listener in self.on_evict:
             listener(node)
-
-
-def _nearest_child(node: Node, tokens: Tokens) -> tuple[int, Node]:
-    """The child that starts most like `tokens`. In sorted order it is one of their neighbours."""
-    place = bisect_left(node.sorted_children, tokens)
-    most, nearest = 0, node
-    for other in node.sorted_children[max(place - 1, 0) : place + 1]:
-        if (shared := shared_tokens(tokens, other)) > most:
-            most, nearest = shared, node.children[other]
-    return most, nearest
 
 
 def shared_tokens(first: Tokens, second: Tokens) -> int:

@@ -24,6 +24,7 @@ class StopStrings:
         self._tokenizer = tokenizer
         self._stops = [stop.encode() for stop in request.stop_strings]
         self._longest = max(map(len, self._stops), default=1)
+        self._last_bytes = set(b"".join(stop[-1:] for stop in self._stops))  # rare in a token
         self._tokens_owed = request.min_tokens
         self._tail = b""
 
@@ -32,7 +33,9 @@ class StopStrings:
         piece = self._bytes_of(token)
         self._tail = self._tail[-self._longest :] + piece
         self._tokens_owed -= 1
-        return self._tokens_owed < 0 and find_stop(self._tail, len(piece), self._stops) is not None
+        if self._tokens_owed >= 0 or self._last_bytes.isdisjoint(piece):
+            return False
+        return find_stop(self._tail, len(piece), self._stops) is not None
 
     def skip(self) -> None:
         """Take a token that is not searched."""
