@@ -10,6 +10,7 @@ from batchmill.worker.bench.roofline import Peaks, Roofline
 from batchmill.worker.bench.workloads import Workload, standard_workloads, time_workloads
 from batchmill.worker.models.config import read_config
 from testkit.models import tiny_model
+from testkit.quantizers import FORMATS, quantize_model
 
 # The tiny model: two layers of width 64, four heads and two KV heads of 16, an MLP of 128.
 BODY = 2 * 64 * (64 + 32 + 32 + 64 + 3 * 128)
@@ -43,6 +44,14 @@ def test_the_roofline_reads_weights_and_a_shared_prefix_once_a_step(
     assert seconds == pytest.approx(
         2 * (BODY + HEAD) * size + 2 * keys * 2 * 32 * (1 if cache else 2)
     )
+
+
+@pytest.mark.parametrize(("form", "like"), [("fp8", "fp8"), ("gptq-8", None)])
+def test_a_checkpoint_s_format_decides_the_rate_of_its_products(tmp_path, form, like):
+    plain, peaks = tiny_model(tmp_path / "source"), Peaks(1, math.inf)
+    folder, _ = quantize_model(plain, tmp_path, *FORMATS[form])
+    expected = roofline_seconds(plain, peaks, like, on_gpu=True)
+    assert roofline_seconds(folder, peaks, on_gpu=True) == expected
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from batchmill.worker.models.blocks import (
     ShortConvolution,
 )
 from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.models.quantization import layout_of
 
 _TRIALS = 5
 
@@ -72,7 +73,8 @@ class Roofline:
         self._blocks = config.decoder.blocks
         self._kv_itemsize = getattr(torch, kv_dtype or dtype).itemsize
         self._peaks = peaks
-        scheme = config.quantization.name if config.quantization else quantize or ""
+        layout = layout_of(config.quantization)
+        scheme = layout.name if layout else quantize or ""
         has_8_bit_products = on_gpu and (scheme == "int8" or scheme.endswith("fp8"))
         self._matmul_flops = peaks.flops * (2 if has_8_bit_products else 1)
         self._head = config.decoder.final_norm.size * config.vocab_size
