@@ -36,7 +36,9 @@ class TokenizingQueue:
         """Start on the gathered requests, and finish those that were started before."""
         batch, self._gathered, self._characters = self._gathered, {}, 0
         texts = list(dict.fromkeys(text for own in batch.values() for text in own))
-        wait = self._encoder.start(texts) if texts else list
+        wait: Callable[[], list[list[int]]] = list
+        with suppress(Exception):  # as when no thread can be had; `finish` then finds no tokens
+            wait = self._encoder.start(texts) if texts else list
 
         def finish() -> None:
             tokenized: Tokenized = {}

@@ -63,4 +63,7 @@ def _frame(backend: Any) -> tuple[list[int], list[int]] | None:
     if not bare or framed.special_tokens_mask.count(0) != len(bare):
         return None
     start = framed.special_tokens_mask.index(0)
-    return framed.ids[:start], framed.ids[start + len(bare) :]
+    end = start + len(bare)
+    if any(framed.special_tokens_mask[start:end]):  # the template repeats the text
+        return None
+    return framed.ids[:start], framed.ids[end:]

@@ -1,12 +1,14 @@
 """The word cache and batches never change a text's tokens."""
 
 import random
+import threading
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
+from batchmill.worker.serving.tokenizing import TokenizingQueue
 from batchmill.worker.tokenizing import word_cache
 from batchmill.worker.tokenizing.encoder import Text
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
@@ -28,6 +30,9 @@ SAFE = {name: split_by(pattern) for name, pattern in word_cache.SAFE_PATTERNS.it
     "NFC": {"normalizer": normalizers.NFC()},
     "tokens of spaces": {"added": AddedToken("  ")},
     "text twice": {"post_processor": processors.TemplateProcessing("$A $A")},
+    "text around a token": {
+        "post_processor": processors.TemplateProcessing("$A </s> $A", special_tokens=[("</s>", 1)])
+    },
 }
 UNSAFE = {
     "no split": {"pre_tokenizer": WHOLE},
@@ -90,3 +95,16 @@ def test_only_new_words_reach_the_library_and_few_are_kept(trained, monkeypatch)
     for number in range(20):
         query_of(f"A {number}")
     assert query_of("A cat 3 19") == "A 3"
+
+
+def test_a_batch_that_cannot_start_loses_no_request(trained, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    handed_on = {}
+    queue = TokenizingQueue(Tokenizer(build(trained), {}).encoder, handed_on.__setitem__)
+    for key, text in enumerate(TEXTS):
+        queue.add(key, [Text(text, True)])
+    queue.flush()
+    assert list(handed_on) == list(range(len(TEXTS)))
