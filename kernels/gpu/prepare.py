@@ -13,6 +13,7 @@ from batchmill.kernels.gpu.rows import aligned, columns_for, inverse_rms, progra
 from batchmill.kernels.gpu.tiles import Card
 from batchmill.kernels.ops.rows import Norm
 
+ROTATED_BY_A_WARP = 512  # columns; each doubling of the warps adds a stage in shared memory
 LEAST_RANGE = tl.constexpr(1e-30)  # the inverse of a smaller row's scale could overflow
 
 
@@ -53,6 +54,7 @@ def _prepare(
     rows, width = len(x) if experts is None else experts.numel(), x.shape[1]
     y = x.new_empty(rows, y_width, dtype=dtype)
     scales = x.new_empty(rows, dtype=torch.float32) if dtype.itemsize == 1 else None
+    columns = columns_for(card, y_width)
     launch(
         _prepare_kernel,
         (triton.cdiv(rows, card.rows),),
@@ -60,8 +62,8 @@ def _prepare(
         *(rows, width, y_width, rows // max(len(x), 1), norm.eps if norm else 0.0),
         STAGES=0 if factors is None else len(factors).bit_length() - 1,
         ROWS=card.rows,
-        COLUMNS=columns_for(card, y_width),
-        num_warps=8,
+        COLUMNS=columns,
+        num_warps=8 if factors is None else max(1, columns // ROTATED_BY_A_WARP),
     )
     return Rows(y, scales)
 
@@ -126,12 +128,17 @@ def _columns(x, weight, orders, factors, gain, column, valid, width, y_width, ST
 
 @triton.jit
 def _butterflies(values, STAGES: tl.constexpr):
-    """Each block of 2 ** STAGES columns times Sylvester's matrix, as in `hadamard`."""
-    blocks = values.reshape(values.numel >> STAGES, 1 << STAGES)
-    for _ in tl.static_range(STAGES):
-        even, odd = blocks.reshape(blocks.shape[0], blocks.shape[1] // 2, 2).split()
-        blocks = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(blocks.shape)
-    return blocks.reshape(values.shape)
+    """Each block of 2 ** STAGES columns times Sylvester's matrix, as in `hadamard`.
+
+    A sum over pairs keeps the layout. With `split` and `join`, Triton 3.6 may copy a row to every
+    thread, and take minutes to compile.
+    """
+    is_second = tl.arange(0, 2)[None, :, None] == 1
+    for stage in tl.static_range(STAGES):
+        pairs = values.reshape(values.numel >> stage + 1, 2, 1 << stage)
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        values = tl.fma(pairs, tl.where(is_second, -2.0, 0.0), sums).reshape(values.shape)
+    return values
 
 
 @triton.jit
