@@ -17,6 +17,7 @@ from batchmill.kernels.weights import Encoding, Format, Weight
 
 _SAMPLE_OUTPUTS = 37
 _SAMPLE_EXPERTS = 3
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _INTEGERS = (Encoding.INT, Encoding.FP4, Encoding.E8P)
 
 # On a CPU, the width matters only past the last whole panel of 64, and the experts' number and
@@ -67,7 +68,7 @@ def _example_experts() -> Iterator[GroupedProjection]:
 @trial_of(Projection, _example_projections)
 def linear(like: Projection, trial: Trial) -> None:
     if not like.full_precision:
-        _allow_rounding(like.weight, trial)
+        trial.allow_rounding(to_int8=like.weight.encoding in _INTEGERS)
     like = replace(like, activation=within_reach(like.activation))
     for shrinkage in _shrinkages(like.weight, trial):
         _linear(like, shrinkage, trial)
@@ -93,6 +94,7 @@ def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
     shape = SAMPLE_ROWS, small.inputs
     only_float32 = like.norm is not None or like.full_precision
     for x in [trial.normal(*shape)] if only_float32 else trial.activations(*shape):
+        x = _within_fp8(x, small, sample.norm, trial)
         trial.comparison.add(map(partial(run, x), trial.row_patterns()), partial(expected, x))
 
 
@@ -105,7 +107,7 @@ def _added(kernel: Linear, x: Tensor, width: int) -> Tensor:
 
 @trial_of(GroupedProjection, _example_experts)
 def grouped_linear(like: GroupedProjection, trial: Trial) -> None:
-    _allow_rounding(like.experts[0], trial)
+    trial.allow_rounding(to_int8=like.experts[0].encoding in _INTEGERS)
     if trial.backend.device.type == "cpu":
         slots = min(like.slots, _CPU_SLOTS)
         like = replace(like, experts=like.experts[:_SAMPLE_EXPERTS], slots=slots)
@@ -136,6 +138,7 @@ def _grouped_linear(like: GroupedProjection, shrinkage: int, trial: Trial) -> No
 
     for rows_a_token in [1] if gated else sorted({1, slots}):
         for x in trial.activations(SAMPLE_ROWS, rows_a_token, first.inputs):
+            x = _within_fp8(x, first, None, trial)
             trial.comparison.add(map(partial(run, x), trial.row_patterns()), partial(expected, x))
 
 
@@ -156,11 +159,19 @@ def _any_copy(choices: Tensor, distinct: int, experts: int, trial: Trial) -> Ten
     return choices + distinct * (picks % copies)
 
 
-def _allow_rounding(like: Weight, trial: Trial) -> None:
-    if has_fp8(trial.backend.isa) and fits_fp8(like.format):
-        trial.allow_fp8()
-    else:
-        trial.allow_rounding(to_int8=like.encoding in _INTEGERS)
+def _within_fp8(x: Tensor, weight: Weight, norm: Norm | None, trial: Trial) -> Tensor:
+    """Where rows are rounded to e4m3, nearby ones that it holds exactly once they are normed.
+
+    e4m3 moves other inputs by up to 1/16. After a gate, only a tolerance so wide that it hides
+    faults would then pass every sound kernel.
+    """
+    backend = trial.backend
+    if backend.dtype == torch.float32 or not (has_fp8(backend.isa) and fits_fp8(weight.format)):
+        return x
+    gains = 1.0 if norm is None else norm.weight
+    normed = x.float() * gains
+    codes = (normed * (_FP8_MAX / normed.abs().amax(-1, keepdim=True))).to(torch.float8_e4m3fn)
+    return (codes.float() / 128 / gains).to(x.dtype)  # near unit size, and still exact
 
 
 def _shrinkages(like: Weight, trial: Trial) -> tuple[int, ...]:

@@ -28,9 +28,6 @@ EXAMPLE_WIDTH = 256
 _FLOAT32_TOLERANCE = 0.0002
 _HALF_TOLERANCE = 0.025
 _INT8_TOLERANCE = 0.06
-# e4m3 has three bits of mantissa, so rounding moves an input by at most 1/16 of its size. A gate
-# multiplies two sums of such inputs.
-_FP8_TOLERANCE = 2 / 16
 
 
 class Trial:
@@ -45,10 +42,6 @@ class Trial:
         """For a kernel that may round its inputs to the back end's dtype, or even to int8."""
         if self.backend.dtype != torch.float32:
             self.tolerance = _INT8_TOLERANCE if to_int8 else _HALF_TOLERANCE
-
-    def allow_fp8(self) -> None:
-        if self.backend.dtype != torch.float32:
-            self.tolerance = _FP8_TOLERANCE
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.backend.device)

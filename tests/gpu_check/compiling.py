@@ -30,7 +30,10 @@ def served(part):
     with recording(part.capability) as variants, models.checked_backend("bfloat16") as backend:
         for model, weights in INVARIANCE[: 1 if part.toy else None]:
             int8_cache = kv_dtype_for(weights) == "int8"
-            models.load(backend, CONFIGS[model], {"": forms[weights]}, 1, int8_cache)
+            head = forms["int8" if weights.startswith("int") else "bf16"]
+            models.load(
+                backend, CONFIGS[model], {"lm_head": head, "": forms[weights]}, 1, int8_cache
+            )
     part.note(variants=len(_on_all_cores(_compile, list(variants)[: 2 if part.toy else None])))
 
 

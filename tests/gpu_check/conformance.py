@@ -4,6 +4,8 @@ import pytest
 
 from testkit.needs import ROOT
 
+OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+
 
 class Shard:
     """A pytest plugin. Compiling takes most of these tests' time, so several cores share them."""
@@ -19,5 +21,8 @@ class Shard:
 
 def run(part, kernel, dtype, shard=(0, 1)):
     tests = [str(ROOT / f"tests/kernels/test_{kernel}.py"), "-k", f"triton-{dtype}"]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    assert pytest.main([*options, *tests], [Shard(*shard)]) == 0
+    assert pytest.main([*OPTIONS, *tests], [Shard(*shard)]) == 0
+
+
+def eight_bit(part):
+    assert pytest.main([*OPTIONS, str(ROOT / "tests/kernels/gpu/test_eight_bit.py")]) == 0

@@ -97,6 +97,7 @@ def commands(toy, checkpoints):
         Task("kill", "engines.kill", {}),
         Task("nccl", "engines.gather_in_a_graph", {}),
         Task("two ranks", "engines.two_ranks", {}),
+        Task("kernels eight-bit", "conformance.eight_bit", {}),
         *kernel_tests,
     ]
     return {
