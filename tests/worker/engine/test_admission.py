@@ -114,3 +114,12 @@ def test_the_forecast_is_the_peak_that_comes(counting):
         engine.run(chunks)
     assert forecasts == {steps: max(growth[:steps]) for steps in forecasts}
     assert len(set(forecasts.values())) > 2
+
+
+def test_short_answers_that_wait_do_not_space_out_long_ones(counting):
+    engine, lengths = counting(), [280] * 6 + [5] * 60  # all fit the cache together
+    for key, length in enumerate(lengths):
+        engine.add(key, answer_of(length, key))
+    for _ in range(4):
+        engine.run(engine.plan())
+    assert len(engine.scheduler.running) == len(lengths)

@@ -20,6 +20,7 @@ class JobQueue:
     def __init__(self) -> None:
         self.running: dict[Sequence, int] = {}  # oldest first, each with its index
         self.waiting: set[Sequence] = set()
+        self.waiting_output = 0  # the sum of their `max_tokens`
         self.starved_steps = 0  # in a row, in which it ran nothing and found no room to start
         self.pause_steps = 0.0  # until its next start, where those are spaced out
         self.answer_lengths = AnswerLengths()
@@ -40,6 +41,12 @@ class JobQueue:
         window = -1 if sequence.cached_tokens is not None else arrival // _ARRIVAL_WINDOW
         heapq.heappush(self._heap, (window, -sequence.request.max_tokens, arrival, sequence))
         self.waiting.add(sequence)
+        self.waiting_output += sequence.request.max_tokens
+
+    def discard(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+            self.waiting_output -= sequence.request.max_tokens
 
     def pop(self) -> Entry | None:
         """The next to start. If it does not start, its entry must be put back."""

@@ -59,7 +59,7 @@ class Scheduler:
         if job := self._jobs.get(sequence.request.job):
             if is_answered:
                 job.answer_lengths.note_answer(sequence)
-            job.waiting.discard(sequence)
+            job.discard(sequence)
             self._stop(job, sequence)
             if not (job.running or job.waiting):
                 del self._jobs[sequence.request.job]
@@ -246,15 +246,15 @@ class Scheduler:
             return False
         sequence.started_with = len(sequence.tokens)
         if sequence.cached_tokens is None:
-            job.pause_steps += self._pause_after(sequence, len(job.waiting))
+            job.pause_steps += self._pause_after(job, sequence)
             sequence.cached_tokens = sequence.computed
-        job.waiting.remove(sequence)
+        job.discard(sequence)
         job.running[sequence] = self.running[sequence] = sequence.index
         self.table.run[sequence.index] = next(self._runs)
         job.starved_steps = 0
         return True
 
-    def _pause_after(self, sequence: Sequence, waiting: int) -> float:
+    def _pause_after(self, job: JobQueue, sequence: Sequence) -> float:
         """Answers that stop by themselves differ in length, and need no spacing."""
         output = int(self.table.expected_length[sequence.index]) - sequence.prompt_length
         if output < max(sequence.request.max_tokens, BLOCK_TOKENS):
@@ -262,6 +262,7 @@ class Scheduler:
         shared = int(self.table.shared_blocks[sequence.index]) * BLOCK_TOKENS
         room = self.cache.pool.size * BLOCK_TOKENS - shared
         prompt = sequence.prompt_length - shared
+        waiting = min(len(job.waiting), job.waiting_output // output)  # short ones count for less
         return steps_between_starts(prompt, output, waiting, room, self.max_sequences)
 
     def _headroom(self, sequence: Sequence) -> Headroom:
