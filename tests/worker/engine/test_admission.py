@@ -123,3 +123,16 @@ def test_short_answers_that_wait_do_not_space_out_long_ones(counting):
     for _ in range(4):
         engine.run(engine.plan())
     assert len(engine.scheduler.running) == len(lengths)
+
+
+def test_a_forecast_owes_nothing_to_the_last_sequence_at_its_index(counting):
+    fresh, used = counting(), counting()
+    used.generate([answer_of(length, 0, prompt=200) for length in (3, 9)])  # they share a prefix
+    forecasts = []
+    for engine in fresh, used:
+        engine.add(0, answer_of(40, 1))
+        table = engine.scheduler.table
+        waiting = table.sequences.nonzero()[0]
+        table.expected_length[waiting] = PROMPT + 40
+        forecasts.append(peak_growth(table, waiting, 50))
+    assert forecasts == [1, 1]

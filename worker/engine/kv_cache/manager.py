@@ -161,7 +161,8 @@ class CacheManager:
                 kind.free(sequence)
         self._paths.pop(sequence, None)
         sequence.blocks = integers()
-        sequence.table.computed[sequence.index] = sequence.table.room[sequence.index] = 0
+        table, index = sequence.table, sequence.index
+        table.computed[index] = table.room[index] = table.shared_blocks[index] = 0
 
     def _last_start(self, sequence: Sequence, match: Match, start: int) -> int:
         """The last place up to `start` for which every kind of state is cached."""
