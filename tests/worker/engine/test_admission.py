@@ -127,7 +127,7 @@ def test_short_answers_that_wait_do_not_space_out_long_ones(counting):
 
 def test_a_forecast_owes_nothing_to_the_last_sequence_at_its_index(counting):
     fresh, used = counting(), counting()
-    used.generate([answer_of(length, 0, prompt=200) for length in (3, 9)])  # they share a prefix
+    used.generate([answer_of(9, 0, prompt=200)] * 2)  # the second shares blocks, and ends last
     forecasts = []
     for engine in fresh, used:
         engine.add(0, answer_of(40, 1))
