@@ -5,6 +5,7 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST ?= .venv/oldest-triton
 TOY_WORK := out/gpu-check-toy
 OLDEST_TESTS ?= triton- or gpu
+VARIANTS ?= not a_sample
 # Every release that the package allows, but for the newest, which .venv has.
 TRITONS := 3.6.0 3.7.0 3.7.1 3.8.0
 
@@ -70,10 +71,10 @@ test-families: .venv/.developing
 	$(BIN)/pytest -m slow tests/worker/models -k 'each_family or granite_matches or flagship' $(ARGS)
 
 # Compiles every variant of the Triton kernels for each card. It needs no GPU. Of the flagships'
-# variants it takes a sample; FLAGSHIPS=all takes them all.
+# variants it takes a sample; FLAGSHIPS=all takes them all. VARIANTS picks among its tests.
 test-variants: .venv/.developing
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 --timeout 3600 -m slow \
-		tests/kernels/gpu/test_compile.py tests/kernels/gpu/test_checked_variants.py -k 'not a_sample' $(ARGS)
+		tests/kernels/gpu/test_compile.py tests/kernels/gpu/test_checked_variants.py -k '$(VARIANTS)' $(ARGS)
 
 .venv/triton-%/.installed: | $(BIN)/pip
 	$(PIP) install --no-deps --no-compile --upgrade --target $(@D) triton==$*
