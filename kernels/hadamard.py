@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_WIDTH = 2048  # wider blocks cost more, and gain nothing measurable
+MAX_WIDTH = 2048  # each doubling adds a stage of butterflies
 MIN_WIDTH = 16
 
 

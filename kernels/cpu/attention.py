@@ -6,7 +6,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from batchmill.kernels import hadamard
 from batchmill.kernels.cpu.arrays import as_array, new, norm_arguments, rotation_argument, untouched
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
 
@@ -26,7 +25,7 @@ class CpuAttention:
         self._layer = (
             shape,
             as_array(spec.rotary, torch.float32),
-            rotation_argument(hadamard.widest(spec.head_dim) if spec.int8_cache else 1),
+            rotation_argument(spec.hadamard_width),
             as_array(spec.sinks, torch.float32),
             *norm_arguments(spec.query_norm),
             *norm_arguments(spec.key_norm),

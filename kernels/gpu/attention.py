@@ -45,7 +45,7 @@ class TritonAttention:
         norms = spec.query_norm, spec.key_norm, spec.value_norm
         self._norms = [norm and norm_on(device, norm) for norm in norms]
         self._stored = torch.int8 if spec.int8_cache else dtype
-        self._hadamard = hadamard.widest(spec.head_dim) if spec.int8_cache else 1
+        self._hadamard = spec.hadamard_width
         self._factors = floats_on(device, hadamard.factors(self._hadamard))
         # A tensor core takes at least so many dimensions at a time.
         self._dims = max(32 if spec.int8_cache else 16, triton.next_power_of_2(spec.head_dim))

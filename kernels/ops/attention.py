@@ -73,13 +73,17 @@ class AttentionSpec(KernelSpec[Attention]):
     sinks: Tensor | None = None  # [heads]: one more score in each softmax, with no value
     reads_only: bool = False  # the input is queries alone; another layer has filled the cache
     # The cache holds int8, with a scale for each token and head. Keys are rotated before they are
-    # rounded, and queries with them, in blocks of `hadamard.widest(head_dim)`. At any dtype, a
+    # rounded, and queries with them, in blocks of `hadamard_width`. At any dtype, a
     # kernel may then round queries and the softmax's weights to 8 bits too, and rotate the values.
     int8_cache: bool = False
 
     @property
     def pair_distance(self) -> int:
         return (self.rotary_dim or self.head_dim) // 2
+
+    @property
+    def hadamard_width(self) -> int:
+        return hadamard.widest(self.head_dim) if self.int8_cache else 1
 
     @property
     def qkv_width(self) -> int:
@@ -104,7 +108,7 @@ class ReferenceAttention:
         self._spec = spec
         self._device = device
         self._dtype = torch.int8 if spec.int8_cache else dtype
-        self._hadamard_width = hadamard.widest(spec.head_dim) if spec.int8_cache else 1
+        self._hadamard_width = spec.hadamard_width
 
     def new_cache(self, blocks: int) -> Tensor:
         width = self._spec.head_dim + (_SCALE_BYTES if self._spec.int8_cache else 0)

@@ -8,12 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchmill.worker.engine.request import EngineRequest
+from batchmill.kernels.ops.sampler import LARGEST
+from batchmill.worker.engine.request import EngineRequest, SamplingParams
 from batchmill.worker.engine.transfer import to_device
 
-_LARGEST = torch.finfo(torch.float32).max
 _LEAST_GROWTH = 128  # entries that a request may add before it has to move
 _MOST_ENTRIES = 1 << 24  # 128 MB. If the running requests have more, some are sent in each step.
+
+
+def has_adjustments(sampling: SamplingParams) -> bool:
+    subtracts = sampling.frequency_penalty or sampling.presence_penalty
+    return bool(sampling.logit_bias or sampling.repetition_penalty != 1 or subtracts)
 
 
 class Adjustments:
@@ -26,7 +31,7 @@ class Adjustments:
         self._frequency = float(np.float32(sampling.frequency_penalty))
         self._presence = sampling.presence_penalty
         self._penalizes = bool(repetition != 1 or self._frequency or self._presence)
-        self.divisor = min(max(repetition, 1 / _LARGEST), _LARGEST)
+        self.divisor = min(max(repetition, 1 / LARGEST), LARGEST)
         self.biases = len(sampling.logit_bias)
         seen = dict.fromkeys(request.prompt if repetition != 1 else ())
         self._places = {token: place for place, token in enumerate(seen, self.biases)}
@@ -38,10 +43,7 @@ class Adjustments:
 
     @staticmethod
     def of(request: EngineRequest) -> "Adjustments | None":
-        sampling = request.sampling
-        subtracts = sampling.frequency_penalty or sampling.presence_penalty
-        is_needed = sampling.logit_bias or sampling.repetition_penalty != 1 or subtracts
-        return Adjustments(request) if is_needed else None
+        return Adjustments(request) if has_adjustments(request.sampling) else None
 
     @property
     def wanted_room(self) -> int:

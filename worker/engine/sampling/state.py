@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from batchmill.worker.engine.request import EngineRequest, RequestFailed
-from batchmill.worker.engine.sampling.adjustments import Adjustments
+from batchmill.worker.engine.sampling.adjustments import Adjustments, has_adjustments
 from batchmill.worker.engine.sampling.grammar import Constraint
 from batchmill.worker.engine.sampling.reasoning import Part, ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
@@ -98,9 +98,6 @@ def needs_state(request: EngineRequest) -> bool:
         or request.grammar
         or request.reasoning
         or (request.min_tokens and request.stop_token_ids)
-        or sampling.logit_bias
         or sampling.mirostat
-        or sampling.repetition_penalty != 1
-        or sampling.frequency_penalty
-        or sampling.presence_penalty
+        or has_adjustments(sampling)
     )
