@@ -1,9 +1,8 @@
 """The Python client, which the CLI, the inbox, schedules and the HTTP server also use."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
@@ -12,6 +11,7 @@ from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.records import RETRYABLE, Record, parse_record
 from batchmill.jobs.results import downloads, ending, salvage, waiting
+from batchmill.jobs.results.listing import list_jobs
 from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state import catalog, heartbeat, result_files, transitions
@@ -54,33 +54,25 @@ class Client(Services):
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
-        if manifest := final_manifest(self.store, id):
-            return manifest
-        return waiting.read_progress(self, ProgressReader(self.store, catalog.load(self.store, id)))
+        return waiting.read_status(self, id, self.living_workers())
 
-    def jobs(self, after: str | None = None) -> Iterator[Manifest]:
-        """Every job, newest first, starting beyond the one called `after`. Lazy."""
-        return (job for job in self.listing(after) if isinstance(job, Manifest))
+    def jobs(
+        self,
+        after: str | None = None,
+        *,
+        status: str | Collection[str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Iterator[Manifest]:
+        """Jobs, newest first, starting beyond the one called `after`. Lazy.
+
+        A job must have one of the statuses given (or be "unfinished"), and all of the labels.
+        """
+        found = list_jobs(self, after, status, metadata)
+        return (job for job in found if isinstance(job, Manifest))
 
     def listing(self, after: str | None = None) -> Iterator[Manifest | errors.Unreadable]:
         """As `jobs`, with those that cannot be read in their places."""
-
-        def describe(entry: tuple[str, str]) -> Manifest | errors.Unreadable | None:
-            job_id, token = entry
-            try:
-                with suppress(errors.UnknownFormat):  # an ended job can do without its job.json
-                    if catalog.load(self.store, job_id).token != token:
-                        return None
-                return self.status(job_id)
-            except errors.JobNotFound:
-                return None
-            except errors.UnknownFormat as error:
-                return errors.Unreadable.of("job", job_id, error)
-
-        start = catalog.Listing.of(catalog.load(self.store, after)).created_key if after else ""
-        entries = catalog.created(self.store, start)
-        while batch := list(islice(entries, 8)):
-            yield from filter(None, self.store.map(describe, batch))
+        return list_jobs(self, after)
 
     def wait(
         self,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.settings import Settings
+from batchmill.jobs.state.heartbeat import LivingWorkers
 from batchmill.jobs.store import open_store
 from batchmill.jobs.store.versioned import check_store
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Services:
+    _has_fleet = True  # False where this process runs the jobs itself, and so needs no worker
+
     def __init__(self, settings: Settings) -> None:
         if settings.store is None:
             raise UsageError("Name the store with BATCHMILL_STORE: a folder or s3://bucket/prefix.")
@@ -28,6 +31,10 @@ class Services:
         from batchmill.jobs.broker.queues import Queues  # redis-py is slow to import
 
         return Queues(self.settings.redis)
+
+    def living_workers(self) -> LivingWorkers | None:
+        """The fleet as it is now, for the reasons why jobs wait. Many jobs may share one."""
+        return LivingWorkers(self.store) if self._has_fleet else None
 
     def check(self) -> None:
         """Raise unless Redis answers and the store is fit for use."""

@@ -14,7 +14,7 @@ import typer
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.cli.flags import argument, option
-from batchmill.jobs.cli.report import print_lines, progress
+from batchmill.jobs.cli.report import plain, print_lines, progress
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
 
@@ -84,6 +84,7 @@ def report(
 ) -> None:
     """Show an evaluation's report. With no id, list the runs, newest first."""
     from batchmill.jobs.evaluation.execution import queued
+    from batchmill.jobs.evaluation.execution.waiting import waiting_reasons
     from batchmill.jobs.evaluation.reports import runs
     from batchmill.jobs.evaluation.views import table
 
@@ -92,14 +93,22 @@ def report(
         if wait:
             with progress() as show:
                 queued.wait(client, id, show)
+        elif reason := waiting_reasons(client, [id]).get(id):
+            raise BatchmillError(plain(f"{id} has not ended. Waiting: {reason}"))
         _present(client, id, out, as_json)
     if wait or out:
         raise UsageError("--wait and --out need a run's id.")
     summaries = list(islice(runs.recent(client.store), limit))
+    reasons = waiting_reasons(client, [run.id for run in summaries if run.status == "running"])
     if as_json:
-        print(json.dumps([summary.model_dump(mode="json") for summary in summaries], indent=2))
+        rows = [
+            run.model_dump(mode="json") | {"waiting_reason": reasons.get(run.id)}
+            for run in summaries
+        ]
+        print(json.dumps(rows, indent=2))
     elif summaries:
-        print_lines(table.listing_lines(summaries))
+        notes = [f"{run_id} is waiting: {reason}" for run_id, reason in reasons.items()]
+        print_lines([*table.listing_lines(summaries), *notes])
     else:
         print(f"There are no evaluations in {client.store.address}.", file=sys.stderr)
 

@@ -79,7 +79,7 @@ _JOB_FLAGS: dict[str, Any] = {
         str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")
     ],
     "shard_size": Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")],
-    "queue": Annotated[str | None, option("NAME", "The queue. Default: default.")],
+    "queue": Annotated[list[str] | None, option("NAME", "The queue. Default: default.")],
     "expires_in": Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")],
     "metadata": Annotated[list[str] | None, option("KEY=VALUE", "A label for the manifest.")],
 }
@@ -196,11 +196,28 @@ def _job_options(
         defaults = parse_defaults(set or ())
     except InvalidRequest as error:
         raise UsageError(str(error)) from None
-    labels = [pair.partition("=") for pair in metadata or ()]
-    if not all(key and equals for key, equals, _ in labels):
+    others["queue"] = one_queue(others.get("queue"))
+    return JobOptions.check(
+        set=defaults, template=template, metadata=metadata_of(metadata), **others
+    )
+
+
+def metadata_of(pairs: list[str] | None) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in pairs or ()]
+    if not all(key and equals for key, equals, _ in parts):
         raise UsageError("--metadata takes KEY=VALUE.")
-    by_key = {key: value for key, _, value in labels}
-    return JobOptions.check(set=defaults, template=template, metadata=by_key, **others)
+    return {key: value for key, _, value in parts}
+
+
+def one_queue(names: list[str] | None) -> str:
+    """`--queue` is declared as repeatable, or Typer would keep the last one and say nothing."""
+    first, *others = dict.fromkeys(names or ["default"])
+    if others:
+        raise UsageError(
+            f"--queue is given as both {first!r} and {others[0]!r}, but a job or a worker has one "
+            "queue. Start a worker for each, or order one queue's jobs with --priority."
+        )
+    return first
 
 
 def with_machine(command: Command) -> Command:

@@ -1,14 +1,16 @@
 """The commands that an operator runs."""
 
+import json
 import os
 import shlex
+import sys
 import time
 from typing import Annotated, Literal
 
 import typer
 
 from batchmill.jobs import launch
-from batchmill.jobs.cli import flags
+from batchmill.jobs.cli import flags, report
 from batchmill.jobs.cli.flags import option
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
@@ -18,7 +20,7 @@ _TROUBLES_SHOWN = 20
 
 @flags.with_machine
 def worker(
-    queue: Annotated[str, option("NAME", "The queue to serve.")] = "default",
+    queue: Annotated[list[str] | None, option("NAME", "The queue. Default: default.")] = None,
     exit_when_idle: Annotated[
         float | None, option("SECONDS", "Exit after so long with no job to work on.", min=0)
     ] = None,
@@ -37,9 +39,25 @@ def worker(
     """Run a worker, which leases shards from the store and runs them."""
     flags.export_settings(store=store, redis=redis, models=models)
     flags.export_settings(lease_seconds=lease_seconds, checkpoint_seconds=checkpoint_seconds)
-    options = {"queue": queue, "exit_when_idle": exit_when_idle}
+    options = {"queue": flags.one_queue(queue), "exit_when_idle": exit_when_idle}
     metrics = (metrics_host, metrics_port) if metrics_port else None
     launch.replace_process(launch.command(launch.FLEET_WORKER, machine, **options, metrics=metrics))
+
+
+def workers(as_json: flags.AsJson = False, store: flags.Store = None) -> None:
+    """List the living workers, and the queues whose jobs have none."""
+    from batchmill.jobs.state.waiting_reason import why_unserved
+
+    client = flags.connect(store)
+    living = client.workers()
+    if as_json:
+        print(json.dumps([worker.model_dump(mode="json") for worker in living], indent=2))
+    elif living:
+        print(report.worker_listing(living))
+    else:
+        print("No worker is running.", file=sys.stderr)
+    for advice in why_unserved(client.store, living):
+        print(report.plain(f"Jobs wait. {advice}"), file=sys.stderr)
 
 
 def tick(
@@ -90,9 +108,12 @@ def serve(
             "Or BATCHMILL_ALIASES.",
         ),
     ] = None,
-    queue: Annotated[
-        str, option("NAME", "The queue of batches whose alias names none.")
-    ] = "default",
+    queues: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--queue", metavar="NAME", help="For batches whose alias names none. Default: default."
+        ),
+    ] = None,
     sampling_defaults: Annotated[
         Literal["openai", "model"], typer.Option(help="For the batches that do not say.")
     ] = "openai",
@@ -113,7 +134,7 @@ def serve(
     from batchmill.jobs.server.admission import Admission, parse_aliases
     from batchmill.jobs.server.app import create_app
 
-    api_key = _api_key(host)
+    api_key, queue = _api_key(host), flags.one_queue(queues)
     if machine != flags.machine() and not with_worker:
         raise UsageError("The machine options are for a worker: add --with-worker.")
     if with_worker and not store and not os.environ.get("BATCHMILL_STORE"):

@@ -24,13 +24,19 @@ def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = 
 def list_jobs(
     limit: Annotated[int, option("N", "How many to show.", min=1)] = 50,
     after: Annotated[str | None, option("ID", "Start beyond this job.")] = None,
+    status: Annotated[
+        list[str] | None, option("NAME,…", "Only jobs with such a status, or `unfinished` ones.")
+    ] = None,
+    metadata: Annotated[list[str] | None, option("KEY=VALUE", "Only jobs with this label.")] = None,
     as_json: flags.AsJson = False,
     store: flags.Store = None,
 ) -> None:
     """List jobs, newest first, and the inbox messages that were set aside."""
-    client = flags.connect(store)
-    jobs = list(islice(client.listing(after), limit))
-    rejected = [] if after else list(islice(client.rejections(), limit))
+    client, is_filtered = flags.connect(store), bool(status or metadata)
+    statuses = [name.strip() for names in status or () for name in names.split(",")]
+    matching = client.jobs(after, status=statuses, metadata=flags.metadata_of(metadata))
+    jobs = list(islice(matching if is_filtered else client.listing(after), limit))
+    rejected = [] if after or is_filtered else list(islice(client.rejections(), limit))
     if as_json:
         rows = [
             {"id": job.name, "status": job.status, "reason": job.message}
@@ -43,7 +49,7 @@ def list_jobs(
     elif jobs or rejected:
         print(report.listing(jobs, rejected))
     else:
-        print("There are no jobs.", file=sys.stderr)
+        print("No job matches." if is_filtered else "There are no jobs.", file=sys.stderr)
 
 
 def wait(
@@ -75,7 +81,9 @@ def results(
 
 def cancel(id: flags.JobId, store: flags.Store = None) -> None:
     """Stop a job. Finished lines are kept, and the others get a failure record."""
-    print(f"{id}: {flags.connect(store).cancel(id).status}", file=sys.stderr)
+    manifest = flags.connect(store).cancel(id)
+    reason = f". {manifest.waiting_reason}" if manifest.waiting_reason else ""
+    print(report.plain(f"{id}: {manifest.status}{reason}"), file=sys.stderr)
 
 
 def retry(id: flags.JobId, store: flags.Store = None, redis: flags.Redis = None) -> None:

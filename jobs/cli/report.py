@@ -17,6 +17,7 @@ from batchmill.jobs.errors import BatchmillError, Unreadable
 if TYPE_CHECKING:  # every command imports this module, and these are slow to import
     from batchmill.jobs.broker.dead_letters import Rejection
     from batchmill.jobs.client import Client
+    from batchmill.jobs.state.heartbeat import WorkerInfo
     from batchmill.jobs.state.manifest import HaltedModel, Manifest
 
 _LOG_SECONDS = 10  # between progress lines, where stderr is not a terminal
@@ -98,6 +99,24 @@ def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence[Rejection]
     for rejection in rejected:
         when = _when(rejection.received_at)
         rows.append((rejection.id or "-", "rejected", when, "-", "-", "-", "-", rejection.reason))
+    return _table(rows)
+
+
+def worker_listing(workers: Sequence[WorkerInfo]) -> str:
+    rows = [("NAME", "QUEUE", "STATE", "MODEL", "DEVICE", "LINES", "UP", "SEEN", "JOBS")]
+    warnings = []
+    for worker in workers:
+        state = "busy" if worker.shards else "idle"
+        model, device = worker.model or "-", worker.device or "-"
+        up = _duration(worker.seen_at - worker.started_at)
+        seen = f"{max(time.time() - worker.seen_at, 0):.0f} s ago"
+        lines, jobs = f"{worker.lines:,}", ", ".join(worker.jobs) or "-"
+        rows.append((worker.name, worker.queue, state, model, device, lines, up, seen, jobs))
+        warnings += [plain(f"Warning: {worker.name}: {warning}") for warning in worker.warnings]
+    return "\n".join([_table(rows), *warnings])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     return "\n".join(plain("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
 
@@ -168,11 +187,11 @@ def _variant(halted: HaltedModel) -> str:
 
 
 def _waiting(manifest: Manifest) -> str | None:
-    if manifest.waiting_reason:
-        return f"Waiting: {manifest.waiting_reason}"
-    if manifest.status == "in_progress" and manifest.timing.started_at is None:
-        return f"No worker of the queue {manifest.queue!r} has taken it yet."
-    return None
+    return manifest.waiting_reason and f"Waiting: {manifest.waiting_reason}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _when(moment: float) -> str:

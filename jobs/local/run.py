@@ -108,7 +108,7 @@ def _run_to_end(
     progress = reader.snapshot()
     if manifest := ending.end_job(services, progress, force=True):
         return manifest
-    reason = progress.waiting_reason() or f"The runner stopped early (exit status {status})."
+    reason = progress.hand_back_reason() or f"The runner stopped early (exit status {status})."
     raise BatchmillError(f"{reason} The same command resumes the job.")
 
 

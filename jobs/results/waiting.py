@@ -9,6 +9,7 @@ from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError, StoreUn
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.services import Services
 from batchmill.jobs.state import catalog, transitions
+from batchmill.jobs.state.heartbeat import LivingWorkers
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
@@ -18,14 +19,23 @@ _QUICKEST_POLL_SECONDS = 0.1
 _SLOWEST_POLL_SECONDS = 2.0
 
 
-def read_progress(services: Services, reader: ProgressReader) -> Manifest:
+def read_status(services: Services, job_id: str, workers: LivingWorkers | None) -> Manifest:
+    if manifest := final_manifest(services.store, job_id):
+        return manifest
+    reader = ProgressReader(services.store, catalog.load(services.store, job_id))
+    return read_progress(services, reader, workers)
+
+
+def read_progress(
+    services: Services, reader: ProgressReader, workers: LivingWorkers | None
+) -> Manifest:
     """An unfinished job's manifest. A cancelled job that no worker holds is ended first."""
     progress, state = reader.snapshot(), transitions.read_state(services.store, reader.job)
     if state.cancelled_at is not None and progress.is_over(state):
         with suppress(StoreError, Damaged):  # a reader may have no right to write
             if manifest := end_job(services, progress):
                 return manifest
-    return current_manifest(progress, state)
+    return current_manifest(progress, state, workers)
 
 
 def wait_for_end(
@@ -43,7 +53,7 @@ def wait_for_end(
         if manifest := final_manifest(store, job_id):
             return manifest
         raise
-    reader = ProgressReader(store, job)
+    reader, workers = ProgressReader(store, job), services.living_workers()
     report_at = time.monotonic()
     deadline = math.inf if timeout is None else report_at + timeout
     with closing(_poll_times(services, job, deadline)) as poll_times:
@@ -55,14 +65,22 @@ def wait_for_end(
                     report_at = now + progress_seconds
                     # Reading the state raises if the job has been deleted.
                     if on_progress or transitions.read_state(store, job).cancelled_at is not None:
-                        manifest = read_progress(services, reader)
+                        if workers and workers.is_stale():
+                            workers = services.living_workers()
+                        manifest = read_progress(services, reader, workers)
                         if manifest.is_finished:
                             return manifest
                         if on_progress:
                             on_progress(manifest)
             if now >= deadline:
                 break
-    raise TimeoutError(f"The job {job.id!r} has not ended after {timeout:g} seconds.")
+    message = f"The job {job.id!r} has not ended after {timeout:g} seconds."
+    with suppress(StoreUnavailable):
+        manifest = read_progress(services, reader, services.living_workers())
+        if manifest.is_finished:
+            return manifest
+        message = f"{message} {manifest.waiting_reason or ''}".rstrip()
+    raise TimeoutError(message)
 
 
 def _poll_times(services: Services, job: Job, deadline: float) -> Generator[float, None, None]:

@@ -44,6 +44,8 @@ def parse_aliases(entries: Iterable[str], queue: str, settings: Settings) -> dic
         (name, model), *options = pairs
         if name in aliases:
             raise UsageError(f"The alias {name!r} is given twice.")
+        if len(dict(options)) < len(options):
+            raise UsageError(f"The alias {name!r} has one of its settings twice.")
         aliases[name] = _alias(name, {"queue": queue, **dict(options), "model": model})
         choice = aliases[name].choice
         for given, location in ((model, choice.model), (choice.base, choice.base)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobNotFound, UnknownFormat
 from batchmill.jobs.records import UNRUN
+from batchmill.jobs.results.waiting import read_status
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest
@@ -68,11 +69,12 @@ class JobStats:
 
 def unfinished(client: Client) -> list[JobStats]:
     """The jobs that have not ended, oldest first."""
+    workers = client.living_workers()
 
     def read(listing: catalog.Listing) -> JobStats | None:
         with suppress(JobNotFound, UnknownFormat):
             job = catalog.resolve(client.store, listing)
-            if job and not (manifest := client.status(job.id)).is_finished:
+            if job and not (manifest := read_status(client, job.id, workers)).is_finished:
                 return JobStats(job, manifest)
         return None
 

@@ -1,17 +1,21 @@
 """Who is working: each worker keeps a heartbeat in the store while it lives."""
 
 import re
+import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from pydantic import Field
 
 from batchmill.jobs.errors import Damaged, NewerFormat, UnknownFormat
+from batchmill.jobs.settings import covers
 from batchmill.jobs.store import Entry, Store
 from batchmill.jobs.store.versioned import Document
 
 _FOLDER = "workers/"
 _KEY = re.compile(rf"{_FOLDER}[^/]+/[A-Za-z0-9-]*-[0-9]+-[0-9a-f]{{4}}")  # host, process, token
+_READS_A_SECOND = 20  # of heartbeats, by a process that watches a job
 
 
 class WorkerInfo(Document):
@@ -28,10 +32,36 @@ class WorkerInfo(Document):
     completion_tokens: int
     may_load: tuple[str, ...] = ("*",)  # its BATCHMILL_MODELS
     warnings: list[str] = Field(default_factory=list)  # why it is slow, or refuses to be
+    reads_format: int = 1  # the newest format of the jobs that it runs
 
     @property
     def key(self) -> str:
         return f"{_FOLDER}{self.queue}/{self.name}"
+
+    def allows(self, locations: Iterable[str]) -> bool:
+        return all(covers(self.may_load, location) for location in locations)
+
+
+class LivingWorkers:
+    """Reads a queue's heartbeats when first asked, and only once, however many jobs ask."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._by_queue: dict[str | None, list[WorkerInfo]] = {}
+        self._made_at = time.monotonic()
+
+    def on(self, queue: str | None) -> list[WorkerInfo]:
+        """A queue's workers, or with None those of all queues."""
+        with self._lock:
+            if queue not in self._by_queue:
+                self._by_queue[queue] = living(self._store, queue)
+            return self._by_queue[queue]
+
+    def is_stale(self) -> bool:
+        """A large fleet's heartbeats are kept for longer, as each costs a read."""
+        reads = sum(map(len, self._by_queue.values()))
+        return time.monotonic() - self._made_at >= reads / _READS_A_SECOND
 
 
 def headcount(store: Store, queue: str) -> int:

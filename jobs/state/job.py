@@ -170,6 +170,12 @@ class Job(CheckedDocument):
     def state_key(self) -> str:
         return self.work_key("state.json")
 
+    def locations(self, state: JobState, model: int) -> list[str]:
+        """Where a model is, and its base once that is known."""
+        own = self.models[model]
+        base = Pin.parse(state.pins.get(model) or own.revision or "").base or own.base
+        return [own.location, base] if base else [own.location]
+
     def has_expired(self) -> bool:
         return self.expires_at is not None and time.time() >= self.expires_at
 

@@ -8,7 +8,8 @@
     done     Every line has a record. This is final.     the last `add_records`
 
 A holder also records facts, which leave the state as it is: `add_records`, `start_over`,
-`report_loaded`, `name_suspects` and `forget_crashes`. `ShardState` is frozen to other modules.
+`report`, `report_loaded`, `name_suspects` and `forget_crashes`. `ShardState` is frozen to other
+modules.
 
 Records are first stored under a name of their own, and count only once the lease lists them.
 Each write of the lease is conditional on the last, so a holder that was replaced is fenced out,
@@ -18,9 +19,9 @@ whatever its clock says.
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from batchmill.jobs.errors import Damaged, NewerFormat, StoreError
 from batchmill.jobs.records import Line, Recorded, pack_records
@@ -34,6 +35,7 @@ from batchmill.jobs.store.versioned import Document, new_token
 _LONGEST_DEFAULT_SECONDS = 330  # of a lease or a pause, for a release that stored no length
 
 CheckpointName = Annotated[str, Field(pattern=shard_files.CHECKPOINT_NAME.pattern)]
+Awaited = Literal["load", "switch"]  # its model's load, or before that the end of another's lines
 
 
 class LeaseLost(Exception):
@@ -48,6 +50,12 @@ class Sighting(NamedTuple):
 
     until: float
     seen_at: float
+
+
+class Report(BaseModel, frozen=True):
+    """What a holder says of its work on a shard."""
+
+    awaited: Awaited | None = None
 
 
 class ShardState(Document):
@@ -76,9 +84,26 @@ class ShardState(Document):
     # Checkpoints that ceased to count after damage. They serve if the job ends before a new run.
     salvaged: list[CheckpointName] = Field(default_factory=list)
     damage: str | None = None  # the `waiting_reason`, if it is that the shard cannot be read
+    # The holder's report, keyed by the claim's token, as the first release keeps what it finds.
+    reports: dict[str, Report] = Field(default_factory=dict, exclude_if=lambda it: not it)
 
     def is_held(self) -> bool:
         return self.holder is not None and not self._has_run_out()
+
+    def is_running(self) -> bool:
+        """Whether its lines are in a worker's engine, as far as the holder has said."""
+        return self.is_held() and not self.waiting_reason and not self.awaited()
+
+    def current_report(self) -> Report:
+        return (self.is_held() and self.reports.get(self.token)) or Report()
+
+    def awaited(self) -> Awaited | None:
+        return self.current_report().awaited
+
+    @property
+    def written_at(self) -> float:
+        """When it was last renewed, or handed back with a pause."""
+        return self.until - self.lengths.get(self.token, 0)
 
     def is_free(self) -> bool:
         return not self.done and not self.is_blocked() and self._has_run_out()
@@ -176,6 +201,7 @@ class Lease:
         if state.done or not (force or state.is_free()):
             return None
         state.holder, state.token, state.warnings, state.damage = holder, new_token(), {}, None
+        state.reports = {}
         state.expire_in(_lease_length(seconds, latency))
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)
@@ -220,6 +246,10 @@ class Lease:
         state.done = state.tally.lines == self.job.shards[self.shard].lines
         if state.done:
             state.holder = None
+
+    def report(self, report: Report) -> None:
+        is_held = self._state.holder is not None
+        self._state.reports = {self._state.token: report} if is_held and report != Report() else {}
 
     def report_loaded(self, warnings: list[str]) -> None:
         """Record that the shard no longer waits for its model, and why the model will be slow."""

@@ -11,10 +11,12 @@ from batchmill.jobs.errors import Damaged
 from batchmill.jobs.options import MODEL_SETTINGS, UNLESS_NONE, is_name
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance, distinct_warnings
+from batchmill.jobs.state.heartbeat import LivingWorkers
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.jobs.state.result_files import FileFacts, KeepAlive, recount
 from batchmill.jobs.state.transitions import Status, read_state, status_of
+from batchmill.jobs.state.waiting_reason import why_waiting
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
@@ -61,6 +63,7 @@ class Manifest(Document):
     id: str
     status: Status
     waiting_reason: str | None
+    seconds_left: float | None = None
     warnings: list[str] = Field(default_factory=list)
     request_counts: RequestCounts
     error_counts: dict[str, int]
@@ -132,11 +135,16 @@ def final_manifest(store: Store, job_id: str) -> Manifest | None:
         return _repair(store, job_id)
 
 
-def current_manifest(progress: JobProgress, state: JobState) -> Manifest:
-    """The manifest of a job that has no final one yet, counting checkpointed lines."""
+def current_manifest(
+    progress: JobProgress, state: JobState, workers: LivingWorkers | None = None
+) -> Manifest:
+    """The manifest of a job that has no final one yet, counting checkpointed lines.
+
+    Without `workers` the job is taken to need no fleet, as that of `run` does not.
+    """
+    reason, warnings = why_waiting(progress, state, workers), progress.warnings()
     if state.ending:
-        return describe(progress.job, state, state.ending.tally, waiting_reason=state.damage)
-    reason, warnings = progress.waiting_reason(), progress.warnings()
+        return describe(progress.job, state, state.ending.tally, waiting_reason=reason)
     return describe(progress.job, state, progress.counts, waiting_reason=reason, warnings=warnings)
 
 

@@ -67,7 +67,8 @@ class JobProgress:
             shard: lease.checkpoints if lease else [] for shard, lease in self.unfinished.items()
         }
 
-    def waiting_reason(self) -> str | None:
+    def hand_back_reason(self) -> str | None:
+        """Why a runner that has stopped left a shard unfinished."""
         reasons = (lease.waiting_reason for lease in self.unfinished.values() if lease)
         return next(filter(None, reasons), None)
 

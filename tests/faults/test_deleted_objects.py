@@ -28,7 +28,7 @@ def test_a_deleted_shard_is_named_and_holds_up_no_other_until_it_is_restored(fle
     key, data = delete_first(fleet.client, job, "shards/")
     fleet.worker()
     fleet.await_progress(job, 20)
-    assert f"{key} has been deleted" in eventually(lambda: fleet.client.status(job).waiting_reason)
+    eventually(lambda: f"{key} has been deleted" in (fleet.client.status(job).waiting_reason or ""))
 
     fleet.client.store.put(key, data)
     records = fleet.finish(job)

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchmill.jobs.broker.queues import queue_key
 from testkit.fleet import codes, prompts
+from testkit.running import hand_back_reason
 from testkit.services import SECRET_KEY, eventually, free_port
 from testkit.webhooks import receiver  # noqa: F401
 
@@ -118,7 +119,8 @@ def test_a_worker_leaves_a_model_that_it_may_not_load_to_one_that_may(fleet):
 def test_a_model_that_no_worker_may_load_waits_a_while_for_one_that_may(fleet):
     job = fleet.submit(prompts(5, model="other"))
     narrow = fleet.worker(BATCHMILL_MODELS="echo", BATCHMILL_LEASE_SECONDS=12)
-    assert "BATCHMILL_MODELS" in eventually(lambda: fleet.client.status(job).waiting_reason)
+    assert "BATCHMILL_MODELS" in eventually(lambda: hand_back_reason(fleet.client, job))
+    assert "BATCHMILL_MODELS" in fleet.client.status(job).waiting_reason
     narrow.kill()
     fleet.worker()
     assert codes(fleet.finish(job)) == {}

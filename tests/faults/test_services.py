@@ -111,7 +111,7 @@ def test_a_hub_outage_makes_the_job_wait_and_say_why(fleet, trial):
     worker = fleet.worker(BATCHMILL_LEASE_SECONDS=0.8)
     eventually(lambda: len(worker.events("shard_handed_back")) > 4)
     status = fleet.client.status(trial.id)
-    assert status.waiting_reason == "The model hub cannot be reached."
+    assert status.waiting_reason.endswith("The model hub cannot be reached.")
     assert (status.status, status.error_counts) == ("in_progress", {"invalid_json": 1})
 
     (fleet.hub / "down").unlink()

@@ -85,4 +85,4 @@ def test_a_shard_handed_back_with_a_reason_rests(client, job):
     lease.release("The hub is down.", pause=60)
     lease.write()
     assert claim(client, job) is None
-    assert client.status(job).waiting_reason == "The hub is down."
+    assert client.status(job).waiting_reason.endswith("The hub is down.")

@@ -17,6 +17,7 @@ from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import PinnedModel
 from testkit.fleet import Process, cli, codes, folder_records, write_jsonl
 from testkit.models import tiny_model
+from testkit.running import hand_back_reason
 from testkit.services import eventually
 
 BATCHMILL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
@@ -92,7 +93,8 @@ def test_a_worker_hands_back_with_the_reason_and_another_warns(model, start_work
     client = Client(tmp_path / "store")
     job = client.submit(REQUESTS, options=JobOptions(model=str(model)))
     strict = start_worker("--device=cpu", "--no-fallback")
-    reason = eventually(lambda: client.status(job).waiting_reason)
+    reason = eventually(lambda: hand_back_reason(client, job))
+    assert reason in client.status(job).waiting_reason
     assert reason.startswith("The C kernels are not built, and --no-fallback forbids")
     assert strict.await_event("fallback_refused")[0]["message"] == reason
     eventually(lambda: [worker.warnings for worker in client.workers()] == [[reason]])

@@ -24,7 +24,7 @@ from batchmill.jobs.options import check_name
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.heartbeat import WorkerInfo
-from batchmill.jobs.state.job import MANIFEST
+from batchmill.jobs.state.job import MANIFEST, Job
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.tick import Tick
@@ -222,6 +222,7 @@ class Worker:
             shards=len(shards),
             lines=counts.lines,
             completion_tokens=counts.completion_tokens,
+            reads_format=Job.newest_format,
             may_load=tuple(self.context.settings.model_patterns()),
         )
 

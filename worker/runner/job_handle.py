@@ -14,7 +14,6 @@ from batchmill.jobs.settings import covers
 from batchmill.jobs.state import heartbeat, model_identity, transitions
 from batchmill.jobs.state.job import Job, JobState
 from batchmill.jobs.state.lease import Lease, LeaseLost
-from batchmill.jobs.state.pins import Pin
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
@@ -99,12 +98,6 @@ class JobHandle:
     def revision(self, model: int) -> str | None:
         return self.state.pins.get(model) or self.job.models[model].revision
 
-    def locations(self, model: int) -> list[str]:
-        """Where the model is, and its base once that is known."""
-        own = self.job.models[model]
-        base = Pin.parse(self.revision(model) or "").base or own.base
-        return [own.location, base] if base else [own.location]
-
     def pin(self, model: int, revision: str) -> str:
         """Returns the revision that the whole job uses, which another worker may have pinned."""
         self.state = transitions.pin_revision(self._context.store, self.job, model, revision)
@@ -133,7 +126,7 @@ class JobHandle:
         context, ours = self._context, self._context.settings.model_patterns()
 
         def may_load(patterns: Collection[str], model: int) -> bool:
-            return all(covers(patterns, location) for location in self.locations(model))
+            return all(covers(patterns, place) for place in self.job.locations(self.state, model))
 
         forbidden = [model for model in self.wanted_models() if not may_load(ours, model)]
         workers = heartbeat.living(context.store, context.queue) if forbidden else []

@@ -17,7 +17,7 @@ from batchmill.jobs.errors import StoreError
 from batchmill.jobs.records import Line, Problem, Recorded, encodable
 from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.counts import Counts, Provenance
-from batchmill.jobs.state.lease import Lease, LeaseLost
+from batchmill.jobs.state.lease import Awaited, Lease, LeaseLost, Report
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.job_handle import JobHandle
@@ -42,6 +42,7 @@ class LeasedShard:
         self.pending = deque(policy.suspects_first(self.claimed, lines))
         self.unanswered = len(lines)
         self.unstored_bytes = 0  # of the records that await a checkpoint
+        self.awaited: Awaited | None = "load"  # None once its model is loaded
         self.is_open = True  # whether it still takes answers
         self.has_ended = False  # whether its last write is done, or its lease is lost
         self._context = context
@@ -54,6 +55,7 @@ class LeasedShard:
         self._waiters: list[threading.Event] = []
         self._on_stored: Callable[[], None] = lambda: None
         self._hand_backs = self.claimed.hand_backs
+        self._reported = Report()
 
     def start(self, on_stored: Callable[[], None], on_end: Callable[["LeasedShard"], None]) -> None:
         """Start the shard's thread. It calls `on_stored` after each checkpoint that was asked for,
@@ -82,6 +84,12 @@ class LeasedShard:
         request = records.request_id(self.job.token, line)
         facts = {"request": request, "line": line.number, "code": problem.code}
         logs.info("request_failed", "A request failed.", **self.ids, **facts)
+
+    def mark_ready(self) -> None:
+        """A wait is reported with the lease's next renewal, but its end is reported at once."""
+        self.awaited = None
+        if self._reported.awaited:
+            self._wake.set()
 
     def add_load_time(self, seconds: float) -> None:
         with self._lock:
@@ -176,7 +184,8 @@ class LeasedShard:
             self._records, self._counts = [], Counts() if fresh else counts
             changes, waiters = list(self._changes), list(self._waiters)
         is_due = time.monotonic() - lease.written_at > self._context.settings.lease_seconds / 4
-        if not (fresh or changes or waiters or is_due or is_retry):
+        report = Report(awaited=self.awaited)
+        if not (fresh or changes or waiters or is_due or is_retry or report != self._reported):
             return
         if fresh:
             self._store_records(fresh, counts)
@@ -184,6 +193,10 @@ class LeasedShard:
             change(lease)
         with self._lock:
             del self._changes[: len(changes)]
+        lease.report(report)
+        self._reported = report
+        if report.awaited and not self.awaited:  # `mark_ready` came meanwhile
+            self._wake.set()
         lease.write()
         with self._lock:
             del self._waiters[: len(waiters)]

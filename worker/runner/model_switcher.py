@@ -86,6 +86,7 @@ class ModelSwitcher:
                 return None
             self.loaded = None
             self.loaded = pinned, self._load(leased, pinned, started_at)
+        leased.mark_ready()
         warnings = self.warnings
         if warnings or leased.claimed.waiting_reason:  # the first checkpoint may be far off
             leased.checkpoint(lambda lease: lease.report_loaded(warnings))

@@ -122,6 +122,8 @@ class Runner:
         for leased in self.claimer.shards:
             # Only a small job overtakes a waiting shard: a large one could hold it up for hours.
             may_start = leased.handle.is_small or not is_switching
+            if leased not in self._ready:
+                leased.awaited = "switch" if self._ready else "load"
             if may_start and leased.is_open and leased not in self._ready:
                 loaded = self.switcher.loaded
                 if provenance := self.switcher.prepare(leased, may_switch=not self._ready):

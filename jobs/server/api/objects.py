@@ -127,6 +127,9 @@ class Batch(BaseModel):
     request_counts: RequestCounts
     usage: Usage
     metadata: dict[str, str] | None
+    # These are not among OpenAI's fields.
+    waiting_reason: str | None
+    seconds_left: float | None
 
     @classmethod
     def of(cls, job: Manifest) -> Self:
@@ -162,6 +165,8 @@ class Batch(BaseModel):
                 total_tokens=usage.total_tokens,
             ),
             metadata=job.metadata or None,
+            waiting_reason=job.waiting_reason,
+            seconds_left=job.seconds_left,
         )
 
 

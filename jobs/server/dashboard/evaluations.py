@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
 
 from batchmill.jobs.errors import Unreadable
+from batchmill.jobs.evaluation.execution.waiting import waiting_reasons
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import registry
 from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
@@ -46,7 +47,10 @@ def schedules(service: Served) -> Response:
 def evaluations(service: Served, after: str = "") -> Response:
     found = list(islice(runs.recent(service.client.store, after), PAGE_ROWS + 1))
     cursor = found[PAGE_ROWS - 1].cursor if len(found) > PAGE_ROWS else None
-    return html("evaluations.html", runs=found[:PAGE_ROWS], after=after, next=cursor)
+    reasons = waiting_reasons(service.client, [run.id for run in found if run.status == "running"])
+    return html(
+        "evaluations.html", runs=found[:PAGE_ROWS], reasons=reasons, after=after, next=cursor
+    )
 
 
 @router.get("/evaluations/{run_id}")

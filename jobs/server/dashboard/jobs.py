@@ -54,7 +54,6 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
         damage=damage,
         retryable=RETRYABLE,
         deleted=deleted,
-        workers=[] if job.is_finished else client.workers(),
         live=None if job.is_finished else live,
     )
 

@@ -12,6 +12,7 @@ from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.templates import html, render
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.state.waiting_reason import why_unserved
 from batchmill.jobs.webhooks import outbox
 
 PAGE_ROWS = 25
@@ -66,8 +67,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
 @router.get("/workers")
 def workers(service: Served, live: bool = True) -> Response:
     living = service.client.workers()
-    waiting = [stats.manifest.queue for stats in unfinished(service.client)]
-    unserved = sorted(set(waiting) - {worker.queue for worker in living})
+    unserved = why_unserved(service.client.store, living)
     return html("workers.html", workers=living, unserved=unserved, live=live)
 
 

@@ -28,9 +28,9 @@ def looked_up(server, job):
     return batch, {name for name in MOMENTS if getattr(batch, f"{name}_at")}
 
 
-def test_the_objects_have_exactly_openais_fields(server):
+def test_the_objects_have_openais_fields_and_no_others_but_the_documented(server):
     batch = server.create(chat_lines(1))
-    assert batch.to_dict().keys() == Batch.model_fields.keys()
+    assert batch.to_dict().keys() == Batch.model_fields.keys() | {"waiting_reason", "seconds_left"}
     file = server.api.files.retrieve(batch.input_file_id)
     assert file.to_dict().keys() == type(file).model_fields.keys()
     assert (batch.endpoint, batch.completion_window, batch.metadata) == (CHAT, "24h", None)

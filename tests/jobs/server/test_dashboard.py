@@ -110,7 +110,7 @@ def test_an_old_unfinished_job_stays_on_top_and_says_what_it_lacks(server):
 
     assert ids("/") == ["old", *ended[:1:-1]]
     assert ids(shown(server, "/")[1]) == ["job-1", "job-0"]
-    assert "No worker serves the queue “gpu”" in server.http.get("/").text
+    assert "batchmill worker --queue gpu" in server.http.get("/").text
 
 
 def test_an_empty_store_has_every_page_and_a_wrong_address_a_page_that_says_so(server):

@@ -1,8 +1,12 @@
 """A worker's part, played step by step in the test's own process."""
 
+import time
+
 from batchmill.jobs import records
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance
+from batchmill.jobs.state.heartbeat import WorkerInfo
+from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.tick import Tick
 
@@ -19,6 +23,17 @@ ORIGIN = Provenance(
     tensor_parallel=1,
     versions={},
 )
+
+
+def announce(client, **facts):
+    """Write the heartbeat of an idle worker, or replace it."""
+    now = time.time()
+    times = {"started_at": now, "seen_at": now, "until": now + 3600}
+    idle = {"model": None, "device": None, "jobs": [], "shards": 0}
+    counts = {"lines": 0, "completion_tokens": 0}
+    who = {"name": "test-1-abcd", "queue": "default", "reads_format": Job.newest_format}
+    worker = WorkerInfo(**times | idle | counts | who | facts)
+    client.store.put(worker.key, worker.encode())
 
 
 def claim(client, job, shard=0, seconds=60):

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from batchmill.jobs.results.ending import end_job
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.progress import ProgressReader
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.runner import Runner
 from testkit.services import eventually
@@ -36,6 +38,12 @@ def running(client, server, lease_seconds=1.5, **settings):
             context.stopping = True
     worker.result()
     server.close()
+
+
+def hand_back_reason(client, job):
+    """Why a worker gave a shard back, apart from whatever else `status` says the job waits for."""
+    reader = ProgressReader(client.store, catalog.load(client.store, job))
+    return reader.snapshot().hand_back_reason()
 
 
 def run_to_end(client, server, job):

@@ -13,7 +13,7 @@ from batchmill.worker.errors import ModelError
 from testkit import evaluating
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
-from testkit.running import run_to_end, running
+from testkit.running import hand_back_reason, run_to_end, running
 
 SOUND_LINES = 5
 TWINS = pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_one_that_does_not_load_fails_though_another_worker_is_at_the_job(client
     job = submit(client, {}, {"quantize": "int4"}, lines=10, shard_size=5)
     claim(client, job, shard=2, seconds=600)
     with running(client, Twins({"quantize": "int4"}, "broken")) as until:
-        until(lambda: client.status(job).halted_models or client.status(job).waiting_reason)
+        until(lambda: client.status(job).halted_models or hand_back_reason(client, job))
     assert [it.code for it in client.status(job).halted_models] == ["model_load_failed"]
 
 

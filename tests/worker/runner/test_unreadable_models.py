@@ -16,7 +16,7 @@ from batchmill.worker.supervision.supervisor import Supervisor
 from testkit.echo import EchoServer
 from testkit.fleet import codes, prompts
 from testkit.models import tiny_model
-from testkit.running import run_to_end, running
+from testkit.running import hand_back_reason, run_to_end, running
 
 NO_ENGINE = [sys.executable, "-S", "-c", ""]  # these faults are met before an engine is needed
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
@@ -60,7 +60,7 @@ def test_an_unreadable_file_hands_the_shard_back(client, model, name):
     make_unreadable(model / name)
     job = client.submit([{"model": "a/b", "messages": [{"role": "user", "content": "Hi"}]}])
     with running(client, EngineServer(MachineOptions("cpu"), NO_ENGINE)) as until:
-        until(lambda: client.status(job).waiting_reason or client.status(job).is_finished)
+        until(lambda: hand_back_reason(client, job) or client.status(job).is_finished)
     manifest = client.status(job)
     assert name in manifest.waiting_reason and manifest.request_counts.failed == 0
 

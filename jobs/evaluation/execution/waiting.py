@@ -1,0 +1,42 @@
+"""Why an evaluation has no report yet: its job's reason, or a step that no process has taken."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from batchmill.jobs.client import Client
+from batchmill.jobs.errors import JobNotFound, UnknownFormat
+from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.results.waiting import read_status
+from batchmill.jobs.state.heartbeat import LivingWorkers
+from batchmill.jobs.state.waiting_reason import awaits_tick
+
+
+def waiting_reasons(client: Client, run_ids: Sequence[str]) -> dict[str, str]:
+    """The reason of each of these runs that waits, by its id."""
+    workers = LivingWorkers(client.store)
+
+    def read(run_id: str) -> str | None:
+        try:
+            return _why_waiting(client, run_id, workers)
+        except UnknownFormat as error:
+            return str(error)
+
+    reasons = zip(run_ids, client.store.map(read, run_ids), strict=True)
+    return {run_id: reason for run_id, reason in reasons if reason}
+
+
+def _why_waiting(client: Client, run_id: str, workers: LivingWorkers) -> str | None:
+    store = client.store
+    active = queued.read_active_run(store, run_id) if runs.is_active(store, run_id) else None
+    if active is None or runs.report(store, run_id):
+        return None
+    with suppress(JobNotFound):
+        manifest = read_status(client, run_id, workers)
+        if not manifest.is_finished:
+            return manifest.waiting_reason
+        queued.read_plan(store, run_id, active.plan)  # a damaged one stops every tick
+        return f"Its job has ended, and has yet to be scored. {awaits_tick(workers)}"
+    if active.submitted:
+        return f"Its job was deleted, and the run has yet to be closed. {awaits_tick(workers)}"
+    return "Its job is being submitted. If the submitter has died, a later tick takes over."
