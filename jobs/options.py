@@ -5,10 +5,21 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+)
 
 from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.paths import expand
+from batchmill.jobs.requests.labels import checked_labels, split_labels
+from batchmill.jobs.requests.schemas import closed
 
 DEFAULT_QUEUE = "default"
 MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs' ids
@@ -18,6 +29,11 @@ _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_RULE = "use up to 128 letters, digits, '-', '_' and single dots, and start with no symbol"
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _DTYPE_SPELLINGS = {"auto": None, "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# The fields of a request that say what its answer may be.
+_ANSWER_FIELDS = (
+    *("labels", "response_format", "structured_outputs", "text"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 
 
 def is_name(name: str) -> bool:
@@ -48,6 +64,20 @@ def _seconds(value: object) -> object:
 
 def _dtype(value: object) -> object:
     return _DTYPE_SPELLINGS.get(value, value) if isinstance(value, str) else value
+
+
+def _labels(value: object) -> object:
+    if value is None:
+        return None
+    return checked_labels(split_labels(value) if isinstance(value, str) else value)
+
+
+def _schema(value: object) -> object:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    if not isinstance(value, dict | None):
+        raise ValueError("give a JSON schema as an object, or a pydantic class")
+    return value
 
 
 QueueName = Annotated[str, AfterValidator(_valid_name)]
@@ -100,7 +130,7 @@ class ModelChoice(BaseModel):
 class JobOptions(BaseModel):
     """The job options of `batchmill submit`, under the same names."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
     model: ModelName | None = None
     base: Annotated[ModelName | None, UNLESS_NONE] = None
@@ -113,12 +143,33 @@ class JobOptions(BaseModel):
     set: dict[str, JsonValue] = {}
     template: str | None = None
     id_column: str | None = None
+    labels: Annotated[list[str] | None, BeforeValidator(_labels), UNLESS_NONE] = None
+    # Every pydantic model has a method called `schema`.
+    answer_schema: Annotated[dict[str, JsonValue] | None, BeforeValidator(_schema), UNLESS_NONE] = (
+        Field(None, alias="schema")
+    )
+    embed: bool = Field(False, exclude_if=lambda value: not value)
+    limit: Annotated[int | None, UNLESS_NONE] = Field(None, ge=1)
     input_format: Annotated[InputFormat | None, UNLESS_NONE] = None
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None
     metadata: Metadata = Field({}, max_length=16)
     aliases: dict[str, ModelChoice] = {}  # what a model's name, in a line or above, stands for
+
+    @field_validator("labels", "answer_schema", "embed")
+    @classmethod
+    def _one_kind_of_answer(cls, value: object, info: ValidationInfo) -> object:
+        if value is None or value is False:
+            return value
+        earlier = {"--labels": "labels", "--schema": "answer_schema"}
+        others = [flag for flag, name in earlier.items() if info.data.get(name) is not None]
+        fields = [*_ANSWER_FIELDS, "messages"] if info.field_name == "embed" else _ANSWER_FIELDS
+        defaults = info.data.get("set", {})
+        others += [f"--set {name}" for name in fields if defaults.get(name) is not None]
+        if others:
+            raise ValueError(f"it cannot be combined with {others[0]}; keep one of them")
+        return value
 
     @classmethod
     def check(cls, /, **values: Any) -> Self:
@@ -133,12 +184,22 @@ class JobOptions(BaseModel):
     @property
     def body_defaults(self) -> dict[str, JsonValue]:
         """What each body is given unless it says otherwise."""
-        if self.sampling_defaults == "openai":
-            return self.set
-        return {"sampling_defaults": self.sampling_defaults, **self.set}
+        implied: dict[str, Any] = {}
+        if self.sampling_defaults != "openai":
+            implied["sampling_defaults"] = self.sampling_defaults
+        if self.labels:
+            implied["labels"] = self.labels
+        if self.answer_schema is not None:
+            named = {"name": "answer", "schema": closed(self.answer_schema)}
+            implied["response_format"] = {"type": "json_schema", "json_schema": named}
+            implied["text"] = {"format": {"type": "json_schema", **named}}  # for /v1/responses
+        given = self.set.items()
+        return implied | {key: it for key, it in given if it is not None or key not in implied}
 
     @property
     def needs_second_format(self) -> bool:
         own = ModelChoice.model_construct(model="", **self.model_dump(include=set(MODEL_SETTINGS)))
         choices = [own, *self.aliases.values()]
+        if self.labels or self.answer_schema is not None or self.embed or self.limit:
+            return True
         return self.sampling_defaults != "openai" or any(it.needs_second_format for it in choices)

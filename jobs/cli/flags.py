@@ -75,6 +75,12 @@ _JOB_FLAGS: dict[str, Any] = {
         str | None, option("TEXT", "Makes a prompt of each row of a table; @file reads it.")
     ],
     "id_column": Annotated[str | None, option("NAME", "The column that holds each row's id.")],
+    "labels": Annotated[
+        str | None, option("A,B,…", "Answer with the likeliest of these; @file reads them.")
+    ],
+    "schema": Annotated[str | None, option("@FILE", "Answer with JSON that fits this schema.")],
+    "embed": Annotated[bool | None, typer.Option("--embed", help="Embed each row's text.")],
+    "limit": Annotated[int | None, option("N", "Take only the first N lines or rows.")],
     "input_format": Annotated[
         str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")
     ],
@@ -185,7 +191,7 @@ def _engine_settings() -> dict[str, object]:
 def _job_options(
     set: list[str] | None, template: str | None, metadata: list[str] | None = None, **others: Any
 ) -> "JobOptions":
-    from batchmill.jobs.inputs.defaults import parse_defaults, read_argument
+    from batchmill.jobs.inputs.defaults import parse_defaults, read_argument, read_schema
     from batchmill.jobs.options import JobOptions
     from batchmill.jobs.requests.errors import InvalidRequest
 
@@ -194,6 +200,9 @@ def _job_options(
     try:
         template = None if template is None else read_argument(template)
         defaults = parse_defaults(set or ())
+        for name, read in (("labels", read_argument), ("schema", read_schema)):
+            if others.get(name) is not None:
+                others[name] = read(others[name])
     except InvalidRequest as error:
         raise UsageError(str(error)) from None
     others["queue"] = one_queue(others.get("queue"))

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from typing import Annotated, Any, Self
 
 import orjson
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from batchmill.jobs.endpoints.base import Endpoint, Request
 from batchmill.jobs.options import SamplingSource
@@ -13,6 +13,7 @@ from batchmill.jobs.records import RESPONSE_FIELD, AnswerUsage
 from batchmill.jobs.requests.errors import UNSUPPORTED, field_refusal, refusal, shown
 from batchmill.jobs.requests.fields import Integer
 from batchmill.jobs.requests.formats import FormatFields
+from batchmill.jobs.requests.labels import checked_labels
 
 MAX_ANSWER_TOKENS = 1 << 24  # a record is written and read whole, so it must fit in memory
 MAX_LOGPROBS = 2_000_000  # in one answer, alternatives included
@@ -44,6 +45,13 @@ def _keyed_by_id(bias: Any) -> Any:
         if not (key.isascii() and key.isdigit() and len(key) < 10):
             raise refusal(f"has the key {shown(key)}, which is not a token id.")
     return {int(key): value for key, value in bias.items() if value is not None}
+
+
+def _as_labels(given: Any) -> list[str]:
+    try:
+        return checked_labels(given)
+    except ValueError as error:
+        raise refusal(f"{error}.") from None
 
 
 Stops = Annotated[
@@ -108,6 +116,7 @@ class GenerationRequest(Request, FormatFields):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     prompt_logprobs: Alternatives | None = None
+    labels: Annotated[list[str], PlainValidator(_as_labels)] | None = None
 
     @property
     def token_limit(self) -> int | None:

@@ -17,7 +17,7 @@ _SYNONYMS = (
     frozenset({"max_tokens", "max_completion_tokens"}),
     frozenset({"seed", "random_seed"}),
     frozenset({"mirostat", "mirostat_mode"}),
-    FormatFields.honoured(),
+    FormatFields.honoured() | {"labels"},
 )
 _CLOSING = "disable_additional_properties"
 
@@ -68,6 +68,17 @@ def read_argument(text: str) -> str:
     except UnicodeDecodeError:
         raise InvalidRequest(f"{text[1:]} is not UTF-8 text; save it as UTF-8.") from None
     return content.replace("\r\n", "\n").removesuffix("\n")
+
+
+def read_schema(text: str) -> Any:
+    """`--schema`: JSON, or `@path`."""
+    try:
+        return orjson.loads(read_argument(text))
+    except orjson.JSONDecodeError as error:
+        if text.startswith("@"):
+            raise InvalidRequest(f"--schema: {text[1:]} is not valid JSON: {error}.") from None
+        hint = "Name a file as @FILE." if text[:1] != "{" else f"It is not valid JSON: {error}."
+        raise InvalidRequest(f"--schema cannot read {shown(text)}. {hint}") from None
 
 
 class Defaults:

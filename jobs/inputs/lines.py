@@ -73,7 +73,10 @@ class BadLine(NamedTuple):
 class LineChecker:
     """Checks items under a job's `--model` and `--set`."""
 
-    def __init__(self, model: str | None, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: str | None, defaults: Mapping[str, Any], embeds: bool = False
+    ) -> None:
+        self._embeds = embeds
         self._model = model
         self._defaults = Defaults(defaults)
 
@@ -83,7 +86,7 @@ class LineChecker:
             if not isinstance(item, dict):
                 raise InvalidRequest(f"A request should be a JSON object, not {shown(item)}.")
             custom_id = as_custom_id(item.get("custom_id"), line)
-            url, body = _unwrap(item)
+            url, body = _unwrap(_as_embedding(item) if self._embeds else item)
             body = self._defaults.fill(url, body)
             if self._model is not None:
                 body["model"] = self._model
@@ -111,6 +114,16 @@ def as_custom_id(given: Any, line: int) -> str:
         return str(number)
     reason = f"'custom_id' should be text that is not empty, or an integer, not {shown(given)}."
     raise InvalidRequest(reason, "custom_id")
+
+
+def _as_embedding(item: dict[str, Any]) -> dict[str, Any]:
+    """Under `--embed`, a line that names no endpoint is for embeddings."""
+    if item.get("url") is not None:
+        return item
+    body = item["body"] if isinstance(item.get("body"), dict) else item
+    if body.get("input") is None:
+        raise InvalidRequest(f"With --embed, a request needs 'input'. {_USE_TEMPLATE}", "input")
+    return item | {"url": "/v1/embeddings"}
 
 
 def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -29,7 +29,7 @@ def is_input_name(name: str) -> bool:
 
 def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[GoodLine | BadLine]:
     """Yield a line for each item of each file, in order. Raises InputError, perhaps part way."""
-    checker = LineChecker(options.model, options.body_defaults)
+    checker = LineChecker(options.model, options.body_defaults, options.embed)
     template, stated = _template_for(options), options.input_format
     columns = template.columns if template else None
     ordinal = 0
@@ -48,6 +48,8 @@ def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[Good
                         yield BadLine.of(problem, line, source, _readable_id(value, line))
                     else:
                         yield checker.check(value, line, source)
+                    if ordinal == options.limit:
+                        return
         except InputError as error:
             as_format = f" as {stated.upper()}" if stated else ""
             raise InputError(f"Cannot read {name}{as_format}: {error}") from None
@@ -60,7 +62,9 @@ def _template_for(options: JobOptions) -> "RowTemplate | None":
         return None
     from batchmill.jobs.inputs.templates import RowTemplate  # jinja2 is slow to import
 
-    return RowTemplate(options.template, options.id_column, options.set.get("messages"))
+    return RowTemplate(
+        options.template, options.id_column, options.set.get("messages"), options.embed
+    )
 
 
 def _readable_id(value: Any, line: int) -> str | None:

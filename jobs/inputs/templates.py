@@ -22,7 +22,9 @@ def _as_text(cell: Any) -> Any:
 
 
 class RowTemplate:
-    def __init__(self, text: str, id_column: str | None, opening: Any) -> None:
+    def __init__(
+        self, text: str, id_column: str | None, opening: Any, embeds: bool = False
+    ) -> None:
         """`opening` is the messages that come before each row's, if any."""
         if printable(text) != text:
             raise InputError("--template is not UTF-8 text.")
@@ -54,6 +56,7 @@ class RowTemplate:
         }
         self._opening = opening or []
         self._id_column = id_column
+        self._embeds = embeds
         self.columns = sorted(names - {_WHOLE_ROW} | subscripts | ({id_column or ""} - {""}))
 
     def apply(self, item: Item) -> Item:
@@ -78,6 +81,8 @@ class RowTemplate:
             return Item(item.row, request if has_id else None, item.error or error.problem)
         if len(content) > MAX_LINE_BYTES:
             return too_large(item.row)._replace(value=request)
+        if self._embeds:
+            return Item(item.row, request | {"input": content})
         request["messages"] = [*self._opening, {"role": "user", "content": content}]
         return Item(item.row, request)
 
