@@ -15,6 +15,8 @@ from batchmill.jobs.requests.errors import field_refusal, shown
 from batchmill.jobs.requests.messages import Message, Tool, ToolChoice
 from batchmill.jobs.requests.spellings import respelt
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # variables of chat templates
+
 
 class ChatRequest(GenerationRequest):
     url = "/v1/chat/completions"
@@ -75,6 +77,13 @@ class ChatRequest(GenerationRequest):
     @model_validator(mode="after")
     def _chat_fields_agree(self) -> Self:
         self._check_logprobs(self.n)
+        self._check_labels(
+            logprobs=self.logprobs,
+            tool_choice=self.tool_mode in ("required", "function"),
+            reasoning_effort=self.reasoning_effort not in (None, "none"),
+            thinking_token_budget=self.thinking_token_budget,
+            chat_template_kwargs=any(map((self.chat_template_kwargs or {}).get, THINKING_SWITCHES)),
+        )
         if self.top_logprobs and not self.logprobs:
             raise field_refusal("top_logprobs", "needs 'logprobs': true.")
         if self.continue_final_message and self.add_generation_prompt:

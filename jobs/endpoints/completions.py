@@ -47,6 +47,9 @@ class CompletionRequest(GenerationRequest):
         if len(self.prompts) * self.n > MAX_CHOICES:
             reason = f"asks for more than {MAX_CHOICES} choices; spread the prompts over lines."
             raise field_refusal("prompt", reason)
+        if self.labels and len(self.prompts) > 1:
+            raise field_refusal("prompt", "should be one prompt, as the line has 'labels'.")
+        self._check_labels(echo=self.echo, logprobs=self.logprobs is not None)
         self._check_logprobs(len(self.prompts) * self.n)
         return self
 

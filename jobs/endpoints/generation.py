@@ -155,6 +155,19 @@ class GenerationRequest(Request, FormatFields):
             "Each choice counts its prompt: ask for fewer alternatives or choices."
         )
 
+    def _check_labels(self, **conflicts: object) -> None:
+        """Labels are scored and nothing is generated, so these fields could not be honoured."""
+        if self.labels is None:
+            return
+        shared = ("logit_bias", "min_tokens", "ignore_eos", "return_token_ids")
+        conflicts |= {name: getattr(self, name) for name in shared}
+        conflicts |= {"n": self.n > 1, "prompt_logprobs": self.prompt_logprobs is not None}
+        if answer := self.answer_format:
+            conflicts[answer.param] = True
+        if field := next((name for name, is_set in conflicts.items() if is_set), None):
+            reason = "does not go with 'labels', which are scored in place of an answer; keep one."
+            raise field_refusal(field, reason)
+
     def _check_logprobs(self, choices: int) -> None:
         """The worker checks again, with the length of any echoed prompt."""
         count = choices * (self.token_limit or self.min_tokens) * self.logprobs_per_token

@@ -114,6 +114,7 @@ class Engine:
         result = step.read()
         faulty = result.sampling[~result.sampled.is_finite].sequences
         faulty += [sequence for sequence, scores in result.prompt_logprobs if not scores.is_finite]
+        faulty += [s for s, scores in result.candidate_logprobs if not math.isfinite(sum(scores))]
         for sequence in dict.fromkeys(faulty):
             self._recover_from_non_finite(sequence)
 
@@ -124,6 +125,9 @@ class Engine:
         for sequence, logprobs in result.logprobs:
             if sequence in running:
                 sequence.logprobs.extend(logprobs)
+        for sequence, scores in result.candidate_logprobs:
+            if sequence in running:
+                sequence.candidate_logprobs += scores
         chunks = step.chunks.still_running()
         self.scheduler.advance(chunks)
         wants_no_token = chunks.ends == chunks.table.max_length[chunks.indices]
@@ -174,6 +178,7 @@ class Engine:
         """The frontend explains these mistakes; this keeps them from the kernels regardless."""
         info, prompt = self._info, request.prompt
         others = [*request.sampling.logit_bias, *request.stop_token_ids]
+        others += [token for tokens in request.candidates for token in tokens]
         try:
             packed = struct.pack(f"{len(prompt)}i", *prompt)
         except struct.error:  # an id takes more than 32 bits
@@ -185,6 +190,8 @@ class Engine:
         ):
             message = f"A prompt needs a token, and token ids lie in 0 to {info.vocab_size - 1}."
             raise RequestFailed("invalid_request", message)
+        if len(request.candidates) > len(prompt) or not all(request.candidates):
+            raise RequestFailed("invalid_request", "The candidates do not fit the prompt.")
         if len(prompt) + max(request.max_tokens - 1, 0) > info.context_length:
             message = f"The model's context holds {info.context_length} tokens."
             raise RequestFailed("context_length_exceeded", message)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from batchmill.kernels.ops.sampler import LogprobsTensors
+from batchmill.worker.engine.candidates import CandidateScores, score_candidates, with_candidates
 from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.model_runner.host_batch import HostBatch
@@ -27,11 +28,13 @@ _NONE_SAMPLED = SampledTokens(np.zeros(0, np.int32), np.zeros(0, bool), np.zeros
 
 
 class ForwardOutput(NamedTuple):
-    """`hidden` has a row for each sequence that samples a token, then the rows to score."""
+    """`hidden` has a row for each sequence that samples a token, then the rows to score, and
+    last the rows with candidates."""
 
     hidden: Tensor
     sampling: Chunks
     scoring: Chunks  # the positions whose next token is scored
+    choosing: Chunks  # the positions with candidates
 
 
 class StepResult(NamedTuple):
@@ -41,6 +44,7 @@ class StepResult(NamedTuple):
     sampled: SampledTokens
     logprobs: list[tuple[Sequence, TokenLogprobs]]
     prompt_logprobs: list[tuple[Sequence, TokenLogprobs]]
+    candidate_logprobs: list[tuple[Sequence, list[float]]]
 
 
 class LaunchedStep(NamedTuple):
@@ -54,14 +58,20 @@ class LaunchedStep(NamedTuple):
     logprobs: LogprobsTensors | None
     ranks: Tensor | None  # of the scored tokens, if any sequence asks for them
     wait: Callable[[], None]
+    candidates: CandidateScores | None = None
 
     def read(self) -> StepResult:
         self.wait()
         is_running = self.sampling.is_running
         columns = zip(_NONE_SAMPLED, *(slab.read() for slab in self.sampled), strict=True)
         sampled = SampledTokens(*(np.concatenate(column)[is_running] for column in columns))
+        candidates = self.candidates.read() if self.candidates else []
         return StepResult(
-            self.sampling[is_running], sampled, self._logprobs(), self._prompt_logprobs()
+            self.sampling[is_running],
+            sampled,
+            self._logprobs(),
+            self._prompt_logprobs(),
+            candidates,
         )
 
     def _logprobs(self) -> list[tuple[Sequence, TokenLogprobs]]:
@@ -114,16 +124,17 @@ class Executor:
         scoring = scored[scores]
         firsts = first_rows[:-1][scores]
         rows_to_score = map(np.arange, firsts, firsts + scoring.ends - scoring.starts)
-        output_rows = np.concatenate([first_rows[1:][samples] - 1, *rows_to_score])
+        choosing, rows_to_choose = with_candidates(chunks, first_rows)
+        output_rows = np.concatenate([first_rows[1:][samples] - 1, *rows_to_score, rows_to_choose])
         hidden = self._forward(inputs, HostBatch.of(chunks, first_rows, output_rows))
-        return ForwardOutput(hidden, chunks[samples], scoring)
+        return ForwardOutput(hidden, chunks[samples], scoring, choosing)
 
     @torch.inference_mode()
     def sample(
         self, forwarded: ForwardOutput, chunks: Chunks, settings: SamplingTable
     ) -> LaunchedStep:
         """`chunks` leaves out the sequences that have stopped since `forward`."""
-        hidden, candidates, scoring = forwarded
+        hidden, candidates, scoring, choosing = forwarded
         rows = candidates.is_running.nonzero()[0]
         table, indices = chunks.table, candidates.indices[rows]
         order, batch = settings.batch(indices, table.length[indices] - table.prompt_length[indices])
@@ -136,9 +147,10 @@ class Executor:
         if scoring := scoring[is_running]:
             spans = [(end - start, s.request.prompt_logprobs or 0) for s, start, end in scoring]
             logprobs, ranks = self._score(self._take(hidden[len(candidates) :], to_score), scoring)
+        chosen = score_candidates(self._sampler, hidden, choosing) if choosing else None
         wait = fence(self._device)
         return LaunchedStep(
-            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait
+            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen
         )
 
     def _feed_back(

@@ -78,6 +78,8 @@ class EngineRequest(_PickledFast):
     job: str = ""  # the engine is shared equally between jobs
     reasoning: ReasoningRules | None = None
     ranks_prompt: bool = False  # with `prompt_logprobs`: also rank each token among all
+    # For each of the prompt's last positions, the tokens to score as the next one.
+    candidates: tuple[tuple[int, ...], ...] = ()
 
     @property
     def prompt_scoring(self) -> tuple[int, bool] | None:
@@ -86,7 +88,7 @@ class EngineRequest(_PickledFast):
 
     def count_logprobs(self, output_tokens: int) -> int:
         """How many logprobs an output of this length returns, alternatives included."""
-        count = 0
+        count = sum(map(len, self.candidates))
         if self.logprobs is not None:
             count += output_tokens * (1 + self.logprobs)
         if self.prompt_logprobs is not None:
@@ -106,6 +108,7 @@ class Completion(_PickledFast):
     cached_tokens: int = 0
     logprobs: TokenLogprobs | None = None  # one for each of `tokens`
     prompt_logprobs: TokenLogprobs | None = None  # one for each prompt token but the first
+    candidate_logprobs: list[float] | None = None  # one for each candidate, position by position
 
 
 @dataclass(eq=False)

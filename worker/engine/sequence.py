@@ -35,6 +35,7 @@ class Sequence:
     uses_prefix_cache: bool = True
     logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     prompt_logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
+    candidate_logprobs: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         table = self.table
@@ -43,6 +44,7 @@ class Sequence:
         table.max_length[index] = self.prompt_length + self.request.max_tokens
         table.last_token[index] = self.tokens[-1]
         table.scores_prompt[index] = self.scores_prompt
+        table.candidates_start[index] = self.candidates_start
 
     @property
     def computed(self) -> int:
@@ -65,6 +67,10 @@ class Sequence:
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None
 
+    @property
+    def candidates_start(self) -> int:
+        return self.prompt_length - len(self.request.candidates)
+
     def packed(self, start: int, end: int) -> bytes:
         """Some of its tokens, as the prefix cache keeps them."""
         return self.tokens[start:end].tobytes()
@@ -76,4 +82,5 @@ class Sequence:
             self.cached_tokens or 0,
             self.logprobs if self.request.logprobs is not None else None,
             self.prompt_logprobs if self.scores_prompt else None,
+            candidate_logprobs=self.candidate_logprobs or None,
         )

@@ -61,6 +61,7 @@ class CacheManager:
         latest = min(match.length, sequence.prompt_length - 1)
         if sequence.scores_prompt:
             latest = max(match.length - 1, 0)
+        latest = min(latest, sequence.candidates_start)
         start = self._last_start(sequence, match, latest)
         return Hit(match, start, latest - start)
 
@@ -105,6 +106,7 @@ class CacheManager:
         if sequence.scores_prompt:
             logprobs = TokenLogprobs.joined(node.logprobs for node in match.path if node.logprobs)
             sequence.prompt_logprobs = logprobs[:start]
+        sequence.candidate_logprobs.clear()  # a start never skips a position with candidates
         return True
 
     def extend(self, sequence: Sequence, end: int) -> int:

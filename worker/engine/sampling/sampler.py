@@ -4,7 +4,7 @@ Logits are computed for a slab of rows at a time, to bound their memory. The dev
 working on the results: `read` them after a fence.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -106,6 +106,21 @@ class Sampler:
                 ranks.append((logits[:, : self._tokens] >= own).sum(1).clamp(min=1).int())
         columns = (to_host(torch.cat(column)) for column in zip(*parts, strict=True))
         return LogprobsTensors(*columns), to_host(torch.cat(ranks)) if ranks else None
+
+    def score_several(self, hidden: Tensor, targets: Sequence[Sequence[int]]) -> Tensor:
+        """The logprobs of each row's targets, one row after another."""
+        parts = []
+        for start in range(0, len(hidden), self.slab_rows):
+            slab = targets[start : start + self.slab_rows]
+            logits = self._logits(hidden[start : start + self.slab_rows])
+            firsts = to_device([tokens[0] for tokens in slab], np.int32, self._device)
+            pairs = [(row, token) for row, tokens in enumerate(slab) for token in tokens]
+            rows, ids = to_device(np.array(pairs).T, np.int64, self._device)
+            # The kernel scores one token a row. The others differ from it as their logits do.
+            gaps = logits[rows, ids].float() - logits[rows, firsts.long()[rows]].float()
+            own, _, _ = self._kernel.score(logits, firsts, 0)
+            parts.append(own[rows] + gaps)
+        return to_host(torch.cat(parts))
 
     def sample(self, hidden: Tensor, batch: SamplingBatch) -> list[SampledSlab]:
         """Choose a token for each row."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
+from batchmill.worker.frontend.processing.labels.tree import LabelTree
 from batchmill.worker.frontend.processing.prompts import Prompt, Tokenized
 from batchmill.worker.frontend.processing.replies.parser import ReplyParser
 from batchmill.worker.models.config import ModelConfig
@@ -33,6 +34,7 @@ class Prepared(Generic[RequestT]):
     engine_requests: list[EngineRequest]
     reply: ReplyParser | None = None  # for a chat
     usual_tokens: int | None = None  # an output's likely length, if it may be far below its limit
+    labels: LabelTree | None = None  # if the engine requests score the request's labels
 
     def expected_logprobs(self, engine_request: EngineRequest) -> int:
         limit = engine_request.max_tokens

@@ -10,10 +10,10 @@ from batchmill.worker.engine.logprobs import TokenLogprobs
 from batchmill.worker.engine.request import Completion
 from batchmill.worker.frontend.endpoints.base import Draft, Prepared, ServedModel
 from batchmill.worker.frontend.endpoints.generation import GenerationHandler, Output
-from batchmill.worker.frontend.processing.conversation import ChatRenderer
+from batchmill.worker.frontend.processing.conversation import ChatRenderer, spaces_replies
 from batchmill.worker.frontend.processing.prompts import Prompt
 from batchmill.worker.frontend.processing.replies.parser import Reply, ReplyParser
-from batchmill.worker.frontend.processing.replies.reasoning import ReasoningPlanner
+from batchmill.worker.frontend.processing.replies.reasoning import ReasoningPlanner, start_of_answer
 from batchmill.worker.frontend.processing.replies.syntaxes import syntax_of
 from batchmill.worker.frontend.processing.replies.tools import ToolUse, as_tool_calls
 
@@ -26,6 +26,7 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         super().__init__(model)
         self._renderer = ChatRenderer(model.folder, model.tokenizer)
         self._syntax_of = cache(partial(syntax_of, tokenizer=model.tokenizer))
+        self._spaces_replies = cache(spaces_replies)
         self._reasoning = ReasoningPlanner(model.tokenizer)
 
     def draft(self, request: ChatRequest, seed: int, today: date, job: str) -> Draft:
@@ -40,6 +41,12 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             is_formatted=request.answer_format is not None,
             needs_header=has_headers and not request.continue_final_message,
         )
+        if request.labels:
+            text += start_of_answer(request, syntax.reasoning, text)
+            has_space = None
+            if not request.continue_final_message:
+                has_space = self._spaces_replies(template) and not text[-1:].isspace()
+            return self._draft_labels(request, text, job, reply, has_space)
         finish = partial(self._finish, request, seed, job, reply, text)
         return self._draft(request, [text], request.prompt_logprobs, finish)
 
@@ -100,6 +107,9 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         logprobs = None if engine_request.logprobs is None else self._scores(request, output)
         choice = {"message": message, "logprobs": logprobs, "finish_reason": finish_reason}
         return choice | ({"incomplete_reasoning": True} if is_incomplete else {})
+
+    def _label_choice(self, label: str) -> dict[str, Any]:
+        return {"message": {"role": "assistant", "content": label, "refusal": None}}
 
     def _reply(self, prepared: Prepared[ChatRequest], output: Output) -> Reply:
         request, parser, tracker = prepared.request, prepared.reply, output.reasoning

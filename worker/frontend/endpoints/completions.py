@@ -16,6 +16,8 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     object_name = "text_completion"
 
     def draft(self, request: CompletionRequest, seed: int, today: date, job: str) -> Draft:
+        if request.labels:
+            return self._draft_labels(request, request.prompts[0], job)
         widths = [request.prompt_logprobs, request.logprobs if request.echo else None]
         prompt_logprobs = max((width for width in widths if width is not None), default=None)
         finish = partial(
@@ -57,6 +59,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
                 prompt.tokens, completion.prompt_logprobs, request.prompt_logprobs
             )
         return choice | ({"prompt_token_ids": prompt.tokens} if request.return_token_ids else {})
+
+    def _label_choice(self, label: str) -> dict[str, Any]:
+        return {"text": label}
 
     def _echo_offsets(self, tokens: list[int], length: int) -> list[int]:
         """Offsets count back from the end, since a tokenizer may prepend a BOS and a space."""

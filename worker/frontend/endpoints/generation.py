@@ -20,6 +20,7 @@ from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
 from batchmill.worker.engine.sampling.stop_strings import StopStrings
 from batchmill.worker.frontend.endpoints.base import Draft, EndpointHandler, Prepared, ServedModel
 from batchmill.worker.frontend.processing.grammars import grammar_for
+from batchmill.worker.frontend.processing.labels.planner import LabelPlanner
 from batchmill.worker.frontend.processing.logprobs import LogprobWriter
 from batchmill.worker.frontend.processing.prompts import (
     Prompt,
@@ -61,6 +62,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
             end for end in tokenizer.end_ids(config.eos_token_ids) if end < config.vocab_size
         )
         self._prompts = PromptEncoder(tokenizer, config.context_length, config.vocab_size)
+        self._labels = LabelPlanner(tokenizer, config.context_length, config.vocab_size)
         self._logprobs = LogprobWriter(tokenizer)
         self._defaults = SamplingDefaults(model.folder)
 
@@ -71,6 +73,8 @@ class GenerationHandler(EndpointHandler[RequestT]):
     def draft(self, request: RequestT, seed: int, today: date, job: str) -> Draft: ...
 
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
+        if prepared.labels:
+            return self._render_labels(prepared, completions)
         choices, reasoning_tokens = [], 0
         for index, completion in enumerate(completions):
             output = self._detokenize(prepared, index, completion)
@@ -86,7 +90,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
         return {"object": self.object_name, "choices": choices, "usage": usage}
 
     def notice(self, request: RequestT) -> str | None:
-        return self._defaults.notice(request)
+        return None if request.labels else self._defaults.notice(request)
 
     def explain(self, prepared: Prepared[RequestT], failure: RequestFailed) -> RequestFailed:
         """The engine blames any grammar on `response_format`; name the field that it came from."""
@@ -100,6 +104,46 @@ class GenerationHandler(EndpointHandler[RequestT]):
     @abstractmethod
     def _choice(self, prepared: Prepared[RequestT], output: Output) -> dict[str, Any]:
         """One of the answer's `choices`, less its `index` and `token_ids`."""
+
+    @abstractmethod
+    def _label_choice(self, label: str) -> dict[str, Any]:
+        """The field in which a choice has its text."""
+
+    def _draft_labels(
+        self,
+        request: RequestT,
+        given: str | list[int],
+        job: str,
+        reply: ReplyParser | None = None,
+        has_space: bool | None = None,
+    ) -> Draft:
+        def finish(tokenized: Tokenized) -> Prepared[RequestT]:
+            # The labels decide how much room the answer needs.
+            unlimited = request.model_copy(update={"max_completion_tokens": 0})
+            prompt = self._prompts.encode(unlimited, given, tokenized)
+            end_ids = self._stop_token_ids(request, reply)
+            plan = self._labels.plan(request, prompt, job, end_ids, has_space)
+            return Prepared(request, [plan.prompt], plan.engine_requests, reply, labels=plan.tree)
+
+        return Draft(finish, self._prompts.texts(request, [given]), len(request.labels or ()))
+
+    def _render_labels(
+        self, prepared: Prepared[RequestT], completions: list[Completion]
+    ) -> dict[str, Any]:
+        labels, tree = prepared.request.labels, prepared.labels
+        assert labels and tree
+        logprobs = [each for part in completions for each in part.candidate_logprobs or ()]
+        shares = tree.probabilities(logprobs)
+        best = shares.index(max(shares))
+        choice = {"index": 0, **self._label_choice(labels[best])}
+        choice |= {"logprobs": None, "finish_reason": "stop"}
+        choice["label_probabilities"] = dict(zip(labels, shares, strict=True))
+        prompt_tokens = len(prepared.prompts[0].tokens)
+        cached_tokens = min(prompt_tokens, *(part.cached_tokens for part in completions))
+        usage = _counted(prompt_tokens, tree.lengths[best], cached_tokens)
+        if prepared.reply:
+            usage["completion_tokens_details"] = {"reasoning_tokens": 0}
+        return {"object": self.object_name, "choices": [choice], "usage": usage}
 
     def _draft(
         self,
@@ -270,6 +314,10 @@ def _usage(prompts: list[Prompt], completions: list[Completion], n: int) -> dict
         min(completion.cached_tokens for completion in completions[first : first + n])
         for first in range(0, len(completions), n)
     )
+    return _counted(prompt_tokens, completion_tokens, cached_tokens)
+
+
+def _counted(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, Any]:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

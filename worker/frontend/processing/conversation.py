@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchmill.jobs.endpoints.chat import ChatRequest
+from batchmill.jobs.endpoints.chat import THINKING_SWITCHES, ChatRequest
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelError
 from batchmill.worker.frontend.processing.history import History, histories
@@ -16,7 +16,6 @@ from batchmill.worker.tokenizing.tokenizer import Tokenizer
 _END_MARK = "BATCHMILL_PROMPT_ENDS_HERE"
 _REPLY_MARK = "BATCHMILL_TOOL_REPLY"
 _CALL_MARK = "BATCHMILL_CALL"
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class ChatRenderer:
@@ -52,6 +51,16 @@ class ChatRenderer:
             reason = "The model's chat template rewrites the last message, so it cannot go on."
             raise RequestFailed("invalid_request", reason, "continue_final_message")
         return prompt if rest.startswith(" ") else prompt.rstrip()  # as the template would trim
+
+
+def spaces_replies(template: ChatTemplate) -> bool:
+    """Whether the template puts a space before the assistant's words, as after `[/INST]`."""
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _END_MARK}]
+    try:
+        text = template.render(messages, date(2000, 1, 1), {"add_generation_prompt": False})
+    except TemplateRefused:
+        return False
+    return f" {_END_MARK}" in text
 
 
 def _first_whole(
@@ -137,10 +146,12 @@ def _thinking_switch(
     request: ChatRequest, template: ChatTemplate, given: dict[str, Any]
 ) -> dict[str, bool]:
     """What `reasoning_effort` means to a template that can only think or not."""
+    if request.labels:
+        return {name: False for name in THINKING_SWITCHES if name in template.variables}
     if not (effort := request.reasoning_effort):
         return {}
     thinks, has_levels = effort != "none", "reasoning_effort" in template.variables
-    switch = next((name for name in _THINKING_SWITCHES if name in template.variables), None)
+    switch = next((name for name in THINKING_SWITCHES if name in template.variables), None)
     if switch is None:
         if thinks and not has_levels:
             raise RequestFailed(

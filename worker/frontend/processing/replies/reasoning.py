@@ -42,6 +42,16 @@ class ReasoningPlanner:
         )
 
 
+def start_of_answer(request: ChatRequest, syntax: ReasoningSyntax | None, prompt: str) -> str:
+    """What must follow a prompt for the answer itself to come next, with no more reasoning."""
+    if syntax is None or (is_open := _is_open(request, syntax, prompt.rstrip())) is None:
+        return ""
+    if not is_open or syntax.header:
+        return syntax.closer * is_open + syntax.header
+    is_on_own_line = syntax.closer == "</think>" and prompt.endswith("\n")
+    return f"\n{syntax.closer}\n\n" if is_on_own_line else syntax.closer
+
+
 def _is_open(request: ChatRequest, syntax: ReasoningSyntax, prompt: str) -> bool | None:
     """Whether the prompt ends within reasoning; None if it ends after it. Only the last turn
     counts, as any message may mention a tag."""

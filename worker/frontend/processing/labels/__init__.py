@@ -1,0 +1,1 @@
+"""Scores whole labels after a prompt, in place of generating an answer."""
