@@ -18,8 +18,8 @@ from pydantic import (
 
 from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.paths import expand
+from batchmill.jobs.requests.closing import closed
 from batchmill.jobs.requests.labels import checked_labels, split_labels
-from batchmill.jobs.requests.schemas import closed
 
 DEFAULT_QUEUE = "default"
 MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs' ids
@@ -80,6 +80,12 @@ def _schema(value: object) -> object:
     return value
 
 
+def _closable(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    closed(schema)
+    return schema
+
+
+JobSchema = Annotated[dict[str, JsonValue], AfterValidator(_closable)]
 QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 # Earlier releases refuse an option that they do not know, so None is never written.
@@ -145,8 +151,8 @@ class JobOptions(BaseModel):
     id_column: str | None = None
     labels: Annotated[list[str] | None, BeforeValidator(_labels), UNLESS_NONE] = None
     # Every pydantic model has a method called `schema`.
-    answer_schema: Annotated[dict[str, JsonValue] | None, BeforeValidator(_schema), UNLESS_NONE] = (
-        Field(None, alias="schema")
+    answer_schema: Annotated[JobSchema | None, BeforeValidator(_schema), UNLESS_NONE] = Field(
+        None, alias="schema"
     )
     embed: bool = Field(False, exclude_if=lambda value: not value)
     limit: Annotated[int | None, UNLESS_NONE] = Field(None, ge=1)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import orjson
 from pydantic import BeforeValidator, Field, model_validator
 
+from batchmill.jobs.requests.closing import closed
 from batchmill.jobs.requests.errors import field_refusal, refusal
 from batchmill.jobs.requests.fields import RequestObject
-from batchmill.jobs.requests.schemas import closed
 
 ANY_OBJECT = {"type": "object"}
 
@@ -112,4 +112,9 @@ class FormatFields(RequestObject):
         if len(formats := self._formats()) > 1:
             reason = f"adds a second format to the one in '{formats[0].param}'; keep one."
             raise field_refusal(formats[1].param, reason)
+        if self.structured_outputs:
+            try:
+                self.answer_format  # noqa: B018
+            except ValueError as error:
+                raise field_refusal(formats[0].param, f"{error}.") from None
         return self

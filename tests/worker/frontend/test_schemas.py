@@ -26,6 +26,7 @@ from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import PinnedModel
 from testkit.asking import HELLO, TODAY, ask
 from testkit.models import tiny_model
+from testkit.reading import check
 
 LOGITS, END = 288, 2
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -281,6 +282,67 @@ def test_disable_additional_properties_closes_each_object_that_lists_its_keys(pl
         assert [allows(body, value) for value in (good, *invented)] == [True, False, False]
     parts = {"allOf": [{"properties": {key: INTEGER}, "required": [key]} for key in "ab"]}
     assert allows(formatted(parts) | {"structured_outputs": switch}, {"a": 1, "b": 2})
+
+
+class Address(BaseModel):
+    city: str
+
+
+class Person(BaseModel):
+    homes: list[Address]
+    by_year: dict[str, Address]
+    notes: dict
+    boss: "Person | None"
+
+
+HOME = {"city": "Brest"}
+BOSS = {"homes": [HOME], "by_year": {"any": HOME}, "notes": {"any": {"thing": 1}}, "boss": None}
+BASE = {"$ref": "#/definitions/a~1b"}
+EXTENDED = {
+    "definitions": {"a/b": {"properties": {"x": INTEGER}, "required": ["x"]}},
+    "properties": {
+        "plain": BASE,
+        "wrapped": {"allOf": [BASE]},
+        "joined": {"allOf": [BASE, {"properties": {"y": INTEGER}}]},
+        "beside": BASE | {"properties": {"y": INTEGER}},
+        "either": {"properties": {"z": INTEGER}, "anyOf": [BASE, {"required": ["z"]}]},
+    },
+}
+X, XY = {"x": 1}, {"x": 1, "y": 2}
+
+
+def with_invented_key(value, path=""):
+    """The value with a new key in each of its objects in turn, and that object's path."""
+    if isinstance(value, dict):
+        yield path, value | {"new": HOME}
+        for key, inner in value.items():
+            yield from (
+                (at, value | {key: it}) for at, it in with_invented_key(inner, f"{path}/{key}")
+            )
+    elif isinstance(value, list):
+        yield from ((at, [it]) for at, it in with_invented_key(value[0], path))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "maps"),
+    [
+        (Person, BOSS | {"boss": BOSS}, ("/by_year", "/notes", "/notes/any")),
+        (EXTENDED, {"plain": X, "wrapped": X, "joined": XY, "beside": XY, "either": X}, ()),
+    ],
+)
+def test_a_jobs_schema_allows_new_keys_only_in_maps(allows, schema, good, maps):
+    body = Defaults(JobOptions(schema=schema).body_defaults).fill("/v1/chat/completions", HELLO)
+    assert allows(body, good)
+    for path, value in with_invented_key(good):
+        assert allows(body, value) == path.endswith(maps), path
+
+
+def test_a_schema_that_would_take_long_to_close_is_refused():
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}", "properties": {}} for n in range(1000)}
+    with pytest.raises(ValueError, match="joins too many schemas"):
+        JobOptions(schema={"$defs": links})
+    options = {"json": {"$defs": links}, "disable_additional_properties": True}
+    assert "joins too many schemas" in check(HELLO | {"structured_outputs": options}).message
 
 
 def test_a_jobs_default_closes_a_format_from_either_side(allows):
