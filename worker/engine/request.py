@@ -80,6 +80,8 @@ class EngineRequest(_PickledFast):
     ranks_prompt: bool = False  # with `prompt_logprobs`: also rank each token among all
     # For each of the prompt's last positions, the tokens to score as the next one.
     candidates: tuple[tuple[int, ...], ...] = ()
+    pooled: bool = False  # with `max_tokens=0`: return the prompt's vector, or its score's logits
+    second_segment: int | None = None  # the index in `prompt` where token type 1 starts
 
     @property
     def prompt_scoring(self) -> tuple[int, bool] | None:
@@ -109,6 +111,7 @@ class Completion(_PickledFast):
     logprobs: TokenLogprobs | None = None  # one for each of `tokens`
     prompt_logprobs: TokenLogprobs | None = None  # one for each prompt token but the first
     candidate_logprobs: list[float] | None = None  # one for each candidate, position by position
+    pooled: bytes | None = None  # little-endian float32: a vector, not normalized, or logits
 
 
 @dataclass(eq=False)

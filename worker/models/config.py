@@ -9,6 +9,7 @@ from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.models import families
 from batchmill.worker.models.blocks import Attention, Decoder
+from batchmill.worker.models.pooling import GENERATORS, Pooling, read_pooling
 from batchmill.worker.models.quantization import layout_of
 
 ADAPTER_FILE = "adapter_config.json"
@@ -21,7 +22,6 @@ QUANTIZATION_FILES = {
 }
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
-_GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 _NEVER_APPLIED = (
     "alibi",
     "attention_chunk_size",
@@ -50,6 +50,7 @@ class ModelConfig(ModelInfo):
 
     decoder: Decoder
     quantization: Fields  # empty for a float checkpoint
+    pooling: Pooling | None = None  # None if it only generates
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -64,8 +65,10 @@ def read_config(folder: Path) -> ModelConfig:
     ends, quantization = _eos_token_ids(folder, both), _quantization(folder, both)
     if layout_of(quantization) is None:  # which refuses what cannot be loaded
         quantization = Fields(quantization.source, {})
+    length = decoder.context_length
+    pooling = read_pooling(folder, config, length, is_encoder=False)
     return ModelConfig(
-        family, dtype, decoder.context_length, decoder.vocab_size, ends, decoder, quantization
+        family, dtype, length, decoder.vocab_size, ends, decoder, quantization, pooling
     )
 
 
@@ -82,7 +85,7 @@ def _family(folder: Path, config: Fields) -> str:
             f"The model family '{stated}' is not supported. These are: {', '.join(FAMILIES)}."
         )
     classes = config.items("architectures", str)
-    if classes and not any(each.endswith(_GENERATORS) for each in classes):
+    if classes and not any(each.endswith(GENERATORS) for each in classes):
         raise ModelError(f"{classes[0]} does not generate text. Use a causal language model.")
     return name
 
