@@ -12,14 +12,23 @@ from pydantic import ValidationError
 from batchmill.jobs.endpoints.base import Endpoint, Request
 from batchmill.jobs.endpoints.chat import ChatEndpoint
 from batchmill.jobs.endpoints.completions import CompletionEndpoint
+from batchmill.jobs.endpoints.embeddings import EmbeddingEndpoint
 from batchmill.jobs.endpoints.responses import ResponsesEndpoint
+from batchmill.jobs.endpoints.scores import RerankEndpoint, ScoreEndpoint
 from batchmill.jobs.records import RESPONSE_FIELD
 from batchmill.jobs.requests.errors import INVALID_JSON, UNSUPPORTED, InvalidRequest, explain
 
-# A line with no URL goes to the first endpoint whose input field it has.
+# A line with no URL goes to the first endpoint that its body implies.
 ENDPOINTS: dict[str, Endpoint] = {
     endpoint.schema.url: endpoint
-    for endpoint in (ChatEndpoint(), CompletionEndpoint(), ResponsesEndpoint())
+    for endpoint in (
+        ChatEndpoint(),
+        CompletionEndpoint(),
+        EmbeddingEndpoint(),
+        ResponsesEndpoint(),
+        RerankEndpoint(),
+        ScoreEndpoint(),
+    )
 }
 
 _ANSWER_ID = re.compile(rb'"body":\{"id":"([^"]*)"')

@@ -21,6 +21,11 @@ class Request(RequestObject):
     model: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @classmethod
+    def is_implied_by(cls, body: dict[str, Any]) -> bool:
+        """Whether a line that has this body and no URL means this endpoint."""
+        return body.get(cls.input_field) is not None
+
+    @classmethod
     def explained(cls) -> Collection[str]:
         """Fields of other endpoints, whose refusal here has better advice than to go there."""
         return ()

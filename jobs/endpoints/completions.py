@@ -15,7 +15,7 @@ def _is_token_list(prompt: Any) -> bool:
     return isinstance(prompt, list) and set(map(type, prompt)) == {int}
 
 
-def _as_prompts(given: Any) -> list[str | list[int]]:
+def as_prompts(given: Any) -> list[str | list[int]]:
     if isinstance(given, str) or _is_token_list(given):
         return [given]
     if given in ([], [[]]):
@@ -31,7 +31,7 @@ class CompletionRequest(GenerationRequest):
     minimal_body = {"prompt": ""}  # noqa: RUF012
     NEUTRAL = {**GenerationRequest.NEUTRAL, "suffix": ("",), "prompt_embeds": ()}  # noqa: RUF012
 
-    prompts: Annotated[list[str | list[int]], PlainValidator(_as_prompts)] = Field(alias="prompt")
+    prompts: Annotated[list[str | list[int]], PlainValidator(as_prompts)] = Field(alias="prompt")
     echo: bool = False
     logprobs: Annotated[
         Alternatives | None, BeforeValidator(lambda given: None if given is False else given)

@@ -11,6 +11,7 @@ import orjson
 from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
 from batchmill.jobs.endpoints.responses import ResponsesRequest
+from batchmill.jobs.endpoints.scores import PairsRequest
 from batchmill.jobs.inputs.defaults import Defaults
 from batchmill.jobs.inputs.first_release import is_beyond_first_release
 from batchmill.jobs.records import Problem
@@ -151,7 +152,7 @@ def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         return (implied or _refuse_no_input(body)).url, body
     url = _canonical_url(given_url)
     field = ENDPOINTS[url].schema.input_field
-    if implied and body.get(field) is None:
+    if implied and implied.url != url and body.get(field) is None:
         reason = f"{url} takes '{field}'; for '{implied.input_field}' use {implied.url}."
         raise InvalidRequest(reason, "url")
     return url, body
@@ -166,7 +167,7 @@ def _refuse_other_services(item: dict[str, Any]) -> None:
 
 def _refuse_tables_row(body: dict[str, Any]) -> None:
     """Many data sets have a column called `input`."""
-    known = (endpoint.schema.known() for endpoint in ENDPOINTS.values())
+    known = (schema.known() for schema in _prompted_schemas())
     for key in sorted(body.keys() - {"previous_response_id", "conversation"}.union(*known)):
         if body[key] is not None:
             hint = suggestion(key, ResponsesRequest.known())
@@ -188,13 +189,18 @@ def _canonical_url(url: Any) -> str:
 
 def _schema_with_input(body: dict[str, Any]) -> type[Request] | None:
     for endpoint in ENDPOINTS.values():
-        if body.get(endpoint.schema.input_field) is not None:
+        if endpoint.schema.is_implied_by(body):
             return endpoint.schema
     return None
 
 
+def _prompted_schemas() -> list[type[Request]]:
+    """The fields of the others, such as `query` and `instruction`, are common in tables."""
+    return [each.schema for each in ENDPOINTS.values() if not issubclass(each.schema, PairsRequest)]
+
+
 def _refuse_no_input(body: dict[str, Any]) -> NoReturn:
-    fields = list(dict.fromkeys(endpoint.schema.input_field for endpoint in ENDPOINTS.values()))
+    fields = list(dict.fromkeys(schema.input_field for schema in _prompted_schemas()))
     for key in sorted(body.keys() - {*fields, "body"})[:64]:
         if hint := suggestion(key, (*fields, "body")):
             raise InvalidRequest(f"{shown(key)} is not a known field.{hint}", key[:64])

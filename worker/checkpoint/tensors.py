@@ -18,6 +18,7 @@ INDICES = (torch.int32, torch.int64)
 # Families name their tensors as a text-only model does, and as if each belonged to a module.
 _RENAMES = (
     (re.compile(r"^(model(?:\.language_model)+|language_model\.model|backbone)\."), "model."),
+    (re.compile(r"^(?=(embed_tokens|layers|norm)\.)"), "model."),  # a model saved without a head
     (re.compile(r"^language_model\.lm_head\."), "lm_head."),
     # transformers 5 stacks experts as bare parameters.
     (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)_bias$"), r"\1.bias"),

@@ -39,6 +39,17 @@ def adapter_weight_file(get: Callable[[str], Path | None]) -> Path:
     )
 
 
+def dense_weight_files(config: ModelConfig, get: Callable[[str], Path | None]) -> list[Path]:
+    """A file for each Dense module of sentence-transformers."""
+    paths = []
+    for dense in config.pooling.dense if config.pooling else ():
+        names = (f"{dense.folder}/{name}" for name in ("model.safetensors", "pytorch_model.bin"))
+        if not (path := next(filter(None, map(get, names)), None)):
+            raise ModelError(f"The model's {dense.folder} has no weights. Copy the model again.")
+        paths.append(path)
+    return paths
+
+
 def _candidates(quantization: Fields) -> list[str]:
     stems = []
     if "model_file_base_name" in quantization:

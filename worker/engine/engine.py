@@ -115,6 +115,7 @@ class Engine:
         faulty = result.sampling[~result.sampled.is_finite].sequences
         faulty += [sequence for sequence, scores in result.prompt_logprobs if not scores.is_finite]
         faulty += [s for s, scores in result.candidate_logprobs if not math.isfinite(sum(scores))]
+        faulty += [sequence for sequence, row in result.pooled if not np.isfinite(row).all()]
         for sequence in dict.fromkeys(faulty):
             self._recover_from_non_finite(sequence)
 
@@ -128,6 +129,8 @@ class Engine:
         for sequence, scores in result.candidate_logprobs:
             if sequence in running:
                 sequence.candidate_logprobs += scores
+        for sequence, row in result.pooled:
+            sequence.pooled = row.tobytes()
         chunks = step.chunks.still_running()
         self.scheduler.advance(chunks)
         wants_no_token = chunks.ends == chunks.table.max_length[chunks.indices]
@@ -179,6 +182,10 @@ class Engine:
         info, prompt = self._info, request.prompt
         others = [*request.sampling.logit_bias, *request.stop_token_ids]
         others += [token for tokens in request.candidates for token in tokens]
+        needs_logits = request.max_tokens or request.candidates or request.prompt_scoring
+        if request.pooled == info.generates or (request.pooled and needs_logits):
+            can = "does not pool" if info.generates else "embeds or scores, and generates no text"
+            raise RequestFailed("invalid_request", f"This model {can}.")
         try:
             packed = struct.pack(f"{len(prompt)}i", *prompt)
         except struct.error:  # an id takes more than 32 bits

@@ -7,10 +7,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, compress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchmill.kernels.ops.sampler import LogprobsTensors
@@ -24,17 +25,20 @@ from batchmill.worker.engine.sequence import Sequence
 from batchmill.worker.engine.sequence_table import Indices
 from batchmill.worker.engine.transfer import fence, to_device
 
+T = TypeVar("T")
+
 _NONE_SAMPLED = SampledTokens(np.zeros(0, np.int32), np.zeros(0, bool), np.zeros(0, np.float32))
 
 
 class ForwardOutput(NamedTuple):
     """`hidden` has a row for each sequence that samples a token, then the rows to score, and
-    last the rows with candidates."""
+    last the rows with candidates. In a model that pools, it has only the rows to pool."""
 
     hidden: Tensor
     sampling: Chunks
     scoring: Chunks  # the positions whose next token is scored
     choosing: Chunks  # the positions with candidates
+    pooling: Chunks  # those that end a prompt which is pooled
 
 
 class StepResult(NamedTuple):
@@ -45,6 +49,7 @@ class StepResult(NamedTuple):
     logprobs: list[tuple[Sequence, TokenLogprobs]]
     prompt_logprobs: list[tuple[Sequence, TokenLogprobs]]
     candidate_logprobs: list[tuple[Sequence, list[float]]]
+    pooled: list[tuple[Sequence, NDArray[np.float32]]]
 
 
 class LaunchedStep(NamedTuple):
@@ -59,6 +64,7 @@ class LaunchedStep(NamedTuple):
     ranks: Tensor | None  # of the scored tokens, if any sequence asks for them
     wait: Callable[[], None]
     candidates: CandidateScores | None = None
+    pooled: tuple[Chunks, Tensor] | None = None
 
     def read(self) -> StepResult:
         self.wait()
@@ -72,6 +78,7 @@ class LaunchedStep(NamedTuple):
             self._logprobs(),
             self._prompt_logprobs(),
             candidates,
+            _of_running(self.pooled[0], self.pooled[1].numpy()) if self.pooled else [],
         )
 
     def _logprobs(self) -> list[tuple[Sequence, TokenLogprobs]]:
@@ -125,16 +132,18 @@ class Executor:
         firsts = first_rows[:-1][scores]
         rows_to_score = map(np.arange, firsts, firsts + scoring.ends - scoring.starts)
         choosing, rows_to_choose = with_candidates(chunks, first_rows)
-        output_rows = np.concatenate([first_rows[1:][samples] - 1, *rows_to_score, rows_to_choose])
+        pools = table.pools[indices] & (chunks.ends == prompt_lengths)
+        last_rows = first_rows[1:][samples | pools] - 1
+        output_rows = np.concatenate([last_rows, *rows_to_score, rows_to_choose])
         hidden = self._forward(inputs, HostBatch.of(chunks, first_rows, output_rows))
-        return ForwardOutput(hidden, chunks[samples], scoring, choosing)
+        return ForwardOutput(hidden, chunks[samples], scoring, choosing, chunks[pools])
 
     @torch.inference_mode()
     def sample(
         self, forwarded: ForwardOutput, chunks: Chunks, settings: SamplingTable
     ) -> LaunchedStep:
         """`chunks` leaves out the sequences that have stopped since `forward`."""
-        hidden, candidates, scoring, choosing = forwarded
+        hidden, candidates, scoring, choosing, pooling = forwarded
         rows = candidates.is_running.nonzero()[0]
         table, indices = chunks.table, candidates.indices[rows]
         order, batch = settings.batch(indices, table.length[indices] - table.prompt_length[indices])
@@ -148,9 +157,10 @@ class Executor:
             spans = [(end - start, s.request.prompt_logprobs or 0) for s, start, end in scoring]
             logprobs, ranks = self._score(self._take(hidden[len(candidates) :], to_score), scoring)
         chosen = score_candidates(self._sampler, hidden, choosing) if choosing else None
+        pooled = (pooling, self._sampler.pool(hidden)) if pooling else None
         wait = fence(self._device)
         return LaunchedStep(
-            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen
+            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen, pooled
         )
 
     def _feed_back(
@@ -176,7 +186,5 @@ class Executor:
         return self._sampler.score(hidden, targets, top, with_ranks)
 
 
-def _of_running(
-    chunks: Chunks, logprobs: Iterable[TokenLogprobs]
-) -> list[tuple[Sequence, TokenLogprobs]]:
-    return list(compress(zip(chunks.sequences, logprobs, strict=True), chunks.is_running.tolist()))
+def _of_running(chunks: Chunks, values: Iterable[T]) -> list[tuple[Sequence, T]]:
+    return list(compress(zip(chunks.sequences, values, strict=True), chunks.is_running.tolist()))

@@ -36,6 +36,7 @@ class Sequence:
     logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     prompt_logprobs: TokenLogprobs = field(default_factory=TokenLogprobs)
     candidate_logprobs: list[float] = field(default_factory=list)
+    pooled: bytes | None = None
 
     def __post_init__(self) -> None:
         table = self.table
@@ -45,6 +46,7 @@ class Sequence:
         table.last_token[index] = self.tokens[-1]
         table.scores_prompt[index] = self.scores_prompt
         table.candidates_start[index] = self.candidates_start
+        table.pools[index] = self.request.pooled
 
     @property
     def computed(self) -> int:
@@ -83,4 +85,5 @@ class Sequence:
             self.logprobs if self.request.logprobs is not None else None,
             self.prompt_logprobs if self.scores_prompt else None,
             candidate_logprobs=self.candidate_logprobs or None,
+            pooled=self.pooled,
         )

@@ -44,6 +44,7 @@ class SequenceTable(Table):
         self.last_token = self.column(np.int32)
         self.scores_prompt = self.column(bool)
         self.candidates_start = self.column()  # its first position with candidates, if any has
+        self.pools = self.column(bool)
         self.computed = self.column()
         self.in_flight = self.column()  # further tokens, in a step that is launched but not read
         self.has_placeholder = self.column(bool)  # that step samples a token, for the next one

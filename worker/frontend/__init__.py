@@ -8,6 +8,7 @@ from batchmill.jobs.endpoints.base import Request
 from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.frontend.endpoints import HANDLERS
 from batchmill.worker.frontend.endpoints.base import Draft, Prepared, ServedModel
+from batchmill.worker.frontend.endpoints.unserved import UnservedHandler
 from batchmill.worker.frontend.grammar_trial import GrammarTrial
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
@@ -19,7 +20,12 @@ class Frontend:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         """Raises ModelError, or ModelUnavailable if a file cannot be read."""
         model = ServedModel(folder, config, load_tokenizer(folder))
-        self._handlers = {handler.url: handler(model) for handler in HANDLERS}
+        if config.pooling and config.pooling.lower_case and not config.generates:
+            model.tokenizer.lower_case()
+        self._handlers = {
+            handler.url: handler(model) if handler.serves(model) else UnservedHandler(model)
+            for handler in HANDLERS
+        }
         self.tokenizer = model.tokenizer
         self._trial = GrammarTrial(model)
 

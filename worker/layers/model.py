@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from batchmill.kernels.ops.linear import Linear
 from batchmill.kernels.ops.rows import RowKernel
 from batchmill.worker.layers.block import Block, Caches, ForwardBatch, State
 from batchmill.worker.layers.embedding import Embedding
@@ -19,7 +18,7 @@ class Model:
     quantization: str | None  # the checkpoint's format or the scheme of --quantize
     embed: Embedding
     blocks: list[Block]
-    lm_head: Linear  # from the residual stream to float32 logits
+    lm_head: RowKernel  # from the residual stream to float32 logits, or to what is pooled
     soft_cap: RowKernel | None
 
     @property

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.linear import Linear
-from batchmill.kernels.ops.rows import SoftCap
+from batchmill.kernels.ops.rows import RowKernel, SoftCap
 from batchmill.kernels.weights import Weight
 from batchmill.worker.checkpoint.matrix import Matrix
 from batchmill.worker.checkpoint.reader import Checkpoint
+from batchmill.worker.errors import unsupported
 from batchmill.worker.layers.attention import build_attention
 from batchmill.worker.layers.block import Block, BuildContext, TokenMixer
 from batchmill.worker.layers.embedding import Embedding, build_per_layer_embedding
@@ -24,6 +25,7 @@ from batchmill.worker.layers.parallel import Branch, Rank
 from batchmill.worker.layers.recurrent import build_linear_attention, build_short_convolution
 from batchmill.worker.models import blocks
 from batchmill.worker.models.config import ModelConfig
+from batchmill.worker.models.pooling import Pooling
 from batchmill.worker.models.rope import Rope
 
 RELEASES = 6  # of freed memory, during a load; after each, the next copies cost page faults
@@ -40,7 +42,10 @@ def build_model(
 ) -> Model:
     decoder, built = config.decoder, []
     # The largest tensors go first, while there is the most room for their copies.
-    table, lm_head = _embeddings_and_head(decoder, checkpoint, backend)
+    if config.pooling and not config.generates:
+        table, lm_head = _embeddings_and_pooler(decoder, config.pooling, checkpoint, backend)
+    else:
+        table, lm_head = _embeddings_and_head(decoder, checkpoint, backend)
     norm = decoder.embedding_norm
     embed = Embedding(
         table, decoder.embedding_scale, backend.make(checkpoint.norm(norm)) if norm else None
@@ -53,7 +58,8 @@ def build_model(
             _release_freed()
         built += [build_block(residual, layer, context) for residual in residuals]
     _release_freed()
-    cap = backend.make(SoftCap(config.vocab_size, decoder.logit_cap)) if decoder.logit_cap else None
+    limit = decoder.logit_cap if config.generates else None
+    cap = backend.make(SoftCap(config.vocab_size, limit)) if limit else None
     return Model(config, checkpoint.quantization, embed, built, lm_head, cap)
 
 
@@ -95,7 +101,7 @@ def _build_parts(
 
 def _embeddings_and_head(
     decoder: blocks.Decoder, checkpoint: Checkpoint, backend: Backend
-) -> tuple[Tensor, Linear]:
+) -> tuple[Tensor, RowKernel]:
     shape = decoder.vocab_size, decoder.final_norm.size
     norm = checkpoint.norm(decoder.final_norm)
     norm = replace(norm, weight=norm.weight / decoder.logit_divisor)
@@ -110,6 +116,19 @@ def _embeddings_and_head(
         return table, head_of(Matrix(Weight.dense(table)))
     lm_head = head_of(checkpoint.stored(decoder.lm_head, shape))
     return checkpoint.table(f"{decoder.embeddings}.weight", shape), lm_head
+
+
+def _embeddings_and_pooler(
+    decoder: blocks.Decoder, pooling: Pooling, checkpoint: Checkpoint, backend: Backend
+) -> tuple[Tensor, RowKernel]:
+    width, norm = decoder.final_norm.size, checkpoint.norm(decoder.final_norm)
+    table = checkpoint.table(f"{decoder.embeddings}.weight", (decoder.vocab_size, width))
+    if pooling.dense:
+        raise unsupported("A Dense module after a decoder")
+    if pooling.task == "embed":
+        return table, backend.make(norm)
+    score = checkpoint.stored("score", (1, width))
+    return table, make_linear(backend, [score], norm, float32_output=True, full_precision=True)
 
 
 def _release_freed() -> None:

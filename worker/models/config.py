@@ -1,7 +1,7 @@
 """Reads a model's folder as far as its settings go, and refuses what cannot be run."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
@@ -22,6 +22,7 @@ QUANTIZATION_FILES = {
 }
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
 
+_CLASSES = (*GENERATORS, "Model", "ForSequenceClassification")
 _NEVER_APPLIED = (
     "alibi",
     "attention_chunk_size",
@@ -42,6 +43,11 @@ class ModelInfo:
     context_length: int
     vocab_size: int  # logits; the tokenizer may know fewer ids
     eos_token_ids: frozenset[int]
+    pooling: Pooling | None = field(default=None, kw_only=True)  # None if it only generates
+
+    @property
+    def generates(self) -> bool:
+        return self.pooling is None or bool(self.pooling.answer_tokens)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,6 @@ class ModelConfig(ModelInfo):
 
     decoder: Decoder
     quantization: Fields  # empty for a float checkpoint
-    pooling: Pooling | None = None  # None if it only generates
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -68,7 +73,7 @@ def read_config(folder: Path) -> ModelConfig:
     length = decoder.context_length
     pooling = read_pooling(folder, config, length, is_encoder=False)
     return ModelConfig(
-        family, dtype, length, decoder.vocab_size, ends, decoder, quantization, pooling
+        family, dtype, length, decoder.vocab_size, ends, decoder, quantization, pooling=pooling
     )
 
 
@@ -85,8 +90,8 @@ def _family(folder: Path, config: Fields) -> str:
             f"The model family '{stated}' is not supported. These are: {', '.join(FAMILIES)}."
         )
     classes = config.items("architectures", str)
-    if classes and not any(each.endswith(GENERATORS) for each in classes):
-        raise ModelError(f"{classes[0]} does not generate text. Use a causal language model.")
+    if classes and not any(each.endswith(_CLASSES) for each in classes):
+        raise ModelError(f"{classes[0]} neither generates text, nor embeds or scores it.")
     return name
 
 

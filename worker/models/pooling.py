@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 # The first that exists counts. Early releases named it after the family.
 _INPUT_FILES = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
+SETTINGS_FILES = (MODULES_FILE, _MODEL_FILE, *_INPUT_FILES)
 GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
 Mode = Literal["cls", "mean", "last"]
@@ -28,6 +29,7 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_CONFIGURED = ("Pooling", "Dense", "LogitScore")  # modules with a folder that is read
 _EMBEDDER = re.compile(r"Transformer Pooling( Dense)*( Normalize)?")
 _FOLDER_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
@@ -55,7 +57,7 @@ class Pooling:
     normalize: bool = False
     default_dimensions: int | None = None
     sigmoid: bool = False  # makes a score of a logit
-    # With these, a model that generates scores by the first one's logit, less any second's.
+    # A model that generates scores by the first of these tokens' logit, less the second's.
     answer_tokens: tuple[int, ...] = ()
     lower_case: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
@@ -114,12 +116,15 @@ def declared_pooling(
     )
 
 
-def pooling_files(folder: Path) -> list[str]:
-    """The settings that `read_pooling` may read beside the folder's modules.json."""
-    if not (modules := _modules(folder)):
+def find_pooling_settings(folder: Path, get: Callable[[str], Path | None]) -> list[Path]:
+    """The files that `read_pooling` reads. `get` puts one into `folder`, if the model has it."""
+    if not (listing := get(MODULES_FILE)):
         return []
-    configured = (m.folder for m in modules if m.kind in ("Pooling", "Dense", "LogitScore"))
-    return [_MODEL_FILE, *_INPUT_FILES, *(f"{name}/config.json" for name in configured)]
+    found = [listing, get(_MODEL_FILE), next(filter(None, map(get, _INPUT_FILES)), None)]
+    with suppress(ModelError):  # `read_pooling` decides whether that matters
+        names = [f"{m.folder}/config.json" for m in _modules(folder) if m.kind in _CONFIGURED]
+        found += map(get, names)
+    return [path for path in found if path]
 
 
 def _generates(config: Fields) -> bool:
@@ -144,7 +149,7 @@ def _modules(folder: Path) -> list[_Module]:
         kind = name.rpartition(".")[2] if is_standard else name
         if kind == "Transformer" and path:
             raise entry.invalid("path", "empty for the Transformer")
-        if kind in ("Pooling", "Dense", "LogitScore") and not _FOLDER_NAME.fullmatch(path):
+        if kind in _CONFIGURED and not _FOLDER_NAME.fullmatch(path):
             raise entry.invalid("path", "the name of a folder beside it")
         if kind != "Dropout":
             modules.append(_Module(kind, path))
@@ -227,14 +232,13 @@ def _scorer(
     kinds, tokens = [module.kind for module in modules[1:]], []
     if kinds == ["LogitScore"] and _is_class(config, GENERATORS) and not is_encoder:
         settings = _settings_of(folder, modules[1])
-        keys = ["true_token_id", *(["false_token_id"] if "false_token_id" in settings else [])]
-        tokens = [settings.integer(key, least=0) for key in keys]
+        tokens = [settings.integer(key, least=0) for key in ("true_token_id", "false_token_id")]
     elif kinds or not _is_class(config, ("ForSequenceClassification",)):
         raise _unsupported_modules(modules, "a classifier's head, or LogitScore on a causal model")
     elif (labels := len(config.section("id2label").values) or config.integer("num_labels", 2)) != 1:
         raise ModelError(
-            f"This classifier has {labels} labels. Only those with one, which score a pair of "
-            "texts, are supported."
+            f"This {config.items('architectures', str)[0]} has {labels} labels. Only classifiers "
+            "with one, which score a pair of texts, are supported."
         )
     stated = (
         (model, "activation_fn"),
@@ -243,9 +247,7 @@ def _scorer(
     )
     sigmoid = next((_applies(s, key, "Sigmoid") for s, key in stated if key in s), True)
     mode: Mode = "cls" if is_encoder else "last"
-    return Pooling(
-        "score", mode, length, len(tokens) or 1, sigmoid=sigmoid, answer_tokens=tuple(tokens)
-    )
+    return Pooling("score", mode, length, 1, sigmoid=sigmoid, answer_tokens=tuple(tokens))
 
 
 def _applies(settings: Fields, key: str, activation: str) -> bool:

@@ -9,6 +9,9 @@ from pathlib import Path
 from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import files_in
 from batchmill.worker.errors import ModelError, ModelNotFound
+from batchmill.worker.models.adapter import is_adapter
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.pooling import find_pooling_settings
 from batchmill.worker.sources import source
 
 REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
@@ -27,20 +30,38 @@ class FolderSource:
         return FolderSource(Path(path).absolute()) if os.path.isdir(path) else None  # noqa: PTH112
 
     def pin(self) -> str:
+        return self._digest(self._pooling_settings())
+
+    def fetch(self, revision: str, weights: bool) -> Path:
+        if self.pin() != revision and not self._was_pinned_without_pooling(revision):
+            raise source.changed_since_pinned(str(self._folder))
+        return self._folder
+
+    def _pooling_settings(self) -> list[Path]:
+        """They count only if they decide answers."""
+        folder = self._folder
+        found = find_pooling_settings(folder, files_in(folder))
+        return found if found and not is_adapter(folder) and read_config(folder).pooling else []
+
+    def _was_pinned_without_pooling(self, revision: str) -> bool:
+        """The first release ran a causal reranker as a generator, and read none of those files."""
+        folder = self._folder
+        return (
+            not is_adapter(folder)
+            and read_config(folder).generates
+            and self._digest([]) == revision
+        )
+
+    def _digest(self, pooling_settings: list[Path]) -> str:
         folder = self._folder
         small = [path for name in source.SMALL_FILES if (path := folder / name).is_file()]
         if not small:
             raise ModelNotFound(f"The folder {folder} holds no model: it has no config.json.")
-        paths = [*small, *source.weight_files(folder, files_in(folder))]
+        paths = [*small, *pooling_settings, *source.weight_files(folder, files_in(folder))]
         hashes = {
             str(path.relative_to(folder)): source.in_background(_hash, path) for path in paths
         }
         return source.digest({name: work.result() for name, work in hashes.items()})
-
-    def fetch(self, revision: str, weights: bool) -> Path:
-        if self.pin() != revision:
-            raise source.changed_since_pinned(str(self._folder))
-        return self._folder
 
 
 def _hash(path: Path) -> str:

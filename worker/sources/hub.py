@@ -15,7 +15,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from batchmill.worker.checkpoint.weight_files import files_in
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
-from batchmill.worker.models.config import ADAPTER_FILE
+from batchmill.worker.models.adapter import is_adapter
+from batchmill.worker.models.config import ADAPTER_FILE, read_config
+from batchmill.worker.models.pooling import find_pooling_settings
 from batchmill.worker.sources.source import (
     SMALL_FILES,
     check_room,
@@ -63,7 +65,9 @@ class HubSource:
         is_filled = any((folder / name).is_file() for name in ("config.json", ADAPTER_FILE))
         self._is_known_to_exist = revision != self._branch or is_filled
         try:
+            pooling = in_background(find_pooling_settings, folder, get)
             found = [work.result() for work in [in_background(get, name) for name in SMALL_FILES]]
+            pooling.result()
             if not any(found):
                 raise self._not_found(revision)
             weight_files(folder, get, weights)
@@ -84,10 +88,19 @@ class HubSource:
         return self._cache / ".no_exist" / commit / name
 
     def _is_cached(self, commit: str) -> bool:
-        """Weights are fetched last, so a snapshot that has them has the rest."""
+        """Weights are fetched last, so a snapshot that has them has the rest. But transformers,
+        which shares the cache, does not fetch the files of sentence-transformers."""
         folder = self._snapshot(commit)
-        with suppress(ModelError):
+
+        def known(name: str) -> Path | None:
+            if (path := files_in(folder)(name)) or self._absence_marker(commit, name).exists():
+                return path
+            raise FileNotFoundError(name)
+
+        with suppress(ModelError, FileNotFoundError):
             weight_files(folder, files_in(folder))
+            if not is_adapter(folder) and read_config(folder).pooling:
+                find_pooling_settings(folder, known)
             borrows = self._absence_marker(commit, "tokenizer.json").exists()  # from its base
             return borrows or (folder / "tokenizer.json").is_file()
         return False

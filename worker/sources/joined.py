@@ -8,10 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchmill.jobs.paths import cache_folder
-from batchmill.worker.checkpoint.weight_files import ADAPTER_WEIGHTS, files_in, find_weight_files
+from batchmill.worker.checkpoint.weight_files import (
+    ADAPTER_WEIGHTS,
+    dense_weight_files,
+    files_in,
+    find_weight_files,
+)
 from batchmill.worker.fields import Fields
 from batchmill.worker.models.adapter import ADAPTER_LINK, is_adapter
 from batchmill.worker.models.config import QUANTIZATION_FILES, read_config
+from batchmill.worker.models.pooling import find_pooling_settings
 from batchmill.worker.sources.source import TEMPLATE_FILES, digest
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
@@ -38,8 +44,11 @@ def join(own: Path, base: Path, weights: bool) -> Path:
             files[name] = path
         return path
 
+    find_pooling_settings(whole, link)
     if weights:
-        find_weight_files(read_config(whole), link)
+        config = read_config(whole)
+        find_weight_files(config, link)
+        dense_weight_files(config, link)
     return _folder_of(files)
 
 

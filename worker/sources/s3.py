@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -17,16 +18,19 @@ from s3transfer.exceptions import S3DownloadFailedError
 
 from batchmill.jobs.paths import cache_folder
 from batchmill.worker.errors import ModelNotFound, ModelUnavailable
+from batchmill.worker.models.pooling import MODULES_FILE, SETTINGS_FILES, find_pooling_settings
 from batchmill.worker.sources import source
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
 NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName")
 DENIED_CODES = ("AccessDenied", "403")
 LISTING = ".listing-1.json"
+# sentence-transformers names a module's folder by its place and its class, as in `1_Pooling`.
+_MODULE_FOLDER = re.compile(r"\d+_\w+/", re.ASCII)
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)", re.ASCII)
 
 
 class Version(NamedTuple):
@@ -51,6 +55,7 @@ class S3Source:
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
             for name in source.SMALL_FILES:
                 get(name)
+            find_pooling_settings(folder, get)
             source.weight_files(folder, get, weights)
         return folder
 
@@ -66,27 +71,39 @@ class S3Source:
         except ValueError as error:  # a malformed endpoint
             raise ModelUnavailable(f"Cannot reach the model {self._name}: {error}") from error
 
-    def _list(self) -> dict[str, Version]:
-        listing = {}
-        for item in (*self._objects_in(""), *self._objects_in(source.TEMPLATE_FOLDER)):
-            name = item["Key"].removeprefix(self._prefix)
-            if name in source.SMALL_FILES or name.endswith(WEIGHT_ENDINGS):
-                listing[name] = Version(item["Size"], item["ETag"].strip('"'))
-        if not listing:
+    def _list(self, with_pooling: bool = True) -> dict[str, Version]:
+        objects, folders = self._contents("")
+        objects |= self._contents(source.TEMPLATE_FOLDER)[0]
+        names = {
+            name for name in objects if name in source.SMALL_FILES or name.endswith(WEIGHT_ENDINGS)
+        }
+        if not names:
             raise ModelNotFound(f"There is no model at {self._name}: it has no config.json.")
-        return listing
+        if with_pooling and MODULES_FILE in objects:
+            for folder in filter(_MODULE_FOLDER.fullmatch, folders):
+                objects |= self._contents(folder)[0]
+            names |= {n for n in objects if n in SETTINGS_FILES or _MODULE_FILE.fullmatch(n)}
+        return {name: objects[name] for name in sorted(names)}
 
-    def _objects_in(self, folder: str) -> Iterator["ObjectTypeDef"]:
+    def _contents(self, folder: str) -> tuple[dict[str, Version], list[str]]:
+        """A folder's objects and its subfolders, named from the model's top."""
+        objects, folders = {}, []
         for page in self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=self._prefix + folder, Delimiter="/"
         ):
-            yield from page.get("Contents", [])
+            for item in page.get("Contents", []):
+                name = item["Key"].removeprefix(self._prefix)
+                objects[name] = Version(item["Size"], item["ETag"].strip('"'))
+            folders += [each["Prefix"] for each in page.get("CommonPrefixes", [])]
+        return objects, [name.removeprefix(self._prefix) for name in folders]
 
     def _pinned_listing(self, folder: Path, revision: str) -> dict[str, Version]:
         with suppress(FileNotFoundError, ValueError):
             kept = json.loads((folder / LISTING).read_bytes())
             return {name: Version(*version) for name, version in kept.items()}
         listing = self._list()
+        if source.digest(listing) != revision and MODULES_FILE in listing:
+            listing = self._list(with_pooling=False)  # as the first release pinned it
         if source.digest(listing) != revision:
             raise source.changed_since_pinned(self._name)
         source.write_atomically(folder / LISTING, json.dumps(listing))

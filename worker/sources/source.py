@@ -10,7 +10,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-from batchmill.worker.checkpoint.weight_files import adapter_weight_file, find_weight_files
+from batchmill.worker.checkpoint.weight_files import (
+    adapter_weight_file,
+    dense_weight_files,
+    find_weight_files,
+)
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
 from batchmill.worker.models.adapter import is_adapter, read_adapter
 from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES, read_config
@@ -21,7 +25,7 @@ TEMPLATE_FOLDER = "additional_chat_templates/"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATE_FOLDER}tool_use.jinja")
 _SPARE_BYTES = 1 << 30  # a smaller file need only leave its own size
 
-# Everything but the weights that an answer may depend on. A model has only some of them.
+# With `find_pooling_settings`, everything but the weights that an answer may depend on.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -42,7 +46,7 @@ def weight_files(
         read_adapter(folder)
         return [adapter_weight_file(get)] if wanted else []
     config = read_config(folder)
-    return find_weight_files(config, get) if wanted else []
+    return [*dense_weight_files(config, get), *find_weight_files(config, get)] if wanted else []
 
 
 def digest(facts: Mapping[str, object]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from batchmill.worker.tokenizing.frames import read_frame
 from batchmill.worker.tokenizing.token_table import TokenTable
 from batchmill.worker.tokenizing.word_cache import Lookup, WordCache, keeps_words_apart
 
@@ -20,7 +21,7 @@ class TextEncoder:
         self._backend = backend
         self._bos_id = bos_id
         self._words = WordCache(token_bytes, size) if keeps_words_apart(backend) else None
-        self._frame = _frame(backend)
+        self._frame = read_frame(backend)
         self._thread = ThreadPoolExecutor(1)  # the library releases the GIL
 
     def encode(self, text: Text) -> list[int]:
@@ -52,18 +53,6 @@ class TextEncoder:
             framed = self._backend.encode_batch_fast([text.text])[0]
             ids, has_start = framed.ids, any(framed.special_tokens_mask[:1])
         else:
-            before, after = self._frame
+            before, _, after, _ = self._frame
             ids, has_start = [*before, *ids, *after], bool(before)
         return ids[1:] if has_start and ids[:2] == [self._bos_id] * 2 else ids
-
-
-def _frame(backend: Any) -> tuple[list[int], list[int]] | None:
-    """The special tokens that are added before a text and after it, if nothing else changes."""
-    bare, framed = backend.encode("a", add_special_tokens=False).ids, backend.encode("a")
-    if not bare or framed.special_tokens_mask.count(0) != len(bare):
-        return None
-    start = framed.special_tokens_mask.index(0)
-    end = start + len(bare)
-    if any(framed.special_tokens_mask[start:end]):  # the template repeats the text
-        return None
-    return framed.ids[:start], framed.ids[end:]

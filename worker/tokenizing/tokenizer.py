@@ -12,6 +12,12 @@ import tokenizers
 from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields, read_optional
 from batchmill.worker.tokenizing.encoder import Text, TextEncoder
+from batchmill.worker.tokenizing.frames import Frame, read_frame
+from batchmill.worker.tokenizing.named_classes import (
+    ENCODER_CLASSES,
+    gives_token_types,
+    split_as_named_class,
+)
 from batchmill.worker.tokenizing.stages import steps_of
 from batchmill.worker.tokenizing.token_table import TokenTable
 
@@ -26,8 +32,8 @@ _LETTER_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, settings: dict[str, Any]) -> None:
-        """`settings` is tokenizer_config.json."""
+    def __init__(self, backend: Any, settings: dict[str, Any], decodes: bool = True) -> None:
+        """`settings` is tokenizer_config.json. An encoder's tokens are never made text again."""
         self._backend = backend
         self.settings = settings
         backend.no_padding()
@@ -47,7 +53,7 @@ class Tokenizer:
 
         steps = {step["type"]: step for step in steps_of(backend.decoder)}
         self._is_byte_level = "ByteLevel" in steps
-        if not steps.keys() & {"ByteLevel", "Metaspace", "Replace"} and steps:
+        if decodes and steps and not steps.keys() & {"ByteLevel", "Metaspace", "Replace"}:
             raise ModelError("Only byte-level and SentencePiece tokenizers are supported.")
         self._between_tokens = b"" if steps else b" "
         # SentencePiece starts a text with a space that is not part of it.
@@ -88,6 +94,24 @@ class Tokenizer:
         return TextEncoder(self._backend, self.token_bytes, self.size, self._named_id("bos_token"))
 
     @cached_property
+    def frame(self) -> Frame | None:
+        return read_frame(self._backend)
+
+    @cached_property
+    def pair_frame(self) -> Frame | None:
+        frame = read_frame(self._backend, is_pair=True)
+        if frame and not gives_token_types(self.settings):
+            return frame._replace(second_type_at=None)
+        return frame
+
+    def lower_case(self) -> None:
+        """Lower-case all text from now on. Call this before encoding any."""
+        steps = [tokenizers.normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = tokenizers.normalizers.Sequence(
+            [s for s in steps if s is not None]
+        )
+
+    @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self._backend.get_vocab()))
@@ -125,13 +149,12 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     config = Fields.read(folder / "tokenizer_config.json").values
     # As in transformers, special_tokens_map.json wins only over a config of the older layout.
     settings = {**named, **config} if "added_tokens_decoder" in config else {**config, **named}
-    is_llama = Fields.read(folder / "config.json").values.get("model_type") == "llama"
+    family = str(Fields.read(folder / "config.json").values.get("model_type"))
     try:
         backend = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
-        if is_llama:
-            _split_as_named_class(backend, settings)
-        return Tokenizer(backend, settings)
+        split_as_named_class(backend, settings, family)
+        return Tokenizer(backend, settings, decodes=family not in ENCODER_CLASSES)
     except (ModelError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic of the library's Rust is not even an Exception
@@ -148,20 +171,6 @@ def _add_listed_tokens(backend: Any, listed: dict[str, dict[str, Any]]) -> None:
         if int(id_) not in present
     ]
     backend.add_tokens(absent)
-
-
-def _split_as_named_class(backend: Any, settings: dict[str, Any]) -> None:
-    """For Llama models transformers, and so vLLM, splits words as the class named in the settings
-    does, whatever tokenizer.json says. The same text must give the same ids here."""
-    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    is_byte_level = any(step["type"] == "ByteLevel" for step in steps_of(backend.decoder))
-    pads = settings.get("add_prefix_space")
-    if name == "GPT2Tokenizer" and is_byte_level:
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(pads))
-    elif name == "LlamaTokenizer" and not is_byte_level:
-        scheme = "never" if pads is False else "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 def _content(token: Any) -> Any:

@@ -64,7 +64,7 @@ def test_ids_become_text(given, id_):
         ({"text": "Hi"}, INVALID, "messages", "--template"),
         ({"body": TEXT, "method": "GET"}, INVALID, "method", "POST"),
         ({"body": TEXT, "url": CHAT_URL}, INVALID, "url", COMPLETIONS_URL),
-        ({"body": {"input": "Hi"}, "url": "/v1/embeddings"}, UNSUPPORTED, "url", "embeddings"),
+        ({"body": {"input": "Hi"}, "url": "/v1/moderations"}, UNSUPPORTED, "url", "moderations"),
         ({"input": "Hi", "output": "Hello"}, INVALID, "output", "--template"),
         ({"recordId": "a", "modelInput": CHAT}, INVALID, "modelInput", "Amazon Bedrock"),
         ({"custom_id": "a", "params": CHAT}, INVALID, "params", "Anthropic"),

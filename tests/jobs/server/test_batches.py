@@ -98,7 +98,7 @@ def test_a_wrong_order_is_refused_by_its_parameter(server):
         ({"input_file_id": results.output_file_id}, 400, "input_file_id"),
         ({"input_file_id": server.upload(b"\n\n").id}, 400, "input_file_id"),
         ({"input_file_id": server.upload(b"PK\x03\x04").id}, 400, "input_file_id"),
-        ({"endpoint": "/v1/embeddings"}, 400, "endpoint"),
+        ({"endpoint": "/v1/moderations"}, 400, "endpoint"),
         ({"completion_window": "1h"}, 400, "completion_window"),
         ({"metadata": {str(n): "" for n in range(17)}}, 400, "metadata"),
         ({"metadata": {"a": "x" * 513}}, 400, "metadata.a"),

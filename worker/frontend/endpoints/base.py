@@ -59,6 +59,11 @@ class EndpointHandler(ABC, Generic[RequestT]):
     def __init__(self, model: ServedModel) -> None:
         self._tokenizer = model.tokenizer
 
+    @classmethod
+    def serves(cls, model: ServedModel) -> bool:
+        """Whether the model can answer this endpoint at all."""
+        return model.config.generates
+
     @abstractmethod
     def prepare(self, request: RequestT, seed: int, today: date, job: str) -> Prepared[RequestT]:
         """`seed` serves if the request has none. Raises RequestFailed."""
