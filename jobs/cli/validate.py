@@ -35,6 +35,7 @@ def _in_words(report: "ValidationReport") -> str:
     counts = failure_counts(report.error_counts)
     failures = f"; {report.failed:,} would fail: {counts}" if report.failed else ""
     lines.append(f"{report.total - report.failed:,} of {report.total:,} lines are good{failures}.")
+    lines += [f"Warning: {warning}" for warning in report.warnings]
     for totals in report.models:
         lines += _totals(totals)
     return "\n".join(map(plain, lines))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.inputs import decoding, detection
 from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
@@ -27,10 +28,12 @@ def is_input_name(name: str) -> bool:
     return bool(base) and not base.startswith((".", "_")) and not base.endswith("$folder$")
 
 
-def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[GoodLine | BadLine]:
+def read_lines(
+    files: Sequence[InputFile], options: JobOptions, counts: CellCounts | None = None
+) -> Iterator[GoodLine | BadLine]:
     """Yield a line for each item of each file, in order. Raises InputError, perhaps part way."""
     checker = LineChecker(options.model, options.body_defaults, options.embed)
-    template, stated = _template_for(options), options.input_format
+    template, stated = template_for(options, counts), options.input_format
     columns = template.columns if template else None
     ordinal = 0
     for file in files:
@@ -55,15 +58,26 @@ def read_lines(files: Sequence[InputFile], options: JobOptions) -> Iterator[Good
             raise InputError(f"Cannot read {name}{as_format}: {error}") from None
 
 
-def _template_for(options: JobOptions) -> "RowTemplate | None":
+def template_for(options: JobOptions, counts: CellCounts | None = None) -> "RowTemplate | None":
     if options.template is None:
         if options.id_column is not None:
             raise InputError("--id-column needs --template; a request's id is its 'custom_id'.")
         return None
     from batchmill.jobs.inputs.templates import RowTemplate  # jinja2 is slow to import
 
+    opening, query = options.set.get("messages"), options.set.get("query")
+    if query is not None and (opening or options.labels or options.answer_schema or options.embed):
+        raise InputError(
+            "--set query has a reranker score each row, so it cannot be combined with --labels, "
+            "--schema, --embed or --set messages."
+        )
     return RowTemplate(
-        options.template, options.id_column, options.set.get("messages"), options.embed
+        options.template,
+        options.id_column,
+        opening,
+        embeds=options.embed,
+        query=query,
+        counts=counts,
     )
 
 

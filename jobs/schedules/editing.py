@@ -9,6 +9,7 @@ from batchmill.jobs.evaluation.execution.conclusion import check_baseline
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.inputs import GoodLine, read_lines
+from batchmill.jobs.inputs.reader import template_for
 from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name, located
 from batchmill.jobs.paths import expand
 from batchmill.jobs.schedules import cron, registry
@@ -133,7 +134,8 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
     model = options.model and options.choice_for(options.model).located()
     base = options.base and located(options.base)
     schedule.options = options.model_copy(update={"model": model, "base": base})
-    if options.needs_second_format:
+    template = template_for(options)
+    if options.needs_second_format or (template and template.fills_messages):
         schedule.format = SECOND_FORMAT
     _copy_local(store, schedule, [schedule.source])
     reason = "it holds no requests."

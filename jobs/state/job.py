@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.options import UNLESS_NONE, JobOptions
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state.counts import Counts
@@ -107,6 +108,7 @@ class Job(CheckedDocument):
     checksums: dict[str, str] = Field(default_factory=dict)  # by key within the work folder
     # The models that were halted before it began. A rebuilt state must not let them run.
     barred: dict[int, Problem] = Field(default_factory=dict)
+    cells: CellCounts = Field(default_factory=CellCounts, exclude_if=lambda counts: not counts)
     is_stand_in: bool = False  # salvaged from the shards of a job whose job.json was lost
 
     @model_validator(mode="after")

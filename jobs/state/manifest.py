@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from batchmill.jobs.cell_counts import absent_columns_warnings, empty_cells_advice
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.options import MODEL_SETTINGS, UNLESS_NONE, is_name
 from batchmill.jobs.state import catalog
@@ -70,6 +71,8 @@ class Manifest(Document):
     finish_reasons: dict[str, int]
     truncated_json: int  # answers that were to be JSON, and that max_tokens cut short
     incomplete_reasoning: int = 0  # answers that ran out of tokens while thinking
+    # The empty cells that the templates read, by column.
+    empty_cells: dict[str, int] = Field(default_factory=dict, exclude_if=lambda cells: not cells)
     halted_models: list[HaltedModel]
     usage: TokenUsage
     timing: Timing
@@ -97,7 +100,7 @@ class Manifest(Document):
     @property
     def advice(self) -> list[str]:
         """What to change, if answers that count as results are of no use."""
-        advice = []
+        advice = empty_cells_advice(self.empty_cells)
         if self.incomplete_reasoning:
             advice.append(
                 f"{self.incomplete_reasoning:,} answers ran out of tokens while thinking and have "
@@ -179,7 +182,11 @@ def describe(
         id=job.id,
         status=status_of(state, has_files=bool(files)),
         waiting_reason=waiting_reason,
-        warnings=[*warnings, *_repair_warnings(job, state)],
+        warnings=[
+            *warnings,
+            *_repair_warnings(job, state),
+            *absent_columns_warnings(job.cells.absent),
+        ],
         request_counts=RequestCounts(
             total=job.total, completed=counts.completed, failed=counts.failed
         ),
@@ -187,6 +194,7 @@ def describe(
         finish_reasons=dict(sorted(counts.finish_reasons.items())),
         truncated_json=counts.truncated_json,
         incomplete_reasoning=counts.incomplete_reasoning,
+        empty_cells=dict(job.cells.empty),
         halted_models=[
             HaltedModel(
                 model=model.name,

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import BadLine, GoodLine, InputFile, read_lines
 from batchmill.jobs.options import JobOptions, located
@@ -48,10 +49,12 @@ class SeenIds:
         return int.from_bytes(bucket[at + _KEY_BYTES : at + _KEY_BYTES + _LINE_BYTES])
 
 
-def read_input(files: Sequence[InputFile], options: JobOptions) -> Iterator[GoodLine | BadLine]:
+def read_input(
+    files: Sequence[InputFile], options: JobOptions, counts: CellCounts | None = None
+) -> Iterator[GoodLine | BadLine]:
     """The input's checked lines, in which a repeated custom_id fails. Refuses an empty input."""
     seen, line = SeenIds(), None
-    for line in read_lines(files, options):
+    for line in read_lines(files, options, counts=counts):
         yield seen.check(line) if isinstance(line, GoodLine) else line
     if line is None:
         raise InputRefused("The input is empty: it holds no requests.")
@@ -71,7 +74,9 @@ def stage(
     # Only intake needs the input's format. Without it, earlier releases can run the job too.
     stored = options.model_copy(update={"input_format": None})
     with Staging(store, job_id, stored, origin) as staging:
-        for read in read_input([hashed(file, digest.update) for file in files], options):
+        for read in read_input(
+            [hashed(file, digest.update) for file in files], options, counts=staging.job.cells
+        ):
             if max_lines is not None and read.line > max_lines:
                 raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
             if isinstance(read, BadLine):

@@ -11,6 +11,7 @@ import orjson
 from pydantic import BaseModel, Field, PlainSerializer
 
 from batchmill.jobs import launch
+from batchmill.jobs.cell_counts import CellCounts, absent_columns_warnings, empty_cells_advice
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.inputs import BadLine, GoodLine, InputFile
 from batchmill.jobs.options import JobOptions
@@ -36,6 +37,8 @@ class ValidationReport(BaseModel):
     error_counts: Counter[str] = Counter()
     errors: list[Annotated[BadLine, PlainSerializer(BadLine._asdict)]] = []  # the first MAX_LISTED
     models: list[ModelTotals] = []
+    empty_cells: dict[str, int] = Field({}, exclude_if=lambda cells: not cells)
+    warnings: list[str] = Field([], exclude_if=lambda warnings: not warnings)
 
     def add(self, bad: BadLine) -> None:
         self.failed += 1
@@ -56,14 +59,14 @@ class ValidationReport(BaseModel):
 
 def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationReport:
     """Find every line that would fail before it reached the engine, and count the others."""
-    report = ValidationReport()
+    report, cells = ValidationReport(), CellCounts()
     loading = options.model_dump_json(include={"base", "quantize"})
     command = [*launch.VALIDATOR, (options.date or date.today()).isoformat(), loading]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tokenizer:
         assert tokenizer.stdin is not None
         try:
             with suppress(BrokenPipeError):  # it has given up, and its reply says why
-                for line in read_input(files, options):
+                for line in read_input(files, options, counts=cells):
                     report.total += 1
                     if isinstance(line, BadLine):
                         report.add(line)
@@ -77,6 +80,8 @@ def validate(files: Sequence[InputFile], options: JobOptions) -> ValidationRepor
     if tokenizer.returncode:
         raise BatchmillError(reply.decode() or "The process that counts tokens ended early.")
     report.absorb(ValidationReport.model_validate_json(reply))
+    report.empty_cells = dict(cells.empty)
+    report.warnings = empty_cells_advice(cells.empty) + absent_columns_warnings(cells.absent)
     return report
 
 
