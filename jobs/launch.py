@@ -25,6 +25,7 @@ VALIDATOR = (*_PYTHON, "batchmill.worker.entrypoints.validate")  # takes the job
 LM_EVAL = (*_PYTHON, "batchmill.worker.harness")  # takes lm-evaluation-harness's own arguments
 
 STATE_FOLDER = ".batchmill"
+PREVIOUS = "previous"  # holds the jobs that `run` has set aside
 _LOCK_TIMEOUT_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
 
 

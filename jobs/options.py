@@ -22,6 +22,7 @@ from batchmill.jobs.requests.closing import closed
 from batchmill.jobs.requests.labels import checked_labels, split_labels
 
 DEFAULT_QUEUE = "default"
+PREVIOUS_RUN = "previous"  # as a schedule's `reuse`
 MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs' ids
 # With its name and its revision, these tell one model from another.
 MODEL_SETTINGS = ("base", "quantize", "dtype", "kv_dtype")
@@ -86,6 +87,12 @@ def _closable(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 JobSchema = Annotated[dict[str, JsonValue], AfterValidator(_closable)]
+
+
+def _path_as_text(value: object) -> object:
+    return os.path.abspath(value) if isinstance(value, os.PathLike) else value  # noqa: PTH100
+
+
 QueueName = Annotated[str, AfterValidator(_valid_name)]
 ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 # Earlier releases refuse an option that they do not know, so None is never written.
@@ -95,6 +102,7 @@ SamplingSource = Literal["openai", "model"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 KvDtype = Annotated[Literal["int8"] | None, BeforeValidator(_dtype), UNLESS_NONE]
+JobOrFolder = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_path_as_text)]
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
@@ -157,6 +165,7 @@ class JobOptions(BaseModel):
     embed: bool = Field(False, exclude_if=lambda value: not value)
     limit: Annotated[int | None, UNLESS_NONE] = Field(None, ge=1)
     input_format: Annotated[InputFormat | None, UNLESS_NONE] = None
+    reuse: Annotated[JobOrFolder | None, UNLESS_NONE] = None
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
     expires_in: Duration | None = None
@@ -204,6 +213,8 @@ class JobOptions(BaseModel):
 
     @property
     def needs_second_format(self) -> bool:
+        if self.reuse:
+            return True
         own = ModelChoice.model_construct(model="", **self.model_dump(include=set(MODEL_SETTINGS)))
         choices = [own, *self.aliases.values()]
         if self.labels or self.answer_schema is not None or self.embed or self.limit:

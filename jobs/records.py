@@ -14,6 +14,7 @@ LOAD_FAILURES = frozenset({"model_not_found", "model_load_failed"})
 
 # A quote within a text is escaped, so the first match is the record's own field.
 RESPONSE_FIELD = b',"response":'
+_ANSWER_START = b'"body":{"id":"'
 
 
 class RecordError(TypedDict):
@@ -143,6 +144,18 @@ def encodable(message: str) -> str:
 
 def request_id(job_token: str, line: Line) -> str:
     return f"req_{job_token}{line.number:010d}"
+
+
+def answer_id(prefix: str, job_token: str, line: Line) -> str:
+    return prefix + request_id(job_token, line).removeprefix("req_")
+
+
+def copied(job_token: str, line: Line, id_prefix: str, original: bytes) -> Recorded:
+    """A result for `line` with another record's answer, which may be too large to parse."""
+    own = result(job_token, line, {"id": answer_id(id_prefix, job_token, line)})
+    old_id = original.index(_ANSWER_START, original.index(RESPONSE_FIELD)) + len(_ANSWER_START)
+    rest = memoryview(original)[original.index(b'"', old_id) + 1 :]
+    return own._replace(text=own.text.removesuffix(b"}}}\n") + rest)
 
 
 def result(job_token: str, line: Line, body: dict[str, Any]) -> Recorded:

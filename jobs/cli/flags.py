@@ -84,6 +84,10 @@ _JOB_FLAGS: dict[str, Any] = {
     "input_format": Annotated[
         str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")
     ],
+    "reuse": Annotated[
+        str | None,
+        option("ID|DIR", "Take matching answers from that job. On a schedule, also: previous."),
+    ],
     "shard_size": Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")],
     "queue": Annotated[list[str] | None, option("NAME", "The queue. Default: default.")],
     "expires_in": Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")],

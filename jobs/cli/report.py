@@ -76,6 +76,10 @@ def summary(manifest: Manifest) -> str:
             f"{usage.prompt_tokens:,} prompt tokens and {usage.completion_tokens:,} completion "
             f"tokens{thought} in {seconds:,.1f} s."
         )
+    if earlier := manifest.origin.get("reused_from", "").replace(",", ", "):
+        lines.append(f"{manifest.reused:,} answers were reused from {earlier}.")
+    if manifest.deduplicated:
+        lines.append(f"{manifest.deduplicated:,} answers are copies for identical requests.")
     if manifest.error_counts:
         lines.append(f"Failures: {failure_counts(manifest.error_counts)}.")
     lines += [f"{_variant(model)}: {model.message}" for model in manifest.halted_models]
@@ -153,7 +157,8 @@ class _Meter:
         self._logged: tuple[float, str | None] | None = None
 
     def describe(self, manifest: Manifest) -> str:
-        counts, tokens = manifest.request_counts, manifest.usage.completion_tokens
+        counts, usage = manifest.request_counts, manifest.usage
+        tokens = usage.completion_tokens - usage.copied_completion_tokens
         done = counts.completed + counts.failed
         text = f"{done:,}/{counts.total:,} lines, {counts.failed:,} failed"
         if self._first is None or manifest.timing.started_at is None:

@@ -32,6 +32,7 @@ ENDPOINTS: dict[str, Endpoint] = {
 }
 
 _ANSWER_ID = re.compile(rb'"body":\{"id":"([^"]*)"')
+_FINGERPRINT = re.compile(rb'"system_fingerprint":"([^"]*)"')
 
 
 def parse_request(url: str, body: bytes | dict[str, Any]) -> Request:
@@ -58,6 +59,12 @@ def endpoint_of(answer_id: str) -> Endpoint:
         if answer_id.startswith(endpoint.id_prefix):
             return endpoint
     raise ValueError("no endpoint gives such an answer")
+
+
+def fingerprint_of(record: bytes) -> str:
+    """A result's `system_fingerprint`, which comes before any of its text."""
+    found = _FINGERPRINT.search(record, record.index(RESPONSE_FIELD))
+    return found[1].decode(errors="replace") if found else ""
 
 
 def outline_answer(record: bytes) -> tuple[Endpoint, dict[str, Any]]:

@@ -35,6 +35,12 @@ class Request(RequestObject):
         """Whether the answer is forced to be JSON, and so is useless if it is cut short."""
         return False
 
+    @property
+    def uses_job_seed(self) -> bool:
+        """Whether the answer may depend on `--seed` and the `custom_id`. If it cannot, identical
+        requests share one answer, and a row that has moved keeps its answer."""
+        return True
+
 
 class TextPart(NamedTuple):
     """A piece of a prompt or an answer, as a table or the dashboard shows it."""

@@ -124,6 +124,10 @@ class GenerationRequest(Request, FormatFields):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
+    def uses_job_seed(self) -> bool:
+        return self.seed is None and self.temperature > 0 and self.token_limit != 0
+
+    @property
     def uses_mirostat(self) -> bool:
         return 2 in (self.mirostat_mode, self.mirostat)
 

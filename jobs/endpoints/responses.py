@@ -100,6 +100,10 @@ class ResponsesRequest(Request):
     def wants_json(self) -> bool:
         return self.chat.wants_json
 
+    @property
+    def uses_job_seed(self) -> bool:
+        return self.chat.uses_job_seed
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_state_and_chats_names(cls, given: Any) -> Any:

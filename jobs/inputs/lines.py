@@ -10,6 +10,7 @@ import orjson
 
 from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
+from batchmill.jobs.endpoints.identity import request_digest
 from batchmill.jobs.endpoints.responses import ResponsesRequest
 from batchmill.jobs.endpoints.scores import PairsRequest
 from batchmill.jobs.inputs.defaults import Defaults
@@ -47,6 +48,7 @@ class GoodLine(NamedTuple):
     body: bytes  # one line of JSON, for `parse_request`
     sort_key: bytes  # lines whose prompts start alike have keys that start alike
     needs_second_format: bool = False
+    shared_digest: bytes = b""  # lines that have the same one get the same answer from a model
 
 
 class BadLine(NamedTuple):
@@ -91,14 +93,15 @@ class LineChecker:
             body = self._defaults.fill(url, body)
             if self._model is not None:
                 body["model"] = self._model
-            model = parse_request(url, body).model
-            if model is None:
+            request = parse_request(url, body)
+            if (model := request.model) is None:
                 raise InvalidRequest("No model is named: set 'model', or pass --model.", "model")
             # Bodies pile up until their shard is written, so a copy frees orjson's spare room.
             text = bytes(memoryview(orjson.dumps(body)))
             sort_key = _sort_key(ENDPOINTS[url].sort_value(body))
             is_later = is_beyond_first_release(url, body)
-            return GoodLine(line, source, custom_id, url, model, text, sort_key, is_later)
+            shared = b"" if request.uses_job_seed else request_digest(url, body)
+            return GoodLine(line, source, custom_id, url, model, text, sort_key, is_later, shared)
         except InvalidRequest as error:
             problem = error.problem
         except orjson.JSONEncodeError as error:

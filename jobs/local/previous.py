@@ -15,7 +15,7 @@ from typing import NamedTuple
 import orjson
 
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.launch import STATE_FOLDER
+from batchmill.jobs.launch import PREVIOUS, STATE_FOLDER
 from batchmill.jobs.options import is_name
 from batchmill.jobs.results.downloads import download_final, download_partial, results_so_far
 from batchmill.jobs.state import catalog
@@ -25,7 +25,6 @@ from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.store import Store, open_store
 from batchmill.jobs.store.versioned import check_store, new_token
 
-PREVIOUS = "previous"
 _FILES = (OUTPUT, ERRORS, MANIFEST)  # the manifest moves last, as it says whose the others are
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.inputs import InputFile, is_input_name
 from batchmill.jobs.launch import LocalRunner
-from batchmill.jobs.local import previous
+from batchmill.jobs.local import previous, reusing
 from batchmill.jobs.local.previous import LocalJob
 from batchmill.jobs.local.resuming import Command
 from batchmill.jobs.options import JobOptions
@@ -66,11 +66,14 @@ def run_job(
     command = Command(store, _new_id(), files, options, runner.machine)
     job, found = command.job, _find_earlier(command, runner)
     own_ids = {job.id, found.id} if found else {job.id}
+    if not found:
+        reusing.attach(store, job, runner.out, overwrite)
     for folder in previous.make_way(runner.out, own_ids, overwrite and not command.is_unsure):
         on_move(folder)
     if found:
         previous.take_back(found, runner.out)
-        job = _continuation(services, _updated(store, catalog.load(store, found.id), command.job))
+        job = _updated(store, catalog.load(store, found.id), command.job, runner.out, overwrite)
+        job = _continuation(services, job, runner.out, overwrite)
     else:
         start(services, job)
     if not (manifest := final_manifest(store, job.id)):
@@ -144,8 +147,8 @@ def _is_whole(store: Store, job: Job) -> bool:
     return INPUT_LOST.code not in manifest.error_counts
 
 
-def _updated(store: Store, job: Job, staged: Job) -> Job:
-    """The job, with this command's labels and expiry. No runner is at work on it yet."""
+def _updated(store: Store, job: Job, staged: Job, out: Path, overwrite: bool) -> Job:
+    """The job, with this command's labels, expiry and `reuse`. No runner is at work on it yet."""
     if job.digest == staged.digest:
         return job
     if job.options.expires_in != staged.options.expires_in:
@@ -153,21 +156,27 @@ def _updated(store: Store, job: Job, staged: Job) -> Job:
     changes = staged.options.model_dump(include={"metadata", "expires_in"})
     job.options, job.digest = job.options.model_copy(update=changes), staged.digest
     job.origin |= staged.origin
+    is_reuse_new = staged.options.reuse not in (None, job.options.reuse)
+    job.options = job.options.model_copy(update={"reuse": staged.options.reuse})
+    job.choose_format()
     if manifest := final_manifest(store, job.id):
         manifest.metadata = job.options.metadata
         store.put(job.key(MANIFEST), manifest.encode())
+    elif is_reuse_new:
+        reusing.attach(store, job, out, overwrite)
     for key in (job.work_key("job.json"), job.key("job.json")):
         store.put(key, job.encode())
     return job
 
 
-def _continuation(services: Services, job: Job) -> Job:
+def _continuation(services: Services, job: Job, out: Path, overwrite: bool) -> Job:
     """The job itself, or a retry of it if it ended with failures that may not recur."""
     manifest = final_manifest(services.store, job.id)
     if manifest is None or _WORTH_ANOTHER_TRY.isdisjoint(manifest.error_counts):
         return job
     retry = stage_retry(services.store, job, _new_id(), _WORTH_ANOTHER_TRY)
     retry.digest, retry.options, retry.origin = job.digest, job.options, job.origin | retry.origin
+    reusing.attach(services.store, retry, out, overwrite)
     return start(services, retry)
 
 

@@ -24,24 +24,25 @@ from batchmill.jobs.streams import chunks_of
 def final_records(
     store: Store, manifest: Manifest, parse: Callable[[bytes], Record] = parse_record
 ) -> Iterator[tuple[Record, bytes]]:
-    """A finished job's records and their texts, in input order.
+    """A finished job's records and their texts, in input order. Raises as `final_file` does."""
+    files = (final_file(store, manifest, name, parse) for name in (OUTPUT, ERRORS))
+    return heapq.merge(*files, key=lambda pair: pair[0]["line"])
 
-    Raises Damaged at a line that is no record, or else at the end of a file that has changed.
-    """
 
-    def read(name: str) -> Iterator[tuple[Record, bytes]]:
-        digest = hashlib.sha256()
-        with open_result(store, manifest.id, name) as stream:
-            for text in stream:
-                digest.update(text)
-                try:
-                    yield parse(text), text
-                except ValueError:
-                    raise _mismatch(store, manifest, name) from None
-        if digest.hexdigest() != manifest.files[name].sha256:
-            raise _mismatch(store, manifest, name)
-
-    return heapq.merge(read(OUTPUT), read(ERRORS), key=lambda pair: pair[0]["line"])
+def final_file(
+    store: Store, manifest: Manifest, name: str, parse: Callable[[bytes], Record]
+) -> Iterator[tuple[Record, bytes]]:
+    """Raises Damaged at a line that is no record, or else at the end of a file that has changed."""
+    digest = hashlib.sha256()
+    with open_result(store, manifest.id, name) as stream:
+        for text in stream:
+            digest.update(text)
+            try:
+                yield parse(text), text
+            except ValueError:
+                raise _mismatch(store, manifest, name) from None
+    if digest.hexdigest() != manifest.files[name].sha256:
+        raise _mismatch(store, manifest, name)
 
 
 def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:

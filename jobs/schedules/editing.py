@@ -10,8 +10,9 @@ from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.inputs import GoodLine, read_lines
 from batchmill.jobs.inputs.reader import template_for
-from batchmill.jobs.options import MAX_SHORT_NAME, JobOptions, check_name, located
+from batchmill.jobs.options import MAX_SHORT_NAME, PREVIOUS_RUN, JobOptions, check_name, located
 from batchmill.jobs.paths import expand
+from batchmill.jobs.reuse import earlier
 from batchmill.jobs.schedules import cron, registry
 from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.schedules.starting import files_at
@@ -131,6 +132,8 @@ def _take_suite(store: Store, schedule: Schedule, options: JobOptions) -> None:
 
 
 def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
+    if options.reuse and options.reuse != PREVIOUS_RUN:
+        earlier.named(store, options.reuse, may_be_folder=False)  # a tick may run on any machine
     model = options.model and options.choice_for(options.model).located()
     base = options.base and located(options.base)
     schedule.options = options.model_copy(update={"model": model, "base": base})

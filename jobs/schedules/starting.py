@@ -12,7 +12,8 @@ from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
-from batchmill.jobs.options import JobOptions
+from batchmill.jobs.options import PREVIOUS_RUN, JobOptions
+from batchmill.jobs.reuse import earlier
 from batchmill.jobs.schedules.registry import Schedule
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
@@ -62,4 +63,13 @@ def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
             "input": schedule.source,
             "input_sha256": digest.hexdigest(),
         }
-        submission.submit(client, copies, job_id, schedule.options or JobOptions(), origin)
+        options = schedule.options or JobOptions()
+        history = earlier.in_store(client.store, _ids_to_reuse(schedule, options.reuse))
+        submission.submit(client, copies, job_id, options, origin, history=history)
+
+
+def _ids_to_reuse(schedule: Schedule, reuse: str | None) -> list[str]:
+    """A job that has since been deleted is passed over, so that the schedule goes on."""
+    if reuse == PREVIOUS_RUN:
+        return [run.id for run in schedule.runs if run.outcome == "started"]
+    return [reuse] if reuse else []

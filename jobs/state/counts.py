@@ -57,6 +57,10 @@ class Counts(BaseModel):
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    reused: int = 0  # the results that are copies of an earlier job's
+    deduplicated: int = 0  # and those that are copies of an identical request's
+    copied_prompt_tokens: int = 0  # of both kinds
+    copied_completion_tokens: int = 0
     load_seconds: float = 0
     provenance: dict[str, Provenance] = Field(default_factory=dict)  # by fingerprint
 
@@ -85,7 +89,21 @@ class Counts(BaseModel):
             self.truncated_json += usage.finish_reasons.count("length")
         self._credit(origin, 1)
 
+    def count_copy(self, usage: AnswerUsage, is_reused: bool) -> None:
+        """Note that a result, which is counted already, was not computed."""
+        self.reused += is_reused
+        self.deduplicated += not is_reused
+        self.copied_prompt_tokens += usage.prompt_tokens
+        self.copied_completion_tokens += usage.completion_tokens
+
+    def add_copies(self, other: "Counts") -> None:
+        self.reused += other.reused
+        self.deduplicated += other.deduplicated
+        self.copied_prompt_tokens += other.copied_prompt_tokens
+        self.copied_completion_tokens += other.copied_completion_tokens
+
     def add(self, other: "Counts") -> None:
+        self.add_copies(other)
         self.completed += other.completed
         self.truncated_json += other.truncated_json
         self.prompt_tokens += other.prompt_tokens

@@ -17,6 +17,7 @@ from batchmill.jobs.store.versioned import SECOND_FORMAT, CheckedDocument, Docum
 OUTPUT, ERRORS, MANIFEST = "output.jsonl", "errors.jsonl", "manifest.json"
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
 VIA_EVALUATION, RESULTS_LIFETIME = "evaluation", "output_expires_after"  # in `Job.origin`
+REUSED_FROM = "reused_from"  # in `Job.origin`: the ids of earlier jobs, with commas between
 ADAPTER_FILE = "adapter_config.json"
 NO_LOCATION = ""  # of a model that no worker may load, whatever becomes of the job's state
 
@@ -163,6 +164,19 @@ class Job(CheckedDocument):
 
     def line_list_key(self, section: int) -> str:
         return self.work_key(f"lines/{section:06d}")
+
+    def kept_key(self, section: int) -> str:
+        return self.work_key(f"kept/{section:06d}")
+
+    def candidates_key(self, shard: int) -> str:
+        return self.work_key(f"records/candidates-{shard:08d}")
+
+    @property
+    def repeats_key(self) -> str:
+        return self.work_key("records/repeats")
+
+    def note_checksum(self, key: str, checksum: str) -> None:
+        self.checksums[key.removeprefix(self.work_key(""))] = checksum
 
     def checksum_of(self, key: str) -> str | None:
         """The checksum of one of the job's objects. Jobs of the first release have none."""

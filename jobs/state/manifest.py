@@ -34,6 +34,9 @@ class TokenUsage(BaseModel):
     total_tokens: int
     cached_tokens: int
     reasoning_tokens: int = 0  # among the completion tokens
+    # These are among the tokens above, and belong to answers that were not computed again.
+    copied_prompt_tokens: int = 0
+    copied_completion_tokens: int = 0
 
 
 class Timing(BaseModel):
@@ -67,6 +70,8 @@ class Manifest(Document):
     seconds_left: float | None = None
     warnings: list[str] = Field(default_factory=list)
     request_counts: RequestCounts
+    reused: int = 0  # the completed lines whose answers come from an earlier job
+    deduplicated: int = 0  # and those whose answers come from an identical line
     error_counts: dict[str, int]
     finish_reasons: dict[str, int]
     truncated_json: int  # answers that were to be JSON, and that max_tokens cut short
@@ -190,6 +195,8 @@ def describe(
         request_counts=RequestCounts(
             total=job.total, completed=counts.completed, failed=counts.failed
         ),
+        reused=counts.reused,
+        deduplicated=counts.deduplicated,
         error_counts=dict(sorted(counts.error_counts.items())),
         finish_reasons=dict(sorted(counts.finish_reasons.items())),
         truncated_json=counts.truncated_json,
@@ -211,6 +218,8 @@ def describe(
             total_tokens=counts.prompt_tokens + counts.completion_tokens,
             cached_tokens=counts.cached_tokens,
             reasoning_tokens=counts.reasoning_tokens,
+            copied_prompt_tokens=counts.copied_prompt_tokens,
+            copied_completion_tokens=counts.copied_completion_tokens,
         ),
         timing=Timing(
             created_at=job.created_at,

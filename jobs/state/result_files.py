@@ -61,6 +61,8 @@ def recount(
         files[name] = digest.facts()
     if counts.lines != job.total:
         raise Damaged(f"the result files of the job {job.id!r} lack some lines.")
+    if counts.completed == before.completed:  # a record does not say whether it is a copy
+        counts.add_copies(before)
     counts.truncated_json = min(before.truncated_json, counts.finish_reasons.get("length", 0))
     return counts, files
 

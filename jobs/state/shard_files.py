@@ -65,6 +65,31 @@ def read_shard(store: Store, job: Job, shard: int) -> list[Line]:
     return _read(store, key, job.checksum_of(key), parse, check_rows, _SHARD_REMEDY)
 
 
+def read_optional(store: Store, job: Job, key: str) -> bytes:
+    """An object that a job has only if it lists its checksum."""
+    expected = job.checksum_of(key)
+    return _read(store, key, expected, bytes) if expected else b""
+
+
+def pack_kept(requests: Iterable[tuple[Line, int]]) -> bytes:
+    """The requests behind the results that a retry keeps, each after its model's index."""
+    return b"".join(b"%d\t%b" % (model, records.pack_lines([line])) for line, model in requests)
+
+
+def read_requests(
+    store: Store, job: Job, section: int, shards: range
+) -> Iterator[tuple[Line, int, bytes]]:
+    """Each request of a section that can still be read, with its model and a key to sort it by."""
+    with suppress(Damaged):
+        for row in read_optional(store, job, job.kept_key(section)).split(b"\n")[:-1]:
+            model, _, rest = row.partition(b"\t")
+            yield next(records.unpack_lines(rest + b"\n")), int(model), b""
+    for shard in shards:
+        with suppress(Damaged):
+            for place, line in enumerate(read_shard(store, job, shard)):
+                yield line, job.shards[shard].model, b"%08d %08d" % (shard, place)
+
+
 def read_checkpoint(store: Store, job: Job, shard: int, name: str) -> Iterator[Recorded]:
     key = job.checkpoint_key(shard, name)
     return _read(store, key, _checksum_in(name), records.unpack_records, _check_records)

@@ -87,7 +87,7 @@ def stage(
                 if read.model not in models:
                     models[read.model] = staging.model_index(_job_model(options, read.model))
                 line = Line(read.line, read.custom_id, read.source, read.url, read.body)
-                staging.add_request(line, models[read.model], read.sort_key)
+                staging.add_request(line, models[read.model], read.sort_key, read.shared_digest)
                 if read.needs_second_format:
                     staging.job.format = SECOND_FORMAT
         choices = [

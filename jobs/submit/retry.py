@@ -1,14 +1,15 @@
 """Stages a retry: a new job with the old one's records, whose retryable failures run again."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import islice
 
+from batchmill.jobs.endpoints.identity import shared_digest
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import INPUT_LOST, Line, Recorded, parse_head
 from batchmill.jobs.results.downloads import final_records
+from batchmill.jobs.reuse import earlier, matching
 from batchmill.jobs.state import model_identity, shard_files, transitions
-from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.job import REUSED_FROM, Job
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.store import Store
 from batchmill.jobs.submit.sharding import Staging
@@ -36,29 +37,23 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
         ]
         records = final_records(store, manifest, parse_head)
         for section, shards in shard_files.sections(old):
-            requests = None
+            stored = shard_files.read_requests(store, old, section, shards)
+            requests = {request[0].number: request for request in stored}
             for head, text in islice(records, shard_files.line_count(old, section, shards)):
                 line, error = Line.of(head), head["error"]
+                request = requests.get(line.number)
                 if not error or error["code"] not in codes:
+                    if request and not error:
+                        staging.keep_request(*request[:2])
                     staging.add_record(line, Recorded(line.number, error is not None, text))
-                    continue
-                if requests is None:
-                    requests = _requests_in(store, old, shards)
-                if request := requests.get(line.number):
-                    staging.add_request(*request)
+                elif request:
+                    staging.add_request(*request, shared_digest(request[0]))
                 else:
                     staging.add_failure(line, INPUT_LOST)
         job = staging.finish(f"retry of {old.token}")
         if next(records, None) or job.total != old.total:  # a file is verified at its end
             raise Damaged(f"The result files of the job {old.id!r} have been altered.")
+        matching.attach(
+            store, job, earlier.in_store(store, old.origin.get(REUSED_FROM, "").split(","))
+        )
         return job
-
-
-def _requests_in(store: Store, job: Job, shards: range) -> dict[int, tuple[Line, int, bytes]]:
-    """The line, model and sort key of each request that can still be read, by line number."""
-    requests = {}
-    for shard in shards:
-        with suppress(Damaged):
-            for place, line in enumerate(shard_files.read_shard(store, job, shard)):
-                requests[line.number] = line, job.shards[shard].model, b"%08d %08d" % (shard, place)
-    return requests

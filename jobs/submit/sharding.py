@@ -11,7 +11,8 @@ import orjson
 from batchmill.jobs.errors import StoreError
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Line, Problem, Recorded, failure, pack_lines, pack_records
-from batchmill.jobs.state import catalog
+from batchmill.jobs.reuse.repeats import RepeatFinder
+from batchmill.jobs.state import catalog, shard_files
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.job import Job, JobModel, Section, Shard
 from batchmill.jobs.store import Store
@@ -46,7 +47,10 @@ class Staging(AbstractContextManager["Staging"]):
             total=0,
             settled=Counts(),
         )
-        self._requests: defaultdict[int, list[tuple[bytes, Line]]] = defaultdict(list)
+        # By model: the sort key, the shared digest and the line.
+        self._requests: defaultdict[int, list[tuple[bytes, bytes, Line]]] = defaultdict(list)
+        self._repeats = RepeatFinder()
+        self._kept: list[tuple[Line, int]] = []
         self._settled: list[Recorded] = []
         self._line_list: list[tuple[object, ...]] = []  # as `read_line_list` reads it
         self._lines = self._bytes = 0
@@ -61,11 +65,16 @@ class Staging(AbstractContextManager["Staging"]):
             self.job.models.append(model)
         return self.job.models.index(model)
 
-    def add_request(self, line: Line, model: int, sort_key: bytes) -> None:
+    def add_request(self, line: Line, model: int, sort_key: bytes, shared: bytes = b"") -> None:
         if line.url not in self.job.endpoints:
             self.job.endpoints.append(line.url)
-        self._requests[model].append((sort_key, line))
+        self._requests[model].append((sort_key, shared, line))
         self._count(len(line.body) + len(line.custom_id or ""))
+
+    def keep_request(self, line: Line, model: int) -> None:
+        """Store the request behind the next `add_record`, so that its answer can be reused."""
+        self._kept.append((line, model))
+        self._bytes += len(line.body)
 
     def add_failure(self, line: Line, problem: Problem) -> None:
         self.job.settled.count_failure(problem.code)
@@ -79,6 +88,9 @@ class Staging(AbstractContextManager["Staging"]):
 
     def finish(self, digest: str) -> Job:
         self._flush()
+        if repeats := self._repeats.repeated():
+            self._store.put(self.job.repeats_key, repeats)
+            self.job.note_checksum(self.job.repeats_key, checksum(repeats))
         self.job.digest = digest
         self.job.choose_format()
         if self.job.options.expires_in is not None:
@@ -100,8 +112,9 @@ class Staging(AbstractContextManager["Staging"]):
         size = job.options.shard_size or min(max(math.ceil(job.total / 16), 32), 1000)
         objects = []
         for model, requests in sorted(self._requests.items()):
-            requests.sort(key=lambda pair: pair[0])
-            for lines in _cut([line for _, line in requests], size):
+            requests.sort(key=lambda request: request[0])
+            self._repeats.add(shared for _, shared, _ in requests if shared)
+            for lines in _cut(requests, size):
                 objects.append((job.shard_key(len(job.shards)), pack_lines(lines)))
                 self._line_list += [(*line[:3], len(job.shards)) for line in lines]
                 job.shards.append(Shard(model, len(lines)))
@@ -109,24 +122,34 @@ class Staging(AbstractContextManager["Staging"]):
         job.sections.append(Section(len(objects), len(self._settled)))
         if self._settled:
             objects.append((job.settled_key(section), pack_records(self._settled)))
+        if self._kept:
+            objects.append((job.kept_key(section), shard_files.pack_kept(self._kept)))
         objects.append((job.line_list_key(section), orjson.dumps(self._line_list)))
         for key, data in objects:
-            job.checksums[key.removeprefix(job.work_key(""))] = checksum(data)
+            job.note_checksum(key, checksum(data))
         catalog.mark_active(self._store, catalog.Listing.of(job))  # or `tick` would sweep it
         self._store.map(lambda pair: self._store.put(*pair), objects)
         self._requests.clear()
         self._settled.clear()
+        self._kept.clear()
         self._line_list.clear()
         self._lines = self._bytes = 0
 
 
-def _cut(lines: list[Line], size: int) -> list[list[Line]]:
+def _cut(requests: list[tuple[bytes, bytes, Line]], size: int) -> list[list[Line]]:
+    """Identical requests count as one and share a shard, so that only one worker runs them."""
     shards: list[list[Line]] = [[]]
-    weight = 0
-    for line in lines:
-        if len(shards[-1]) == size or weight >= SHARD_BYTES:
-            shards.append([])
-            weight = 0
-        shards[-1].append(line)
-        weight += len(line.body)
+    weight = distinct = 0
+    groups: dict[bytes | int, list[Line]] = {}
+    for _, shared, line in requests:
+        groups.setdefault(shared or line.number, []).append(line)
+    for group in groups.values():
+        for line in group:
+            is_first = line is group[0]
+            if (is_first and distinct >= size) or weight >= SHARD_BYTES:
+                shards.append([])
+                weight = distinct = 0
+            shards[-1].append(line)
+            weight += len(line.body)
+            distinct += is_first
     return shards

@@ -46,6 +46,8 @@ class _Collector(Collector):
             "prompt": counts.prompt_tokens,
             "cached": counts.cached_tokens,
             "completion": counts.completion_tokens,
+            "copied_prompt": counts.copied_prompt_tokens,
+            "copied_completion": counts.copied_completion_tokens,
         }
         yield _by_label("tokens", "Tokens of checkpointed results.", "kind", tokens)
         for event, (name, meaning) in _EVENTS.items():

@@ -44,6 +44,9 @@ class Frontend:
     def render(self, prepared: Prepared[Any], completions: list[Completion]) -> dict[str, Any]:
         return self._handlers[prepared.request.url].render(prepared, completions)
 
+    def tells_dates_apart(self, request: Request, one: date, other: date) -> bool:
+        return self._handlers[request.url].tells_dates_apart(request, one, other)
+
     def notice(self, request: Request) -> str | None:
         return self._handlers[request.url].notice(request)
 

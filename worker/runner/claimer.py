@@ -209,14 +209,15 @@ class ShardClaimer:
             return True
         # Enough lines are leased, but each job is owed an equal share of them.
         jobs = len({handle.job.token, *(leased.job.token for leased in busy)})
-        lines = sum(leased.unanswered for leased in own)
+        lines = sum(leased.load for leased in own)
         may_join = lines > 0 or jobs <= _MAX_LARGE_JOBS or handle.is_small
         return may_join and lines < self._prefetch_lines / jobs
 
     def _start_shard(self, handle: JobHandle, lease: Lease) -> bool:
-        if (lines := handle.read_lines(lease)) is None:
+        if (work := handle.read_work(lease)) is None:
             return False
-        leased = LeasedShard(self._context, handle, lease, lines)
+        lines, candidates = work
+        leased = LeasedShard(self._context, handle, lease, lines, candidates)
         self._context.count("shard_claimed")
         facts = {"lines": len(lines), "attempt": leased.claimed.attempts}
         logs.info("shard_claimed", "A shard is claimed.", **leased.ids, **facts)
@@ -254,7 +255,7 @@ class ShardClaimer:
         return [leased for leased in self.shards if leased.is_open]
 
     def _needs_work(self) -> bool:
-        return sum(leased.unanswered for leased in self._open_shards()) < self._prefetch_lines
+        return sum(leased.load for leased in self._open_shards()) < self._prefetch_lines
 
 
 def _is_same_model(leased: LeasedShard, handle: JobHandle, model: int) -> bool:

@@ -10,6 +10,9 @@ from itertools import islice
 from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, JobNotFound, StoreError
 from batchmill.jobs.records import ENGINE_FAULTS, Line, Problem
+from batchmill.jobs.reuse import candidates
+from batchmill.jobs.reuse.candidates import Candidates
+from batchmill.jobs.reuse.repeats import Repeats
 from batchmill.jobs.settings import covers
 from batchmill.jobs.state import heartbeat, model_identity, transitions
 from batchmill.jobs.state.job import Job, JobState
@@ -47,6 +50,7 @@ class JobHandle:
         self.is_small = job.total <= _SMALL_JOB_LINES
         self.progress_reader = ProgressReader(context.store, job)
         self.breakers = [CircuitBreaker() for _ in job.models]
+        self.repeats: Repeats | None = None  # read with the first shard
         self.claimed_at = 0.0
         self.is_stuck = False  # whether only damaged shards may be left
         self._context = context
@@ -175,10 +179,12 @@ class JobHandle:
                 self._free = {n: new for n, new in self._free.items() if n in still or not new}
         return None
 
-    def read_lines(self, lease: Lease) -> list[Line] | None:
+    def read_work(self, lease: Lease) -> tuple[list[Line], Candidates | None] | None:
         """Return the lines that a fresh claim has left to run, or None if the shard is damaged."""
         try:
-            return self._unrecorded_lines(lease)
+            if self.repeats is None:
+                self.repeats = Repeats(self._context.store, self.job)
+            return self._unrecorded_lines(lease), self._candidates(lease.shard)
         except StoreError:
             lease.release(None, 0)
             _write_once(lease)
@@ -206,6 +212,13 @@ class JobHandle:
             message = f"{error} Its shard runs again."
             logs.warning("checkpoint_lost", message, job=self.job.id, shard=lease.shard)
             return lines
+
+    def _candidates(self, shard: int) -> Candidates | None:
+        try:
+            return candidates.read(self._context.store, self.job, shard)
+        except Damaged as error:
+            logs.warning("not_reused", f"{error} Its lines run.", job=self.job.id, shard=shard)
+            return None
 
     def _mark_started(self) -> None:
         if self.state.started_at is None:

@@ -9,12 +9,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchmill.jobs import logs, records
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.errors import StoreError
 from batchmill.jobs.records import Line, Problem, Recorded, encodable
+from batchmill.jobs.reuse.candidates import Candidates
 from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.counts import Counts, Provenance
 from batchmill.jobs.state.lease import Awaited, Lease, LeaseLost, Report
@@ -23,11 +24,27 @@ from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.job_handle import JobHandle
 
 _Change = Callable[[Lease], None]
+_DUPLICATES_PER_LINE = 32  # they need no engine, but their memory must stay bounded
+
+
+class Copy(NamedTuple):
+    """A line that is to get another record's answer."""
+
+    line: Line
+    read: Callable[[], bytes | None]  # that record, unless a disk has failed
+    provenance: Provenance
+    wants_json: bool
+    is_reused: bool  # from an earlier job
 
 
 class LeasedShard:
     def __init__(
-        self, context: WorkerContext, handle: JobHandle, lease: Lease, lines: list[Line]
+        self,
+        context: WorkerContext,
+        handle: JobHandle,
+        lease: Lease,
+        lines: list[Line],
+        candidates: Candidates | None = None,
     ) -> None:
         self.handle = handle
         self.job = lease.job
@@ -40,6 +57,9 @@ class LeasedShard:
         self.claimed = lease.state
         # The lines that are not yet in the engine. This queue is the main thread's to change.
         self.pending = deque(policy.suspects_first(self.claimed, lines))
+        self.candidates = candidates  # until its model is loaded
+        self.copies: deque[Copy] = deque()  # the main thread's too
+        self.duplicates = 0  # the lines that wait for an identical request's answer
         self.unanswered = len(lines)
         self.unstored_bytes = 0  # of the records that await a checkpoint
         self.awaited: Awaited | None = "load"  # None once its model is loaded
@@ -63,16 +83,33 @@ class LeasedShard:
         self._on_stored = on_stored
         threading.Thread(target=self._run, args=(on_end,), daemon=True).start()
 
+    @property
+    def load(self) -> float:
+        """The unanswered lines, as far as they will keep the engine busy."""
+        return self.unanswered - self.duplicates * (1 - 1 / _DUPLICATES_PER_LINE)
+
     def model_has_results(self) -> bool:
         return self.handle.has_results(self.model_index)
 
     def succeed(
         self, line: Line, body: dict[str, Any], provenance: Provenance, wants_json: bool
-    ) -> None:
+    ) -> bytes:
+        """Returns the record's text."""
         record = records.result(self.job.token, line, body)
         with self._lock:
             if self.is_open:
                 self._counts.count_result(ENDPOINTS[line.url].count(body), provenance, wants_json)
+                self._add(record)
+        return record.text
+
+    def record_copy(self, copy: Copy, original: bytes) -> None:
+        endpoint = ENDPOINTS[copy.line.url]
+        record = records.copied(self.job.token, copy.line, endpoint.id_prefix, original)
+        usage = endpoint.count(endpoint.outline(original))
+        with self._lock:
+            if self.is_open:
+                self._counts.count_result(usage, copy.provenance, copy.wants_json)
+                self._counts.count_copy(usage, copy.is_reused)
                 self._add(record)
 
     def fail(self, line: Line, problem: Problem) -> None:

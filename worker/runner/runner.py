@@ -14,12 +14,12 @@ import orjson
 from batchmill.jobs import logs
 from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.errors import JobNotFound, StoreError, UnknownFormat
-from batchmill.jobs.records import Line, Problem, request_id
+from batchmill.jobs.records import Line, Problem, answer_id
 from batchmill.jobs.requests.errors import InvalidRequest
 from batchmill.jobs.state.counts import Provenance
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.errors import ModelUnavailable
-from batchmill.worker.runner import policy
+from batchmill.worker.runner import copying, policy
 from batchmill.worker.runner.claimer import ShardClaimer
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
@@ -40,6 +40,7 @@ class _RunningLine(NamedTuple):
     line: Line
     provenance: Provenance
     wants_json: bool
+    shared: copying.SharedKey | None  # if identical lines may wait for its answer
 
 
 class Runner:
@@ -51,6 +52,7 @@ class Runner:
         self.claimer = ShardClaimer(context, self._changed)
         self.switcher = ModelSwitcher(context, server)
         self._keys = count()
+        self._duplicates = copying.Duplicates()
         self._running: dict[int, _RunningLine] = {}
         self._ready: dict[LeasedShard, Provenance] = {}  # the shards whose model is loaded
 
@@ -67,6 +69,7 @@ class Runner:
             self._forget_closed_shards()
             self._prepare_models()
             self._feed()
+            copying.record_copies(claimer.shards, MAX_UNSTORED_BYTES)
             if self._apply_backpressure():
                 self._changed.wait(_POLL_SECONDS)
             elif self._running:
@@ -114,6 +117,8 @@ class Runner:
             if running.leased in shards:
                 self._server.cancel(key)
                 del self._running[key]
+                if running.shared:
+                    self._duplicates.release(running.shared)
                 running.leased.pending.appendleft(running.line)
 
     def _prepare_models(self) -> None:
@@ -128,6 +133,7 @@ class Runner:
                 loaded = self.switcher.loaded
                 if provenance := self.switcher.prepare(leased, may_switch=not self._ready):
                     self._ready[leased] = provenance
+                    copying.take_candidates(leased, provenance, self._server)
                 elif leased.is_open:
                     is_switching = True
                 if self.switcher.loaded is not loaded:
@@ -148,7 +154,7 @@ class Runner:
                 self._feed_probes(leased)
             else:
                 while leased.pending and self._may_submit(leased):
-                    self._submit(leased, leased.pending.popleft())
+                    self._submit(leased, leased.pending.popleft(), may_share=True)
 
     def _may_submit(self, leased: LeasedShard) -> bool:
         if self._context.stopping or policy.is_half_open(leased.breaker.faults):
@@ -198,18 +204,21 @@ class Runner:
     def _shards_of_model(self, leased: LeasedShard) -> list[LeasedShard]:
         return [other for other in self._ready if other.breaker is leased.breaker]
 
-    def _submit(self, leased: LeasedShard, line: Line) -> None:
+    def _submit(self, leased: LeasedShard, line: Line, may_share: bool = False) -> None:
         try:
             request = parse_request(line.url, line.body)
         except InvalidRequest as error:
             leased.fail(line, error.problem)
+            return
+        shared = self._duplicates.key_of(leased, line, request) if may_share else None
+        if shared and self._duplicates.follow(shared, leased, line, request.wants_json):
             return
         key, job = next(self._keys), leased.job
         provenance = self._ready[leased]
         # A suite states its own settings, so that every model is scored alike.
         if (notice := self._server.notice(request)) and not job.is_evaluation:
             provenance = provenance.model_copy(update={"warnings": [*provenance.warnings, notice]})
-        self._running[key] = _RunningLine(leased, line, provenance, request.wants_json)
+        self._running[key] = _RunningLine(leased, line, provenance, request.wants_json, shared)
         try:
             self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
         except Exception as error:  # a bug that one request provokes must cost only that request
@@ -232,6 +241,8 @@ class Runner:
         try:
             answers = self._server.poll(_POLL_SECONDS)
         except ModelUnavailable as error:
+            for shared in filter(None, (running.shared for running in self._running.values())):
+                self._duplicates.release(shared)
             self._running.clear()
             self.switcher.forget_model()
             for leased in self._ready:
@@ -245,10 +256,10 @@ class Runner:
                     self._succeed(running, outcome)
 
     def _succeed(self, running: _RunningLine, answer: dict[str, Any]) -> None:
-        leased, line, provenance, is_json = running
+        leased, line, provenance, is_json, shared = running
         endpoint = ENDPOINTS[line.url]
         body = {
-            "id": endpoint.id_prefix + request_id(leased.job.token, line).removeprefix("req_"),
+            "id": answer_id(endpoint.id_prefix, leased.job.token, line),
             endpoint.created_field: int(time.time()),
             "model": provenance.model,
             "system_fingerprint": provenance.system_fingerprint,
@@ -256,15 +267,20 @@ class Runner:
         }
         leased.breaker.record_success()
         try:
-            leased.succeed(line, body, provenance, is_json)
+            text = leased.succeed(line, body, provenance, is_json)
         except orjson.JSONEncodeError:
             logs.fault("request_fault", "An answer could not be recorded.", **leased.ids)
-            leased.fail(line, Problem("engine_crashed", "The answer cannot be written as JSON."))
+            self._fail(running, Problem("engine_crashed", "The answer cannot be written as JSON."))
+        else:
+            if shared:
+                self._duplicates.share(shared, text, provenance, is_json)
 
     def _fail(self, running: _RunningLine, problem: Problem) -> None:
         leased, breaker = running.leased, running.leased.breaker
         was_half_open = policy.is_half_open(breaker.faults)
         breaker.record_failure(problem)
         leased.fail(running.line, problem)
+        if running.shared:
+            self._duplicates.fail(running.shared)
         if policy.is_half_open(breaker.faults) and not was_half_open:
             self._requeue(self._shards_of_model(leased))

@@ -128,6 +128,10 @@ class EngineServer:
         else:
             self._start(ticket, {})
 
+    def tells_dates_apart(self, request: Request, one: date, other: date) -> bool:
+        assert self._frontend is not None, "no model is loaded"
+        return self._frontend.tells_dates_apart(request, one, other)
+
     def notice(self, request: Request) -> str | None:
         assert self._frontend is not None, "no model is loaded"
         return self._frontend.notice(request)

@@ -60,6 +60,9 @@ class ModelServer(Protocol):
         """Start a request. `seed` serves if it has none; `today` is what its template sees.
         The model is shared equally between jobs."""
 
+    def tells_dates_apart(self, request: Request, one: date, other: date) -> bool:
+        """Whether the loaded model may answer otherwise on the two dates. Raises RequestFailed."""
+
     def notice(self, request: Request) -> str | None:
         """What the job's owner should hear about how the loaded model runs such a request."""
 

@@ -89,6 +89,7 @@ class ChatTemplate:
             raise ModelError("The model's chat template is nested too deeply.") from None
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
         self.source = source
+        self.reads_clock = "strftime_now" in source
         self._named_tokens = named_tokens
 
     def render(self, messages: list[dict[str, Any]], today: date, variables: dict[str, Any]) -> str:

@@ -83,12 +83,14 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
     options = JobOptions(
         queue=admission.queue_for(input),
         sampling_defaults=order.sampling_defaults or admission.sampling_defaults,
+        reuse=order.reuse,
         expires_in=window,
         metadata=order.metadata or {},
         aliases={name: alias.choice for name, alias in admission.aliases.items()},
     )
 
     def admit(job: Job) -> None:
+        go_on()
         admission.restrict(job)
         job.expires_at = job.created_at + window  # as at OpenAI, the window counts from creation
         results.schedule_expiry(client.store, job)

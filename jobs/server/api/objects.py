@@ -45,6 +45,7 @@ class NewBatch(BaseModel, extra="forbid"):
     metadata: Metadata | None = Field(None, max_length=16)
     output_expires_after: Expiry | None = None
     sampling_defaults: SamplingSource | None = None  # not one of OpenAI's fields
+    reuse: str | None = Field(None, min_length=1, max_length=128)  # nor is this: a batch's id
 
 
 class FileObject(BaseModel):

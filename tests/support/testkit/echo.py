@@ -93,6 +93,9 @@ class EchoServer:
         self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
         self._backlog.add(key, job, 1)
 
+    def tells_dates_apart(self, request, one, other):
+        return True
+
     def notice(self, request):
         return None
 

@@ -76,6 +76,10 @@ class EndpointHandler(ABC, Generic[RequestT]):
     def render(self, prepared: Prepared[RequestT], completions: list[Completion]) -> dict[str, Any]:
         """The answer's body, less `id`, `created`, `model` and `system_fingerprint`."""
 
+    def tells_dates_apart(self, request: RequestT, one: date, other: date) -> bool:
+        """Whether the answer may differ between two dates. Raises RequestFailed."""
+        return True
+
     def notice(self, request: RequestT) -> str | None:
         """What the job's owner should hear about this request, in words that fit any such."""
         return None

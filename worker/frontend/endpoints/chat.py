@@ -50,6 +50,12 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         finish = partial(self._finish, request, seed, job, reply, text)
         return self._draft(request, [text], request.prompt_logprobs, finish)
 
+    def tells_dates_apart(self, request: ChatRequest, one: date, other: date) -> bool:
+        """A template may read the clock for only some chats, as Granite's does."""
+        if not self._renderer.template_for(request).reads_clock:
+            return False
+        return self._renderer.render(request, one) != self._renderer.render(request, other)
+
     def _finish(
         self,
         request: ChatRequest,

@@ -32,6 +32,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         )
         return self._draft(request, request.prompts, prompt_logprobs, finish)
 
+    def tells_dates_apart(self, request: CompletionRequest, one: date, other: date) -> bool:
+        return False
+
     def _choice(self, prepared: Prepared[CompletionRequest], output: Output) -> dict[str, Any]:
         request, prompt, completion = prepared.request, output.prompt, output.completion
         echo = prompt.text if request.echo else ""

@@ -178,6 +178,7 @@ class GenerationHandler(EndpointHandler[RequestT]):
     ) -> Prepared[RequestT]:
         """Make `n` engine requests for each prompt in turn."""
         check_schemas(request)
+        seed = seed if request.uses_job_seed else 0  # the ids of calls and items derive from it
         sampling = self._sampling(self._defaults.applied_to(request), seed)
         stop_token_ids = self._stop_token_ids(request, reply)
         grammar = grammar_for(request.answer_format, reply, self._tokenizer)

@@ -57,6 +57,9 @@ class ResponsesHandler(EndpointHandler[ResponsesRequest]):
         }
         return body | ({"incomplete_reasoning": True} if choice.get("incomplete_reasoning") else {})
 
+    def tells_dates_apart(self, request: ResponsesRequest, one: date, other: date) -> bool:
+        return self._chat.tells_dates_apart(request.chat, one, other)
+
     def notice(self, request: ResponsesRequest) -> str | None:
         return self._chat.notice(request.chat)
 
