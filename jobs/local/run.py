@@ -63,6 +63,7 @@ def run_job(
     services = Services(Settings.load(store=str(runner.store)).model_copy(update={"redis": None}))
     services.check()
     store = services.store
+    reusing.check(options.reuse, runner.out)
     command = Command(store, _new_id(), files, options, runner.machine)
     job, found = command.job, _find_earlier(command, runner)
     own_ids = {job.id, found.id} if found else {job.id}
