@@ -213,10 +213,8 @@ class JobOptions(BaseModel):
 
     @property
     def needs_second_format(self) -> bool:
-        if self.reuse:
-            return True
         own = ModelChoice.model_construct(model="", **self.model_dump(include=set(MODEL_SETTINGS)))
         choices = [own, *self.aliases.values()]
-        if self.labels or self.answer_schema is not None or self.embed or self.limit:
+        if self.labels or self.answer_schema is not None or self.embed or self.limit or self.reuse:
             return True
         return self.sampling_defaults != "openai" or any(it.needs_second_format for it in choices)

@@ -125,7 +125,8 @@ class GenerationRequest(Request, FormatFields):
 
     @property
     def uses_job_seed(self) -> bool:
-        return self.seed is None and self.temperature > 0 and self.token_limit != 0
+        draws_tokens = self.temperature > 0 and self.token_limit != 0 and not self.labels
+        return draws_tokens and self.seed is None
 
     @property
     def uses_mirostat(self) -> bool:

@@ -32,13 +32,16 @@ OPTIONS = {
     "date": ("2025-01-03", {"today"}),
     "set": ({"temperature": 0.5}, {"drawn", "seeded"}),
     "sampling_defaults": ("model", ALL),
+    "labels": (["yes", "no"], ALL),
+    "schema": ({"type": "object"}, ALL),
+    "limit": (3, set()),
     "input_format": ("jsonl", set()),
     "shard_size": (2, set()),
     "expires_in": ("1h", set()),
     "metadata": ({"a": "b"}, set()),
 }
 # These decide only which bodies a job has, and the whole body is compared.
-MAKE_REQUESTS = {"template", "id_column"}
+MAKE_REQUESTS = {"template", "id_column", "embed"}
 NEVER_REACH_A_MODEL = {"queue", "reuse"}
 
 
@@ -62,7 +65,8 @@ def done(client, requests, **options):
 def test_every_job_option_has_been_thought_about():
     """A new option goes into one of the three tables above. If it reaches a model by any way but
     a request's body, `jobs/reuse/keys.py` or `MODEL_FACTS` must compare it too."""
-    assert set(JobOptions.model_fields) == {*OPTIONS, *MAKE_REQUESTS, *NEVER_REACH_A_MODEL}
+    names = {field.alias or name for name, field in JobOptions.model_fields.items()}
+    assert names == {*OPTIONS, *MAKE_REQUESTS, *NEVER_REACH_A_MODEL}
     compared = {"location", "revision", "quantize", "dtype", "kv_dtype", "base"}
     assert set(JobModel.model_fields) == compared | {"name", "offered"}
 

@@ -24,7 +24,7 @@ class CountingServer(EchoServer):
         super().submit(key, request, seed, today, job)
         prompt, is_chat, *_ = self._waiting[key]
         self.computed.append(prompt)
-        is_drawn = request.temperature > 0 and request.seed is None
+        is_drawn = request.temperature > 0 and request.seed is None and not request.labels
         model = replace(self._model, name="", dtype=self._model.dtype or "float32")
         facts = f"{request.model_dump(exclude={'model'})} {model} {is_drawn and seed}"
         digest = hashlib.sha256(facts.encode()).hexdigest()

@@ -18,6 +18,7 @@ UNCHANGED = [
     {"prompt": "a", "temperature": 0, "mirostat_mode": 2, **SCORED},
     {"prompt": ["a", "b"], "seed": 3, "n": 2, **SCORED},
     {"prompt": "scored", "echo": True, "logprobs": 0, "max_tokens": 0},
+    {"prompt": "a", "labels": ["yes", "no"]},
     {"messages": [SYSTEM, USER], "temperature": 0, "max_tokens": 4},
     {"input": "hi", "instructions": "Be brief.", "temperature": 0, "max_output_tokens": 4},
 ]
