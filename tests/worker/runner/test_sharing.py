@@ -43,7 +43,9 @@ def test_a_small_job_uses_the_loaded_model_while_another_model_waits(client, tmp
 
 
 def test_only_a_small_job_overtakes_a_shard_that_waits_for_its_model(client):
-    running_now, waiting, large, small = shards = [Mock(is_open=True) for _ in range(4)]
+    running_now, waiting, large, small = shards = [
+        Mock(is_open=True, candidates=None) for _ in range(4)
+    ]
     large.handle.is_small = False
     runner = Runner(WorkerContext("test", client.store, client.settings, "default"), Mock())
     runner.claimer.shards = tuple(shards)
