@@ -99,7 +99,7 @@ ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 Quantization = Literal["int8", "int4", "fp8"]
 SamplingSource = Literal["openai", "model"]
-InputFormat = Literal["jsonl", "json", "csv", "tsv"]
+InputFormat = Literal["jsonl", "json", "csv", "tsv", "parquet"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 KvDtype = Annotated[Literal["int8"] | None, BeforeValidator(_dtype), UNLESS_NONE]
 JobOrFolder = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_path_as_text)]

@@ -82,7 +82,7 @@ _JOB_FLAGS: dict[str, Any] = {
     "embed": Annotated[bool | None, typer.Option("--embed", help="Embed each row's text.")],
     "limit": Annotated[int | None, option("N", "Take only the first N lines or rows.")],
     "input_format": Annotated[
-        str | None, option("FORMAT", "jsonl, json, csv or tsv. Default: detect.")
+        str | None, option("FORMAT", "jsonl, json, csv, tsv or parquet. Default: detect.")
     ],
     "reuse": Annotated[
         str | None,

@@ -10,6 +10,7 @@ from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of
 
 _GZIP = b"\x1f\x8b"
+PARQUET = b"PAR1\x15"
 
 # Tried in order. With no byte-order mark, the zeros among the first letters give it away.
 _WIDE_ENCODINGS = {
@@ -21,7 +22,6 @@ _WIDE_ENCODINGS = {
 _OTHER_FORMATS = {
     "a zip archive or an Excel workbook": re.compile(rb"PK\x03\x04"),
     "an old Office document": re.compile(rb"\xd0\xcf\x11\xe0"),
-    "a Parquet file": re.compile(rb"PAR1\x15"),
     "a PDF": re.compile(rb"%PDF-"),
     "a tar archive": re.compile(rb".{257}ustar(?:\x0000|  \0)", re.DOTALL),
     "compressed with bzip2": re.compile(rb"BZh\d1AY"),
@@ -40,16 +40,19 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
 
 def utf8_chunks(stream: Readable) -> Chunks:
     """The stream's text with no byte-order mark. Bytes that are not UTF-8 pass through, so that
-    they fail their own line and no other."""
+    they fail their own line and no other. So does a Parquet file."""
     head, chunks = peek(chunks_of(stream), 512)
     for _ in range(2):  # some uploaders compress a .gz again
         if head.startswith(_GZIP):
             head, chunks = peek(_gunzip(chunks), 512)
     if head.startswith(_GZIP):
         raise InputError("it is compressed more than twice.")
+    if head.startswith(PARQUET):
+        return chunks
     for kind, magic in _OTHER_FORMATS.items():
         if magic.match(head):
-            raise InputError(f"it is {kind}; give JSONL, JSON, CSV or TSV, plain or gzipped.")
+            advice = "give Parquet, or JSONL, JSON, CSV or TSV, plain or gzipped"
+            raise InputError(f"it is {kind}; {advice}.")
     for encoding, start in _WIDE_ENCODINGS.items():
         if start.match(head):
             _, chunks = peek(_transcode(chunks, encoding), 512)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
 from batchmill.jobs.inputs import decoding, json_items, tables
-from batchmill.jobs.inputs.items import InputError, Item, parse_item
+from batchmill.jobs.inputs.items import NEEDS_TEMPLATE, InputError, Item, parse_item
+from batchmill.jobs.inputs.partitions import Partition
 from batchmill.jobs.options import InputFormat
 from batchmill.jobs.streams import Chunks
 
@@ -17,12 +18,26 @@ _STATED_DELIMITERS = {"csv": ",;|", "tsv": "\t"}
 
 
 def read_items(
-    chunks: Chunks, name: str, columns: Sequence[str] | None, stated: InputFormat | None = None
+    chunks: Chunks,
+    name: str,
+    columns: Sequence[str] | None,
+    stated: InputFormat | None = None,
+    *,
+    whole_rows: bool = True,
+    partitions: Sequence[Partition] = (),
 ) -> tuple[Iterator[Item], bool]:
     """A file's items, and whether they are its lines. A table must have the `columns` of the
-    template that will read it; None means that there is no template."""
+    template that will read it; None means that there is no template. Unless `whole_rows`, an item
+    may have only those."""
     head, chunks = decoding.peek(chunks, 4096)
     suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
+    is_parquet = head.startswith(decoding.PARQUET)
+    if stated == "parquet" or (not stated and (is_parquet or suffix in ("parquet", "pq"))):
+        from batchmill.jobs.inputs.parquet import parquet_items  # pyarrow is slow to import
+
+        return parquet_items(chunks, columns, whole_rows, partitions), False
+    if is_parquet:
+        raise InputError("it is a Parquet file.")
     is_json = suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head)
     if stated:
         delimiters = _STATED_DELIMITERS.get(stated)
@@ -33,7 +48,7 @@ def read_items(
     if delimiters is None:
         return _json_items(chunks, stated)
     if columns is None:
-        raise InputError("a table needs --template, such as 'Summarize: {{ text }}'.")
+        raise InputError(NEEDS_TEMPLATE)
     return tables.table_items(chunks, columns, delimiters), False
 
 

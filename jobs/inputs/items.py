@@ -13,6 +13,7 @@ from batchmill.jobs.requests.errors import INVALID_JSON, INVALID_REQUEST, TOO_LA
 
 MAX_LINE_BYTES = 8 << 20
 MAX_NESTING = 100
+NEEDS_TEMPLATE = "a table needs --template, such as 'Summarize: {{ text }}'."
 _TOO_DEEP = Problem(
     INVALID_JSON, f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
 )
@@ -29,6 +30,26 @@ class Item(NamedTuple):
     row: int
     value: Any
     error: Problem | None = None
+
+
+class ArrowRow(NamedTuple):
+    """A row of a Parquet file, with all its columns in their own types."""
+
+    batch: Any  # a pyarrow.RecordBatch
+    at: int
+
+
+class Cells(dict[str, Any]):
+    """A row as a template or a request reads it, where that is less than the job must store."""
+
+    __slots__ = ("original",)
+    original: ArrowRow | dict[str, Any]
+
+
+class Unparsed(NamedTuple):
+    """The value of a row whose cells cannot be told apart. The job stores a guess at them."""
+
+    original: dict[str, Any]
 
 
 def too_large(row: int) -> Item:

@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.inputs import decoding, detection
-from batchmill.jobs.inputs.items import InputError
+from batchmill.jobs.inputs.items import ArrowRow, Cells, InputError, Unparsed
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
+from batchmill.jobs.inputs.partitions import partitions_of
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.requests.errors import InvalidRequest, printable
 from batchmill.jobs.streams import Readable, chunks_of
 
 if TYPE_CHECKING:
     from batchmill.jobs.inputs.templates import RowTemplate
+
+KeepRow = Callable[[int, ArrowRow | dict[str, Any]], None]  # takes a line's number and its row
 
 
 class InputFile(NamedTuple):
@@ -29,22 +32,42 @@ def is_input_name(name: str) -> bool:
 
 
 def read_lines(
-    files: Sequence[InputFile], options: JobOptions, counts: CellCounts | None = None
+    files: Sequence[InputFile],
+    options: JobOptions,
+    counts: CellCounts | None = None,
+    keep_row: KeepRow | None = None,
 ) -> Iterator[GoodLine | BadLine]:
-    """Yield a line for each item of each file, in order. Raises InputError, perhaps part way."""
+    """Yield a line for each item of each file, in order. Raises InputError, perhaps part way.
+
+    `keep_row` gets each row of a table just before its line is yielded.
+    """
     checker = LineChecker(options.model, options.body_defaults, options.embed)
     template, stated = template_for(options, counts), options.input_format
     columns = template.columns if template else None
+    whole_rows = template is not None and template.reads_whole_row
+    partitions = partitions_of(printable(file.name) for file in files)
     ordinal = 0
     for file in files:
         name = printable(file.name)
         try:
             with closing(file.open()) as stream:
                 chunks = chunks_of(stream) if file.is_decoded else decoding.utf8_chunks(stream)
-                items, are_lines = detection.read_items(chunks, name, columns, stated)
+                items, are_lines = detection.read_items(
+                    chunks,
+                    name,
+                    columns,
+                    stated,
+                    whole_rows=whole_rows,
+                    partitions=partitions[name],
+                )
                 keeps_numbers = are_lines and not template and len(files) == 1
-                for row, value, problem in map(template.apply, items) if template else items:
+                for item in items:
                     ordinal += 1
+                    if keep_row and isinstance(item.value, Cells | Unparsed):
+                        keep_row(ordinal, item.value.original)
+                    elif keep_row and template:
+                        keep_row(ordinal, item.value if isinstance(item.value, dict) else {})
+                    row, value, problem = template.apply(item) if template else item
                     line = row if keeps_numbers else ordinal
                     source = None if keeps_numbers else {"file": name, "row": row}
                     if problem:

@@ -5,11 +5,11 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
-from typing import NamedTuple
+from itertools import count, islice, zip_longest
+from typing import Any, NamedTuple
 
 from batchmill.jobs.inputs.decoding import peek
-from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, too_large
+from batchmill.jobs.inputs.items import MAX_LINE_BYTES, Cells, InputError, Item, Unparsed, too_large
 from batchmill.jobs.records import Problem
 from batchmill.jobs.requests.errors import INVALID_REQUEST, printable, shown, suggestion
 from batchmill.jobs.streams import Chunks, as_file
@@ -60,7 +60,7 @@ class _Rows:
         if self._delimiter == "\t":  # plain TSV has no quoting
             return Item(row, line.rstrip("\n").split("\t"))
         reason = 'A quoted cell is not closed properly; write a quote inside a cell as "".'
-        return Item(row, None, Problem(INVALID_REQUEST, reason))
+        return Item(row, line.rstrip("\n").split(self._delimiter), Problem(INVALID_REQUEST, reason))
 
     def _lines(self) -> Iterator[str]:
         size = 0
@@ -91,6 +91,28 @@ def columns_named(name: str, columns: Iterable[str]) -> list[str]:
     return exact or [column for column in columns if _normalized(column) == _normalized(name)]
 
 
+def check_columns(wanted: Sequence[str], names: Sequence[str]) -> None:
+    """Raise InputError unless each of the `wanted` columns is exactly one of `names`."""
+    for name in wanted:
+        if not columns_named(name, names):
+            listed, hint = ", ".join(map(shown, names[:20])), suggestion(name, names)
+            raise InputError(f"it has no column {shown(name)}, only {listed}.{hint}")
+    for name in wanted:
+        if len(columns_named(name, names)) > 1:
+            raise InputError(f"more than one column is called {shown(name)}; rename the others.")
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """The names, with a number after each repeat."""
+    taken, distinct = set(names), dict[str, None]()
+    for name in names:
+        if name in distinct:
+            name = next(free for n in count(2) if (free := f"{name}_{n}") not in taken)
+            taken.add(name)
+        distinct[name] = None
+    return list(distinct)
+
+
 def table_items(chunks: Chunks, wanted: Sequence[str], delimiters: str) -> Iterator[Item]:
     """Rows as dicts of text, numbered as a spreadsheet would. The header is the first row that
     names all the `wanted` columns, which also settles which of the `delimiters` is in use."""
@@ -99,11 +121,30 @@ def table_items(chunks: Chunks, wanted: Sequence[str], delimiters: str) -> Itera
     if not head.strip():
         return
     header = _find_header(head, wanted, delimiters)
+    stored = distinct_names([name or f"column_{n}" for n, name in enumerate(header.names, 1)])
+    is_plain = stored == header.names
     for item in islice(_Rows(chunks, header.delimiter, header.padded), header.row, None):
+        cells = item.value
         if item.error:
+            yield item._replace(value=Unparsed(_original(header, stored, cells or [])))
+        elif "".join(cells).strip() and not _repeats(header, cells):
+            item = _named(header, item)
+            if not is_plain or len(cells) != len(stored):
+                item = item._replace(value=Cells(item.value))
+                item.value.original = _original(header, stored, cells)
             yield item
-        elif "".join(item.value).strip() and not _repeats(header, item.value):
-            yield _named(header, item)
+
+
+def _original(header: _Header, names: list[str], cells: list[str]) -> dict[str, Any]:
+    """Every cell under a name of its own. Those beyond the header stay within the last."""
+    last = len(names) - 1
+    if "".join(cells[len(names) :]).strip():
+        cells = [*cells[:last], header.delimiter.join(cells[last:])]
+    row = dict(zip_longest(names, cells[: len(names)]))
+    while last and not header.names[last] and not row[names[last]]:  # a spreadsheet's padding
+        del row[names[last]]
+        last -= 1
+    return row
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -146,15 +187,9 @@ def _find_header(head: bytes, wanted: Sequence[str], delimiters: str) -> _Header
         return [name for name in wanted if not columns_named(name, header.names)]
 
     header = min(candidates, key=lambda each: (len(missing(each)), each.row, -len(each.names)))
-    if absent := missing(header):
-        if printable(text := "".join(header.names)) != text:
-            raise InputError("its header is not UTF-8; save the file as UTF-8.")
-        hint = suggestion(absent[0], header.names)
-        listed = ", ".join(map(shown, header.names[:20]))
-        raise InputError(f"it has no column {shown(absent[0])}, only {listed}.{hint}")
-    for name in wanted:
-        if len(columns_named(name, header.names)) > 1:
-            raise InputError(f"more than one column is called {shown(name)}; rename the others.")
+    if missing(header) and printable(text := "".join(header.names)) != text:
+        raise InputError("its header is not UTF-8; save the file as UTF-8.")
+    check_columns(wanted, header.names)
     return header
 
 

@@ -93,6 +93,12 @@ def _is_object(bucket: Store, key: str) -> bool:
 
 
 def _inputs_among(names: Iterable[str], address: str) -> list[str]:
+    names = list(names)
+    if any(name.startswith(("_delta_log/", ".hoodie/")) for name in names):
+        raise InputRefused(
+            f"The input {address!r} is a Delta Lake or Hudi table, whose files also hold rows that "
+            "were deleted: export it as plain Parquet."
+        )
     if inputs := sorted(name for name in names if all(map(is_input_name, name.split("/")))):
         return inputs
     raise InputRefused(f"The input {address!r} does not exist, or holds no files.")
