@@ -14,7 +14,7 @@ from batchmill.jobs.errors import Damaged, InputRefused, JobNotFound, UnknownFor
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.schedules import registry, starting
-from batchmill.jobs.state import catalog, leftovers, shard_files, transitions
+from batchmill.jobs.state import catalog, leftovers, row_files, shard_files, transitions
 from batchmill.jobs.state.job import MANIFEST, Job
 from batchmill.jobs.state.lease import read_lease
 from batchmill.jobs.state.manifest import final_manifest
@@ -90,6 +90,7 @@ def _check_job(store: Store, job_id: str) -> None:
     if manifest := final_manifest(store, job_id):
         for name, facts in manifest.files.items():
             _check_length(store, job.key(name), facts.bytes, may_be_deleted=True)
+        _check_row_lengths(store, job)
     else:
         transitions.read_state(store, job)
         if catalog.is_unlisted(store, job):
@@ -112,7 +113,18 @@ def _check_objects(store: Store, job: Job) -> None:
                 raise Damaged(f"{damage} Its lines will run again, or need a `retry`.") from None
 
     shard_files.check_input(store, job)
+    for part in row_files.parts_of(job):
+        row_files.read_part(store, job, part)
     store.map(check_checkpoints, range(len(job.shards)))
+
+
+def _check_row_lengths(store: Store, job: Job) -> None:
+    """One listing finds the parts that are gone or cut short, and reading them names the fault."""
+    parts = row_files.parts_of(job)
+    sizes = {it.key: it.size for it in store.entries(job.work_key("rows/"))} if parts else {}
+    for part in parts:
+        if not job.checksums[part.name].startswith(f"{sizes.get(job.work_key(part.name))}-"):
+            row_files.read_part(store, job, part)
 
 
 def _check_plan(store: Store, run_id: str) -> None:

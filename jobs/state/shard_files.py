@@ -16,6 +16,7 @@ from batchmill.jobs import records
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import Line, Recorded
 from batchmill.jobs.state.job import Job
+from batchmill.jobs.state.row_files import restore_rows
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum
 from batchmill.jobs.store.versioned import new_token
@@ -175,7 +176,8 @@ def check_input(store: Store, job: Job) -> None:
 
 
 def restore_shards(store: Store, job: Job, resubmitted: Job) -> None:
-    """Replace damaged shards with those of a second submission of the same input."""
+    """Replace damaged shards and rows with those of a second submission of the same input."""
+    restore_rows(store, job, resubmitted)
     for shard in damaged_shards(store, job):
         key, found = job.shard_key(shard), store.get(resubmitted.shard_key(shard))
         if found and checksum(found.data) == job.checksum_of(key):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import BadLine, GoodLine, InputFile, read_lines
+from batchmill.jobs.inputs.reader import KeepRow
 from batchmill.jobs.options import JobOptions, located
 from batchmill.jobs.records import Line, Problem
 from batchmill.jobs.state.job import Job, JobModel
@@ -50,11 +51,14 @@ class SeenIds:
 
 
 def read_input(
-    files: Sequence[InputFile], options: JobOptions, counts: CellCounts | None = None
+    files: Sequence[InputFile],
+    options: JobOptions,
+    counts: CellCounts | None = None,
+    keep_row: KeepRow | None = None,
 ) -> Iterator[GoodLine | BadLine]:
     """The input's checked lines, in which a repeated custom_id fails. Refuses an empty input."""
     seen, line = SeenIds(), None
-    for line in read_lines(files, options, counts=counts):
+    for line in read_lines(files, options, counts, keep_row):
         yield seen.check(line) if isinstance(line, GoodLine) else line
     if line is None:
         raise InputRefused("The input is empty: it holds no requests.")
@@ -74,9 +78,8 @@ def stage(
     # Only intake needs the input's format. Without it, earlier releases can run the job too.
     stored = options.model_copy(update={"input_format": None})
     with Staging(store, job_id, stored, origin) as staging:
-        for read in read_input(
-            [hashed(file, digest.update) for file in files], options, counts=staging.job.cells
-        ):
+        files = [hashed(file, digest.update) for file in files]
+        for read in read_input(files, options, staging.job.cells, staging.rows.add):
             if max_lines is not None and read.line > max_lines:
                 raise InputRefused(f"The input has more than {max_lines:,} lines: split it.")
             if isinstance(read, BadLine):

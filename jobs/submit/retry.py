@@ -23,6 +23,7 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
     counts = state.ending.tally
     options = old.options.model_copy(update={"date": old.date, "expires_in": None})
     with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
+        staging.rows.copy_from(old)
         staging.job.format, staging.job.endpoints = old.format, list(old.endpoints)
         staging.job.cells = old.cells
         staging.job.settled = counts.model_copy(update={"load_seconds": 0}, deep=True)

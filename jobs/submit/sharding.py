@@ -18,6 +18,7 @@ from batchmill.jobs.state.job import Job, JobModel, Section, Shard
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import checksum
 from batchmill.jobs.store.versioned import new_token
+from batchmill.jobs.submit.rows import RowWriter
 
 SECTION_LINES = 50_000
 SECTION_BYTES = 32 << 20
@@ -47,6 +48,7 @@ class Staging(AbstractContextManager["Staging"]):
             total=0,
             settled=Counts(),
         )
+        self.rows = RowWriter(store, self.job)
         # By model: the sort key, the shared digest and the line.
         self._requests: defaultdict[int, list[tuple[bytes, bytes, Line]]] = defaultdict(list)
         self._repeats = RepeatFinder()
@@ -56,7 +58,7 @@ class Staging(AbstractContextManager["Staging"]):
         self._lines = self._bytes = 0
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None and self.job.sections:
+        if kind is not None and self.job.checksums:
             with suppress(StoreError):  # then `tick` sweeps it
                 catalog.discard(self._store, catalog.Listing.of(self.job))
 
@@ -88,6 +90,7 @@ class Staging(AbstractContextManager["Staging"]):
 
     def finish(self, digest: str) -> Job:
         self._flush()
+        self.rows.flush()
         if repeats := self._repeats.repeated():
             self._store.put(self.job.repeats_key, repeats)
             self.job.note_checksum(self.job.repeats_key, checksum(repeats))
