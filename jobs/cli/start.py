@@ -15,6 +15,7 @@ from batchmill.jobs.launch import LocalRunner
 @flags.with_machine
 @flags.with_job_options()
 def run(
+    context: typer.Context,
     input: flags.Input,
     out: flags.Out,
     *,
@@ -31,6 +32,10 @@ def run(
     """Run a job on this machine, with no services. The same command again resumes it."""
     flags.export_settings(checkpoint_seconds=checkpoint_seconds)
     _interrupt_on_signals()
+    if is_sample := bool(context.params["limit"]):
+        from batchmill.jobs.local.sample import folder_for_sample
+
+        out = folder_for_sample(out)
     try:
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
             from batchmill.jobs.local.run import check_apart, run_job
@@ -44,6 +49,10 @@ def run(
                 manifest = run_job(
                     runner, files, job_options, show, overwrite=overwrite, on_move=_say_moved
                 )
+            if is_sample and manifest.status != "failed":
+                from batchmill.jobs.cli import sample
+
+                sample.show(str(runner.store), manifest)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes the job.", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -77,7 +77,7 @@ def make_way(out: Path, own_ids: set[str], overwrite: bool) -> list[Path]:
     kept = [job for job in others if not overwrite and job.has_answers()]
     places = []
     with _explained(out):
-        owner = _owner_of_files(out)
+        owner = owner_of_files(out)
         is_worthless = owner in [job.id for job in others if job not in kept]
         if not overwrite and (is_worthless or owner in own_ids):
             places += move_files(out, _edited_files(out), None)
@@ -99,7 +99,7 @@ def take_back(found: LocalJob, out: Path) -> None:
         if found.out != out:
             _rename(found.folder, LocalJob(out, found.id).folder)
         left = out / PREVIOUS / found.id if found.out == out else found.out
-        if left.is_dir() and not jobs_in(left) and _owner_of_files(left) in (found.id, None):
+        if left.is_dir() and not jobs_in(left) and owner_of_files(left) in (found.id, None):
             for name in set(_FILES).difference(_edited_files(left)):
                 (left / name).unlink(missing_ok=True)
             shutil.rmtree(left / STATE_FOLDER, ignore_errors=True)
@@ -165,7 +165,7 @@ def _free_folder(out: Path, owner: str, names: Sequence[str | Path]) -> Path:
     return next(folder for folder in folders if not any((folder / name).exists() for name in names))
 
 
-def _owner_of_files(out: Path) -> str | None:
+def owner_of_files(out: Path) -> str | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         owner: str = orjson.loads((out / MANIFEST).read_bytes())["id"]
         return owner if is_name(owner) else None

@@ -106,3 +106,14 @@ def test_a_limit_reads_no_more_than_the_start_of_an_endless_input(tmp_path):
     client, options = Client(str(tmp_path)), JobOptions(model="echo", limit=3)
     job = client.submit(itertools.repeat(CHAT), options=options)
     assert client.status(job).request_counts.total == 3
+
+
+def test_rows_become_embeddings_or_scores():
+    (line,) = read("text\nGood\n", template="query: {{ text }}", embed=True, set={"dimensions": 8})
+    assert line.url == "/v1/embeddings"
+    assert json.loads(line.body) == {"model": "m", "input": "query: Good", "dimensions": 8}
+    bare, chat = read("\n".join(map(json.dumps, [{"input": "Good"}, CHAT])), embed=True)
+    assert (bare.url, chat.param) == ("/v1/embeddings", "input")
+    (line,) = read("q,text\nWhy?,Good\n", template="{{ text }}", set={"query": "{{ q }}"})
+    assert line.url == "/v1/score"
+    assert json.loads(line.body) == {"model": "m", "text_1": "Why?", "text_2": "Good"}
