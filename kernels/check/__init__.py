@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 # Importing these registers their trials.
-from batchmill.kernels.check import attention, linear, recurrent, rows, sampler  # noqa: F401
+from batchmill.kernels.check import attention, encoder, linear, recurrent, rows, sampler  # noqa: F401
 from batchmill.kernels.check.trial import EXAMPLES, TRIALS, Trial
 from batchmill.kernels.interface import Backend, Kernel, KernelSpec
 from batchmill.kernels.reference import ReferenceBackend

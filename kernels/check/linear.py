@@ -59,6 +59,8 @@ def _example_projections() -> Iterator[Projection]:
     bias, norm = torch.zeros(EXAMPLE_WIDTH), Norm(torch.ones(EXAMPLE_WIDTH), 1e-5)
     for weight in _example_weights(_FUSED_FORMATS):
         yield Projection(weight, bias, norm, gated=True)
+    for weight in _example_weights(_DENSE[:1]):
+        yield Projection(weight, bias, gelu=True)
 
 
 def _example_experts() -> Iterator[GroupedProjection]:
@@ -81,7 +83,7 @@ def _linear(like: Projection, shrinkage: int, trial: Trial) -> None:
     sample = replace(like, weight=small, bias=bias, norm=like.norm and trial.norm(small.inputs))
     full_bias = None if bias is None else bias[outputs]
     kernel = trial.backend.make(replace(sample, weight=small.take_rows(outputs), bias=full_bias))
-    adds = like.norm is None and not like.gated  # as the projections onto the residual do
+    adds = not (like.norm or like.gated or like.gelu)  # as the projections onto the residual do
     columns = outputs[: len(outputs) // (2 if like.gated else 1)]
 
     def expected(x: Tensor) -> list[Tensor]:

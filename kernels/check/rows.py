@@ -12,7 +12,7 @@ from batchmill.kernels.check.comparison import Run
 from batchmill.kernels.check.trial import EXAMPLE_WIDTH, SAMPLE_ROWS, Trial, trial_of, within_reach
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
+from batchmill.kernels.ops.rows import GatedActivation, LayerNorm, Norm, SoftCap
 
 LOGIT_SAMPLE = 3
 # Rows of logits are long and their kernels have no tiles, so these stand in for `branch_rows`.
@@ -24,6 +24,17 @@ def rms_norm(like: Norm, trial: Trial) -> None:
     width = len(like.weight)
     norm, x = replace(like, weight=trial.norm(width).weight), trial.normal(SAMPLE_ROWS, width)
     compare(lambda backend, x: [backend.make(norm)(x)], [x], trial)
+
+
+@trial_of(
+    LayerNorm, lambda: [LayerNorm(torch.ones(EXAMPLE_WIDTH), torch.ones(EXAMPLE_WIDTH), 1e-5)]
+)
+def layer_norm(like: LayerNorm, trial: Trial) -> None:
+    width = len(like.weight)
+    norm = replace(like, weight=trial.norm(width).weight, bias=trial.normal(width))
+    compare(
+        lambda backend, x: [backend.make(norm)(x)], [1 + trial.normal(SAMPLE_ROWS, width)], trial
+    )
 
 
 @trial_of(GatedActivation, lambda: [GatedActivation(EXAMPLE_WIDTH, f) for f in (SILU, GELU_TANH)])

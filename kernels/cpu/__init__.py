@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from batchmill.kernels import host
-from batchmill.kernels.cpu.arrays import norm_arguments
+from batchmill.kernels.cpu.arrays import as_array, norm_arguments
 from batchmill.kernels.cpu.attention import CpuAttention
+from batchmill.kernels.cpu.encoder import attend_packed, mean_pool
 from batchmill.kernels.cpu.linear import CpuGroupedLinear, CpuLinear
 from batchmill.kernels.cpu.recurrent import convolution, recurrence
-from batchmill.kernels.cpu.rows import CpuRouter, gated_activation, rms_norm, soft_cap
+from batchmill.kernels.cpu.rows import CpuRouter, gated_activation, layer_norm, rms_norm, soft_cap
 from batchmill.kernels.cpu.sampler import CpuSampler
 from batchmill.kernels.interface import KernelSpec, UnusableDevice
 from batchmill.kernels.ops.attention import AttentionSpec
+from batchmill.kernels.ops.encoder import EncoderAttention, MeanPool
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.ops.recurrent import Convolution, Recurrence
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
+from batchmill.kernels.ops.rows import GatedActivation, LayerNorm, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec
 
 ISAS = ("portable", "avx2", "avx512", "avx512bf16")  # each needs those before it
@@ -76,6 +78,10 @@ class CpuBackend:
                 return CpuRouter(native, spec)
             case Norm():
                 return partial(rms_norm, native, norm_arguments(spec))
+            case LayerNorm():
+                return partial(
+                    layer_norm, native, norm_arguments(spec), as_array(spec.bias, torch.float32)
+                )
             case GatedActivation():
                 return partial(gated_activation, native, spec.activation)
             case SoftCap():
@@ -86,6 +92,10 @@ class CpuBackend:
                 return recurrence(native, spec)
             case AttentionSpec():
                 return CpuAttention(native, spec, narrow=self.dtype != torch.float32)
+            case EncoderAttention():
+                return partial(attend_packed, native, spec, self.dtype != torch.float32)
+            case MeanPool():
+                return partial(mean_pool, native)
             case SamplerSpec():
                 return CpuSampler(native, spec.tokens)
         raise NotImplementedError("there is no C kernel for it")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchmill.kernels import hadamard
 from batchmill.kernels.host import HUGE_PAGE
-from batchmill.kernels.ops.rows import Norm
+from batchmill.kernels.ops.rows import LayerNorm, Norm
 
 Array = NDArray[Any]
 
@@ -19,7 +19,7 @@ def as_array(tensor: Tensor | None, dtype: torch.dtype) -> Array | None:
     return None if tensor is None else tensor.to(dtype).contiguous().numpy()
 
 
-def norm_arguments(norm: Norm | None) -> tuple[Array | None, float]:
+def norm_arguments(norm: Norm | LayerNorm | None) -> tuple[Array | None, float]:
     return (as_array(norm.weight, torch.float32), norm.eps) if norm else (None, 0.0)
 
 

@@ -27,12 +27,14 @@
 #include "native/softmax.c"
 #include "native/traversal.c"
 #include "native/attention.c"
+#include "native/encoder.c"
 
 #include "native/convolution.c"
 #include "native/recurrence.c"
 
 #include "native/arguments.c"
 #include "native/call_attention.c"
+#include "native/call_encoder.c"
 #include "native/call_matrices.c"
 #include "native/call_recurrent.c"
 #include "native/call_rows.c"

@@ -85,6 +85,7 @@ def _pack(
         spec.gated,
         first.order is not None,
         spec.activation,
+        isinstance(spec, Projection) and spec.gelu,
     )
     for index, weight in enumerate(map(_widened, experts)):
         zeros = None

@@ -16,6 +16,14 @@ def rms_norm(native: ModuleType, norm: tuple[Array | None, float], x: Tensor) ->
     return y
 
 
+def layer_norm(
+    native: ModuleType, norm: tuple[Array | None, float], bias: Array | None, x: Tensor
+) -> Tensor:
+    y, results = new(torch.float32, *x.shape)
+    native.layer_norm(x.numpy(), results, *norm, bias)
+    return y
+
+
 def gated_activation(native: ModuleType, activation: Activation, x: Tensor) -> Tensor:
     y, results = new(torch.float32, len(x), x.shape[1] // 2)
     native.gate(x.numpy(), results, activation)

@@ -13,19 +13,21 @@ import triton.language as tl
 
 from batchmill.kernels.gpu import tiles
 from batchmill.kernels.gpu.attention import TritonAttention
+from batchmill.kernels.gpu.encoder import TritonEncoderAttention, WithGelu, layer_norm, mean_pool
 from batchmill.kernels.gpu.experts import TritonRouter
 from batchmill.kernels.gpu.launch import INTERPRETED
 from batchmill.kernels.gpu.linear import TritonGroupedLinear, TritonLinear
 from batchmill.kernels.gpu.prepare import rms_norm
 from batchmill.kernels.gpu.recurrent import TritonConvolution, TritonRecurrence
-from batchmill.kernels.gpu.rows import gated_activation, norm_on, soft_cap
+from batchmill.kernels.gpu.rows import aligned, gated_activation, norm_on, soft_cap
 from batchmill.kernels.gpu.sampler import TritonSampler
 from batchmill.kernels.interface import KernelSpec
 from batchmill.kernels.ops.attention import AttentionSpec
+from batchmill.kernels.ops.encoder import EncoderAttention, MeanPool
 from batchmill.kernels.ops.linear import GroupedProjection, Projection
 from batchmill.kernels.ops.recurrent import Convolution, Recurrence
 from batchmill.kernels.ops.router import RouterSpec
-from batchmill.kernels.ops.rows import GatedActivation, Norm, SoftCap
+from batchmill.kernels.ops.rows import GatedActivation, LayerNorm, Norm, SoftCap
 from batchmill.kernels.ops.sampler import SamplerSpec
 
 
@@ -52,6 +54,8 @@ class TritonBackend:
     def make(self, spec: KernelSpec[Any]) -> Any:
         card, device, dtype = self._card, self.device, self.dtype
         match spec:
+            case Projection(gelu=True):
+                return WithGelu(TritonLinear(spec, card, device, dtype), card)
             case Projection():
                 return TritonLinear(spec, card, device, dtype)
             case GroupedProjection():
@@ -60,6 +64,11 @@ class TritonBackend:
                 return TritonRouter(spec, card, device)
             case Norm():
                 return partial(rms_norm, card, norm_on(device, spec))
+            case LayerNorm():
+                weight, bias = (
+                    aligned(t.to(device, torch.float32)) for t in (spec.weight, spec.bias)
+                )
+                return partial(layer_norm, card, LayerNorm(weight, bias, float(spec.eps)))
             case GatedActivation():
                 return partial(gated_activation, card, spec.activation)
             case SoftCap():
@@ -70,6 +79,10 @@ class TritonBackend:
                 return TritonRecurrence(spec, device)
             case AttentionSpec():
                 return TritonAttention(spec, card, device, dtype)
+            case EncoderAttention():
+                return TritonEncoderAttention(spec, card, dtype)
+            case MeanPool():
+                return partial(mean_pool, card)
             case SamplerSpec():
                 return TritonSampler(spec.tokens, card)
         raise NotImplementedError("there is no Triton kernel for it")

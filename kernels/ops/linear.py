@@ -43,6 +43,7 @@ class Projection(KernelSpec[Linear]):
     full_precision: bool = False  # round no weight, input or output: for routers and rotations
     float32_output: bool = False  # never round the outputs: for logits and partial sums
     activation: Activation = SILU
+    gelu: bool = False  # y then goes through the exact GELU; not if gated
 
     def label(self) -> str:
         return labelled(
@@ -52,6 +53,7 @@ class Projection(KernelSpec[Linear]):
             gated=self.gated,
             full_precision=self.full_precision,
             float32_output=self.float32_output,
+            gelu=self.gelu,
         )
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> Linear:
@@ -118,6 +120,7 @@ class ReferenceLinear:
         self._bias = None if projection.bias is None else projection.bias.to(device).float()
         self._norm = projection.norm
         self._activation = projection.activation if projection.gated else None
+        self._gelu = projection.gelu
         self.outputs = projection.weight.outputs // (2 if projection.gated else 1)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -127,6 +130,8 @@ class ReferenceLinear:
             y = (rms_norm(tile, self._norm) if self._norm else tile) @ matrix.T
             if self._bias is not None:
                 y += self._bias
+            if self._gelu:
+                return y * 0.5 * (1 + (y * 0.5**0.5).erf())
             return gated_activation(y, self._activation) if self._activation else y
 
         return by_tiles(project, x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -30,6 +31,22 @@ class Norm(KernelSpec[RowKernel]):
 
     def reference(self, device: torch.device, dtype: torch.dtype) -> RowKernel:
         return lambda x: by_tiles(lambda tile: rms_norm(tile, self), x)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(KernelSpec[RowKernel]):
+    """RMSNorm of x - mean(x), plus a bias, in float32."""
+
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def label(self) -> str:
+        return f"layer_norm {len(self.weight)}"
+
+    def reference(self, device: torch.device, dtype: torch.dtype) -> RowKernel:
+        norm, bias = Norm(self.weight, self.eps), self.bias.to(device)
+        return partial(by_tiles, lambda x: rms_norm(x - x.mean(-1, keepdim=True), norm) + bias)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ static int as_matrix(PyObject *capsule, void *matrix) {
 }
 
 static PyObject *py_new_matrix(PyObject *module, PyObject *arguments) {
-    int storage, arithmetic, experts, outputs, inputs, group_size, gated, reordered;
+    int storage, arithmetic, experts, outputs, inputs, group_size, gated, reordered, gelu;
     Activation activation;
-    PARSE("iiiiiippO&", &storage, &arithmetic, &experts, &outputs, &inputs, &group_size, &gated,
-          &reordered, as_activation, &activation);
+    PARSE("iiiiiippO&p", &storage, &arithmetic, &experts, &outputs, &inputs, &group_size, &gated,
+          &reordered, as_activation, &activation, &gelu);
     require(&call, within(storage, 0, STORAGES - 1), "unknown storage");
     require(&call, within(arithmetic, FLOAT_PRODUCTS, ROW_BYTE_PRODUCTS), "unknown arithmetic");
     require(&call, within(experts, 1, 1 << 16) && within(outputs, 1, MAX_WIDTH) &&
@@ -30,7 +30,7 @@ static PyObject *py_new_matrix(PyObject *module, PyObject *arguments) {
     Matrix *matrix = malloc(sizeof *matrix);
     if (!matrix) return PyErr_NoMemory();
     *matrix = (Matrix){storage, arithmetic, experts, outputs, inputs, group_size, gated, reordered};
-    matrix->activation = activation;
+    matrix->activation = activation, matrix->gelu = gelu;
     if (reserve_matrix(matrix)) return PyCapsule_New(matrix, MATRIX, drop_matrix);
     free(matrix);
     return PyErr_NoMemory();

@@ -10,6 +10,17 @@ static PyObject *py_normalize(PyObject *module, PyObject *arguments) {
     return run_rows(&call, normalize_task, &job, job.rows);
 }
 
+static PyObject *py_layer_norm(PyObject *module, PyObject *arguments) {
+    PyObject *x, *y, *norm, *bias;
+    RowJob job = {.rows = ANY, .width = ANY};
+    PARSE("OOOfO", &x, &y, &norm, &job.norm.eps, &bias);
+    job.norm.weight = take(&call, norm, "norm", FLOATS, READ, &job.width, NULL);
+    job.bias = take(&call, bias, "bias", FLOATS, READ, &job.width, NULL);
+    job.x = take(&call, x, "x", FLOATS, READ, &job.rows, &job.width);
+    job.y = take(&call, y, "y", FLOATS, WRITE, &job.rows, &job.width);
+    return run_rows(&call, layer_norm_task, &job, job.rows);
+}
+
 static PyObject *py_gate(PyObject *module, PyObject *arguments) {
     PyObject *x, *y;
     RowJob job = {.rows = ANY, .width = ANY};

@@ -57,6 +57,7 @@ static Epilogue new_epilogue(const Product *product, int expert, int panel) {
 INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue *out, int tile,
                         int rows, Totals totals) {
     const bool integers = totals_are_integers(plan->product->matrix), adds = plan->product->adds;
+    const bool has_gelu = plan->product->matrix->gelu;
     const float scale = plan->product->scale;
     const RowUnits *units = plan->units + tile * TILE_ROWS;
     const int32_t *pairs = plan->pairs + tile * TILE_ROWS;
@@ -73,6 +74,7 @@ INLINE void finish_rows(bool gated, int width, const Plan *plan, const Epilogue 
             if (integers) y[v] = to_floats(totals[r][v] + (uint32_t)units[r].offset);
             y[v] = multiply_add(y[v] * scales[v], splat(units[r].scale), biases[v]);
         }
+        if (!gated && has_gelu) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) y[v] = gelu(y[v]);
         float *to = out->y + pairs[r] * out->stride;
         UNROLLED for (int v = 0; v < PANEL_VECTORS >> gated; v++, to += LANES) {
             if (gated) y[v] = gate(&activation, y[v], y[v + PANEL_VECTORS / 2]);

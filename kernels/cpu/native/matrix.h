@@ -51,6 +51,7 @@ typedef struct {
     int experts, outputs, inputs, group_size;
     bool gated, reordered;
     Activation activation; /* if gated */
+    bool gelu;
 
     int panels, padded_inputs, groups;
     int act_group;      /* BYTE_PRODUCTS: the inputs that share an activation scale */

@@ -47,7 +47,8 @@ static PyMethodDef methods[] = {
     METHOD(best),             METHOD(draw),        METHOD(score),
     METHOD(to_int8),          METHOD(to_int4),     METHOD(soft_cap),
     METHOD(convolve),         METHOD(recur),       METHOD(state_floats),
-    METHOD(edit),             METHOD(rotate),      {NULL},
+    METHOD(edit),             METHOD(rotate),      METHOD(layer_norm),
+    METHOD(attend_packed),    METHOD(average),     {NULL},
 };
 
 PyMODINIT_FUNC INIT_OF(MODULE)(void) {

@@ -20,6 +20,18 @@ INLINE floats gate(const Activation *f, floats gates, floats ups) {
     return (f->times_gate ? gates : splat(1)) / (1 + power_of_two(exponent)) * ups;
 }
 
+/* x Φ(x) = max(x, 0) - |x| Φ(-|x|). The series is a minimax fit of log2 Φ(-a) up to 6, which
+ * leaves an error of about 10^-7. */
+INLINE floats gelu(floats x) {
+    static const float series[] = {
+        3.15691822e-5f,  -7.55227610e-4f, 8.03197277e-3f,  -5.33309934e-2f,
+        -4.58837427e-1f, -1.15117714f,    -9.99996085e-1f,
+    };
+    floats a = smaller(splat(6), magnitude(x)), exponent = splat(series[0]);
+    UNROLLED for (int i = 1; i < 7; i++) exponent = multiply_add(exponent, a, splat(series[i]));
+    return multiply_add(-a, bounded_power_of_two(exponent, false), larger(splat(0), x));
+}
+
 float sum_of_squares(const float *x, int width) {
     floats even = {0}, odd = {0};
     for (; width >= 2 * LANES; width -= 2 * LANES, x += 2 * LANES) {
@@ -74,6 +86,7 @@ typedef struct {
     float *y;
     int rows, width;
     Norm norm;
+    const float *bias; /* of a LayerNorm */
     Activation activation;
     float cap;
 } RowJob;
@@ -82,6 +95,21 @@ static void normalize_task(const void *argument, int first, int end, int thread)
     const RowJob *job = argument;
     for (ptrdiff_t row = first; row < end; row++)
         normalize(job->norm, job->x + row * job->width, job->y + row * job->width, job->width);
+}
+
+static void layer_norm_task(const void *argument, int first, int end, int thread) {
+    const RowJob *job = argument;
+    const int width = job->width;
+    for (ptrdiff_t row = first; row < end; row++) {
+        const float *x = job->x + row * width;
+        float *y = job->y + row * width;
+        floats sums = {0};
+        for (int i = 0; i < width; i += LANES) sums += load_first(x + i, width - i, 0);
+        float mean = sum_of_lanes(sums) / width;
+        for (int i = 0; i < width; i++) y[i] = x[i] - mean;
+        normalize(job->norm, y, y, width);
+        for (int i = 0; i < width; i++) y[i] += job->bias[i];
+    }
 }
 
 static void gate_task(const void *argument, int first, int end, int thread) {
