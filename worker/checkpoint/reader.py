@@ -147,7 +147,7 @@ class Checkpoint:
             )
 
     def _unread_in_layers(self) -> list[str]:
-        layers = tuple(f"{layer}." for layer in self._config.decoder.layers)
+        layers = tuple(f"{layer}." for layer in self._config.network.layers)
         in_layers = (name for name in self.tensors.unread if name.startswith(layers))
         return [name for name in in_layers if not _NOT_NEEDED.search(name)]
 

@@ -20,6 +20,9 @@ _RENAMES = (
     (re.compile(r"^(model(?:\.language_model)+|language_model\.model|backbone)\."), "model."),
     (re.compile(r"^(?=(embed_tokens|layers|norm)\.)"), "model."),  # a model saved without a head
     (re.compile(r"^language_model\.lm_head\."), "lm_head."),
+    (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"(?<=\.LayerNorm\.)gamma$"), "weight"),  # the first BERTs came from TensorFlow
+    (re.compile(r"(?<=\.LayerNorm\.)beta$"), "bias"),
     # transformers 5 stacks experts as bare parameters.
     (re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)_bias$"), r"\1.bias"),
     (re.compile(r"(\.experts\.(?:gate_up|down)_proj)_blocks$"), r"\1.weight_packed"),  # gpt-oss

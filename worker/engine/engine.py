@@ -58,6 +58,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences)
 
+    @property
+    def awaits_bursts(self) -> bool:
+        """A prompt that started alone would pass its forks, and take no snapshots for the rest."""
+        return bool(self.scheduler.cache.slots)
+
     def add(self, key: int, request: EngineRequest) -> None:
         try:
             tokens = self._checked_prompt(request)
@@ -89,6 +94,9 @@ class Engine:
 
     def plan(self) -> Chunks:
         return self.scheduler.schedule()
+
+    def prompts_in(self, chunks: Chunks) -> list[int]:
+        return [sequence.key for sequence in chunks[chunks.is_in_prompt].sequences]
 
     def run(self, chunks: Chunks) -> None:
         executor, forwarded = self._executor, None

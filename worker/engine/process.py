@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
 from pathlib import Path
 from queue import Empty
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -20,18 +21,38 @@ from batchmill.kernels.select import make_backend
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.distributed.followers import mirror
 from batchmill.worker.engine.distributed.group import join_rendezvous
-from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.ipc.link import Link
 from batchmill.worker.engine.ipc.messages import Add, Cancel, Follow, Load, Loaded, StepReport
 from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
-from batchmill.worker.engine.startup import start_engine
+from batchmill.worker.engine.request import EngineRequest, Outcome
+from batchmill.worker.engine.startup import start_encoder, start_engine
 from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.encoders import Encoder
 
 _BURST_SECONDS = 0.25
 _BURST_GAP_SECONDS = 0.05
 _GC_THRESHOLD = 20_000  # at Python's 700, prompts and the prefix tree are walked again and again
 _HEARTBEAT_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
+
+
+Step = TypeVar("Step")
+
+
+class Served(Protocol[Step]):
+    """A decoder's engine, or an encoder's."""
+
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def awaits_bursts(self) -> bool: ...
+    def add(self, key: int, request: EngineRequest) -> None: ...
+    def cancel(self, key: int) -> None: ...
+    def plan(self) -> Step: ...
+    def prompts_in(self, step: Step, /) -> list[int]: ...
+    def run(self, step: Step, /) -> None: ...
+    def take_outcomes(self) -> list[tuple[int, Outcome]]: ...
 
 
 def main(backend_factory: BackendFactory = make_backend) -> None:
@@ -52,10 +73,14 @@ def main(backend_factory: BackendFactory = make_backend) -> None:
 
 def run_first_rank(load: Load, link: Link, backend_factory: BackendFactory) -> None:
     own_command = [sys.executable, *sys.orig_argv[1:-1]]
+    engine: Served[Any]
     with _reporting_refusals(link):
-        engine, environment = start_engine(
-            **load._asdict(), backend_factory=backend_factory, follower_command=own_command
-        )
+        if isinstance(read_config(load.folder).network, Encoder):
+            engine, environment = start_encoder(load, backend_factory)
+        else:
+            engine, environment = start_engine(
+                **load._asdict(), backend_factory=backend_factory, follower_command=own_command
+            )
     gc.freeze()  # a collection need not walk through torch and the model again
     gc.set_threshold(_GC_THRESHOLD)
     link.send(environment)
@@ -80,36 +105,35 @@ def run_follower(message: Follow, link: Link, backend_factory: BackendFactory) -
             mirror(runner, link.inbox.get())
 
 
-def serve(engine: Engine, link: Link) -> None:
+def serve(engine: Served[Step], link: Link) -> None:
     unstarted: set[int] = set()
     reported_at = 0.0
     while True:
         while not link.inbox.empty():
             _apply(link.inbox.get(), engine, unstarted)
-        chunks = engine.plan()
+        step = engine.plan()
         ended = engine.take_outcomes()
-        starting = [s.key for s in chunks[chunks.is_in_prompt].sequences if s.key in unstarted]
+        starting = [key for key in engine.prompts_in(step) if key in unstarted]
         unstarted.difference_update(starting, (key for key, _ in ended))
         if ended or starting or time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
             link.send(StepReport(ended, starting))
             reported_at = time.monotonic()
         if engine.busy:
-            engine.run(chunks)
+            engine.run(step)
         else:
             _apply(link.inbox.get(), engine, unstarted)
-            if engine.scheduler.cache.slots:
+            if engine.awaits_bursts:
                 _await_burst(engine, link, unstarted)
 
 
-def _await_burst(engine: Engine, link: Link, unstarted: set[int]) -> None:
-    """A prompt that started alone would pass its forks, and take no snapshots for the rest."""
+def _await_burst(engine: Served[Step], link: Link, unstarted: set[int]) -> None:
     deadline = time.monotonic() + _BURST_SECONDS
     with suppress(Empty):
         while time.monotonic() < deadline:
             _apply(link.inbox.get(timeout=_BURST_GAP_SECONDS), engine, unstarted)
 
 
-def _apply(message: Add | Cancel, engine: Engine, unstarted: set[int]) -> None:
+def _apply(message: Add | Cancel, engine: Served[Step], unstarted: set[int]) -> None:
     match message:
         case Add(key, request):
             unstarted.add(key)

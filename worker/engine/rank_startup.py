@@ -34,20 +34,11 @@ _NO_GRAPHS = "CUDA graphs could not be captured, so decoding is slower."
 log = logging.getLogger(__name__)
 
 
-class LoadedRank:
-    """The model on one device: all of it, unless --tensor-parallel splits it."""
+class ReadyDevice:
+    """A device with its checked back end, and the limits of a step on it."""
 
-    def __init__(
-        self,
-        load: Load,
-        group: Group,
-        backend_factory: BackendFactory,
-        before_loading: Callable[[Backend], object] | None = None,
-    ) -> None:
-        folder, machine, quantize, dtype, kv_dtype = load
-        device = group.device
-        self._machine = machine
-        self._group = group
+    def __init__(self, load: Load, device: torch.device, backend_factory: BackendFactory) -> None:
+        folder, machine, quantize, dtype, _ = load
         self.token_budget, self.max_sequences = step_limits(machine, device)
         self.dtype = dtype or _default_dtype(read_config(folder), quantize, machine, device)
         self._machine_fallbacks = fallbacks.machine_fallbacks(machine, device)
@@ -62,17 +53,36 @@ class LoadedRank:
         self.backend = checked(
             backend_factory(machine.backend, device, getattr(torch, self.dtype), _threads(machine))
         )
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why this device is slower than the options ask for."""
+        found = self._machine_fallbacks + fallbacks.kernel_fallbacks(self.backend)
+        return [fallback.warning for fallback in found]
+
+
+class LoadedRank(ReadyDevice):
+    """A decoder on one device: all of it, unless --tensor-parallel splits it."""
+
+    def __init__(
+        self,
+        load: Load,
+        group: Group,
+        backend_factory: BackendFactory,
+        before_loading: Callable[[Backend], object] | None = None,
+    ) -> None:
+        super().__init__(load, group.device, backend_factory)
+        self._machine = load.machine
+        self._group = group
         if before_loading:
             before_loading(self.backend)
-        self.model = load_model(folder, self.backend, quantize, group.rank, kv_dtype)
+        self.model = load_model(load.folder, self.backend, load.quantize, group.rank, load.kv_dtype)
         self._uses_reference = self.backend.name == "reference" or bool(self.backend.fallbacks)
         self._capture_failed = False
 
     @property
     def warnings(self) -> list[str]:
-        """Why this rank is slower than the options ask for."""
-        found = self._machine_fallbacks + fallbacks.kernel_fallbacks(self.backend)
-        warnings = [fallback.warning for fallback in found]
+        warnings = super().warnings
         return [*warnings, _NO_GRAPHS] if self._capture_failed else warnings
 
     @torch.inference_mode()

@@ -2,24 +2,27 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.sampler import SamplerSpec, SamplingKernel
-from batchmill.kernels.select import device_name, make_backend
+from batchmill.kernels.select import choose_device, device_name, make_backend
 from batchmill.worker.engine.distributed.followers import Followers
+from batchmill.worker.engine.encoder_engine import EncoderEngine
 from batchmill.worker.engine.engine import Engine
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load, Loaded
 from batchmill.worker.engine.kv_cache.manager import CacheManager
 from batchmill.worker.engine.model_runner.cache_size import MB
-from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, group_for
+from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, ReadyDevice, group_for
 from batchmill.worker.engine.sampling.sampler import Sampler
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
 from batchmill.worker.engine.settings import Environment, MachineOptions
+from batchmill.worker.loader.load import load_encoder
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.split import check_split
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
@@ -57,7 +60,6 @@ def start_engine(
     sampler = make_sampler(backend)
     others = followers.join() if followers else []
     runner = loaded.make_model_runner()
-    ranks = [Loaded(backend.fallbacks, loaded.warnings), *others]
     cache = CacheManager(runner.cache.sizes)
     log.info("The KV cache holds %d tokens in %.0f MB.", cache.capacity, runner.cache.nbytes / MB)
     if cache.slots:
@@ -70,17 +72,37 @@ def start_engine(
     )
     scheduler = Scheduler(cache, loaded.token_budget, loaded.max_sequences)
     overlap = device.type == "cuda" if machine.overlap is None else machine.overlap
-    return Engine(scheduler, executor, config, tokenizer, overlap), Environment(
-        loaded.dtype,
-        model.quantization,
-        device_name(device),
+    engine = Engine(scheduler, executor, config, tokenizer, overlap)
+    return engine, _environment(load, loaded, model.quantization, others)
+
+
+def start_encoder(
+    load: Load, backend_factory: BackendFactory = make_backend
+) -> tuple[EncoderEngine, Environment]:
+    """An encoder is small, so it takes one device even with --tensor-parallel."""
+    load = load._replace(machine=replace(load.machine, tensor_parallel=1))
+    device = ReadyDevice(load, choose_device(load.machine.device), backend_factory)
+    model = load_encoder(load.folder, device.backend, load.quantize)
+    engine = EncoderEngine(model, device.token_budget, device.max_sequences)
+    return engine, _environment(load, device, model.quantization)
+
+
+def _environment(
+    load: Load, first: ReadyDevice, quantization: str | None, others: Sequence[Loaded] = ()
+) -> Environment:
+    backend = first.backend
+    ranks = [Loaded(backend.fallbacks, first.warnings), *others]
+    return Environment(
+        first.dtype,
+        quantization,
+        device_name(backend.device),
         backend.isa,
         backend.name,
         list(dict.fromkeys(kernel for rank in ranks for kernel in rank.fallbacks)),
-        machine.tensor_parallel,
+        load.machine.tensor_parallel,
         _versions(backend),
         list(dict.fromkeys(warning for rank in ranks for warning in rank.warnings)),
-        kv_dtype,
+        load.kv_dtype,
     )
 
 

@@ -15,9 +15,12 @@ from batchmill.kernels.ops.sampler import SamplerSpec
 from batchmill.kernels.select import choose_device, device_name, make_backend
 from batchmill.worker import sources
 from batchmill.worker.engine.ipc.messages import Load
-from batchmill.worker.engine.rank_startup import LoadedRank, group_for
+from batchmill.worker.engine.rank_startup import LoadedRank, ReadyDevice, group_for
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.errors import ModelError, ModelUnavailable
+from batchmill.worker.loader.load import load_encoder
+from batchmill.worker.models.config import read_config
+from batchmill.worker.models.encoders import Encoder
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
 
@@ -39,6 +42,10 @@ def check_model(
 ) -> CheckedBackend:
     folder = sources.fetch(name, sources.pin_with_base(name, base))
     load = Load(folder, machine, quantize, dtype, kv_dtype)
+    if isinstance(read_config(folder).network, Encoder):
+        backend = ReadyDevice(load, choose_device(machine.device), make_backend).backend
+        load_encoder(folder, backend, quantize)
+        return backend
     loaded = LoadedRank(load, group_for(machine, 0), make_backend)
     width = loaded.model.info.vocab_size
     loaded.backend.make(SamplerSpec(min(load_tokenizer(folder).size, width), width))

@@ -1,5 +1,7 @@
 """From a model's folder to kernels, a matrix at a time, so that little memory is needed twice."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
@@ -8,12 +10,14 @@ from batchmill.kernels.interface import Backend
 from batchmill.worker.checkpoint.adapter import apply_adapter
 from batchmill.worker.checkpoint.reader import Checkpoint
 from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.layers.encoder import EncoderModel
 from batchmill.worker.layers.model import Model
 from batchmill.worker.layers.parallel import SINGLE_RANK, Rank
 from batchmill.worker.layers.rope import rotary_table
 from batchmill.worker.loader.build import build_model
+from batchmill.worker.loader.build_encoder import build_encoder
 from batchmill.worker.models.adapter import ADAPTER_LINK
-from batchmill.worker.models.config import read_config
+from batchmill.worker.models.config import ModelConfig, read_config
 from batchmill.worker.models.split import check_split
 
 
@@ -28,17 +32,30 @@ def load_model(
     config = read_config(folder)
     check_split(config.decoder, rank.count)
     rotary = partial(rotary_table, positions=config.context_length, device=backend.device)
+    with _reading(folder, config, backend, quantize, rank.count) as checkpoint:
+        return build_model(config, checkpoint, backend, rank, cache(rotary), kv_dtype == "int8")
+
+
+def load_encoder(folder: Path, backend: Backend, quantize: str | None = None) -> EncoderModel:
+    config = read_config(folder)
+    with _reading(folder, config, backend, quantize) as checkpoint:
+        return build_encoder(folder, config, checkpoint, backend)
+
+
+@contextmanager
+def _reading(
+    folder: Path, config: ModelConfig, backend: Backend, quantize: str | None, ranks: int = 1
+) -> Iterator[Checkpoint]:
     try:
         checkpoint = Checkpoint(folder, config, backend.device, quantize)
         if (adapter := folder / ADAPTER_LINK).is_symlink():
             apply_adapter(checkpoint.tensors, adapter, config.decoder, backend.dtype)
         if backend.device.type == "cpu":
-            _check_fits(checkpoint.layer_bytes() // rank.count)
-        model = build_model(config, checkpoint, backend, rank, cache(rotary), kv_dtype == "int8")
+            _check_fits(checkpoint.layer_bytes() // ranks)
+        yield checkpoint
     except OSError as error:
         raise ModelUnavailable(f"Cannot read the model's weights: {error}.") from error
     checkpoint.check_all_used()
-    return model
 
 
 def _check_fits(weight_bytes: int) -> None:

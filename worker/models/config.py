@@ -9,6 +9,7 @@ from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.models import families
 from batchmill.worker.models.blocks import Attention, Decoder
+from batchmill.worker.models.encoders import ENCODERS, Encoder, describe_encoder
 from batchmill.worker.models.pooling import GENERATORS, Pooling, read_pooling
 from batchmill.worker.models.quantization import layout_of
 
@@ -54,15 +55,20 @@ class ModelInfo:
 class ModelConfig(ModelInfo):
     """Also what the loader needs."""
 
-    decoder: Decoder
+    network: Decoder | Encoder
     quantization: Fields  # empty for a float checkpoint
+
+    @property
+    def decoder(self) -> Decoder:
+        if isinstance(self.network, Encoder):
+            raise ModelError(f"This is an encoder ({self.family}), where a decoder is needed.")
+        return self.network
 
 
 def read_config(folder: Path) -> ModelConfig:
     config = Fields.read(folder / "config.json")
     family, text = _family(folder, config), _text_settings(config)
-    decoder: Decoder = import_module(f"{families.__name__}.{family}").describe(text)
-    _refuse_unapplied(text, decoder)
+    network = describe_encoder(family, text) if family in ENCODERS else _decoder(family, text)
     outer = {key: value for key, value in config.values.items() if key in config}
     both = Fields(config.source, {**text.values, **outer})
     dtype = both.text(both.first_of("dtype", "torch_dtype"), "float32")
@@ -70,10 +76,10 @@ def read_config(folder: Path) -> ModelConfig:
     ends, quantization = _eos_token_ids(folder, both), _quantization(folder, both)
     if layout_of(quantization) is None:  # which refuses what cannot be loaded
         quantization = Fields(quantization.source, {})
-    length = decoder.context_length
-    pooling = read_pooling(folder, config, length, is_encoder=False)
+    length = network.context_length
+    pooling = read_pooling(folder, config, length, is_encoder=family in ENCODERS)
     return ModelConfig(
-        family, dtype, length, decoder.vocab_size, ends, decoder, quantization, pooling=pooling
+        family, dtype, length, network.vocab_size, ends, network, quantization, pooling=pooling
     )
 
 
@@ -85,14 +91,21 @@ def _family(folder: Path, config: Fields) -> str:
     if not config:
         raise ModelError("The model's config.json is missing or empty.")
     stated = config.text("model_type")
+    if stated in ENCODERS:  # with whichever head it was saved, it embeds
+        return stated
     if (name := stated.removesuffix("_text")) not in FAMILIES:
-        raise ModelError(
-            f"The model family '{stated}' is not supported. These are: {', '.join(FAMILIES)}."
-        )
+        supported = ", ".join([*FAMILIES, *ENCODERS])
+        raise ModelError(f"The model family '{stated}' is not supported. These are: {supported}.")
     classes = config.items("architectures", str)
     if classes and not any(each.endswith(_CLASSES) for each in classes):
         raise ModelError(f"{classes[0]} neither generates text, nor embeds or scores it.")
     return name
+
+
+def _decoder(family: str, config: Fields) -> Decoder:
+    decoder: Decoder = import_module(f"{families.__name__}.{family}").describe(config)
+    _refuse_unapplied(config, decoder)
+    return decoder
 
 
 def _text_settings(config: Fields) -> Fields:

@@ -29,7 +29,7 @@ def first_of_its_kind(config: ModelConfig) -> dict[str, str]:
 
 def one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:
     layers = {name: config.decoder.layers[name] for name in first_of_its_kind(config).values()}
-    return replace(config, decoder=replace(config.decoder, layers=layers))
+    return replace(config, network=replace(config.decoder, layers=layers))
 
 
 def _anywhere(residual: Residual) -> Residual:

@@ -13,6 +13,11 @@ from testkit.offline_gpu import SHARED_MEMORY
 
 MOST_SPILLED_BYTES = 64  # of the 1,020 in a thread's registers
 _EIGHT_BIT = {"*i8": "I", "*fp8e4nv": "Q"}  # the first letter of their instructions
+_OPERANDS = {
+    "matmul_kernel": "x",
+    "_attention_kernel": "queries",
+    "_encoder_attention_kernel": "qkv",
+}
 _IN_EVERY_MODEL = {
     "matmul_kernel": {"x", "y", "codes"},
     "_attention_kernel": {"cache", "queries", "output", "saved_acc"},
@@ -26,6 +31,12 @@ LARGE_TENSORS = _IN_EVERY_MODEL | {
     "_convolution_kernel": {"x", "y", "cache"},
     "_recurrence_kernel": {"x", "y", "cache"},
     "_cap_kernel": {"x", "y"},
+}
+_OF_ENCODERS = {
+    "_encoder_attention_kernel": {"qkv", "output"},
+    "_layer_norm_kernel": {"x", "y"},
+    "_gelu_kernel": {"x"},
+    "_mean_kernel": {"x"},
 }
 COMMON_KERNELS = set(_IN_EVERY_MODEL)
 
@@ -46,11 +57,9 @@ def run_compiler(module, *arguments, triton=None):
 def faults_of(report):
     """The promises that a variant breaks."""
     name, given = report["name"], report["arguments"]
-    operands = {"matmul_kernel": given.get("x"), "_attention_kernel": given.get("queries")}.get(
-        name
-    )
+    operands = given.get(_OPERANDS.get(name))
     # float32's attention has one stage, and a tile too small for Hopper's own instructions.
-    is_small = name == "_attention_kernel" and given["output"] == "*fp32"
+    is_small = name.endswith("_attention_kernel") and given["output"] == "*fp32"
     by_warp_group = report["capability"] == 90 and not is_small
     instruction = "wgmma.mma_async" if by_warp_group else "mma.sync"
     expected = [instruction] if operands in ("*bf16", "*fp16", *_EIGHT_BIT) else []
@@ -66,7 +75,8 @@ def faults_of(report):
         "keeps the tensor cores' operands intact": not report["hazards"],
         "no atomics": not report["atomics"],
         "no TF32": not report["tf32"],
-        "64-bit offsets": LARGE_TENSORS.get(name, set()) <= set(report["wide_pointers"]),
+        "64-bit offsets": (LARGE_TENSORS | _OF_ENCODERS).get(name, set())
+        <= set(report["wide_pointers"]),
     }
     return [promise for promise, kept in promises.items() if not kept]
 
@@ -76,6 +86,7 @@ def compilation_faults(capability, extent, kernels=COMMON_KERNELS):
     reports = run_compiler("__main__", capability, extent)
     assert {report["name"] for report in reports} >= set(kernels)
     if extent in ("sample", "bfloat16"):  # each 8-bit product that the card has must be among them
+        assert {report["name"] for report in reports} >= set(_OF_ENCODERS)
         found = {(r["name"], name[0]) for r in reports for name in r["eight_bit_products"]}
         matmuls = {("matmul_kernel", kind) for kind in ("IQ" if capability >= 89 else "I")}
         assert found == {*matmuls, ("_attention_kernel", "I")}

@@ -9,7 +9,9 @@ from batchmill.kernels.gpu import TritonBackend
 from batchmill.kernels.gpu.linear import product_of
 from batchmill.kernels.gpu.tiles import MatmulTile, card_for
 from batchmill.kernels.ops.attention import AttentionMetadata, AttentionSpec
+from batchmill.kernels.ops.encoder import EncoderAttention, MeanPool, PackedSequences
 from batchmill.kernels.ops.linear import Projection
+from batchmill.kernels.ops.rows import LayerNorm
 from batchmill.kernels.weights import Format
 from testkit.kernels import E8P, ROTATED_INT8, dense, fp4, fp8, integer
 from testkit.offline_gpu import DTYPES
@@ -65,6 +67,8 @@ def every_variant(capability: int, dtype: str) -> list[Variant]:
             run_steps(backend, config, {"": BFLOAT16}, 1, row_counts)
         for head_dim in HEAD_DIMS if dtype == "bfloat16" else [128]:
             _attend_in_int8(backend, head_dim)
+        for head_dim in (32, 64, 128):
+            _encode(backend, head_dim)
     return list(variants)
 
 
@@ -78,6 +82,7 @@ def sample(capability: int) -> Iterator[Variant]:
         for form in FORMATS + EIGHT_BIT:
             run_steps(backend, LLAMA_3_8B, {"": form}, 1, backend.branch_rows)
         _attend_in_int8(backend, 128)
+        _encode(backend, 64)
     return covering({variant: _traits(variant) for variant in variants})
 
 
@@ -86,6 +91,16 @@ def _attend_in_int8(backend: TritonBackend, head_dim: int) -> None:
     kernel, qkv = backend.make(spec), empty(3, spec.qkv_width, dtype=backend.dtype)
     batch = AttentionMetadata(integers(3), integers(3), integers(4), integers(3, 3))
     kernel(qkv, batch, kernel.new_cache(CACHE_SIZES.blocks))
+
+
+def _encode(backend: TritonBackend, head_dim: int) -> None:
+    """An encoder's own kernels, with 16 heads."""
+    width, sequences = 16 * head_dim, PackedSequences(integers(3), 200)
+    qkv = empty(300, 3 * width, dtype=backend.dtype)
+    mixed = backend.make(EncoderAttention(16, head_dim))(qkv, sequences)
+    backend.make(Projection(meta_weight(BFLOAT16, 4 * width, width), gelu=True))(mixed)
+    normed = backend.make(LayerNorm(empty(width), empty(width), 1e-5))(empty(300, width))
+    backend.make(MeanPool(width))(normed, sequences)
 
 
 def table_of(form: Format, capability: int) -> str:
@@ -115,7 +130,9 @@ def hopper_variants() -> list[Variant]:
                 config = model_config("llama", 1024, 1024, 8, 2, 1024, head_dim=head_dim)
                 run_steps(TritonBackend(META, dtype), config, {"": BFLOAT16}, 1, [3])
                 _attend_in_int8(TritonBackend(META, dtype), head_dim)
-        found += [variant for variant in variants if variant.name == "_attention_kernel"]
+            for head_dim in (32, 64):
+                _encode(TritonBackend(META, dtype), head_dim)
+        found += [variant for variant in variants if variant.name.endswith("_attention_kernel")]
     return list(dict.fromkeys(found))
 
 
@@ -125,7 +142,7 @@ def hopper_sample() -> Iterator[Variant]:
     def traits(variant: Variant) -> set[object]:
         given = variant.arguments
         if variant.name != "matmul_kernel":
-            return {given["queries"], given["HEAD_DIM"]}
+            return {given.get("queries"), given["HEAD_DIM"]}
         form = {(given["ENCODING"], given["BITS"], given["x"])}
         if given["codes"] != "*i32":  # they go from shared memory to the tensor cores
             return {*form}
