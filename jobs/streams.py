@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol, cast
 
 Chunks = Iterator[bytes]
 
@@ -18,6 +18,10 @@ class Readable(Protocol):
 def chunks_of(stream: Readable) -> Chunks:
     while chunk := stream.read(_CHUNK_BYTES):
         yield chunk
+
+
+def is_seekable(stream: Readable) -> bool:
+    return isinstance(stream, io.IOBase | Hashed) and stream.seekable()
 
 
 def as_file(chunks: Chunks, on_close: Callable[[], None] = lambda: None) -> io.BufferedReader:
@@ -55,6 +59,19 @@ class Hashed:
     def read(self, size: int, /) -> bytes:
         self._update(data := self._stream.read(size))
         return data
+
+    def seekable(self) -> bool:
+        return is_seekable(self._stream)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return cast("BinaryIO", self._stream).seek(offset, whence)
+
+    def tell(self) -> int:
+        return cast("BinaryIO", self._stream).tell()
+
+    @property
+    def closed(self) -> bool:
+        return cast("BinaryIO", self._stream).closed
 
     def close(self) -> None:
         self._update(self._separator)

@@ -5,9 +5,10 @@ import gzip
 import re
 import zlib
 from itertools import chain
+from typing import BinaryIO, cast
 
 from batchmill.jobs.inputs.items import InputError
-from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of
+from batchmill.jobs.streams import Chunks, Readable, as_file, chunks_of, is_seekable
 
 _GZIP = b"\x1f\x8b"
 PARQUET = b"PAR1\x15"
@@ -36,6 +37,16 @@ def peek(chunks: Chunks, size: int) -> tuple[bytes, Chunks]:
     while len(taken) < size and (chunk := next(chunks, None)) is not None:
         taken += chunk
     return bytes(taken[:size]), chain([bytes(taken)], chunks)
+
+
+def seekable_parquet(stream: Readable) -> BinaryIO | None:
+    """The stream, still at its start, if it is an uncompressed Parquet file that can seek."""
+    file = cast("BinaryIO", stream)
+    if not is_seekable(stream) or file.tell():
+        return None
+    is_parquet = file.read(len(PARQUET)) == PARQUET
+    file.seek(0)
+    return file if is_parquet else None
 
 
 def utf8_chunks(stream: Readable) -> Chunks:

@@ -7,7 +7,10 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from batchmill.jobs.endpoints import ENDPOINTS
+from batchmill.jobs.endpoints import ENDPOINTS, parse_request
+from batchmill.jobs.endpoints.chat import ChatRequest
+from batchmill.jobs.endpoints.completions import CompletionRequest
+from batchmill.jobs.inputs.items import InputError
 from batchmill.jobs.paths import expand
 from batchmill.jobs.requests.errors import InvalidRequest, explain, printable, shown, suggestion
 from batchmill.jobs.requests.formats import FormatFields
@@ -54,6 +57,20 @@ def _check_alone(key: str, value: Any) -> None:
             return
     if complaints:
         raise InvalidRequest(f"--set {complaints[0]}", key)
+
+
+def check_beside_labels(values: Mapping[str, Any], labels: list[str]) -> None:
+    """Refuse a default that would fail every line with --labels, and none without."""
+    for schema in ChatRequest, CompletionRequest:
+        body = Defaults(values).fill(schema.url, schema.minimal_body)
+        try:
+            parse_request(schema.url, body)
+        except InvalidRequest:
+            continue
+        try:
+            parse_request(schema.url, body | {"labels": labels})
+        except InvalidRequest as error:
+            raise InputError(f"--set {error}") from None
 
 
 def read_argument(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
+from typing import BinaryIO
 
 from batchmill.jobs.inputs import decoding, json_items, tables
 from batchmill.jobs.inputs.items import NEEDS_TEMPLATE, InputError, Item, parse_item
@@ -25,6 +26,7 @@ def read_items(
     *,
     whole_rows: bool = True,
     partitions: Sequence[Partition] = (),
+    in_place: BinaryIO | None = None,
 ) -> tuple[Iterator[Item], bool]:
     """A file's items, and whether they are its lines. A table must have the `columns` of the
     template that will read it; None means that there is no template. Unless `whole_rows`, an item
@@ -35,7 +37,7 @@ def read_items(
     if stated == "parquet" or (not stated and (is_parquet or suffix in ("parquet", "pq"))):
         from batchmill.jobs.inputs.parquet import parquet_items  # pyarrow is slow to import
 
-        return parquet_items(chunks, columns, whole_rows, partitions), False
+        return parquet_items(chunks, columns, whole_rows, partitions, in_place), False
     if is_parquet:
         raise InputError("it is a Parquet file.")
     is_json = suffix in ("json", "jsonl", "ndjson") or _STARTS_AS_JSON.match(head)

@@ -36,17 +36,21 @@ _NOT_UTF8 = object()
 
 
 def parquet_items(
-    chunks: Chunks, wanted: Sequence[str] | None, whole_rows: bool, partitions: Sequence[Partition]
+    chunks: Chunks,
+    wanted: Sequence[str] | None,
+    whole_rows: bool,
+    partitions: Sequence[Partition],
+    in_place: IO[bytes] | None = None,
 ) -> Iterator[Item]:
     """Rows with the `wanted` cells, or all if `whole_rows`. With none wanted, they are requests."""
     with tempfile.TemporaryFile() as copy:  # a Parquet file is read from its end
         try:
-            copy.writelines(chunks)
+            copy.writelines(() if in_place else chunks)
             copy.flush()
         except OSError as error:
             raise InputError(f"its temporary copy failed: {error.strerror or error}.") from None
         try:
-            yield from _items(copy, wanted, whole_rows, partitions)
+            yield from _items(in_place or copy, wanted, whole_rows, partitions)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             reason = " ".join(str(error).split())[:300].rstrip(".")
             raise InputError(f"it is damaged, cut short, or not Parquet ({reason}).") from None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.inputs import decoding, detection
+from batchmill.jobs.inputs.defaults import check_beside_labels
 from batchmill.jobs.inputs.items import ArrowRow, Cells, InputError, Unparsed
 from batchmill.jobs.inputs.lines import BadLine, GoodLine, LineChecker, as_custom_id
 from batchmill.jobs.inputs.partitions import partitions_of
@@ -41,6 +42,8 @@ def read_lines(
 
     `keep_row` gets each row of a table just before its line is yielded.
     """
+    if options.labels:
+        check_beside_labels(options.set, options.labels)
     checker = LineChecker(options.model, options.body_defaults, options.embed)
     template, stated = template_for(options, counts), options.input_format
     columns = template.columns if template else None
@@ -51,6 +54,8 @@ def read_lines(
         name = printable(file.name)
         try:
             with closing(file.open()) as stream:
+                # A few rows of a Parquet file are read in place; all its rows, from a copy.
+                in_place = decoding.seekable_parquet(stream) if options.limit else None
                 chunks = chunks_of(stream) if file.is_decoded else decoding.utf8_chunks(stream)
                 items, are_lines = detection.read_items(
                     chunks,
@@ -59,6 +64,7 @@ def read_lines(
                     stated,
                     whole_rows=whole_rows,
                     partitions=partitions[name],
+                    in_place=in_place,
                 )
                 keeps_numbers = are_lines and not template and len(files) == 1
                 for item in items:

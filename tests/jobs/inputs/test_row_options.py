@@ -1,7 +1,9 @@
 """--labels, --schema, --embed and --limit, as far as the requests that they make."""
 
+import io
 import itertools
 import json
+import random
 
 import pydantic
 import pytest
@@ -10,8 +12,11 @@ from typer.testing import CliRunner
 from batchmill.jobs import Client, JobOptions
 from batchmill.jobs.cli.schedule import app
 from batchmill.jobs.errors import UsageError
+from batchmill.jobs.inputs import InputError, InputFile
 from batchmill.jobs.schedules import registry
 from batchmill.jobs.state import catalog
+from batchmill.jobs.submit.intake import stage
+from testkit.parquet import parquet_bytes
 from testkit.reading import read
 
 TABLE = "text\nGood\nBad\nUgly\n"
@@ -117,3 +122,29 @@ def test_rows_become_embeddings_or_scores():
     (line,) = read("q,text\nWhy?,Good\n", template="{{ text }}", set={"query": "{{ q }}"})
     assert line.url == "/v1/score"
     assert json.loads(line.body) == {"model": "m", "text_1": "Why?", "text_2": "Good"}
+
+
+def test_a_default_that_labels_cannot_honour_is_refused_at_once():
+    with pytest.raises(InputError, match="--set 'n' does not go with 'labels'"):
+        bodies(labels="a,b", set={"n": 2})
+    assert bodies(labels="a,b", set={"n": 1, "max_tokens": 1, "temperature": 0})
+
+
+def test_a_limit_reads_little_of_a_parquet_file_and_still_tells_two_apart(tmp_path):
+    sizes = []
+
+    class Counted(io.BytesIO):
+        def read(self, size=-1):
+            sizes.append(len(data := super().read(size)))
+            return data
+
+    def staged(texts):
+        data = parquet_bytes({"text": texts}, row_group_size=100)
+        options = JobOptions(model="m", template="{{ text }}", limit=3)
+        file = InputFile("in.parquet", lambda: Counted(data))
+        return stage(Client(str(tmp_path)).store, "job", [file], options, {}), len(data)
+
+    texts = [random.Random(row).randbytes(1000).hex() for row in range(4000)]
+    job, size = staged(texts)
+    assert job.total == 3 and sum(sizes) < size / 8
+    assert staged(texts)[0].digest == job.digest != staged(["other", *texts[1:]])[0].digest
