@@ -1,13 +1,15 @@
 """The Python client, which the CLI, the inbox, schedules and the HTTP server also use."""
 
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NoReturn, Self, cast
 
-from batchmill.jobs import errors
+from batchmill.jobs import errors, logs
 from batchmill.jobs.broker import dead_letters
+from batchmill.jobs.machine import machine_options
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.records import RETRYABLE, Record, parse_record
 from batchmill.jobs.results import downloads, ending, salvage, waiting
@@ -19,9 +21,11 @@ from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.state.shard_files import MissingObject
+from batchmill.jobs.store import Store
 from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
+    from batchmill.jobs.local.background import LocalWorker
     from batchmill.jobs.submit.sources import Input
 
 
@@ -32,8 +36,58 @@ class Client(Services):
     subclasses of BatchmillError.
     """
 
+    _worker: "LocalWorker | None" = None
+
     def __init__(self, store: str | os.PathLike[str] | None = None, redis: str | None = None):
         super().__init__(Settings.load(store=store and os.fspath(store), redis=redis))
+
+    @classmethod
+    def local(cls, **options: Any) -> Self:
+        """A client that runs its jobs on this machine, and keeps the model loaded between them.
+
+        It takes the machine options of `batchmill run`. Its jobs last until it is closed.
+        """
+        from batchmill.jobs.local.background import LocalWorker
+
+        worker = LocalWorker(machine_options(**options))
+        client = cls.__new__(cls)
+        Services.__init__(client, worker.settings)
+        client._worker, client._has_fleet = worker, False
+        weakref.finalize(client.store, worker.close)  # `results` reads on without the client
+        return client
+
+    def close(self) -> None:
+        """End a local client's processes, and delete its jobs. Other clients hold nothing."""
+        if self._worker:
+            self.store = cast(Store, _ClosedStore())
+            self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(
+        self,
+        input: "Input",
+        *,
+        id: str | None = None,
+        options: JobOptions | None = None,
+        on_progress: Callable[[Manifest], None] | None = None,
+    ) -> list[Record]:
+        """Submit a job, wait for it, and return a record for each line. Ctrl-C cancels the job."""
+        job_id = self.submit(input, id=id, options=options)
+        try:
+            manifest = self.wait(job_id, on_progress=on_progress)
+        except KeyboardInterrupt:
+            self.cancel(job_id)
+            message = f"The job is cancelled. `retry({job_id!r})` runs the lines that are left."
+            logs.warning("interrupted", message, job=job_id)
+            raise
+        for warning in (*manifest.warnings, *(model.message for model in manifest.halted_models)):
+            logs.warning("job_warning", warning, job=job_id)
+        return list(self.results(job_id))
 
     def submit(
         self,
@@ -45,12 +99,16 @@ class Client(Services):
     ) -> str:
         """Store and queue a job, and return its id. To repeat the call with an `id` is safe.
 
-        `input` is a path, "-" or s3://…; an open binary file; or the requests themselves.
+        `input` is a path, "-" or s3://…; an open file; a table; or prompts, requests or rows.
         """
         from batchmill.jobs.submit import sources, submission  # the readers are slow to import
 
-        files = sources.files_of(input)
-        return submission.submit(self, files, id, options or JobOptions(), origin or {}).id
+        options = options or JobOptions()
+        files = sources.files_of(input, options)
+        try:
+            return submission.submit(self, files, id, options, origin or {}).id
+        finally:
+            self._wake_worker()
 
     def status(self, id: str) -> Manifest:
         """The manifest as it stands."""
@@ -81,8 +139,11 @@ class Client(Services):
         timeout: float | None = None,
         on_progress: Callable[[Manifest], None] | None = None,
     ) -> Manifest:
-        """The final manifest. Outlasts an outage of the store; raises TimeoutError."""
-        return waiting.wait_for_end(self, id, timeout, on_progress)
+        """The final manifest. Outlasts an outage of the store; raises TimeoutError.
+
+        If no worker serves the job's queue, it logs a warning, once.
+        """
+        return waiting.wait_for_end(self, id, timeout, on_progress, warns=self._has_fleet)
 
     def results(self, id: str, *, partial: bool = False) -> Iterator[Record]:
         """Results and failures together, in input order. `partial`: those there are so far."""
@@ -141,7 +202,10 @@ class Client(Services):
         self._final(id)
         old = catalog.load(self.store, id)
         self.check()
-        return start(self, stage_retry(self.store, old, new_job_id(), RETRYABLE)).id
+        try:
+            return start(self, stage_retry(self.store, old, new_job_id(), RETRYABLE)).id
+        finally:
+            self._wake_worker()
 
     def delete(self, id: str) -> None:
         """Remove a job with its input and results. If it is running, workers drop it."""
@@ -157,6 +221,10 @@ class Client(Services):
         """The inbox messages that were set aside, newest first."""
         return dead_letters.recent(self.store)
 
+    def _wake_worker(self) -> None:
+        if self._worker:
+            self._worker.wake()
+
     def _final(self, job_id: str) -> Manifest:
         manifest = self.status(job_id)
         if not manifest.is_finished:
@@ -165,3 +233,8 @@ class Client(Services):
                 "results (--partial)."
             )
         return manifest
+
+
+class _ClosedStore:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise errors.UsageError("This local client is closed, and its jobs are gone with it.")

@@ -26,6 +26,7 @@ LM_EVAL = (*_PYTHON, "batchmill.worker.harness")  # takes lm-evaluation-harness'
 
 STATE_FOLDER = ".batchmill"
 PREVIOUS = "previous"  # holds the jobs that `run` has set aside
+MAX_FRUITLESS_RESTARTS = 15  # above MAX_LOAD_ATTEMPTS in worker/runner/policy.py
 _LOCK_TIMEOUT_SECONDS = 10  # the runner of a killed `run` needs a moment to notice
 
 
@@ -42,9 +43,11 @@ class LocalRunner(AbstractContextManager["LocalRunner"]):
     """A runner process on a private folder store within `out`. Its engine starts at once.
 
     worker/entrypoints/run.py describes the protocol on the socket between the two processes.
+    A runner that `is_temporary` hears no Ctrl-C, and deletes `out` once this process is gone.
     """
 
-    def __init__(self, out: Path, machine: Mapping[str, Any]) -> None:
+    def __init__(self, out: Path, machine: Mapping[str, Any], is_temporary: bool = False) -> None:
+        self._is_temporary = is_temporary
         self.out = out
         self.machine = machine
         self.store = out.absolute() / STATE_FOLDER
@@ -54,6 +57,10 @@ class LocalRunner(AbstractContextManager["LocalRunner"]):
     def __exit__(self, *_: object) -> None:
         self._stop()
         os.close(self._lock)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def restart(self) -> None:
         self._stop()
@@ -82,15 +89,19 @@ class LocalRunner(AbstractContextManager["LocalRunner"]):
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
+        temporary = str(self.out) if self._is_temporary else None
         with theirs:
             self._process = subprocess.Popen(
-                command(LOCAL_RUNNER, self.machine, store=str(self.store)),
+                command(LOCAL_RUNNER, self.machine, store=str(self.store), temporary=temporary),
                 stdin=theirs.fileno(),
                 stdout=2,
                 pass_fds=[self._lock],  # the runner may outlive this process
+                start_new_session=self._is_temporary,
             )
 
     def _stop(self) -> None:
+        with suppress(OSError):  # a forked child may hold the socket open
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()  # the runner then checkpoints and exits
         self._process.wait()
 

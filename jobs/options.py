@@ -18,6 +18,7 @@ from pydantic import (
 
 from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.paths import expand
+from batchmill.jobs.requests.classes import with_schemas
 from batchmill.jobs.requests.closing import closed
 from batchmill.jobs.requests.labels import checked_labels, split_labels
 
@@ -154,7 +155,7 @@ class JobOptions(BaseModel):
     seed: int = 0
     sampling_defaults: SamplingSource = Field("openai", exclude_if=lambda value: value == "openai")
     date: datetime.date | None = None
-    set: dict[str, JsonValue] = {}
+    set: Annotated[dict[str, JsonValue], BeforeValidator(with_schemas)] = {}
     template: str | None = None
     id_column: str | None = None
     labels: Annotated[list[str] | None, BeforeValidator(_labels), UNLESS_NONE] = None

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from batchmill.jobs.errors import UsageError
-from batchmill.jobs.paths import cache_folder
+from batchmill.jobs.machine import BackendName, machine_options
 
 if TYPE_CHECKING:
     from batchmill.jobs.client import Client
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 MachineOptions = dict[str, Any]
 LazyJobOptions = Callable[[], "JobOptions"]  # lazy, so that `run` can start its engine first
-
-_SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 def option(metavar: str, help: str, **more: Any) -> Any:
@@ -95,7 +93,6 @@ _JOB_FLAGS: dict[str, Any] = {
 }
 
 Device = Annotated[str, option("NAME", "auto, cpu, cuda or cuda:N.", show_default=False)]
-BackendName = Literal["auto", "triton", "cpu", "reference"]
 Backend = Annotated[BackendName, typer.Option(help="Which kernels to use.", show_default=False)]
 Threads = Annotated[int | None, option("N", "CPU threads. Default: all that it may use.", min=1)]
 TensorParallel = Annotated[
@@ -153,43 +150,7 @@ def machine(
     no_fallback: NoFallback = False,
 ) -> MachineOptions:
     """The machine options, as a worker's process takes them."""
-    switches = {"graphs": graphs, "overlap": overlap}
-    kind, _, index = device.partition(":")
-    if device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}.")
-    if max_sequences and max_batch_tokens and max_sequences > max_batch_tokens:
-        raise UsageError(
-            f"--max-sequences {max_sequences} needs --max-batch-tokens of at least that, not "
-            f"{max_batch_tokens}: each sequence takes a token of every step."
-        )
-    return {
-        "device": device,
-        "backend": backend,
-        "threads": threads,
-        "tensor_parallel": tensor_parallel,
-        "kv_cache_mb": kv_cache_mb,
-        "max_batch_tokens": max_batch_tokens,
-        "max_sequences": max_sequences,
-        "no_fallback": no_fallback,
-        "kernel_cache": str(cache_folder() / "triton"),
-        **_engine_settings(),
-        **{name: is_on for name, is_on in switches.items() if is_on is not None},
-    }
-
-
-def _engine_settings() -> dict[str, object]:
-    """The machine options that are environment variables too. Settings would be slow to import."""
-    settings: dict[str, object] = {}
-    for name in ("graphs", "overlap"):
-        if text := os.environ.get(variable := f"BATCHMILL_{name.upper()}"):
-            if text.lower() not in _SWITCH_WORDS:
-                raise UsageError(f"{variable} must be 1 or 0, not {text!r}.")
-            settings[name] = _SWITCH_WORDS[text.lower()]
-    if text := os.environ.get("BATCHMILL_HANG_SECONDS"):
-        if not text.replace(".", "", 1).isdecimal() or not float(text):
-            raise UsageError(f"BATCHMILL_HANG_SECONDS must be a positive number, not {text!r}.")
-        settings["hang_seconds"] = float(text)
-    return settings
+    return machine_options(**locals())
 
 
 def _job_options(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from batchmill.jobs.errors import BatchmillError, UnknownFormat, UsageError
 from batchmill.jobs.inputs import InputFile, is_input_name
-from batchmill.jobs.launch import LocalRunner
+from batchmill.jobs.launch import MAX_FRUITLESS_RESTARTS, LocalRunner
 from batchmill.jobs.local import previous, reusing
 from batchmill.jobs.local.previous import LocalJob
 from batchmill.jobs.local.resuming import Command
@@ -30,7 +30,6 @@ from batchmill.jobs.submit.submission import start
 
 _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
-_MAX_FRUITLESS_RESTARTS = 15  # above MAX_LOAD_ATTEMPTS in worker/runner/policy.py
 
 
 def check_apart(input: str, out: Path) -> None:
@@ -106,7 +105,7 @@ def _run_to_end(
         # A signal killed it. If a request did that, the next runners will isolate it.
         before, recorded = recorded, reader.snapshot().counts.lines
         fruitless = 0 if recorded > before else fruitless + 1
-        if fruitless > _MAX_FRUITLESS_RESTARTS:
+        if fruitless > MAX_FRUITLESS_RESTARTS:
             break
         runner.restart()
     progress = reader.snapshot()

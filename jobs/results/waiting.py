@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
+from batchmill.jobs import logs
 from batchmill.jobs.errors import Damaged, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.services import Services
@@ -13,8 +14,10 @@ from batchmill.jobs.state.heartbeat import LivingWorkers
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
+from batchmill.jobs.state.waiting_reason import no_worker
 
 PROGRESS_SECONDS = 2.0
+_WORKER_CHECK_SECONDS = 30
 _QUICKEST_POLL_SECONDS = 0.1
 _SLOWEST_POLL_SECONDS = 2.0
 
@@ -44,8 +47,13 @@ def wait_for_end(
     timeout: float | None,
     on_progress: Callable[[Manifest], None] | None,
     progress_seconds: float = PROGRESS_SECONDS,
+    *,
+    warns: bool = False,
 ) -> Manifest:
-    """The final manifest. Outlasts an outage of the store or Redis; raises TimeoutError."""
+    """The final manifest. Outlasts an outage of the store or Redis; raises TimeoutError.
+
+    With `warns` it logs, once, that no worker serves the job's queue.
+    """
     store = services.store
     try:
         job = catalog.load(store, job_id)
@@ -54,13 +62,16 @@ def wait_for_end(
             return manifest
         raise
     reader, workers = ProgressReader(store, job), services.living_workers()
-    report_at = time.monotonic()
+    report_at = warn_at = time.monotonic()
     deadline = math.inf if timeout is None else report_at + timeout
     with closing(_poll_times(services, job, deadline)) as poll_times:
         for now in poll_times:
             with suppress(StoreUnavailable):
                 if manifest := final_manifest(store, job.id):
                     return manifest
+                if warns and now >= warn_at:
+                    warn_at = now + _WORKER_CHECK_SECONDS
+                    warns = not _warn_if_unserved(services, reader)
                 if now >= report_at:
                     report_at = now + progress_seconds
                     # Reading the state raises if the job has been deleted.
@@ -81,6 +92,14 @@ def wait_for_end(
             return manifest
         message = f"{message} {manifest.waiting_reason or ''}".rstrip()
     raise TimeoutError(message)
+
+
+def _warn_if_unserved(services: Services, reader: ProgressReader) -> bool:
+    reason = read_progress(services, reader, services.living_workers()).waiting_reason or ""
+    if is_unserved := no_worker(reader.job.options.queue) in reason:
+        hint = "`Client.local()` needs no worker."
+        logs.warning("no_worker", f"{reason} {hint}", job=reader.job.id)
+    return is_unserved
 
 
 def _poll_times(services: Services, job: Job, deadline: float) -> Generator[float, None, None]:

@@ -38,7 +38,7 @@ def why_unserved(store: Store, living: Collection[WorkerInfo]) -> list[str]:
     for listing, _ in catalog.active(store):
         if listing.queue not in served | queues and not store.get(job_key(listing.id, MANIFEST)):
             queues.add(listing.queue)
-    return [_no_worker(queue) for queue in sorted(queues)]
+    return [no_worker(queue) for queue in sorted(queues)]
 
 
 def awaits_tick(workers: LivingWorkers) -> str:
@@ -107,7 +107,7 @@ def _why_unclaimed(
 ) -> str | None:
     job, queue = progress.job, progress.job.options.queue
     if not (living := workers.on(queue)):
-        return _no_worker(queue)
+        return no_worker(queue)
     if not (living := [worker for worker in living if worker.reads_format >= job.format]):
         return f"The job needs a later release than the workers of the queue {queue!r} have."
     able: list[WorkerInfo] = []
@@ -125,7 +125,7 @@ def _why_unclaimed(
     return f"The workers of the queue {queue!r} are busy with {_some(others)}."
 
 
-def _no_worker(queue: str) -> str:
+def no_worker(queue: str) -> str:
     flag = "" if queue == DEFAULT_QUEUE else f" --queue {queue}"
     return f"No worker serves the queue {queue!r}: start one with `batchmill worker{flag}`."
 

@@ -1,27 +1,49 @@
 """Turns whatever names an input into files that the reader can open."""
 
 import io
-import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Protocol, cast
 
 from batchmill.jobs import paths, streams
 from batchmill.jobs.errors import InputRefused, StoreError, StoreUnavailable
 from batchmill.jobs.inputs import InputFile, is_input_name
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.store import Store, open_store
+from batchmill.jobs.submit.objects import inline_file, with_prompts
 
-Input = str | os.PathLike[str] | BinaryIO | Iterable[Mapping[str, Any] | str]
+# The last is that of a lazy frame of Polars.
+_TABLE_METHODS = ("__arrow_c_stream__", "__arrow_c_array__", "collect_schema")
 
 
-def files_of(input: Input) -> list[InputFile]:
+class Table(Protocol):
+    """A table or a column of pandas, Polars or Arrow, or of any library with Arrow's interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+Input = str | os.PathLike[str] | BinaryIO | Table | Iterable[Any]
+
+
+def files_of(input: Input, options: JobOptions) -> list[InputFile]:
     if isinstance(input, str | os.PathLike):
         return input_files(input)
-    if isinstance(input, io.TextIOBase) or not hasattr(input, "read"):
-        return [inline_file(cast("Iterable[str]", input))]
+    if any(hasattr(type(input), name) for name in _TABLE_METHODS):
+        from batchmill.jobs.submit.frames import table_file  # pyarrow is slow to import
+
+        return [table_file(input, options)]
+    if isinstance(input, io.TextIOBase):
+        return [inline_file(input)]
+    if not hasattr(input, "read"):
+        if isinstance(input, Mapping | bytes) or not _is_iterable(input):
+            raise InputRefused(
+                f"The input cannot be of type {type(input).__name__}: give a path, a table, or a "
+                "list of prompts, requests or rows."
+            )
+        return [inline_file(with_prompts(cast("Iterable[Any]", input), options))]
     name = Path(str(getattr(input, "name", "stream"))).name
     # The wrapper leaves it to the caller to close the stream.
     return [InputFile(name, lambda: streams.as_file(streams.chunks_of(cast("BinaryIO", input))))]
@@ -52,14 +74,8 @@ def stored_file(store: Store, key: str, name: str) -> InputFile:
     return InputFile(name, open_object)
 
 
-def inline_file(requests: Iterable[Mapping[str, Any] | str]) -> InputFile:
-    """Requests held in memory, or made on the fly: each an object, or a line of JSON."""
-
-    def encode(request: Mapping[str, Any] | str) -> bytes:
-        text = request if isinstance(request, str) else json.dumps(request)
-        return (text.strip().replace("\n", " ") + "\n").encode(errors="surrogatepass")
-
-    return InputFile("requests.jsonl", lambda: streams.as_file(map(encode, requests)))
+def _is_iterable(value: object) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
 def _s3_files(address: str) -> list[InputFile]:

@@ -1,17 +1,18 @@
-"""The process behind `batchmill run`: a runner on a folder store, with no services.
+"""The process behind `batchmill run` and `Client.local`: a runner on a folder store.
 
 Its standard input is a socket to the parent, `jobs.launch.LocalRunner`:
 
 1. The parent may send models as JSON lines. Each reply says how that model loads here.
 2. The parent sends the queue's name once the job is stored.
 3. One byte in reply says that the work is done. The parent then assembles the files.
+4. The parent may go back to step 2. The model stays loaded.
 
 On SIGTERM, or when the socket closes, the runner checkpoints and stops.
 """
 
 import json
 import os
-import select
+import shutil
 import signal
 import socket
 import sys
@@ -19,6 +20,8 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from batchmill.jobs import logs
@@ -40,8 +43,11 @@ def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) ->
     logs.use_sentences()
     options = json.loads(sys.argv[1])
     server = make_server(MachineOptions(**options["machine"]))
+    parent = socket.socket(fileno=0)
     with suppress(ConnectionError), closing(server):
-        _serve(socket.socket(fileno=0), server, options["store"])
+        _serve(parent, server, options["store"])
+    if options["temporary"] and _has_gone(parent):  # a killed parent could not delete it
+        shutil.rmtree(options["temporary"], ignore_errors=True)
     os._exit(0)  # an orderly exit would wait for the threads of an abandoned download
 
 
@@ -58,26 +64,40 @@ def _serve(parent: socket.socket, server: ModelServer, store: str) -> None:
     settings = settings.model_copy(update={"checkpoint_seconds": period})
     context = WorkerContext("run", open_store(store), settings, queue=line, mode=LOCAL)
 
-    def stop_with_parent() -> None:
-        with suppress(ConnectionError):
-            parent.recv(1)
-        context.stop()
+    queues: SimpleQueue[str] = SimpleQueue()
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    def listen() -> None:
+        with suppress(ConnectionError):
+            for queue in lines:
+                queues.put(queue.strip())
+        context.stop()
+        queues.put("")
+
+    threading.Thread(target=listen, daemon=True).start()
     runner = Runner(context, server)
     runner.stop_on(signal.SIGTERM)
-    runner.drain()
-    parent.sendall(b".")
+    while context.queue:
+        runner.drain()
+        if context.stopping:
+            return
+        parent.sendall(b".")
+        context.queue = queues.get()
+
+
+def _has_gone(parent: socket.socket) -> bool:
+    try:
+        return not parent.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return False
+    except ConnectionError:
+        return True
 
 
 def _describe(
     server: ModelServer, parent: socket.socket, model: dict[str, Any], settings: Settings
 ) -> dict[str, Any] | None:
     """Load a model, and return its revision and environment, or None if it does not load."""
-
-    def has_parent_gone() -> bool:
-        return bool(select.select([parent], [], [], 0)[0])
-
+    has_parent_gone = partial(_has_gone, parent)
     with suppress(ModelError, ModelUnavailable):
         name, earlier = model["name"], Pin.parse(model["revision"] or "")
         pin = Pin(earlier.revision or server.pin(name))

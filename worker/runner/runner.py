@@ -78,6 +78,7 @@ class Runner:
                 self._changed.wait(_POLL_SECONDS)
         if self._context.stopping:
             self._hand_back_all()
+        self._forget_closed_shards()  # or the engine would go on with a cancelled job's requests
         return claimer.has_claimed
 
     def stop_on(self, *signals: signal.Signals) -> None:

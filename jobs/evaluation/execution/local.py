@@ -20,7 +20,7 @@ from batchmill.jobs.state.job import ERRORS, OUTPUT
 from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import check_store
-from batchmill.jobs.submit.sources import inline_file
+from batchmill.jobs.submit.objects import inline_file
 from batchmill.jobs.webhooks import webhook
 
 
