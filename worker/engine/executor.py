@@ -143,9 +143,9 @@ class Executor:
         self, forwarded: ForwardOutput, chunks: Chunks, settings: SamplingTable
     ) -> LaunchedStep:
         """`chunks` leaves out the sequences that have stopped since `forward`."""
-        hidden, candidates, scoring, choosing, pooling = forwarded
-        rows = candidates.is_running.nonzero()[0]
-        table, indices = chunks.table, candidates.indices[rows]
+        hidden, sampling, scoring, choosing, pooling = forwarded
+        rows = sampling.is_running.nonzero()[0]
+        table, indices = chunks.table, sampling.indices[rows]
         order, batch = settings.batch(indices, table.length[indices] - table.prompt_length[indices])
         rows = rows[order]
         sampled = self._sampler.sample(self._take(hidden, rows), batch)
@@ -155,12 +155,12 @@ class Executor:
         to_score = is_running.repeat(scoring.ends - scoring.starts).nonzero()[0]
         if scoring := scoring[is_running]:
             spans = [(end - start, s.request.prompt_logprobs or 0) for s, start, end in scoring]
-            logprobs, ranks = self._score(self._take(hidden[len(candidates) :], to_score), scoring)
+            logprobs, ranks = self._score(self._take(hidden[len(sampling) :], to_score), scoring)
         chosen = score_candidates(self._sampler, hidden, choosing) if choosing else None
         pooled = (pooling, self._sampler.pool(hidden)) if pooling else None
         wait = fence(self._device)
         return LaunchedStep(
-            chunks, candidates[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen, pooled
+            chunks, sampling[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen, pooled
         )
 
     def _feed_back(

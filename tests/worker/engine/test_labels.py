@@ -1,5 +1,6 @@
 """Labels through the frontend and the engine, against transformers."""
 
+import csv
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from batchmill.worker import sources
 from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.model_runner.cache_size import cache_sizes
 from batchmill.worker.engine.request import EngineRequest
@@ -15,6 +17,7 @@ from testkit.asking import Puppet, as_openai
 from testkit.forward import transformers_model
 from testkit.generations import assert_nothing_held, greedy, tokens
 from testkit.models import tiny_model
+from testkit.needs import ROOT, SMALL_MODEL
 from testkit.vocabularies import with_sentencepiece
 
 # Of one length, so that none swamps the others; two start alike, and two go on from others.
@@ -70,6 +73,24 @@ def test_probabilities_are_those_of_transformers(start, tmp_path, kind):
         assert list(choice["label_probabilities"].values()) == pytest.approx(expected, 1e-3, 0)
         label = choice["text"] if "prompt" in body else choice["message"]["content"]
         assert label == LABELS[expected.index(max(expected))]
+
+
+@pytest.mark.slow
+def test_a_trained_model_labels_the_example_as_in_transformers(start):
+    folder = sources.fetch(SMALL_MODEL, sources.pin(SMALL_MODEL))
+    model, tokenizer = transformers_model(folder), AutoTokenizer.from_pretrained(folder)
+    labels = ["Positive", "Negative", "Positive, mostly", "Not sure"]
+    with (ROOT / "examples/reviews.csv").open() as file:
+        bodies = [chat(f"Review: {row['text']} Sentiment:", labels) for row in csv.DictReader(file)]
+    found, gaps = answers(start(folder, dtype="float32", kv_cache_mb=256), folder, bodies), []
+    render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+    for body, answer in zip(bodies, found, strict=True):
+        texts = [tokenizer.encode(render(body["messages"]) + label) for label in labels]
+        expected = shares_in_transformers(model, texts, [tokenizer.eos_token_id])
+        shares = answer["choices"][0]["label_probabilities"].values()
+        gaps += [abs(ours - theirs) for ours, theirs in zip(shares, expected, strict=True)]
+    print(f"The largest difference is {max(gaps):.1e}.")
+    assert max(gaps) < 1e-4
 
 
 MODELS = {
