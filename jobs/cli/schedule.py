@@ -2,7 +2,7 @@
 
 import json
 import sys
-from datetime import datetime
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +12,7 @@ from batchmill.jobs.cli.flags import argument, option
 from batchmill.jobs.errors import Unreadable
 
 if TYPE_CHECKING:
-    from batchmill.jobs.schedules.registry import Schedule
+    from batchmill.jobs.schedules.registry import Firing, RunStatus, Schedule
     from batchmill.jobs.store import Store
 
 app = typer.Typer(help="Run a suite or an input at set times.", no_args_is_help=True)
@@ -71,11 +71,13 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
             rows.append([schedule.name, "-", "-", "-", "-", schedule.status, "-"])
             notes.append(schedule.message)
             continue
-        run = schedule.runs[0] if schedule.runs else None
-        last = [run.id, registry.status_of(opened, schedule, run)] if run else ["-", "-"]
+        last = ["-", "-"]
+        for run in schedule.runs[:1]:
+            found = registry.status_of(opened, run)
+            last = [run.id, found.status]
+            notes += [f"{run.id}: {note}" for note in _notes(run, found)]
         timing = schedule.cron, schedule.timezone, _next(schedule)
         rows.append([schedule.name, *timing, *last, schedule.source])
-        notes += [f"{run.id}: {run.reason}"] if run and run.reason else []
     report.print_lines(columns(rows) + notes)
 
 
@@ -117,11 +119,21 @@ def _say_when(schedule: "Schedule") -> None:
 
 
 def _next(schedule: "Schedule") -> str:
-    from batchmill.jobs.schedules.cron import zone
+    from batchmill.jobs.schedules.cron import local_time
 
-    if schedule.next_at is None:
-        return "paused"
-    return f"{datetime.fromtimestamp(schedule.next_at, zone(schedule.timezone)):%Y-%m-%d %H:%M %Z}"
+    return "paused" if schedule.next_at is None else local_time(schedule.next_at, schedule.timezone)
+
+
+def _notes(run: "Firing", found: "RunStatus") -> Iterator[str]:
+    """What a run's status does not say."""
+    if run.reason:
+        yield run.reason
+    if (counts := found.counts) and counts.failed:
+        some = f"{counts.failed:,} of {counts.total:,} lines"
+        yield f"{some if counts.completed else 'Every line'} failed."
+    if run.missed:
+        times = "1 due time" if run.missed == 1 else f"{run.missed:,} due times"
+        yield f"{times} before it passed with no tick."
 
 
 def _facts(store: "Store", schedule: "Schedule | Unreadable") -> dict[str, Any]:
@@ -130,8 +142,10 @@ def _facts(store: "Store", schedule: "Schedule | Unreadable") -> dict[str, Any]:
     if isinstance(schedule, Unreadable):
         return {"name": schedule.name, "status": schedule.status, "reason": schedule.message}
     shown = {"name", "cron", "timezone", "kind", "source", "skip_if_running", "next_at"}
-    runs = [
-        run.model_dump(exclude={"outcome"}) | {"status": status_of(store, schedule, run)}
-        for run in schedule.runs
-    ]
+    runs = []
+    for run in schedule.runs:
+        found = status_of(store, run)
+        counts = found.counts and found.counts.model_dump()
+        facts = run.model_dump(exclude={"outcome"})
+        runs.append(facts | {"status": found.status, "request_counts": counts})
     return schedule.model_dump(include=shown) | {"paused": schedule.paused, "runs": runs}

@@ -47,3 +47,7 @@ def next_due(cron: str, timezone: str, after: float) -> float:
     for due_at in due_times(cron, timezone, after):
         return due_at
     raise UsageError(f"--cron {cron[:80]!r} is never due.")
+
+
+def local_time(moment: float, timezone: str) -> str:
+    return f"{datetime.fromtimestamp(moment, zone(timezone)):%Y-%m-%d %H:%M %Z}"

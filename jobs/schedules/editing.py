@@ -110,9 +110,8 @@ def _delete_other_copies(store: Store, schedule: Schedule) -> None:
 
 
 def _inherit(schedule: Schedule, old: Schedule) -> None:
-    """A replacement neither loses a due time nor ends a pause."""
-    schedule.claim = old.claim
-    schedule.runs = old.runs if old.kind == schedule.kind else []
+    """A replacement loses no run and no due time, and does not end a pause."""
+    schedule.claim, schedule.runs = old.claim, old.runs
     if old.paused or (old.cron, old.timezone) == (schedule.cron, schedule.timezone):
         schedule.next_at = old.next_at
 

@@ -90,7 +90,7 @@ def _advance(store: Store, schedule: Schedule, due_at: float, now: float) -> Fir
     schedule.next_at = cron.next_due(schedule.cron, schedule.timezone, now)
     firing = Firing(id=_run_id(schedule.name, latest), due_at=latest, missed=len(missed))
     last = schedule.last_started if schedule.skip_if_running else None
-    if last and registry.status_of(store, schedule, last) == registry.RUNNING:
+    if last and registry.status_of(store, last).status == registry.RUNNING:
         firing.outcome, firing.reason = "skipped", f"The run {last.id} has not ended."
     return firing
 

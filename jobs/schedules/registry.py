@@ -1,7 +1,7 @@
 """The schedules in a store. Each is one document, which changes only by conditional writes."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, JsonValue
 
@@ -10,7 +10,7 @@ from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.options import JobOptions, is_name
 from batchmill.jobs.schedules import FOLDER, cron, names
 from batchmill.jobs.state import catalog
-from batchmill.jobs.state.manifest import final_manifest
+from batchmill.jobs.state.manifest import RequestCounts, final_manifest
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import SECOND_FORMAT, Document
 
@@ -32,6 +32,12 @@ class Firing(BaseModel):
     missed: int = 0  # earlier due times that passed with no tick, for which it also stands
     outcome: Literal["started", "skipped", "failed"] = "started"
     reason: str | None = None
+
+
+class RunStatus(NamedTuple):
+    status: str  # a verdict or a job's final status; or running, skipped, failed, deleted, damaged
+    is_evaluation: bool = False
+    counts: RequestCounts | None = None  # of an input's job that has ended
 
 
 class FiringClaim(BaseModel):
@@ -127,19 +133,19 @@ def update(store: Store, name: str, change: Callable[[Schedule], object]) -> Sch
     raise ScheduleNotFound(name)
 
 
-def status_of(store: Store, schedule: Schedule, run: Firing) -> str:
-    """A verdict or a job's final status; or running, skipped, failed, deleted or damaged."""
+def status_of(store: Store, run: Firing) -> RunStatus:
+    """The store tells an evaluation from a job, as `--replace` may change a schedule's kind."""
     if run.outcome != "started":
-        return run.outcome
+        return RunStatus(run.outcome)
     try:
-        if schedule.kind == "suite":
-            is_there = runs.is_active(store, run.id)  # read first, as it may end meanwhile
-            if report := runs.report(store, run.id):
-                return report.outcome
-        else:
-            is_there = catalog.find(store, run.id) is not None
-            if manifest := final_manifest(store, run.id):
-                return manifest.status
+        is_active = runs.is_active(store, run.id)  # read first, as it may end meanwhile
+        if report := runs.report(store, run.id):
+            return RunStatus(report.outcome, is_evaluation=True)
+        if is_active:
+            return RunStatus(RUNNING, is_evaluation=True)
+        is_there = catalog.find(store, run.id) is not None
+        if manifest := final_manifest(store, run.id):
+            return RunStatus(manifest.status, counts=manifest.request_counts)
     except UnknownFormat as error:
-        return Unreadable.of("run", run.id, error).status
-    return RUNNING if is_there else "deleted"
+        return RunStatus(Unreadable.of("run", run.id, error).status)
+    return RunStatus(RUNNING if is_there else "deleted")

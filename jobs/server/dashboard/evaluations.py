@@ -31,7 +31,7 @@ def schedules(service: Served) -> Response:
 
     def with_runs(schedule: registry.Schedule) -> object:
         latest = schedule.runs[:_RUNS_SHOWN]
-        return schedule, [(run, registry.status_of(store, schedule, run)) for run in latest]
+        return schedule, [(run, registry.status_of(store, run).status) for run in latest]
 
     found = registry.listing(store)
     readable = [each for each in found if isinstance(each, registry.Schedule)]

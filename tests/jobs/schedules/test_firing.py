@@ -6,6 +6,7 @@ import pytest
 
 from batchmill.jobs import BatchmillError, Client, JobOptions
 from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.records import Problem
 from batchmill.jobs.schedules import editing, firing, registry
 from batchmill.jobs.tick import Tick
 from testkit.crashes import Crash, crash_at_write
@@ -33,7 +34,7 @@ def jobs(client):
 
 def history(client):
     schedule = registry.load(client.store, "n")
-    return [(registry.status_of(client.store, schedule, run), run.missed) for run in schedule.runs]
+    return [(registry.status_of(client.store, run).status, run.missed) for run in schedule.runs]
 
 
 def test_each_due_time_starts_one_run_even_if_the_last_is_still_going(client, requests, clock):
@@ -154,6 +155,38 @@ def test_a_pause_starts_nothing_and_is_not_made_up_for(client, requests, clock):
     editing.resume(client.store, "n")
     tick(client)
     assert (jobs(client), history(client)) == (["0104T0200"], [("running", 0)])
+
+
+def test_a_replacement_of_another_kind_keeps_the_runs(client, tmp_path, requests, clock):
+    add(client, write_suite(tmp_path))
+    clock("01-01 02:00")
+    tick(client)
+    add(client, requests, skip=True, replace=True)
+    clock("01-02 02:00")
+    tick(client)
+    assert history(client) == [("skipped", 0), ("running", 0)]
+    answer_job(client, "n-20200101T0200Z", doubler())
+    tick(client)
+    clock("01-03 02:00")
+    tick(client)
+    answer_all(client, "n-20200103T0200Z")
+    add(client, write_suite(tmp_path), replace=True)
+    assert history(client) == [("completed", 0), ("skipped", 0), ("pass", 0)]
+
+
+def test_the_list_tells_of_failed_lines_and_missed_times(client, requests, clock):
+    add(client, requests)
+    clock("01-03 02:00")
+    tick(client)
+    answer_job(client, "n-20200103T0200Z", lambda _: Problem("out_of_memory", "No room."))
+    tick(client)
+    listing = "schedule", "list", "--store", client.store.address
+    assert command(*listing).stdout.splitlines()[2:] == [
+        "n-20200103T0200Z: Every line failed.",
+        "n-20200103T0200Z: 2 due times before it passed with no tick.",
+    ]
+    (run,) = json.loads(command(*listing, "--json").stdout)[0]["runs"]
+    assert (run["status"], run["request_counts"]["failed"], run["missed"]) == ("completed", 3, 2)
 
 
 def test_local_files_are_copied_and_s3_is_read_afresh(hooked, s3, s3_store, tmp_path, clock):
