@@ -152,7 +152,7 @@ class Client(Services):
         if is_name(id) and self.store.get(job_key(id, MANIFEST)):
             records = downloads.remaining_records(self.store, id)
         else:
-            records = downloads.results_so_far(self.store, id)[1]
+            records = iter(downloads.results_so_far(self.store, id)[1])
         return (parse_record(record.text) for record in records)
 
     def open(

@@ -57,11 +57,11 @@ def remaining_records(store: Store, job_id: str) -> Iterator[Recorded]:
     return heapq.merge(read(OUTPUT), read(ERRORS))
 
 
-def results_so_far(store: Store, job_id: str) -> tuple[Manifest, Iterator[Recorded]]:
+def results_so_far(store: Store, job_id: str) -> tuple[Manifest, OrderedRecords]:
     """An unfinished job's manifest and records. The records raise MissingObject if it ends."""
     job = load_or_salvage(store, job_id)
     progress, state = ProgressReader(store, job).snapshot(), read_state(store, job)
-    return current_manifest(progress, state), iter(OrderedRecords(store, progress, state.ending))
+    return current_manifest(progress, state), OrderedRecords(store, progress, state.ending)
 
 
 def download_final(store: Store, manifest: Manifest, folder: Path) -> None:

@@ -44,13 +44,18 @@ class OrderedRecords:
                 self._checkpoints[shard] = [*self._unfinished[shard], *lease.salvaged]
 
     def __iter__(self) -> Iterator[Recorded]:
+        return self.starting_at(0)
+
+    def starting_at(self, first: int, backwards: bool = False) -> Iterator[Recorded]:
+        """The records of the section `first` and of those after it, or else before it."""
         job, last = self._job, 0
         groups = [([section], shards) for section, shards in shard_files.sections(job)]
         if job.is_stand_in:  # nothing says which shards make up a section
             groups = [(list(range(len(job.sections))), range(len(job.shards)))]
-        for group in groups:
-            for record in _sorted(self._one_for_each_line(*group, last)):
-                last = record.number
+        first = min(first, len(groups) - 1)
+        for group in groups[first::-1] if backwards else groups[first:]:
+            for record in _sorted(self._one_for_each_line(*group, last), backwards):
+                last = 0 if backwards else record.number
                 yield record
 
     def _one_for_each_line(
@@ -127,7 +132,7 @@ class OrderedRecords:
             raise MissingObject(f"The job {self._job.id!r} ended while it was being read.")
 
 
-def _sorted(records: Iterable[Recorded]) -> Iterator[Recorded]:
+def _sorted(records: Iterable[Recorded], backwards: bool) -> Iterator[Recorded]:
     places = []
     try:
         with SpooledTemporaryFile(_MEMORY_BYTES) as spool:
@@ -135,7 +140,7 @@ def _sorted(records: Iterable[Recorded]) -> Iterator[Recorded]:
             for number, failed, text in records:
                 places.append((number, failed, offset, len(text)))
                 offset += spool.write(text)
-            places.sort()
+            places.sort(reverse=backwards)
             for number, failed, offset, size in places:
                 spool.seek(offset)
                 yield Recorded(number, failed, spool.read(size))

@@ -10,7 +10,7 @@ from batchmill.jobs.client import Client
 from batchmill.jobs.server import errors, monitoring
 from batchmill.jobs.server.admission import Admission
 from batchmill.jobs.server.api import batches, files
-from batchmill.jobs.server.dashboard import evaluations, jobs, pages
+from batchmill.jobs.server.dashboard import downloads, evaluations, jobs, pages, records, schedules
 from batchmill.jobs.server.guard import Guard
 from batchmill.jobs.server.service import Service
 
@@ -28,7 +28,7 @@ def create_app(
     for kind in (HTTPException, RequestValidationError):  # the guard answers for all others
         app.add_exception_handler(kind, errors.respond)
     app.state.service = Service(client, admission, max_file_bytes)
-    for module in (files, batches, pages, jobs, evaluations):
+    for module in (files, batches, pages, jobs, records, downloads, schedules, evaluations):
         app.include_router(module.router)
     app.add_middleware(Guard, api_key, max_file_bytes)
     monitoring.install(app, client)  # last, so that it counts the guard's refusals too

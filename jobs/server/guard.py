@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchmill.jobs.server.errors import ApiError, is_api, respond, too_large
+from batchmill.jobs.server.templates import STYLE_HASH
 
 _OPEN_PATHS = ("/health", "/healthz")
 _JSON_BYTES = 256 << 10
@@ -23,7 +24,7 @@ REPORT_POLICY = (
 )
 _HEADERS = {
     "content-security-policy": (
-        f"{_LOCKED_DOWN}; style-src 'self'; img-src 'self'; form-action 'self'"
+        f"{_LOCKED_DOWN}; style-src '{STYLE_HASH}'; img-src data:; form-action 'self'"
     ),
     "cross-origin-resource-policy": "same-origin",
     "x-content-type-options": "nosniff",

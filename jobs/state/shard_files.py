@@ -5,10 +5,10 @@ the objects themselves. What that release wrote has no checksum, and is checked 
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import orjson
 
@@ -103,15 +103,20 @@ def read_settled(store: Store, job: Job, section: int) -> Iterator[Recorded]:
 
 
 def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line, int | None]]:
-    """Each line of a section by its number, with its shard, or None if it was settled at intake.
+    """Each line of a section by its number, with its shard, or None if it was settled at intake."""
+    return {row[0]: (Line(*row[:3]), row[3]) for row in read_line_rows(store, job, section)}
+
+
+def read_line_rows(store: Store, job: Job, section: int) -> Sequence[Sequence[Any]]:
+    """The number, custom_id, source and shard of each line of a section, in no order.
 
     Without a whole list they are read from the shards and records, and damaged ones are left out.
     """
     key = job.line_list_key(section)
     with suppress(Damaged):
         if expected := job.checksum_of(key):
-            rows = _read(store, key, expected, orjson.loads)
-            return {row[0]: (Line(*row[:3]), row[3]) for row in rows}
+            rows: list[list[Any]] = _read(store, key, expected, orjson.loads)
+            return rows
 
     def lines_of(shard: int | None) -> list[tuple[Line, int | None]]:
         with suppress(Damaged):
@@ -123,7 +128,7 @@ def read_line_list(store: Store, job: Job, section: int) -> dict[int, tuple[Line
         return []
 
     found = store.map(lines_of, [None, *dict(sections(job))[section]])
-    return {line.number: (line, shard) for lines in found for line, shard in lines}
+    return [(*line[:3], shard) for lines in found for line, shard in lines]
 
 
 def checkpoint_name(data: bytes) -> str:

@@ -76,7 +76,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
         message = "This file holds a batch's results. Upload requests with the purpose 'batch'."
         raise ApiError(400, message, "invalid_file", "input_file_id")
     labels = order.model_dump(include={"input_file_id", "endpoint", "completion_window"})
-    origin = {"via": "api", **labels}
+    origin = {"via": "api", "filename": file.filename, **labels}
     if order.output_expires_after:
         origin[RESULTS_LIFETIME] = str(order.output_expires_after.seconds)
     input = InputFile(file.filename, lambda: as_file(_text(service, file, go_on)), is_decoded=True)

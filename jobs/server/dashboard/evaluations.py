@@ -1,63 +1,55 @@
-"""The pages of schedules and evaluations."""
+"""The pages of evaluations, and the links between them and their jobs."""
 
-import time
+from collections.abc import Iterable
+from contextlib import suppress
 from io import BytesIO
 from itertools import islice
 
 from fastapi import APIRouter
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from batchmill.jobs.errors import Unreadable
+from batchmill.jobs.errors import UnknownFormat
 from batchmill.jobs.evaluation.execution.waiting import waiting_reasons
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.schedules import registry
-from batchmill.jobs.server.dashboard.pages import PAGE_ROWS
+from batchmill.jobs.evaluation.reports.report import RunSummary
+from batchmill.jobs.evaluation.views.page import render_page
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.guard import REPORT_POLICY
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.streaming import Download, blocks_of
-from batchmill.jobs.server.templates import html
-
-_RUNS_SHOWN = 5
-_OVERDUE_SECONDS = 180
-_WAY_BACK = b'<p><a href="/evaluations">&larr; Evaluations</a></p>'  # a report stands alone
+from batchmill.jobs.server.templates import PAGE_ROWS, html, render
+from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import VIA_EVALUATION
+from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.store import Store
 
 router = APIRouter(include_in_schema=False)
 
 
-@router.get("/schedules")
-def schedules(service: Served) -> Response:
-    store = service.client.store
-
-    def with_runs(schedule: registry.Schedule) -> object:
-        latest = schedule.runs[:_RUNS_SHOWN]
-        return schedule, [(run, registry.status_of(store, run).status) for run in latest]
-
-    found = registry.listing(store)
-    readable = [each for each in found if isinstance(each, registry.Schedule)]
-    return html(
-        "schedules.html",
-        schedules=store.map(with_runs, readable),
-        unreadable=[each for each in found if isinstance(each, Unreadable)],
-        overdue_at=time.time() - _OVERDUE_SECONDS,
-    )
-
-
 @router.get("/evaluations")
 def evaluations(service: Served, after: str = "") -> Response:
-    found = list(islice(runs.recent(service.client.store, after), PAGE_ROWS + 1))
-    cursor = found[PAGE_ROWS - 1].cursor if len(found) > PAGE_ROWS else None
-    reasons = waiting_reasons(service.client, [run.id for run in found if run.status == "running"])
+    store = service.client.store
+    found = list(islice(runs.recent(store, after), PAGE_ROWS + 1))
+    shown, cursor = found[:PAGE_ROWS], found[PAGE_ROWS - 1].cursor if found[PAGE_ROWS:] else None
+    existing = existing_jobs(store, [run.job for run in shown])
+    reasons = waiting_reasons(service.client, [run.id for run in shown if run.status == "running"])
     return html(
-        "evaluations.html", runs=found[:PAGE_ROWS], reasons=reasons, after=after, next=cursor
+        "evaluations.html", runs=shown, reasons=reasons, existing=existing, after=after, next=cursor
     )
 
 
 @router.get("/evaluations/{run_id}")
 def report(run_id: str, service: Served) -> Response:
-    if page := runs.page(service.client.store, run_id):
-        page = page.replace(b"<body>", b"<body>" + _WAY_BACK, 1)
+    """The page is made afresh, as the stored one links to files as if they lay beside it."""
+    store = service.client.store
+    is_active = runs.is_active(store, run_id)  # asked first, as the run may end meanwhile
+    if found := runs.report(store, run_id):
+        links = render("report_links.html", run=found, existing=existing_jobs(store, [found.job]))
+        page = render_page(found, f"/evaluations/{run_id}/").encode(errors="replace")
+        page = page.replace(b"<body>", b"<body>" + links, 1)
         return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY})
+    if is_active and existing_jobs(store, [run_id]):
+        return RedirectResponse(f"/jobs/{run_id}", 303)
     raise _no_report(run_id)
 
 
@@ -66,6 +58,41 @@ def report_data(run_id: str, service: Served) -> Response:
     if found := runs.report(service.client.store, run_id):
         return Download(blocks_of(BytesIO(found.encode())), f"{run_id}_report.json")
     raise _no_report(run_id)
+
+
+@router.get("/evaluations/{run_id}/items/{model}/{file}")
+def items(run_id: str, model: str, file: str, service: Served) -> Response:
+    run, name = runs.find(service.client.store, run_id), f"items/{model}/{file}"
+    if run is None:
+        raise _no_report(run_id)
+    if name in run.outcome_names() and (stream := run.store.open(run.folder + name)):
+        return Download(blocks_of(stream), f"{run_id}_{model}_{file}")
+    raise ApiError(404, f"The evaluation {run_id!r} has no file {name[:200]!r}.", "not_found")
+
+
+def evaluations_of(store: Store, jobs: Iterable[Manifest]) -> dict[str, RunSummary]:
+    """The finished evaluation that each job belongs to, if any, by the job's id."""
+
+    def read(job: Manifest) -> RunSummary | None:
+        with suppress(UnknownFormat):  # the job can be shown all the same
+            if found := runs.report(store, job.id):
+                return found.summary()
+        return None
+
+    ours = [job for job in jobs if job.origin.get("via") == VIA_EVALUATION]
+    return {job.id: run for job, run in zip(ours, store.map(read, ours), strict=True) if run}
+
+
+def existing_jobs(store: Store, ids: Iterable[str | None]) -> set[str]:
+    """Those of the jobs that have not been deleted, and so may be linked to."""
+
+    def if_there(job_id: str) -> str | None:
+        with suppress(UnknownFormat):  # its page says what is wrong with it
+            if catalog.find(store, job_id) is None:
+                return None
+        return job_id
+
+    return set(filter(None, store.map(if_there, filter(None, ids))))
 
 
 def _no_report(run_id: str) -> ApiError:

@@ -1,119 +1,122 @@
-"""A record beside the prompt that it answers, as text for a page."""
+"""A record beside the prompt that it answers, as text for a page: whole, or abridged for a list."""
 
-from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import orjson
 
-from batchmill.jobs.endpoints import ENDPOINTS, endpoint_of
+from batchmill.jobs.endpoints import endpoint_of
 from batchmill.jobs.endpoints.base import TextPart
-from batchmill.jobs.errors import Damaged, UnknownFormat
-from batchmill.jobs.records import AnswerUsage, Line, Record
-from batchmill.jobs.state import catalog, shard_files
+from batchmill.jobs.records import AnswerUsage, Line, Record, parse_record
+from batchmill.jobs.server.dashboard import prompts, reading
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.store import Store
 
-_SHOWN_CHARACTERS = 4000
-_SHOWN_PASSAGES = 12
-_READS_AT_ONCE = 8
-_RETRIES_FOLLOWED = 3
+_SHOWN_MESSAGES = 6
+_SHOWN_CHOICES = 4
+_WORTH_OMITTING = 100  # characters; the note would take the room of fewer
+
+
+class Room(NamedTuple):
+    characters: int
+    lines: int
+
+
+_ANSWER, _PROMPT_END = Room(800, 12), Room(240, 3)
 
 
 class Passage(NamedTuple):
     label: str
     text: str
-    omitted: int  # characters beyond `text`
-    reasoning: "Passage | None" = None
+    omitted: int = 0  # characters after `text`
+    ending: str = ""  # what follows those
 
     @classmethod
     def of(cls, part: TextPart) -> "Passage":
         calls = (orjson.dumps(call).decode() for call in part.tool_calls)
-        text = "\n".join(filter(None, [part.text, *calls]))
-        omitted = max(len(text) - _SHOWN_CHARACTERS, 0)
-        reasoning = cls.of(TextPart("reasoning", part.reasoning)) if part.reasoning else None
-        return cls(part.label, text[:_SHOWN_CHARACTERS], omitted, reasoning)
+        return cls(part.label, "\n".join(filter(None, [part.text, *calls])))
+
+    def abridged(self, start: Room, end: Room | None = None) -> "Passage":
+        first = "\n".join(self.text[: start.characters].split("\n")[: start.lines])
+        last = "\n".join(self.text[-end.characters :].split("\n")[-end.lines :]) if end else ""
+        omitted = len(self.text) - len(first) - len(last)
+        return self if omitted < _WORTH_OMITTING else Passage(self.label, first, omitted, last)
+
+
+class Choice(NamedTuple):
+    number: int  # from 1
+    finish_reason: str
+    answer: Passage
+    reasoning: Passage | None
+
+    def abridged(self) -> "Choice":
+        reasoning = self.reasoning and self.reasoning.abridged(_PROMPT_END, _PROMPT_END)
+        return self._replace(answer=self.answer.abridged(_ANSWER), reasoning=reasoning)
 
 
 class Exchange(NamedTuple):
-    record: Record
+    record: Record  # without its response, which may be large
     prompt: list[Passage]  # none for a line that was refused at intake: its text is not kept
-    answers: list[Passage]  # labelled with their finish reasons
+    choices: list[Choice]
     usage: AnswerUsage | None
+    omitted_messages: int = 0  # after the first
+    omitted_choices: int = 0
+
+    @property
+    def finish_reasons(self) -> Counter[str]:
+        return Counter(self.usage.finish_reasons if self.usage else ())
+
+    def abridged(self, finish_reason: str) -> "Exchange":
+        """A prompt's question is usually at its end. Choices with `finish_reason` are preferred."""
+        omitted = max(len(self.prompt) - _SHOWN_MESSAGES, 0)
+        prompt = self.prompt[:1] + self.prompt[1 + omitted :]
+        ranked = sorted(self.choices, key=lambda choice: choice.finish_reason != finish_reason)
+        return self._replace(
+            prompt=[passage.abridged(_PROMPT_END, _PROMPT_END) for passage in prompt],
+            choices=[choice.abridged() for choice in sorted(ranked[:_SHOWN_CHOICES])],
+            omitted_messages=omitted,
+            omitted_choices=len(ranked[_SHOWN_CHOICES:]),
+        )
 
 
-def exchanges(store: Store, job: Job, records: Collection[Record]) -> dict[int, Exchange]:
-    """Each record with its prompt, by line number."""
-    prompts = _prompts(store, job, {record["line"] for record in records})
-    return {record["line"]: _exchange(record, prompts) for record in records}
+def whole(store: Store, job: Job, text: bytes) -> Exchange:
+    line = reading.head_of(text, _where(job))["line"]
+    return _exchange(job, text, prompts.requests_of(store, job, {line}).get(line))
 
 
-def _exchange(record: Record, prompts: dict[int, list[Passage]]) -> Exchange:
-    answers, usage = [], None
-    if record["response"] and not record["error"]:
-        body = record["response"]["body"]
-        with suppress(ValueError):  # a later release may have more endpoints
-            endpoint = endpoint_of(body.get("id", ""))
-            answers = list(map(Passage.of, endpoint.answer_parts(body)))
-            usage = endpoint.count(body)
-    return Exchange(record, _abridged(prompts.get(record["line"], [])), _abridged(answers), usage)
+def abridged(
+    store: Store, job: Job, texts: Sequence[bytes], finish_reason: str = ""
+) -> list[Exchange]:
+    lines = [reading.head_of(text, _where(job))["line"] for text in texts]
+    requests = prompts.requests_of(store, job, set(lines))
+    return [
+        _exchange(job, text, requests.get(line)).abridged(finish_reason)
+        for line, text in zip(lines, texts, strict=True)
+    ]
 
 
-def _prompts(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:
-    """A retry holds only the requests that it ran again. The others are with its original."""
-    found = _search(store, job, lines)
-    for _ in range(_RETRIES_FOLLOWED):
-        try:
-            original = catalog.find(store, job.origin.get("retry_of", ""))
-        except UnknownFormat:
-            break
-        if len(found) == len(lines) or not original or job.digest != f"retry of {original.token}":
-            break
-        job = original
-        found |= _search(store, job, lines - found.keys())
-    return found
-
-
-def _search(store: Store, job: Job, lines: set[int]) -> dict[int, list[Passage]]:
-    """Shards are sorted by prompt, so a line may be in any shard of its section."""
-    spans = [shards for _, shards in shard_files.sections(job)]
-    ends = list(accumulate(shard_files.line_count(job, *section) for section in enumerate(spans)))
-    found: dict[int, list[Passage]] = {}
-    wanted, index = set(lines), len(spans)
-    while wanted and index > 0:
-        # Blank lines take a number but no room, so a line is in this section or an earlier one.
-        index = min(bisect_left(ends, max(wanted)), index - 1)
-        lowest = max(wanted) + 1
-        for start in range(0, len(spans[index]), _READS_AT_ONCE):
-            some = spans[index][start : start + _READS_AT_ONCE]
-            for shard in store.map(partial(_lines_of, store, job), some):
-                for line in shard:
-                    lowest = min(lowest, line.number)
-                    if line.number in wanted:
-                        found[line.number] = _passages(line)
-            if wanted <= found.keys():
-                break
-        wanted = {line for line in wanted - found.keys() if line < lowest}
-    return found
-
-
-def _lines_of(store: Store, job: Job, shard: int) -> Iterable[Line]:
+def _exchange(job: Job, text: bytes, request: Line | None) -> Exchange:
     try:
-        return shard_files.read_shard(store, job, shard)
-    except Damaged:  # its records can be shown all the same
-        return ()
+        record = parse_record(text)
+    except ValueError:
+        raise reading.damaged(_where(job)) from None
+    response, record["response"] = record["response"], None
+    choices, usage = [], None
+    if response and not record["error"]:
+        with suppress(ValueError):  # a later release may have more endpoints
+            endpoint = endpoint_of(response["body"].get("id", ""))
+            parts = endpoint.answer_parts(response["body"])
+            choices = [_choice(number, part) for number, part in enumerate(parts, start=1)]
+            usage = endpoint.count(response["body"])
+    return Exchange(record, list(map(Passage.of, prompts.prompt_parts(request))), choices, usage)
 
 
-def _passages(line: Line) -> list[Passage]:
-    endpoint = ENDPOINTS.get(line.url)
-    return list(map(Passage.of, endpoint.prompt_parts(orjson.loads(line.body)))) if endpoint else []
+def _choice(number: int, part: TextPart) -> Choice:
+    reasoning = Passage("reasoning", part.reasoning) if part.reasoning else None
+    return Choice(number, part.label, Passage.of(part._replace(label="answer")), reasoning)
 
 
-def _abridged(passages: list[Passage]) -> list[Passage]:
-    if len(passages) <= _SHOWN_PASSAGES:
-        return passages
-    gap = Passage("…", f"{len(passages) - _SHOWN_PASSAGES + 1:,} more are not shown", 0)
-    return [passages[0], gap, *passages[2 - _SHOWN_PASSAGES :]]
+def _where(job: Job) -> str:
+    return f"A result file of the job {job.id!r}"

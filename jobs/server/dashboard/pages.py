@@ -7,15 +7,15 @@ from starlette.responses import Response
 
 from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
+from batchmill.jobs.server.dashboard.evaluations import evaluations_of
 from batchmill.jobs.server.progress import JobStats, unfinished
 from batchmill.jobs.server.service import Served
-from batchmill.jobs.server.templates import html, render
+from batchmill.jobs.server.templates import PAGE_ROWS, html
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.state.waiting_reason import why_unserved
 from batchmill.jobs.webhooks import outbox
 
-PAGE_ROWS = 25
 _REJECTIONS = 5
 
 router = APIRouter(include_in_schema=False)
@@ -52,6 +52,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
     return html(
         "jobs.html",
         running=running,
+        evaluations=evaluations_of(client.store, ended[:PAGE_ROWS]),
         ended=finished,
         unreadable=list(dict.fromkeys(unreadable)),
         store=client.store.address,
@@ -69,17 +70,3 @@ def workers(service: Served, live: bool = True) -> Response:
     living = service.client.workers()
     unserved = why_unserved(service.client.store, living)
     return html("workers.html", workers=living, unserved=unserved, live=live)
-
-
-@router.get("/static/style.css")
-def style() -> Response:
-    return _asset("style.css", "text/css")
-
-
-@router.get("/static/icon.svg")
-def icon() -> Response:
-    return _asset("icon.svg.jinja", "image/svg+xml")
-
-
-def _asset(name: str, media_type: str) -> Response:
-    return Response(render(name), media_type=media_type, headers={"cache-control": "max-age=300"})

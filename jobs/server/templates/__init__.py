@@ -1,5 +1,7 @@
 """Renders the pages in this folder. Every value is escaped."""
 
+import base64
+import hashlib
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +10,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
 REFRESH_SECONDS = 5
+PAGE_ROWS = 25
 _NOTHING = "\N{EN DASH}"
+_FOLDER = Path(__file__).parent
+
+# Each page holds its style and icon, since a caller who is refused could not fetch them.
+_STYLE = (_FOLDER / "style.css").read_text("utf-8")
+_ICON = base64.b64encode((_FOLDER / "icon.svg.jinja").read_bytes()).decode()
+STYLE_HASH = "sha256-" + base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 
 
 def number(value: float | None) -> str:
@@ -17,6 +26,10 @@ def number(value: float | None) -> str:
     if isinstance(value, int) or value >= 100:
         return f"{value:,.0f}"
     return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def size(count: float) -> str:
@@ -50,15 +63,17 @@ def utc(moment: float) -> str:
 
 
 _pages = Environment(
-    loader=FileSystemLoader(Path(__file__).parent),
+    loader=FileSystemLoader(_FOLDER),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     auto_reload=False,
 )
-_pages.filters |= {show.__name__: show for show in (number, size, duration, distance, utc)}
+_FILTERS = number, counted, size, duration, distance, utc
+_pages.filters |= {show.__name__: show for show in _FILTERS}
 _pages.globals |= {"nothing": _NOTHING, "live": None}
+_pages.globals |= {"style": _STYLE, "icon": f"data:image/svg+xml;base64,{_ICON}"}
 _pages.globals["parts"] = _pages.get_template("parts.html").module  # the shared macros
 
 

@@ -4,26 +4,27 @@ import csv
 import json
 import re
 import threading
-import time
+from datetime import datetime
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from zoneinfo import ZoneInfo
 
 import pytest
 
-from batchmill.jobs import JobOptions
-from batchmill.jobs.broker import dead_letters
-from batchmill.jobs.schedules import editing, registry
+from batchmill.jobs.schedules import registry
 from batchmill.jobs.server import templates
-from batchmill.jobs.state.heartbeat import WorkerInfo
-from batchmill.jobs.state.job import JobState
-from batchmill.jobs.tick import Tick
+from batchmill.jobs.server.dashboard import search
 from testkit.browser import Tab, chromium
-from testkit.evaluating import answer_job, doubler, write_suite
-from testkit.fleet import prompts
-from testkit.handwork import answer, answer_all, claim
+from testkit.handwork import answer_all
+from testkit.populated import CUT_SHORT, LONG_ANSWER, LONG_PROMPT, MARKUP, populate
 from testkit.serving import chat_lines, in_thread
 
-MARKUP = '</div><script>alert(1)</script><img src=x onerror="alert(2)">{{ 7*7 }}&amp;'
+PHONE = {"width": 390, "height": 700}
+OFF_SCREEN = """() => [...document.body.querySelectorAll("*")]
+    .filter(it => it.getBoundingClientRect().right > innerWidth + 1)
+    .map(it => it.outerHTML.slice(0, 100))"""
+SCROLLING = """() => [...document.body.querySelectorAll("*")]
+    .filter(it => /auto|scroll/.test(getComputedStyle(it).overflow)).length"""
 
 
 @pytest.fixture(scope="module")
@@ -32,76 +33,74 @@ def browser():
         yield running
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """A key, and a store with one of everything, in which users' text is markup."""
+@pytest.fixture(scope="module", params=["folder", "s3"])
+def site(request, tmp_path_factory):
+    """A server with a key, over a store with one of everything."""
     folder = tmp_path_factory.mktemp("site")
-    with in_thread(folder / "store", api_key="secret") as server:
-        client = server.client
-        requests = prompts(60, special={1: MARKUP + "x" * 300})
-        requests[0]["custom_id"] = MARKUP
-        broken = [*["{no"] * 5, {"model": "echo", "prompt": "hi", MARKUP: 1}]
-        options = JobOptions(metadata={MARKUP[:60]: MARKUP})
-        answer_all(client, client.submit(requests + broken, id="done", options=options), MARKUP)
+    with pytest.MonkeyPatch.context() as patch:
+        store = folder / "store"
+        if request.param == "s3":
+            s3 = request.getfixturevalue("s3")
+            store = s3.new_store()
+            for name, value in s3.env.items():
+                patch.setenv(name, value)
+        with in_thread(store, api_key="secret") as server:
+            server.batch = populate(server, folder)
+            yield server
 
-        nightly = editing.draft("nightly", "0 2 * * *", "UTC", write_suite(folder), False)
-        editing.add(client.store, nightly, JobOptions())
-        registry.update(
-            client.store, "nightly", lambda entry: setattr(entry, "next_at", time.time() - 86_400)
-        )
-        Tick(client).run()
-        run = registry.load(client.store, "nightly").runs[0]
-        answer_job(client, run.id, doubler(wrong=range(10), mistake=MARKUP))
-        Tick(client).run()
 
-        lease = claim(client, client.submit(prompts(20, MARKUP), id="running"), seconds=3600)
-        JobState.update(
-            client.store,
-            lease.job.state_key,
-            lambda state: setattr(state, "started_at", time.time() - 60),
-        )
-        answer(lease, lease.unrecorded_lines()[:5])
-        now = time.time()
-        worker = WorkerInfo(
-            name="mill-7",
-            queue="default",
-            model=MARKUP,
-            device="cpu",
-            started_at=now,
-            seen_at=now,
-            until=now + 3600,
-            jobs=["running"],
-            shards=1,
-            lines=5,
-            completion_tokens=5,
-        )
-        client.store.put(worker.key, worker.encode())
-        dead_letters.set_aside(client.store, "token", now, MARKUP, MARKUP, b"")
-        yield server
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, as to open a tab costs more than most of them."""
+    with Tab(browser, http_credentials={"username": "me", "password": "secret"}) as signed_in:
+        yield signed_in
 
 
 @pytest.fixture
-def page(browser, site, monkeypatch):
-    """Signed in. Whatever the test does, it stays on the server and changes nothing."""
+def page(tab, site, monkeypatch):
+    """At the first page. Whatever the test does, it stays on the server and changes nothing."""
     monkeypatch.setattr(templates, "REFRESH_SECONDS", 3600)
 
     def snapshot():
         return list(site.client.store.entries(""))
 
     before = snapshot()
-    with Tab(browser, http_credentials={"username": "me", "password": "secret"}) as tab:
-        tab.page.goto(site.url)
-        yield tab.page
-        assert tab.problems == []
-        assert all(url.startswith((site.url, "data:")) for url in tab.requests)
+    tab.problems.clear(), tab.requests.clear()
+    tab.page.set_viewport_size({"width": 1280, "height": 900})
+    tab.page.goto(site.url)
+    yield tab.page
+    assert tab.problems == []
+    assert all(url.startswith((site.url, "data:")) for url in tab.requests)
     assert snapshot() == before
 
 
-def follow(page, name):
-    page.get_by_role("link", name=name).first.click()
-    page.wait_for_load_state()
+def follow(page, name, within=None):
+    with page.expect_navigation():
+        (within or page).get_by_role("link", name=name).first.click()
     assert page.locator("script, main img").count() == 0
     return page.inner_text("body")
+
+
+def submit(page, label, text):
+    with page.expect_navigation():
+        page.get_by_label(label).fill(text)
+        page.keyboard.press("Enter")
+    return page.inner_text("body")
+
+
+def download(page, name):
+    with page.expect_download() as waiting:
+        page.get_by_role("link", name=name).first.click()
+    return waiting.value.path().read_bytes()
+
+
+def lines(page):
+    return [int(text.split()[1]) for text in page.locator(".exchange h3 a").all_inner_texts()]
+
+
+def run_of(site, schedule):
+    """The id of the schedule's run at a due time."""
+    return registry.load(site.client.store, schedule).runs[-1].id
 
 
 def test_the_first_page_shows_progress_speed_and_time_left(page):
@@ -111,7 +110,7 @@ def test_the_first_page_shows_progress_speed_and_time_left(page):
     assert (status, progress, MARKUP in job) == ("in progress", "5 of 20 lines", True)
     assert 0 < float(speed) <= 5 / 60
     assert int(re.match(r"(\d+) min", left)[1]) >= 3
-    assert "66 of 66 lines" in page.locator("tr", has_text="done").inner_text()
+    assert "67 of 67 lines" in page.locator("tr", has_text="done").inner_text()
     assert page.locator("table").last.inner_text().count(MARKUP) == 2
     assert page.locator("meta[http-equiv=refresh]").count() == 0
     follow(page, "resume")
@@ -123,7 +122,7 @@ def test_failures_are_grouped_by_code_with_examples(page):
     group = page.locator("#invalid_json")
     assert "5 lines" in group.inner_text()
     assert re.findall(r"Line (\d+)\n", group.inner_text()) == ["61", "62", "63"]
-    assert "<script>" in page.locator(".group").last.inner_text()
+    assert page.locator(".group .error", has_text="<script>").count() == 1
     follow(page, "See all")
     assert page.locator(".exchange").count() == 5
 
@@ -139,26 +138,137 @@ def test_results_page_through_and_prompts_and_answers_stay_text(page):
         ids += page.locator(".exchange .id").all_inner_texts()
     assert ids == [MARKUP, *(f"r{line}" for line in range(2, 61))]
 
-    page.get_by_label("From line").fill("44")
-    page.get_by_role("button", name="Go").click()
-    page.wait_for_url("**from=44")
+    submit(page, "From line", "44")
     assert "question 44" in page.locator(".exchange").first.inner_text()
 
 
-def test_downloads_are_the_jobs_files(page, site):
-    def download(name):
-        with page.expect_download() as waiting:
-            page.get_by_role("link", name=name).click()
-        return waiting.value.path().read_bytes()
+def test_results_page_backwards_from_the_last(page, site):
+    page.goto(f"{site.url}/jobs/choices/results")
+    follow(page, "Last")
+    assert (lines(page), page.locator("[rel=next]").count()) == (list(range(36, 61)), 0)
+    follow(page, "Previous")
+    assert lines(page) == list(range(11, 36))
+    follow(page, "Previous")
+    assert (lines(page), page.locator("[rel=prev]").count()) == (list(range(1, 11)), 0)
+    follow(page, "Next")
+    assert lines(page)[0] == 11
 
+
+def test_a_line_is_found_by_its_custom_id(page, site):
+    page.goto(f"{site.url}/jobs/done/results")
+    assert "question 57" in submit(page, "custom_id", " r57 ")
+    assert lines(page) == [57]
+    submit(page, "custom_id", MARKUP)
+    assert lines(page) == [1]
+    assert "No line has this custom_id" in submit(page, "custom_id", "r5777")
+    submit(page, "custom_id", "r30")
+    assert page.locator(".matches a").all_inner_texts() == ["Line 30", "Line 67"]
+    assert "duplicate_custom_id" in follow(page, "Line 67")
+
+
+def test_results_are_filtered_to_those_cut_short(page, site, monkeypatch):
+    page.goto(f"{site.url}/jobs/choices/results")
+    assert "The search has stopped" not in follow(page, "Cut short")
+    assert lines(page) == list(CUT_SHORT)
+    assert "Guess 7" in page.locator(".exchange").first.inner_text()
+
+    monkeypatch.setattr(search, "_SEARCH_SECONDS", 0)
+    assert "The search has stopped at line 58 of 60" in submit(page, "From line", "57")
+    assert lines(page) == []
+    follow(page, "Continue the search")
+    assert lines(page) == [58]
+
+
+def test_a_long_line_is_read_to_its_end(page, site):
+    page.goto(f"{site.url}/jobs/choices/results")
+    shown = page.locator(".exchange").first.inner_text()
+    assert ("What was it about?" in shown, "The end." in shown) == (True, False)
+    follow(page, "more characters")
+    assert page.locator(".text").all_inner_texts() == [LONG_PROMPT, LONG_ANSWER]
+    assert page.evaluate(SCROLLING) == 0
+    assert json.loads(download(page, "record.json")) == next(site.client.results("choices"))
+
+
+def test_each_choice_has_its_number_and_finish_reason(page, site):
+    page.goto(f"{site.url}/jobs/choices/results?from=3")
+    first = page.locator(".exchange").first
+    assert first.locator("h3 .badge").all_inner_texts() == ["7 stop", "1 length"]
+    assert first.locator(".answer .text").all_inner_texts() == [f"Guess {n}" for n in (1, 2, 3, 4)]
+    follow(page, "Show 4 more choices")
+    assert page.locator(".choice h4").all_inner_texts() == [
+        f"Choice {n} {'length' if n == 7 else 'stop'}" for n in range(1, 9)
+    ]
+
+
+def test_a_job_or_run_whose_every_line_failed_is_red(page, site):
+    def badge(place):
+        element = place.locator(".badge").first
+        colour = element.evaluate("it => getComputedStyle(it).color")
+        red, green, _ = map(int, re.findall(r"\d+", colour))
+        return element.inner_text(), red > green
+
+    job = run_of(site, "enrich")
+    row = page.locator("tr", has=page.get_by_role("link", name=job, exact=True))
+    assert site.client.status(job).status == "completed"
+    assert badge(page.locator("tr", has_text="choices")) == ("completed", False)
+    assert badge(row) == ("all failed", True)
+    follow(page, "Schedules")
+    assert badge(row) == ("all failed", True)
+    assert "every line failed" in follow(page, job, within=row)
+    assert badge(page.locator("h1")) == ("all failed", True)
+
+
+def test_a_schedule_shows_missed_times_its_own_zone_and_its_runs_of_another_kind(page, site):
+    follow(page, "Schedules")
+    next_at = registry.load(site.client.store, "nightly").next_at
+    day = datetime.fromtimestamp(next_at, ZoneInfo("Asia/Tokyo")).date()
+    assert re.search(rf"Next in .* {day} 02:00 JST", page.locator("#nightly h3").inner_text())
+    enrich = page.locator("#enrich")
+    assert "4 due times passed with no run" in enrich.inner_text()
+    assert "Missed 2 earlier due times" in enrich.inner_text()
+    assert ("requests.jsonl" in enrich.inner_text(), enrich.locator("td a").count()) == (True, 2)
+    assert "run failed" in follow(page, "enrich-", within=enrich)
+
+
+def test_an_evaluation_and_its_job_lead_to_each_other_and_to_the_item_files(page, site):
+    run = run_of(site, "nightly")
+    assert "Report: regressed" in page.locator("tr", has_text=run).inner_text()
+    follow(page, run)
+    assert "regressed" in page.locator(".verdict").inner_text()
+    assert "75.0%" in follow(page, "Open the report")
+    stored = site.client.store.get(f"evaluations/{run}/items/main/double.json").data
+    assert download(page, "items/main/double.json") == stored
+    follow(page, "Job")
+    assert page.url == f"{site.url}/jobs/{run}"
+
+
+def test_no_link_is_broken_though_a_job_was_deleted(page, site):
+    assert "Job deleted" in follow(page, "Evaluations")
+    links = set()
+    for path in ("evaluations", "evaluations/first", "schedules", "workers", ""):
+        page.goto(f"{site.url}/{path}")
+        links |= set(page.evaluate("[...document.links].map(link => link.href)"))
+    assert f"{site.url}/evaluations/first/items/main/double.json" in links
+    for link in links:
+        reply = site.http.get(link, headers={"authorization": "Bearer secret"})
+        assert reply.status_code == 200, link
+
+
+def test_a_batch_shows_its_files_name_and_its_metadata(page, site):
+    row = page.locator("tr", has_text=site.batch).inner_text()
+    assert ("tickets <b>.jsonl" in row, "team: search" in row) == (True, True)
+    assert re.search(r"Filename\s+tickets <b>.jsonl.*team\s+search", follow(page, site.batch), re.S)
+
+
+def test_downloads_are_the_jobs_files(page, site):
     follow(page, "done")
     for name in ("output.jsonl", "errors.jsonl", "manifest.json"):
-        assert download(name) == site.client.store.get(f"jobs/done/{name}").data
-    rows = list(csv.DictReader(download("results.csv").decode("utf-8-sig").splitlines()))
-    assert (len(rows), rows[0]["answer"], rows[60]["error_code"]) == (66, MARKUP, "invalid_json")
+        assert download(page, name) == site.client.store.get(f"jobs/done/{name}").data
+    rows = list(csv.DictReader(download(page, "results.csv").decode("utf-8-sig").splitlines()))
+    assert (len(rows), rows[0]["answer"], rows[60]["error_code"]) == (67, MARKUP, "invalid_json")
 
     page.goto(f"{site.url}/jobs/running?live=0")
-    so_far = [json.loads(line) for line in download("output.jsonl").splitlines()]
+    so_far = [json.loads(line) for line in download(page, "output.jsonl").splitlines()]
     assert (len(so_far), so_far) == (5, list(site.client.results("running", partial=True)))
 
 
@@ -167,7 +277,7 @@ def test_workers_schedules_and_reports_are_a_click_away(page):
     assert re.search(r"nightly.*0 2 \* \* \*.*Next in", follow(page, "Schedules"), re.DOTALL)
     assert "double" in follow(page, "nightly-")
     assert "by the schedule nightly" in follow(page, "Evaluations")
-    assert "75" in follow(page, "Report")
+    assert "75" in follow(page, "Report", within=page.locator("tr", has_text="regressed"))
 
 
 def test_a_live_page_follows_its_job_to_the_end(browser, server, monkeypatch):
@@ -180,12 +290,35 @@ def test_a_live_page_follows_its_job_to_the_end(browser, server, monkeypatch):
         assert tab.page.locator("meta[http-equiv=refresh]").count() == 0
 
 
-def test_no_page_scrolls_sideways_on_a_phone(browser, site):
-    phone = {"viewport": {"width": 375, "height": 700}}
-    with Tab(browser, extra_http_headers={"authorization": "Bearer secret"}, **phone) as tab:
-        for path in ("", "jobs/done", "jobs/done/results", "workers", "schedules", "evaluations"):
-            assert tab.page.goto(f"{site.url}/{path}?live=0").ok
-            assert not tab.overflows(), path
+def test_nothing_lies_off_the_screen_of_a_phone(page, site):
+    page.set_viewport_size(PHONE)
+    run = run_of(site, "nightly")
+    jobs = ["done", "running", run, "done/results", "done/failures", "choices/lines/3"]
+    for path in ("", "workers", "schedules", "evaluations", *(f"jobs/{it}" for it in jobs)):
+        assert page.goto(f"{site.url}/{path}").ok
+        assert (page.evaluate(OFF_SCREEN), page.evaluate(SCROLLING)) == ([], 0), path
+    page.goto(f"{site.url}/evaluations/{run}")
+    flipped = page.locator(".flips td[data-label=Now]").first.bounding_box()
+    assert 200 < flipped["width"] < PHONE["width"] - flipped["x"]
+
+
+def test_a_reload_keeps_the_place_on_the_page(page, site, monkeypatch):
+    page.set_viewport_size(PHONE)
+    monkeypatch.setattr(templates, "REFRESH_SECONDS", 1)
+    page.goto(site.url)
+    page.evaluate("scrollTo(0, 600)")
+    with page.expect_event("load"):
+        monkeypatch.setattr(templates, "REFRESH_SECONDS", 3600)
+    page.wait_for_function("() => scrollY == 600")
+
+
+def test_the_page_that_asks_for_the_key_has_its_style(browser, site):
+    with Tab(browser, http_credentials={"username": "me", "password": "wrong"}) as stranger:
+        assert stranger.page.goto(site.url).status == 401
+        assert "the key as the password" in stranger.page.inner_text("main")
+        card, icon = stranger.page.locator(".card"), stranger.page.locator(".brand img")
+        assert card.evaluate("it => getComputedStyle(it).borderRadius") == "10px"
+        assert icon.evaluate("it => it.naturalWidth") > 0
 
 
 def test_another_site_can_neither_read_nor_change_anything(browser, server, tmp_path):

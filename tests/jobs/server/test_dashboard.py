@@ -1,6 +1,7 @@
 """What the pages find in jobs that are large, unfinished or odd."""
 
 import csv
+import html
 import re
 import time
 
@@ -9,37 +10,48 @@ import pytest
 from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.reports.report import RunSummary
-from batchmill.jobs.server.dashboard import browse
+from batchmill.jobs.server.dashboard import reading, search
 from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.templates import duration
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
 from batchmill.jobs.submit import sharding
+from testkit.evaluating import answer_job, doubler, submit, tick, write_suite
 from testkit.fleet import prompts
 from testkit.handwork import answer, answer_all, claim
 
 
-def shown(server, path):
-    """The prompt of each line on the page, and the link to the next page."""
+def shown(server, path, direction="next"):
+    """The prompt of each line on the page, and the link to the next or previous page."""
     reply = server.http.get(path)
     assert reply.status_code == 200
     found = {}
     for article in reply.text.split("<article")[1:]:
         prompt = re.search(r"topic \d+ question (\d+)", article)
         found[int(re.search(r"Line (\d+)", article)[1])] = prompt and int(prompt[1])
-    link = re.search(r'rel="next" href="([^"]*)"', reply.text)
+    link = re.search(rf'rel="{direction}" href="([^"]*)"', reply.text)
     return found, link and link[1].replace("&amp;", "&")
 
 
-def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkeypatch):
+def answer_each_shard(client, job):
+    """The job does not end, as no tick comes."""
+    for shard in range(len(catalog.load(client.store, job).shards)):
+        lease = claim(client, job, shard)
+        answer(lease, lease.unrecorded_lines())
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkeypatch, has_ended):
     monkeypatch.setattr(sharding, "SECTION_LINES", 40)
-    monkeypatch.setattr(browse, "_NEAR_BYTES", 500)
+    monkeypatch.setattr(reading, "_NEAR_BYTES", 500)
     lines = [
         "" if 50 < line <= 140 else "{no" if line % 10 == 0 else request
         for line, request in enumerate(prompts(400), start=1)
     ]
-    job = answer_all(server.client, server.client.submit(lines, options=JobOptions(shard_size=20)))
+    job = server.client.submit(lines, options=JobOptions(shard_size=20))
+    answer_all(server.client, job) if has_ended else answer_each_shard(server.client, job)
+    assert server.client.status(job).is_finished == has_ended
     good = [line for line, request in enumerate(lines, start=1) if isinstance(request, dict)]
 
     for start in (1, 2, 39, 100, 141, 255, 380, 399, 400, 10**30):
@@ -47,6 +59,16 @@ def test_any_page_of_a_job_with_many_sections_has_its_own_prompts(server, monkey
         found, link = shown(server, f"/jobs/{job}/results?from={start}")
         assert found == {line: line for line in expected[:25]}
         assert link == (f"?from={expected[25]}" if expected[25:] else None)
+        expected = [line for line in good if line <= start]
+        found, link = shown(server, f"/jobs/{job}/results?to={start}", "prev")
+        assert list(found.items()) == [(line, line) for line in expected[-25:]]
+        assert link == (f"?to={expected[-26]}" if expected[25:] else None)
+        line = {start: start} if start in good else {start: None} if start in (380, 400) else {}
+        assert shown(server, f"/jobs/{job}/lines/{start}")[0] == line
+        reply = server.http.get(f"/jobs/{job}/find?custom_id=r{start}")
+        assert reply.headers.get("location") == (
+            f"/jobs/{job}/lines/{start}" if start in good else None
+        )
     table = server.http.get(f"/jobs/{job}/files/results.csv").content.decode("utf-8-sig")
     numbers = [int(row["line"]) for row in csv.DictReader(table.splitlines())]
     assert numbers == [line for line, request in enumerate(lines, start=1) if request]
@@ -79,7 +101,7 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
 
 
 def test_a_search_that_runs_out_of_time_goes_on_from_where_it_stopped(server, monkeypatch):
-    monkeypatch.setattr(browse, "_SEARCH_SECONDS", 0)
+    monkeypatch.setattr(search, "_SEARCH_SECONDS", 0)
     job = server.client.submit(["{no", "{no", "{no", {"model": "echo"}])
     found, link = {}, "?code=invalid_request"
     for _ in range(4):
@@ -88,17 +110,86 @@ def test_a_search_that_runs_out_of_time_goes_on_from_where_it_stopped(server, mo
     assert (list(found), link) == ([4], None)
 
 
-def test_reading_a_running_job_survives_its_end(server, monkeypatch):
+def test_a_search_for_a_custom_id_goes_on_from_where_it_stopped(server, monkeypatch):
+    monkeypatch.setattr(sharding, "SECTION_LINES", 4)
+    monkeypatch.setattr(search, "_SEARCH_SECONDS", 0)
+    monkeypatch.setattr(search, "_PAGE_MATCHES", 2)
+    requests, twins = prompts(60), [2, 3, 4, 5, 40, 58, 59]
+    for line in twins:
+        requests[line - 1]["custom_id"] = "a&b"
+    job = server.client.submit(requests)
+    found, links = [], ["?custom_id=a%26b"]
+    for link in links:
+        page = server.http.get(f"/jobs/{job}/find{link}").text
+        found += map(int, re.findall(r">Line (\d+)<", page))
+        links += map(html.unescape, re.findall(r'href="([^"]*)">Continue the search', page))
+    assert (found, len(links)) == (twins, 5)
+
+
+def test_a_job_without_line_lists_is_searched_by_its_records(server):
+    job = answer_all(server.client, server.client.submit([*prompts(2), {"custom_id": "é"}]))
+    store = server.client.store
+    store.delete_folder(catalog.load(store, job).work_key("lines/"))
+    assert server.http.get(f"/jobs/{job}/find?custom_id=r2").headers["location"].endswith("/2")
+    page = server.http.get(f"/jobs/{job}/find?custom_id=é").text
+    assert "No line has" not in page
+    assert shown(server, re.search(r'href="([^"]*)">failures<', page)[1])[0] == {3: None}
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_page_reads_little_of_a_large_job(server, monkeypatch, backwards):
+    monkeypatch.setattr(sharding, "SECTION_LINES", 50)
+    client, read = server.client, []
+    job = client.submit(prompts(1000), options=JobOptions(shard_size=25))
+    answer_each_shard(client, job)
+    get = client.store.get
+    monkeypatch.setattr(client.store, "get", lambda key: read.append(key) or get(key))
+    assert len(shown(server, f"/jobs/{job}/results?{'to' if backwards else 'from'}=510")[0]) == 25
+    for kind in ("shards", "records", "lines"):
+        assert 0 < len({key for key in read if f"/{kind}/" in key}) <= 4
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_reading_a_running_job_survives_its_end(server, monkeypatch, backwards):
     monkeypatch.setattr(sharding, "SECTION_LINES", 4)
     client = server.client
     job = client.submit(prompts(8))
-    for shard in (0, 1):
-        lease = claim(client, job, shard)
-        answer(lease, lease.unrecorded_lines())
-    texts = browse.texts(client, client.status(job), "output.jsonl")
+    answer_each_shard(client, job)
+    start = reading.END if backwards else 1
+    texts = reading.texts(client, client.status(job), "output.jsonl", start, backwards)
     first = next(texts)
     answer_all(client, job)
-    assert b"".join([first, *texts]) == client.store.get(f"jobs/{job}/output.jsonl").data
+    stored = client.store.get(f"jobs/{job}/output.jsonl").data.splitlines(keepends=True)
+    assert [first, *texts] == (stored[::-1] if backwards else stored)
+
+
+def test_records_larger_than_a_block_or_a_page_are_read_whole(server, monkeypatch):
+    monkeypatch.setattr(reading, "_NEAR_BYTES", 64)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(search, "_PAGE_BYTES", 1500)
+    job = answer_all(server.client, server.client.submit(prompts(5)), "line\r\n" * 100)
+    assert shown(server, f"/jobs/{job}/results?to=end", "prev") == ({4: 4, 5: 5}, "?to=3")
+    assert shown(server, f"/jobs/{job}/results?from=2") == ({2: 2, 3: 3}, "?from=4")
+
+
+def test_a_retry_does_not_link_to_its_deleted_original(server):
+    client = server.client
+    client.cancel(client.submit(prompts(1), id="old"))
+    again = client.retry("old")
+    assert 'href="/jobs/old"' in server.http.get(f"/jobs/{again}").text
+    client.delete("old")
+    page = server.http.get(f"/jobs/{again}").text
+    assert ('href="/jobs/old"' in page, "old (deleted)" in page) == (False, True)
+
+
+def test_an_evaluation_leads_to_its_job_until_it_has_a_report(server, tmp_path):
+    submit(server.client, write_suite(tmp_path), "a")
+    assert server.http.get("/evaluations/a").headers["location"] == "/jobs/a"
+    answer_job(server.client, "a", doubler())
+    tick(server.client)
+    paths = ["a", "a/items/main/double.json", "a/items/main/other.json", "b/items/main/double.json"]
+    statuses = [server.http.get(f"/evaluations/{path}").status_code for path in paths]
+    assert statuses == [200, 200, 404, 404]
 
 
 def test_an_old_unfinished_job_stays_on_top_and_says_what_it_lacks(server):
