@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NoReturn, Self, cast
 
 from batchmill.jobs import errors, logs
@@ -25,6 +26,8 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from batchmill.jobs.local.background import LocalWorker
     from batchmill.jobs.submit.sources import Input
 
@@ -154,6 +157,14 @@ class Client(Services):
         else:
             records = iter(downloads.results_so_far(self.store, id)[1])
         return (parse_record(record.text) for record in records)
+
+    def table(self, id: str, *, partial: bool = False, row_per_choice: bool = False) -> "pa.Table":
+        """The input's columns with the answers beside them, as in results.parquet."""
+        from batchmill.jobs.tables.writing import read_table  # pyarrow is slow to import
+
+        with TemporaryDirectory(prefix="batchmill-") as folder:
+            self.download(id, folder, partial=partial)
+            return read_table(self.store, id, Path(folder), partial, row_per_choice)
 
     def open(
         self, id: str, name: Literal["output.jsonl", "errors.jsonl"], start: int = 0

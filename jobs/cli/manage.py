@@ -2,17 +2,17 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Literal
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
 import typer
 
-from batchmill.jobs.cli import flags, report
+from batchmill.jobs.cli import flags, report, tables
 from batchmill.jobs.cli.flags import option
-from batchmill.jobs.errors import BatchmillError, Unreadable
-
-ResultFormat = Literal["jsonl", "csv"]
+from batchmill.jobs.errors import Unreadable
 
 
 def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = None) -> None:
@@ -63,18 +63,27 @@ def wait(
 
 def results(
     id: flags.JobId,
-    out: flags.Out,
+    out: Annotated[str, option("DIR", "A folder or s3://bucket/prefix for the result files.")],
     partial: Annotated[bool, typer.Option("--partial", help="What is done so far.")] = False,
-    format: Annotated[ResultFormat, typer.Option(help="csv also writes results.csv.")] = "jsonl",
+    format: tables.Format = "jsonl",
+    row_per_choice: tables.RowPerChoice = False,
     store: flags.Store = None,
 ) -> None:
-    """Fetch a job's output.jsonl, errors.jsonl and manifest.json."""
-    manifest = flags.connect(store).download(id, out, partial=partial)
+    """Fetch a job's output.jsonl, errors.jsonl and manifest.json, and its table if asked."""
+    from batchmill.jobs.results.uploads import upload_results
+    from batchmill.jobs.store import open_store
+
+    tables.check(format, row_per_choice)
+    client = flags.connect(store)
+    bucket = open_store(out) if out.startswith("s3://") else None
+    with TemporaryDirectory(prefix="batchmill-") if bucket else nullcontext(out) as folder:
+        manifest = client.download(id, folder, partial=partial)
+        for warning in manifest.warnings if partial else ():
+            print(report.plain(f"Warning: {warning}"), file=sys.stderr)
+        tables.write(client.store, id, Path(folder), format, row_per_choice, partial)
+        if bucket:
+            upload_results(Path(folder), manifest, bucket)
     counts = manifest.request_counts
-    for warning in manifest.warnings if partial else ():
-        print(report.plain(f"Warning: {warning}"), file=sys.stderr)
-    if format == "csv":
-        _write_table(out)
     done = counts.completed + counts.failed
     print(f"{out} holds {done:,} of {counts.total:,} lines.", file=sys.stderr)
 
@@ -94,19 +103,3 @@ def retry(id: flags.JobId, store: flags.Store = None, redis: flags.Redis = None)
 def delete(id: flags.JobId, store: flags.Store = None) -> None:
     """Remove a job, with its input and its results."""
     flags.connect(store).delete(id)
-
-
-def _write_table(folder: Path) -> None:
-    from batchmill.jobs.results.export import write_csv
-    from batchmill.jobs.state.job import ERRORS, OUTPUT
-
-    path = folder / "results.csv"
-    try:
-        with (
-            (folder / OUTPUT).open("rb") as answers,
-            (folder / ERRORS).open("rb") as failures,
-            path.open("w", encoding="utf-8", newline="") as table,
-        ):
-            write_csv(answers, failures, table)
-    except OSError as error:
-        raise BatchmillError(f"Cannot write {path}: {error.strerror}.") from None

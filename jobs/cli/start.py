@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from batchmill.jobs.cli import flags, report
+from batchmill.jobs.cli import flags, report, tables
 from batchmill.jobs.cli.flags import option
 from batchmill.jobs.launch import LocalRunner
 
@@ -26,10 +26,13 @@ def run(
             "--overwrite", help="Discard another job's answers in DIR, rather than move them aside."
         ),
     ] = False,
+    format: tables.Format = "jsonl",
+    row_per_choice: tables.RowPerChoice = False,
     machine: flags.MachineOptions,
     checkpoint_seconds: flags.CheckpointSeconds = None,
 ) -> None:
     """Run a job on this machine, with no services. The same command again resumes it."""
+    tables.check(format, row_per_choice)
     flags.export_settings(checkpoint_seconds=checkpoint_seconds)
     _interrupt_on_signals()
     if is_sample := bool(context.params["limit"]):
@@ -40,15 +43,18 @@ def run(
         with LocalRunner(out, machine) as runner:  # first, so that the engine starts meanwhile
             from batchmill.jobs.local.run import check_apart, run_job
             from batchmill.jobs.state.job import ERRORS
+            from batchmill.jobs.store import open_store
             from batchmill.jobs.submit.sources import input_files
 
-            check_apart(input, out)
+            check_apart(input, out, format)
             job_options = options()
             with report.progress() as show:
                 files = input_files(input)
                 manifest = run_job(
                     runner, files, job_options, show, overwrite=overwrite, on_move=_say_moved
                 )
+            store = open_store(str(runner.store))
+            tables.write(store, manifest.id, out, format, row_per_choice, partial=False)
             if is_sample and manifest.status != "failed":
                 from batchmill.jobs.cli import sample
 

@@ -59,6 +59,17 @@ def cells_of(array: pa.Array, *, null_fields: bool = True) -> list[Any]:
     return _scalars(array)
 
 
+def readable_cells(array: pa.Array, unreadable: Any, *, null_fields: bool = True) -> list[Any]:
+    """As `cells_of`, with `unreadable` for each cell that holds text that is not UTF-8."""
+    try:
+        return cells_of(array, null_fields=null_fields)
+    except UnicodeDecodeError:
+        if len(array) == 1:
+            return [unreadable]
+    singles = (array.slice(at, 1) for at in range(len(array)))
+    return [readable_cells(each, unreadable, null_fields=null_fields)[0] for each in singles]
+
+
 def as_text(cell: Any) -> str | None:
     return cell if cell is None or isinstance(cell, str) else orjson.dumps(cell).decode()
 

@@ -4,14 +4,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import IO, Any
+from typing import IO
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchmill.jobs.endpoints import ENDPOINTS
-from batchmill.jobs.inputs.cells import cells_of
+from batchmill.jobs.inputs.cells import readable_cells
 from batchmill.jobs.inputs.items import (
     MAX_LINE_BYTES,
     NEEDS_TEMPLATE,
@@ -30,6 +30,7 @@ from batchmill.jobs.streams import Chunks
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 16  # for each column; without one, pyarrow reads a whole row group at once
+_MAX_CATEGORIES = 4096
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _JSON_AS_TEXT = frozenset({"body", "messages", "tools", "response_format"})
 _NOT_UTF8 = object()
@@ -79,7 +80,10 @@ def _items(
     numbers = count(1)
     for batch in _batches(file):
         batch = _completed(batch, partitions, names)
-        columns = {name: _readable_cells(batch[name], wanted is not None) for name in used}
+        columns = {
+            name: readable_cells(batch[name], _NOT_UTF8, null_fields=wanted is not None)
+            for name in used
+        }
         for index in range(batch.num_rows):
             cells = Cells({name: column[index] for name, column in columns.items()})
             cells.original = ArrowRow(batch, index)
@@ -97,19 +101,16 @@ def _batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 def _completed(
     batch: pa.RecordBatch, partitions: Sequence[Partition], names: list[str]
 ) -> pa.RecordBatch:
+    for at, field in enumerate(batch.schema):
+        if pa.types.is_dictionary(field.type) and not field.type.ordered:
+            array = batch.column(at)
+            if len(array.dictionary) > _MAX_CATEGORIES:  # or each batch would store them all
+                used = array.dictionary_decode().dictionary_encode().cast(field.type)
+                batch = batch.set_column(at, field, used)
     for column, text, kind in partitions:
         value = pa.scalar(text, pa.string()).cast(kind)
         batch = batch.append_column(column, pa.repeat(value, batch.num_rows))
     return batch if batch.schema.names == names else batch.rename_columns(names)
-
-
-def _readable_cells(array: pa.Array, null_fields: bool) -> list[Any]:
-    try:
-        return cells_of(array, null_fields=null_fields)
-    except UnicodeDecodeError:
-        if len(array) == 1:
-            return [_NOT_UTF8]
-    return [_readable_cells(array.slice(at, 1), null_fields)[0] for at in range(len(array))]
 
 
 def _checked(row: int, cells: Cells) -> Item:

@@ -18,6 +18,7 @@ from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.launch import PREVIOUS, STATE_FOLDER
 from batchmill.jobs.options import is_name
 from batchmill.jobs.results.downloads import download_final, download_partial, results_so_far
+from batchmill.jobs.results.table_files import tables_in
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job
 from batchmill.jobs.state.manifest import Manifest, final_manifest, read_current_manifest
@@ -84,7 +85,7 @@ def make_way(out: Path, own_ids: set[str], overwrite: bool) -> list[Path]:
         if owner not in own_ids:
             if overwrite or is_worthless:
                 remove_files(out)
-            places += move_files(out, _FILES, owner)
+            places += move_files(out, _files_in(out), owner)
         for job in others:
             if job in kept:
                 places.append(_set_aside(job))
@@ -100,7 +101,7 @@ def take_back(found: LocalJob, out: Path) -> None:
             _rename(found.folder, LocalJob(out, found.id).folder)
         left = out / PREVIOUS / found.id if found.out == out else found.out
         if left.is_dir() and not jobs_in(left) and owner_of_files(left) in (found.id, None):
-            for name in set(_FILES).difference(_edited_files(left)):
+            for name in set(_files_in(left)).difference(_edited_files(left)):
                 (left / name).unlink(missing_ok=True)
             shutil.rmtree(left / STATE_FOLDER, ignore_errors=True)
             with suppress(OSError):  # the user's own files stay
@@ -132,7 +133,7 @@ def move_files(out: Path, names: Sequence[str], owner: str | None) -> list[Path]
 
 
 def remove_files(out: Path) -> None:
-    for name in _FILES:
+    for name in _files_in(out):
         (out / name).unlink(missing_ok=True)
 
 
@@ -142,6 +143,10 @@ def discard_current(out: Path) -> None:
     with suppress(OSError):
         remove_files(out)
         out.rmdir()
+
+
+def _files_in(out: Path) -> list[str]:
+    return [*tables_in(open_store(str(out.absolute()))), *_FILES]
 
 
 def _set_aside(job: LocalJob) -> Path:

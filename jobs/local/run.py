@@ -17,13 +17,14 @@ from batchmill.jobs.options import JobOptions
 from batchmill.jobs.paths import expand
 from batchmill.jobs.records import INPUT_LOST, LOAD_FAILURES, RETRYABLE
 from batchmill.jobs.results import downloads, ending
+from batchmill.jobs.results.table_files import table_name, tables_in
 from batchmill.jobs.services import Services
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.state import catalog, shard_files, transitions
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, job_key
 from batchmill.jobs.state.manifest import Manifest, final_manifest, read_current_manifest
 from batchmill.jobs.state.progress import ProgressReader
-from batchmill.jobs.store import Store
+from batchmill.jobs.store import Store, open_store
 from batchmill.jobs.store.versioned import new_token
 from batchmill.jobs.submit.retry import stage_retry
 from batchmill.jobs.submit.submission import start
@@ -32,14 +33,15 @@ _WORTH_ANOTHER_TRY = RETRYABLE | LOAD_FAILURES
 _PROGRESS_SECONDS = 1.0
 
 
-def check_apart(input: str, out: Path) -> None:
+def check_apart(input: str, out: Path, format: str = "jsonl") -> None:
     """Refuse an input that the results would replace, or would be part of the next time."""
     source = Path(os.path.realpath(expand(input)))
     folder = out.resolve()
     is_within = input not in ("", "-") and folder.is_relative_to(source)
     if is_within and all(map(is_input_name, folder.relative_to(source).parts)):
         raise UsageError(f"--out must lie outside {input}, whose files are all read as input.")
-    for name in (OUTPUT, ERRORS, MANIFEST):
+    tables = tables_in(open_store(str(folder))) + [table_name(format)] * (format != "jsonl")
+    for name in (OUTPUT, ERRORS, MANIFEST, *tables):
         with suppress(OSError):
             status = os.fstat(sys.stdin.fileno()) if input == "-" else source.stat()
             if os.path.samestat(status, (out / name).stat()):

@@ -10,6 +10,7 @@ from batchmill.jobs.errors import Damaged
 from batchmill.jobs.records import Record, Recorded, parse_record
 from batchmill.jobs.results.merge import OrderedRecords
 from batchmill.jobs.results.salvage import load_or_salvage
+from batchmill.jobs.results.table_files import remove_stale_tables
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, job_key
 from batchmill.jobs.state.manifest import Manifest, current_manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
@@ -65,7 +66,9 @@ def results_so_far(store: Store, job_id: str) -> tuple[Manifest, OrderedRecords]
 
 
 def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
-    FolderStore(str(folder)).delete(MANIFEST)
+    destination = FolderStore(str(folder))
+    remove_stale_tables(destination, manifest)
+    destination.delete(MANIFEST)
     for name in (OUTPUT, ERRORS, MANIFEST):
         digest = hashlib.sha256()
         with open_result(store, manifest.id, name) as stream, Draft(folder / name) as draft:
@@ -79,16 +82,17 @@ def download_final(store: Store, manifest: Manifest, folder: Path) -> None:
 
 def download_partial(records: Iterable[Recorded], manifest: Manifest, folder: Path) -> Manifest:
     destination = FolderStore(str(folder))
-    destination.delete(MANIFEST)
     digests = FileDigest(), FileDigest()
     with Draft(folder / OUTPUT) as output, Draft(folder / ERRORS) as errors:
         drafts = output, errors
         for _, failed, text in records:
             drafts[failed].write(text)
             digests[failed].add(text)
+        manifest.files = {OUTPUT: digests[0].facts(), ERRORS: digests[1].facts()}
+        remove_stale_tables(destination, manifest)
+        destination.delete(MANIFEST)
         for draft in drafts:
             draft.overwrite()
-    manifest.files = {OUTPUT: digests[0].facts(), ERRORS: digests[1].facts()}
     counts = manifest.request_counts
     counts.completed, counts.failed = (digest.lines for digest in digests)
     destination.put(MANIFEST, manifest.encode())

@@ -2,6 +2,7 @@
 
 import csv
 import heapq
+import io
 import re
 from collections.abc import Iterable
 from operator import itemgetter
@@ -11,6 +12,7 @@ import orjson
 
 from batchmill.jobs.endpoints import endpoint_of
 from batchmill.jobs.endpoints.base import TextPart
+from batchmill.jobs.records import Record
 
 COLUMNS = (
     "line",
@@ -34,34 +36,58 @@ _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(?:\.[0-9]+)?")
 def write_csv(results: Iterable[bytes], failures: Iterable[bytes], out: TextIO) -> None:
     """One row for each line of output.jsonl and errors.jsonl, in input order. Open `out` as UTF-8
     with `newline=""`."""
-    out.write("\ufeff")  # without it Excel reads a local code page
-    csv.writer(out).writerow(COLUMNS)
-    writer = csv.DictWriter(out, COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
+    out.write(header(COLUMNS))
     files = (map(orjson.loads, filter(bytes.strip, lines)) for lines in (results, failures))
     for record in heapq.merge(*files, key=itemgetter("line")):
-        writer.writerow({column: _as_text(cell) for column, cell in _cells(record).items()})
+        out.write(csv_text([map(_cells(record).get, COLUMNS)]))
 
 
-def _cells(record: dict[str, Any]) -> dict[str, Any]:
+def header(names: Iterable[str]) -> str:
+    """Without the byte-order mark, Excel reads a local code page."""
+    csv.writer(text := io.StringIO(newline="")).writerow(map(_as_text, names))
+    return "\ufeff" + text.getvalue()
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    writer = csv.writer(text := io.StringIO(newline=""), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(_as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def place_cells(record: Record) -> dict[str, Any]:
     cells = {"line": record["line"], "custom_id": record["custom_id"]}
     if source := record.get("source"):
         cells |= {"source_file": source["file"], "source_row": source["row"]}
+    return cells
+
+
+def usage_cells(record: Record) -> dict[str, Any]:
+    assert record["response"]
+    body = record["response"]["body"]
+    usage = endpoint_of(body["id"]).count(body)
+    return {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+
+
+def _cells(record: Any) -> dict[str, Any]:
+    cells = place_cells(record)
     if error := record["error"]:
         return cells | {"error_code": error["code"], "error": error["message"]}
-
     body = record["response"]["body"]
-    endpoint = endpoint_of(body["id"])
-    usage, (first, *others) = endpoint.count(body), endpoint.answer_parts(body)
-    return cells | {
-        "answer": _answer(first),
-        "finish_reason": first.label,
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "other_answers": orjson.dumps(list(map(_answer, others))).decode() if others else None,
-    }
+    first, *others = endpoint_of(body["id"]).answer_parts(body)
+    return (
+        cells
+        | usage_cells(record)
+        | {
+            "answer": answer_text(first),
+            "finish_reason": first.label,
+            "other_answers": orjson.dumps(list(map(answer_text, others))).decode()
+            if others
+            else None,
+        }
+    )
 
 
-def _answer(part: TextPart) -> str:
+def answer_text(part: TextPart) -> str:
     calls = orjson.dumps(part.tool_calls).decode() if part.tool_calls else None
     return "\n".join(filter(None, [part.text, calls]))
 

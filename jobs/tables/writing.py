@@ -1,0 +1,136 @@
+"""Writes results.parquet or results.csv from the result files beside it, whole or not at all."""
+
+import heapq
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchmill.jobs import logs
+from batchmill.jobs.errors import BatchmillError
+from batchmill.jobs.inputs.cells import as_text, readable_cells
+from batchmill.jobs.records import Record, parse_record
+from batchmill.jobs.results import export
+from batchmill.jobs.results.table_files import JOB_KEY, TableFormat, table_name
+from batchmill.jobs.state.job import ERRORS, OUTPUT
+from batchmill.jobs.store import Store
+from batchmill.jobs.store.folder import Draft
+from batchmill.jobs.tables.answers import Row
+from batchmill.jobs.tables.table import ResultTable, free_names
+
+_ROW_GROUP_BYTES = 32 << 20
+
+
+def write_table(
+    store: Store,
+    job_id: str,
+    folder: Path,
+    format: TableFormat,
+    *,
+    partial: bool = False,
+    row_per_choice: bool = False,
+) -> list[str]:
+    """Returns warnings."""
+    path = folder / table_name(format)
+    try:
+        table = _table_of(store, job_id, folder, partial, row_per_choice)
+        with Draft(path) as draft:
+            if format == "parquet":
+                _write_parquet(table, draft)
+            else:
+                for text in csv_blocks(table):
+                    draft.write(text)
+            draft.overwrite()
+    except (OSError, pa.ArrowException) as error:
+        raise BatchmillError(f"Cannot write {path}: {error}.") from None
+    return table.warnings
+
+
+def read_table(
+    store: Store, job_id: str, folder: Path, partial: bool, row_per_choice: bool
+) -> pa.Table:
+    """The whole table in memory. Warnings are logged."""
+    table = _table_of(store, job_id, folder, partial, row_per_choice)
+    whole = pa.Table.from_batches(
+        [it for each in table.tables() for it in each.to_batches()], table.schema
+    )
+    for warning in table.warnings:
+        logs.warning("table", warning, job=job_id)
+    return whole
+
+
+def _table_of(
+    store: Store, job_id: str, folder: Path, partial: bool, row_per_choice: bool
+) -> ResultTable:
+    def read(name: str) -> Iterator[tuple[Record, bytes]]:
+        with (folder / name).open("rb") as file:
+            yield from ((parse_record(text), text) for text in file)
+
+    def records() -> Iterator[tuple[Record, bytes]]:
+        return heapq.merge(read(OUTPUT), read(ERRORS), key=lambda pair: pair[0]["line"])
+
+    return ResultTable(store, job_id, records, partial=partial, row_per_choice=row_per_choice)
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._draft.write(data)
+        return len(data)
+
+
+def _write_parquet(table: ResultTable, draft: Draft) -> None:
+    with pq.ParquetWriter(_Sink(draft), table.schema, compression="zstd") as writer:
+        group, size = [], 0
+        for piece in table.tables():
+            group.append(piece)
+            if (size := size + piece.get_total_buffer_size()) >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
+        writer.add_key_value_metadata({JOB_KEY: table.job_id})
+
+
+def csv_blocks(table: ResultTable) -> Iterator[bytes]:
+    """The first release's columns come first, and keep their names."""
+    fixed = export.COLUMNS
+    names = [*fixed, *_input_names(table.inputs.names)]
+    pairs = enumerate(zip(table.answers, table.is_own, strict=True))
+    added = [at for at, (field, is_own) in pairs if not (is_own and field.name in fixed)]
+    names += free_names([table.answers[at].name for at in added], names)
+    yield export.header(names).encode()
+    for rows, inputs, answers in table.batches():
+        columns = [_csv_cells(column.chunks) for column in inputs]
+        columns += [_csv_cells([answers[at]]) for at in added]
+        lines = zip(map(_fixed_cells, rows), *columns, strict=True)
+        yield export.csv_text([*first, *rest] for first, *rest in lines).encode()
+
+
+def _input_names(names: list[str]) -> list[str]:
+    clashing = [name for name in names if name.casefold() in export.COLUMNS]
+    renamed = iter(free_names([f"input_{name}" for name in clashing], names))
+    return [next(renamed) if name in clashing else name for name in names]
+
+
+def _fixed_cells(row: Row) -> list[Any]:
+    cells = export.place_cells(row.record) | row.cells
+    if row.choice:
+        cells |= {"answer": row.choice.text, "finish_reason": row.choice.finish_reason}
+        cells["other_answers"] = as_text(cells.get("other_answers"))
+        if not row.cells.get("choice"):  # a line's tokens count once
+            cells |= export.usage_cells(row.record)
+    return [cells.get(name) for name in export.COLUMNS]
+
+
+def _csv_cells(arrays: list[pa.Array]) -> list[Any]:
+    cells = (cell for array in arrays for cell in readable_cells(array, "\ufffd"))
+    return [cell if type(cell) in (int, float) else as_text(cell) for cell in cells]
