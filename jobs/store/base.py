@@ -99,7 +99,7 @@ class Store(ABC):
         return True
 
     def size_of(self, key: str) -> int | None:
-        entries = self.entries(key.rpartition("/")[0] + "/", after=key[:-1])
+        entries = self.entries(key[: key.rfind("/") + 1], after=key[:-1])
         near = takewhile(lambda entry: entry.key <= key, entries)
         return next((entry.size for entry in near if entry.key == key), None)
 

@@ -83,6 +83,12 @@ class FolderStore(Store):
                     continue
                 yield Entry(key, status.st_size, status.st_mtime)
 
+    def size_of(self, key: str) -> int | None:
+        path = self._path(key)
+        with _explained(path), suppress(*_ABSENT):
+            return path.stat().st_size if path.is_file() else None
+        return None
+
     def delete(self, key: str) -> None:
         path = self._path(key)
         with _explained(path), suppress(*_ABSENT), _locked(path):

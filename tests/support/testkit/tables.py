@@ -52,8 +52,7 @@ def finish(client, job, reply=lambda prompt: chat(prompt.upper()), shards=None):
 def results(client, job, *flags, out="out"):
     """Run `batchmill results`, and return what it said."""
     done = command("results", job, "--store", client.store.address, "--out", out, *flags)
-    if done.exception:
-        raise done.exception
+    assert done.exit_code == 0, done.stderr
     return done.stderr
 
 
