@@ -35,6 +35,10 @@ class PoolingRequest(Request):
         Annotated[Integer, Field(ge=-1, lt=2**31), AfterValidator(_not_zero)] | None
     ) = None
 
+    @property
+    def uses_job_seed(self) -> bool:
+        return False
+
 
 class PoolingEndpoint(Endpoint):
     """An endpoint that generates nothing."""

@@ -221,7 +221,7 @@ class Worker:
             jobs=sorted({leased.job.id for leased in shards}),
             shards=len(shards),
             lines=counts.lines,
-            completion_tokens=counts.completion_tokens,
+            completion_tokens=counts.completion_tokens - counts.copied_completion_tokens,
             reads_format=Job.newest_format,
             may_load=tuple(self.context.settings.model_patterns()),
         )

@@ -52,6 +52,9 @@ class PoolingHandler(EndpointHandler[RequestT]):
 
         return Draft(finish, self._encoder.texts(passages), len(passages))
 
+    def tells_dates_apart(self, request: RequestT, one: date, other: date) -> bool:
+        return self._passages(request, one) != self._passages(request, other)
+
     @cached_property
     def _template(self) -> Template:
         return Template(self._model.folder, self._tokenizer, self._pooling)
