@@ -100,10 +100,12 @@ ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 Quantization = Literal["int8", "int4", "fp8"]
 SamplingSource = Literal["openai", "model"]
+Priority = Literal["low", "normal", "high"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv", "parquet"]
 Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValidator(_dtype)]
 KvDtype = Annotated[Literal["int8"] | None, BeforeValidator(_dtype), UNLESS_NONE]
 JobOrFolder = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_path_as_text)]
+UNLESS_NORMAL = Field(exclude_if=lambda value: value == "normal")
 Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
@@ -169,6 +171,7 @@ class JobOptions(BaseModel):
     reuse: Annotated[JobOrFolder | None, UNLESS_NONE] = None
     shard_size: int | None = Field(None, ge=1, le=50_000)
     queue: QueueName = DEFAULT_QUEUE
+    priority: Annotated[Priority, UNLESS_NORMAL] = "normal"
     expires_in: Duration | None = None
     metadata: Metadata = Field({}, max_length=16)
     aliases: dict[str, ModelChoice] = {}  # what a model's name, in a line or above, stands for

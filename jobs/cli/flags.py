@@ -88,6 +88,9 @@ _JOB_FLAGS: dict[str, Any] = {
     ],
     "shard_size": Annotated[int | None, option("LINES", "Default: 32 to 1000, by the job's size.")],
     "queue": Annotated[list[str] | None, option("NAME", "The queue. Default: default.")],
+    "priority": Annotated[
+        str | None, option("low|normal|high", "Its share of the queue. Default: normal.")
+    ],
     "expires_in": Annotated[str | None, option("TIME", "Such as 90s, 30m or 24h. Default: never.")],
     "metadata": Annotated[list[str] | None, option("KEY=VALUE", "A label for the manifest.")],
 }

@@ -86,6 +86,8 @@ def summary(manifest: Manifest) -> str:
     lines += [f"Warning: {warning}" for warning in manifest.advice + manifest.warnings]
     if waiting := _waiting(manifest):
         lines.append(waiting)
+    if manifest.seconds_left:
+        lines.append(f"Time left: about {_duration(manifest.seconds_left)}.")
     return "\n".join(map(plain, lines))
 
 
@@ -99,7 +101,8 @@ def listing(jobs: Sequence[Manifest | Unreadable], rejected: Sequence[Rejection]
         numbers = f"{counts.completed:,}", f"{counts.failed:,}", f"{counts.total:,}"
         warning = job.warnings[0] if job.warnings and not job.is_finished else None
         detail = job.waiting_reason or warning or ", ".join(job.models)
-        rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, job.queue, detail))
+        queue = job.queue if job.priority == "normal" else f"{job.queue} ({job.priority})"
+        rows.append((job.id, job.status, _when(job.timing.created_at), *numbers, queue, detail))
     for rejection in rejected:
         when = _when(rejection.received_at)
         rows.append((rejection.id or "-", "rejected", when, "-", "-", "-", "-", rejection.reason))
@@ -166,8 +169,9 @@ class _Meter:
         since, done_before, tokens_before = self._first
         if done > done_before:
             seconds = time.monotonic() - since
-            left = timedelta(seconds=round((counts.total - done) * seconds / (done - done_before)))
-            text += f", {(tokens - tokens_before) / seconds:,.0f} tokens/s, {left} left"
+            text += f", {(tokens - tokens_before) / seconds:,.0f} tokens/s"
+        if manifest.seconds_left:
+            text += f", {_duration(manifest.seconds_left)} left"
         return plain(f"{text}. {_waiting(manifest) or ''}".rstrip())
 
     def log(self, manifest: Manifest) -> None:

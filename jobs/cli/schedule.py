@@ -24,7 +24,7 @@ Name = Annotated[str, argument("NAME", "The schedule's name.")]
 @flags.with_job_options(
     "model base quantize dtype kv_dtype set template id_column input_format seed date queue "
     "labels schema embed limit "
-    "expires_in sampling_defaults reuse shard_size metadata"
+    "priority expires_in sampling_defaults reuse shard_size metadata"
 )
 def add(
     name: Name,

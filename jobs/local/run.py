@@ -150,7 +150,7 @@ def _is_whole(store: Store, job: Job) -> bool:
 
 
 def _updated(store: Store, job: Job, staged: Job, out: Path, overwrite: bool) -> Job:
-    """The job, with this command's labels, expiry and `reuse`. No runner is at work on it yet."""
+    """The job, with this command's labels, priority, expiry and `reuse`. No runner has it yet."""
     if job.digest == staged.digest:
         return job
     if job.options.expires_in != staged.options.expires_in:
@@ -158,11 +158,12 @@ def _updated(store: Store, job: Job, staged: Job, out: Path, overwrite: bool) ->
     changes = staged.options.model_dump(include={"metadata", "expires_in"})
     job.options, job.digest = job.options.model_copy(update=changes), staged.digest
     job.origin |= staged.origin
+    job.priority = staged.priority
     is_reuse_new = staged.options.reuse not in (None, job.options.reuse)
     job.options = job.options.model_copy(update={"reuse": staged.options.reuse})
     job.choose_format()
     if manifest := final_manifest(store, job.id):
-        manifest.metadata = job.options.metadata
+        manifest.metadata, manifest.priority = job.options.metadata, job.priority
         store.put(job.key(MANIFEST), manifest.encode())
     elif is_reuse_new:
         reusing.attach(store, job, out, overwrite)

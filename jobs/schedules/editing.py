@@ -139,6 +139,8 @@ def _take_input(store: Store, schedule: Schedule, options: JobOptions) -> None:
     template = template_for(options)
     if options.needs_second_format or (template and template.fills_messages):
         schedule.format = SECOND_FORMAT
+    if options.priority != "normal":  # the first release can run its jobs, but cannot read it
+        schedule.format = SECOND_FORMAT
     _copy_local(store, schedule, [schedule.source])
     reason = "it holds no requests."
     for line in read_lines(files_at(store, schedule, schedule.source), options):

@@ -1,4 +1,4 @@
-"""How fast a job goes, and when it will end."""
+"""How far a job has come, and how fast."""
 
 import time
 from contextlib import suppress
@@ -55,12 +55,6 @@ class JobStats:
     def tokens_per_second(self) -> float | None:
         tokens = self.manifest.usage.completion_tokens - self.job.settled.completion_tokens
         return self._rate(tokens)
-
-    @property
-    def seconds_left(self) -> float | None:
-        rate = self._rate(self.lines_done - self.job.settled.lines)
-        is_moving = self.manifest.status == "in_progress" and not self.manifest.waiting_reason
-        return self.lines_left / rate if rate and is_moving else None
 
     def _rate(self, amount: int) -> float | None:
         seconds = self.seconds

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from batchmill.jobs.cell_counts import CellCounts
-from batchmill.jobs.options import UNLESS_NONE, JobOptions
+from batchmill.jobs.options import UNLESS_NONE, UNLESS_NORMAL, JobOptions, Priority
 from batchmill.jobs.records import Problem
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.pins import Pin
@@ -87,7 +87,7 @@ class Job(CheckedDocument):
     """A job's definition. The submission takes effect when this is stored as job.json.
 
     Staging builds it up in memory. Once it is stored only `run` rewrites it, to resume the job with
-    new labels or a new expiry.
+    new labels, a new priority or a new expiry.
     """
 
     newest_format = SECOND_FORMAT
@@ -99,6 +99,8 @@ class Job(CheckedDocument):
     expires_at: float | None
     date: datetime.date
     options: JobOptions
+    # This is kept out of `options`, where it would stop the first release from running the job.
+    priority: Annotated[Priority, UNLESS_NORMAL] = "normal"
     origin: dict[str, str]  # labels from its way in; the properties below give them meaning
     endpoints: list[str]
     models: list[JobModel]

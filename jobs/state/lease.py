@@ -52,10 +52,20 @@ class Sighting(NamedTuple):
     seen_at: float
 
 
+class Pace(BaseModel, frozen=True, allow_inf_nan=False):
+    """How fast one worker gets through a job. A prompt's token counts as a part of a token."""
+
+    at: float
+    tokens_a_second: float = Field(gt=0)  # of late, on all its shards of the job
+    tokens_a_line: float  # expected of a line that has not begun
+    tokens_left: float | None = None  # in this shard, once its lines have begun
+
+
 class Report(BaseModel, frozen=True):
     """What a holder says of its work on a shard."""
 
     awaited: Awaited | None = None
+    pace: Pace | None = None
 
 
 class ShardState(Document):
@@ -194,6 +204,7 @@ class Lease:
         untouched: bool = False,
         force: bool = False,
         latency: float = 0,
+        pace: Pace | None = None,
     ) -> Self | None:
         """Take the shard if it is free. `untouched` saves a read; `force` ignores the clock."""
         found, version = (None, None) if untouched else read_lease(store, job, shard)
@@ -201,10 +212,10 @@ class Lease:
         if state.done or not (force or state.is_free()):
             return None
         state.holder, state.token, state.warnings, state.damage = holder, new_token(), {}, None
-        state.reports = {}
         state.expire_in(_lease_length(seconds, latency))
         state.attempts += 1
         lease = cls(store, job, shard, state, seconds)
+        lease.report(Report(pace=pace))  # a quick shard is done before its first renewal
         lease._version = lease._swap(version)
         return lease if lease._version else None
 

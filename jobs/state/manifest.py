@@ -9,13 +9,14 @@ from pydantic import BaseModel, Field, model_validator
 
 from batchmill.jobs.cell_counts import absent_columns_warnings, empty_cells_advice
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.options import MODEL_SETTINGS, UNLESS_NONE, is_name
+from batchmill.jobs.options import MODEL_SETTINGS, UNLESS_NONE, Priority, is_name
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts, Provenance, distinct_warnings
 from batchmill.jobs.state.heartbeat import LivingWorkers
 from batchmill.jobs.state.job import ERRORS, MANIFEST, OUTPUT, Job, JobState, job_key
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.jobs.state.result_files import FileFacts, KeepAlive, recount
+from batchmill.jobs.state.time_left import seconds_left
 from batchmill.jobs.state.transitions import Status, read_state, status_of
 from batchmill.jobs.state.waiting_reason import why_waiting
 from batchmill.jobs.store import Store
@@ -86,6 +87,7 @@ class Manifest(Document):
     models: list[str]
     endpoints: list[str]
     queue: str
+    priority: Priority = "normal"
     seed: int
     date: datetime.date
     metadata: dict[str, str]
@@ -153,7 +155,10 @@ def current_manifest(
     reason, warnings = why_waiting(progress, state, workers), progress.warnings()
     if state.ending:
         return describe(progress.job, state, state.ending.tally, waiting_reason=reason)
-    return describe(progress.job, state, progress.counts, waiting_reason=reason, warnings=warnings)
+    job = progress.job
+    manifest = describe(job, state, progress.counts, waiting_reason=reason, warnings=warnings)
+    manifest.seconds_left = None if reason else seconds_left(progress, state)
+    return manifest
 
 
 def read_current_manifest(store: Store, reader: ProgressReader) -> Manifest:
@@ -237,6 +242,7 @@ def describe(
         models=[model.name for model in job.models],
         endpoints=job.endpoints,
         queue=job.options.queue,
+        priority=job.priority,
         seed=job.options.seed,
         date=job.date,
         metadata=job.options.metadata,

@@ -21,7 +21,9 @@ def stage_retry(store: Store, old: Job, job_id: str, codes: Collection[str]) -> 
     state, manifest = transitions.read_state(store, old), final_manifest(store, old.id)
     assert state.ending and manifest, "the job has not ended"
     counts = state.ending.tally
-    options = old.options.model_copy(update={"date": old.date, "expires_in": None})
+    options = old.options.model_copy(
+        update={"date": old.date, "expires_in": None, "priority": old.priority}
+    )
     with Staging(store, job_id, options, {"via": "retry", "retry_of": old.id}) as staging:
         staging.rows.copy_from(old)
         staging.job.format, staging.job.endpoints = old.format, list(old.endpoints)

@@ -83,6 +83,13 @@ class Engine:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    def computed(self) -> dict[int, tuple[int, int]]:
+        """The prompt tokens that each running request has computed itself, and its output's."""
+        return {
+            sequence.key: (sequence.own_prompt_tokens, sequence.output_length)
+            for sequence in self.scheduler.running
+        }
+
     def generate(self, requests: list[EngineRequest]) -> list[Outcome]:
         """Run requests to their end on an idle engine."""
         for key, request in enumerate(requests):

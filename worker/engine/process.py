@@ -115,9 +115,11 @@ def serve(engine: Served[Step], link: Link) -> None:
         ended = engine.take_outcomes()
         starting = [key for key in engine.prompts_in(step) if key in unstarted]
         unstarted.difference_update(starting, (key for key, _ in ended))
-        if ended or starting or time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
-            link.send(StepReport(ended, starting))
+        if time.monotonic() - reported_at > _HEARTBEAT_SECONDS:
+            link.send(StepReport(ended, starting, engine.computed()))
             reported_at = time.monotonic()
+        elif ended or starting:
+            link.send(StepReport(ended, starting))
         if engine.busy:
             engine.run(step)
         else:

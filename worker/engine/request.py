@@ -75,13 +75,19 @@ class EngineRequest(_PickledFast):
     grammar: str | None = None  # a grammar, in llguidance's Lark, that the output must follow
     logprobs: int | None = None  # score each output token, with this many alternatives
     prompt_logprobs: int | None = None  # the same for each prompt token
-    job: str = ""  # the engine is shared equally between jobs
+    job: str = ""
+    share: float = 1  # jobs get the engine in proportion to this
     reasoning: ReasoningRules | None = None
     ranks_prompt: bool = False  # with `prompt_logprobs`: also rank each token among all
     # For each of the prompt's last positions, the tokens to score as the next one.
     candidates: tuple[tuple[int, ...], ...] = ()
     pooled: bool = False  # with `max_tokens=0`: return the prompt's vector, or its score's logits
     second_segment: int | None = None  # the index in `prompt` where token type 1 starts
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether the answer may end before `max_tokens`."""
+        return bool(self.stop_token_ids or self.stop_strings or self.grammar)
 
     @property
     def prompt_scoring(self) -> tuple[int, bool] | None:

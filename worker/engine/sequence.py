@@ -66,6 +66,12 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def own_prompt_tokens(self) -> int:
+        """Those that it has computed so far, and did not take from the cache."""
+        done = self.prompt_length if self.output_length else self.computed
+        return max(done - (self.cached_tokens or 0), 0)
+
+    @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs is not None
 

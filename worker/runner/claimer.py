@@ -1,7 +1,8 @@
 """Decides which shard to lease next, in a thread of its own, before the engine runs out of work.
 
 Jobs take turns, so a small one is not stuck behind a huge one. A worker takes no more than its
-share of a job, so the job spreads over its peers. It keeps its model unless another job starves.
+share of a job, so the job spreads over its peers. It keeps its model unless another job starves,
+or has a higher priority.
 """
 
 import math
@@ -18,10 +19,11 @@ from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.job_handle import JobHandle, poll_slowdown
 from batchmill.worker.runner.leased_shard import LeasedShard
+from batchmill.worker.runner.priority import ClaimTurns, ModelTurn
 
 _MAX_LEASES = 256
 _POLL_SECONDS = 2.0
-_MAX_LARGE_JOBS = 8  # on one worker at once: each keeps a shard in memory
+_MAX_LARGE_JOBS = 8  # of one priority or above, on one worker: each keeps a shard in memory
 
 
 class ShardClaimer:
@@ -41,7 +43,9 @@ class ShardClaimer:
         self._preferred: LeasedShard | None = None  # further shards should have this one's model
         self._peers = 0  # the queue's other workers
         self._poll_seconds = min(_POLL_SECONDS, context.settings.lease_seconds / 3)
-        self._polled_at = self._count_peers_at = self._keep_model_until = -math.inf
+        self._turns = ClaimTurns()
+        self._model_turn = ModelTurn()
+        self._polled_at = self._count_peers_at = self._consider_switch_at = -math.inf
 
     @property
     def is_busy(self) -> bool:
@@ -63,9 +67,10 @@ class ShardClaimer:
             self._wake.set()
         self._needed_work = needs_work
 
-    def keep_model(self, seconds: float) -> None:
-        """Claim no shard of another model for so long, unless the worker runs out of work."""
-        self._keep_model_until = time.monotonic() + seconds
+    def note_load(self, seconds: float, leased: LeasedShard) -> None:
+        """Claim no shard of another model for a while, unless the worker runs out of work."""
+        now = time.monotonic()
+        self._model_turn = ModelTurn(now, seconds, waited=now - leased.claimed_at)
 
     def has_declined(self, listing: catalog.Listing) -> bool:
         return time.monotonic() < self._declined.get(listing.token, 0)
@@ -164,14 +169,16 @@ class ShardClaimer:
         is_isolating = any(policy.needs_isolation(leased.claimed) for leased in busy)
         if is_isolating or len(self.shards) >= _MAX_LEASES:
             return False
-        may_switch = not busy or time.monotonic() >= self._keep_model_until
-        for handle in sorted(self._handles.values(), key=lambda handle: handle.claimed_at):
+        may_switch = time.monotonic() >= self._consider_switch_at
+        handles = self._handles.values()
+        turns = self._turns.order({handle.weight for handle in handles})
+        for handle in sorted(handles, key=lambda it: (turns.index(it.weight), it.claimed_at)):
             with self._contain_errors(handle.job.token, handle.job.id):
                 while lease := self._claim_from(handle, busy, may_switch):
                     if self._start_shard(handle, lease):
                         return True
         if busy and may_switch:
-            self.keep_model(self._poll_seconds)
+            self._consider_switch_at = time.monotonic() + self._poll_seconds
         return False
 
     def _claim_from(
@@ -195,9 +202,13 @@ class ShardClaimer:
             # A switch of models is under way, but until then a small job may use the loaded one.
             loaded = [model for model in models if _is_same_model(busy[0], handle, model)]
             return handle.claim(loaded, held, self._peers) if handle.is_small else None
-        if models != same and may_switch:
+        weight = max(leased.handle.weight for leased in busy)
+        if handle.weight < weight and all(leased.awaited for leased in busy):
+            return None  # their turn has yet to begin
+        has_had_turn = time.monotonic() >= self._model_turn.ends_at(weight, handle.weight)
+        if models != same and may_switch and has_had_turn:
             handle.refresh_state(self._poll_seconds)
-            if handle.is_starved(same):
+            if handle.needs_switch(same, outranks=handle.weight > weight):
                 return handle.claim(handle.wanted_models(), held, self._peers)
         return None
 
@@ -207,11 +218,12 @@ class ShardClaimer:
             return False
         if self._needs_work():
             return True
-        # Enough lines are leased, but each job is owed an equal share of them.
-        jobs = len({handle.job.token, *(leased.job.token for leased in busy)})
+        # Enough lines are leased, but each job is owed its share of them.
+        weights = {it.job.token: it.weight for it in (handle, *(leased.handle for leased in busy))}
+        rivals = sum(weight >= handle.weight for weight in weights.values())
         lines = sum(leased.load for leased in own)
-        may_join = lines > 0 or jobs <= _MAX_LARGE_JOBS or handle.is_small
-        return may_join and lines < self._prefetch_lines / jobs
+        may_join = lines > 0 or rivals <= _MAX_LARGE_JOBS or handle.is_small
+        return may_join and lines < self._prefetch_lines * handle.weight / sum(weights.values())
 
     def _start_shard(self, handle: JobHandle, lease: Lease) -> bool:
         if (work := handle.read_work(lease)) is None:
@@ -225,6 +237,7 @@ class ShardClaimer:
             leased.start(self._changed.set, self._on_shard_end)
             self.shards += (leased,)
         self.has_claimed = True
+        self._turns.note_claim(handle.weight)
         busy = self._open_shards()
         if len(busy) < 2 or not _is_same_model(busy[0], handle, leased.model_index):
             self._preferred = leased

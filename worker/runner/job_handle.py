@@ -20,6 +20,8 @@ from batchmill.jobs.state.lease import Lease, LeaseLost
 from batchmill.jobs.state.progress import JobProgress, ProgressReader
 from batchmill.worker.runner import policy
 from batchmill.worker.runner.context import WorkerContext
+from batchmill.worker.runner.pace_meter import PaceMeter
+from batchmill.worker.runner.priority import WEIGHTS
 
 _SMALL_JOB_LINES = 512
 
@@ -51,6 +53,8 @@ class JobHandle:
         self.progress_reader = ProgressReader(context.store, job)
         self.breakers = [CircuitBreaker() for _ in job.models]
         self.repeats: Repeats | None = None  # read with the first shard
+        self.weight = WEIGHTS[job.priority]
+        self.meter = PaceMeter()
         self.claimed_at = 0.0
         self.is_stuck = False  # whether only damaged shards may be left
         self._context = context
@@ -146,9 +150,11 @@ class JobHandle:
             self.progress_reader = ProgressReader(self._context.store, self.job)
             self._has_seen_all_done = False
 
-    def is_starved(self, served_models: Collection[int]) -> bool:
-        """Whether no worker is on the job, and it has no free shard for `served_models`."""
-        return not self._scan().holders() and not self._first_free(served_models, (), 1)
+    def needs_switch(self, served_models: Collection[int], outranks: bool) -> bool:
+        """Whether the job has no free shard for `served_models`, and either no worker is on it or
+        it outranks this worker's jobs."""
+        is_starved = not self._scan().holders()
+        return (is_starved or outranks) and not self._first_free(served_models, (), 1)
 
     def claim(self, models: Collection[int], held: Collection[int], peers: int) -> Lease | None:
         """Claim a shard of one of `models`, other than those that this worker has `held`."""
@@ -168,6 +174,7 @@ class JobHandle:
                 untouched=untouched,
                 force=context.mode.owns_store,
                 latency=self._latency,
+                pace=self.meter.pace(),
             ):
                 if shard in self._lost:
                     self._lost.discard(shard)

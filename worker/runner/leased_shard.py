@@ -55,6 +55,7 @@ class LeasedShard:
         self.model_label = model_identity.label(self.job.models, self.model_index)
         self.breaker = handle.breakers[self.model_index]
         self.claimed = lease.state
+        self.claimed_at = time.monotonic()
         # The lines that are not yet in the engine. This queue is the main thread's to change.
         self.pending = deque(policy.suspects_first(self.claimed, lines))
         self.candidates = candidates  # until its model is loaded
@@ -96,9 +97,11 @@ class LeasedShard:
     ) -> bytes:
         """Returns the record's text."""
         record = records.result(self.job.token, line, body)
+        usage = ENDPOINTS[line.url].count(body)
+        self.handle.meter.note_answer(line.number, usage)
         with self._lock:
             if self.is_open:
-                self._counts.count_result(ENDPOINTS[line.url].count(body), provenance, wants_json)
+                self._counts.count_result(usage, provenance, wants_json)
                 self._add(record)
         return record.text
 
@@ -221,7 +224,9 @@ class LeasedShard:
             self._records, self._counts = [], Counts() if fresh else counts
             changes, waiters = list(self._changes), list(self._waiters)
         is_due = time.monotonic() - lease.written_at > self._context.settings.lease_seconds / 4
-        report = Report(awaited=self.awaited)
+        report = Report(
+            awaited=self.awaited, pace=self.handle.meter.pace(self.shard, self.unanswered)
+        )
         if not (fresh or changes or waiters or is_due or is_retry or report != self._reported):
             return
         if fresh:

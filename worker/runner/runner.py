@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from itertools import count
 from typing import Any, NamedTuple
@@ -24,7 +25,8 @@ from batchmill.worker.runner.claimer import ShardClaimer
 from batchmill.worker.runner.context import WorkerContext
 from batchmill.worker.runner.leased_shard import LeasedShard
 from batchmill.worker.runner.model_switcher import ModelSwitcher
-from batchmill.worker.serving.interface import ModelServer
+from batchmill.worker.runner.pace_meter import SAMPLE_SECONDS, PaceMeter
+from batchmill.worker.serving.interface import ModelServer, Progress
 
 MAX_UNSTORED_BYTES = 32 << 20  # of the records that await a checkpoint
 _CHECKPOINT_BYTES = 8 << 20  # a shard with so much is checkpointed ahead of its time
@@ -32,7 +34,6 @@ _HAND_BACK_SECONDS = 6  # how long a stopping runner waits for the store
 _EXIT_SECONDS = 8.5
 _POLL_SECONDS = 0.05
 _GC_THRESHOLD = 100_000  # above the objects of a full backlog, which hold no cycles to find
-_KEEP_MODEL_LOADS = 5  # a model stays for this many times as long as it took to load
 
 
 class _RunningLine(NamedTuple):
@@ -55,6 +56,7 @@ class Runner:
         self._duplicates = copying.Duplicates()
         self._running: dict[int, _RunningLine] = {}
         self._ready: dict[LeasedShard, Provenance] = {}  # the shards whose model is loaded
+        self._sampled_at = 0.0
 
     @property
     def in_flight(self) -> int:
@@ -74,6 +76,7 @@ class Runner:
                 self._changed.wait(_POLL_SECONDS)
             elif self._running:
                 self._collect()
+                self._sample_pace()
             elif not any(leased.is_open for leased in claimer.shards):
                 self._changed.wait(_POLL_SECONDS)
         if self._context.stopping:
@@ -138,7 +141,7 @@ class Runner:
                 elif leased.is_open:
                     is_switching = True
                 if self.switcher.loaded is not loaded:
-                    self.claimer.keep_model(_KEEP_MODEL_LOADS * self.switcher.load_seconds)
+                    self.claimer.note_load(self.switcher.load_seconds, leased)
 
     def _feed(self) -> None:
         if not self._ready:
@@ -160,7 +163,7 @@ class Runner:
     def _may_submit(self, leased: LeasedShard) -> bool:
         if self._context.stopping or policy.is_half_open(leased.breaker.faults):
             return False
-        return leased.is_open and self._server.room(leased.job.token) > 0
+        return leased.is_open and self._server.room(leased.job.token, leased.handle.weight) > 0
 
     def _feed_isolated(self, leased: LeasedShard) -> None:
         """Run one group of lines with the engine to itself, once the lease names them."""
@@ -221,7 +224,8 @@ class Runner:
             provenance = provenance.model_copy(update={"warnings": [*provenance.warnings, notice]})
         self._running[key] = _RunningLine(leased, line, provenance, request.wants_json, shared)
         try:
-            self._server.submit(key, request, line.seed(job.options.seed), job.date, job.token)
+            seed = line.seed(job.options.seed)
+            self._server.submit(key, request, seed, job.date, job.token, leased.handle.weight)
         except Exception as error:  # a bug that one request provokes must cost only that request
             logs.fault("request_fault", "A request could not be started.", **leased.ids)
             self._server.cancel(key)
@@ -255,6 +259,19 @@ class Runner:
                     self._fail(running, Problem(outcome.code, outcome.message, outcome.param))
                 else:
                     self._succeed(running, outcome)
+
+    def _sample_pace(self) -> None:
+        if time.monotonic() - self._sampled_at < SAMPLE_SECONDS:
+            return
+        self._sampled_at = time.monotonic()
+        jobs: dict[PaceMeter, defaultdict[int, dict[int, Progress]]]
+        jobs = {leased.handle.meter: defaultdict(dict) for leased in self._ready}
+        for key, progress in self._server.progress().items():
+            if running := self._running.get(key):
+                leased = running.leased
+                jobs[leased.handle.meter][leased.shard][running.line.number] = progress
+        for meter, shards in jobs.items():
+            meter.sample(shards)
 
     def _succeed(self, running: _RunningLine, answer: dict[str, Any]) -> None:
         leased, line, provenance, is_json, shared = running

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 from itertools import count
@@ -24,7 +24,7 @@ from batchmill.worker.models.config import read_config
 from batchmill.worker.models.quantization import refuse_quantizing_twice
 from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
-from batchmill.worker.serving.interface import Answer, PinnedModel
+from batchmill.worker.serving.interface import Answer, PinnedModel, Progress
 from batchmill.worker.serving.tokenizing import TokenizingQueue
 from batchmill.worker.supervision.supervisor import Supervisor
 
@@ -41,6 +41,7 @@ class _Drafted(NamedTuple):
     key: int
     draft: Draft
     job: str
+    share: float
 
 
 @dataclass(slots=True)
@@ -51,6 +52,17 @@ class _Pending:
     parts: list[int]
     completions: dict[int, Completion] = field(default_factory=dict)
     logprobs: int = 0  # in those completions
+
+    def progress(self, computed: Mapping[int, tuple[int, int]]) -> Progress:
+        prompt = output = max_output = 0
+        for part, request in zip(self.parts, self.prepared.engine_requests, strict=True):
+            if ended := self.completions.get(part):
+                tokens = len(request.prompt) - ended.cached_tokens, len(ended.tokens)
+            else:
+                tokens = computed.get(part, (0, 0))
+            prompt, output = prompt + tokens[0], output + tokens[1]
+            max_output += tokens[1] if ended else request.max_tokens
+        return Progress(prompt, output, max_output, self.prepared.engine_requests[0].can_stop)
 
 
 class EngineServer:
@@ -110,10 +122,12 @@ class EngineServer:
         self._tokenizing = TokenizingQueue(frontend.tokenizer.encoder, self._start)
         return environment
 
-    def room(self, job: str | None = None) -> int:
-        return math.ceil(self._backlog.room(job) / self._min_weight)
+    def room(self, job: str | None = None, share: float = 1) -> int:
+        return math.ceil(self._backlog.room(job, share) / self._min_weight)
 
-    def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
+    def submit(
+        self, key: int, request: Request, seed: int, today: date, job: str = "", share: float = 1
+    ) -> None:
         assert self._frontend is not None and self._tokenizing is not None, "no model is loaded"
         try:
             draft = self._frontend.draft(request, seed, today, job)
@@ -121,8 +135,8 @@ class EngineServer:
             self._answers[key] = Answer(key, failure)
             return
         ticket = next(self._part_keys)  # a cancelled key may come again
-        self._drafts[ticket], self._tickets[key] = _Drafted(key, draft, job), ticket
-        self._backlog.add(ticket, job, draft.choices * max(draft.logprobs, self._min_weight))
+        self._drafts[ticket], self._tickets[key] = _Drafted(key, draft, job, share), ticket
+        self._backlog.add(ticket, job, draft.choices * max(draft.logprobs, self._min_weight), share)
         if draft.texts:
             self._tokenizing.add(ticket, draft.texts)
         else:
@@ -162,6 +176,10 @@ class EngineServer:
         answers, self._answers = self._answers, {}
         return list(answers.values())
 
+    def progress(self) -> dict[int, Progress]:
+        computed = self._supervisor.computed
+        return {key: pending.progress(computed) for key, pending in self._pending.items()}
+
     def close(self) -> None:
         self._supervisor.close()
         self._is_engine_fresh = False
@@ -183,7 +201,7 @@ class EngineServer:
     def _start(self, ticket: int, tokenized: Tokenized) -> None:
         if ticket not in self._drafts:  # it was cancelled
             return
-        key, draft, job = self._take_draft(ticket)
+        key, draft, job, share = self._take_draft(ticket)
         try:
             prepared = draft.finish(tokenized)
         except RequestFailed as failure:
@@ -199,8 +217,11 @@ class EngineServer:
         for part, engine_request in zip(parts, prepared.engine_requests, strict=True):
             self._request_of_part[part] = key
             logprobs = prepared.expected_logprobs(engine_request)
-            self._backlog.add(part, job, max(logprobs, self._min_weight))
-            self._supervisor.add(part, engine_request)
+            self._backlog.add(part, job, max(logprobs, self._min_weight), share)
+            is_usual = share == engine_request.share  # then it need not be copied
+            self._supervisor.add(
+                part, engine_request if is_usual else replace(engine_request, share=share)
+            )
 
     def _record(self, key: int, part: int, outcome: Outcome) -> None:
         assert self._frontend is not None

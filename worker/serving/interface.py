@@ -30,6 +30,15 @@ class Answer(NamedTuple):
     outcome: dict[str, Any] | RequestFailed
 
 
+class Progress(NamedTuple):
+    """How far a request has come, in tokens, summed over its prompts and choices."""
+
+    prompt: int  # computed, and not taken from the cache
+    output: int
+    max_output: int
+    can_stop: bool  # before that
+
+
 class ModelServer(Protocol):
     """Serves one model at a time, to one thread. Each submitted key is answered exactly once,
     whatever the engine does, unless it is cancelled first.
@@ -53,12 +62,14 @@ class ModelServer(Protocol):
         """Make `model` the one served; a no-op if it is already. Nothing may be in flight when the
         model changes. Raises ModelUnavailable soon after `give_up` turns true."""
 
-    def room(self, job: str | None = None) -> int:
+    def room(self, job: str | None = None, share: float = 1) -> int:
         """How many more requests it takes to keep the batch full, or to give `job` its share."""
 
-    def submit(self, key: int, request: Request, seed: int, today: date, job: str = "") -> None:
+    def submit(
+        self, key: int, request: Request, seed: int, today: date, job: str = "", share: float = 1
+    ) -> None:
         """Start a request. `seed` serves if it has none; `today` is what its template sees.
-        The model is shared equally between jobs."""
+        Jobs get the model in proportion to their `share`."""
 
     def tells_dates_apart(self, request: Request, one: date, other: date) -> bool:
         """Whether the loaded model may answer otherwise on the two dates. Raises RequestFailed."""
@@ -71,6 +82,9 @@ class ModelServer(Protocol):
 
     def poll(self, timeout: float) -> list[Answer]:
         """The answers that are ready, waiting up to `timeout` seconds for the first."""
+
+    def progress(self) -> dict[int, Progress]:
+        """The requests that the engine has, by key, as of a recent `poll`."""
 
     def close(self) -> None:
         """End the engine at once, and forget all requests."""

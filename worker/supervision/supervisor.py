@@ -23,6 +23,7 @@ class Supervisor:
     """Runs one model. Its process starts at once, to import torch while the model is fetched."""
 
     def __init__(self, hang_seconds: float, command: Sequence[str] = ENGINE_COMMAND) -> None:
+        self.computed: dict[int, tuple[int, int]] = {}  # by key: prompt and output tokens so far
         self._hang_seconds = hang_seconds
         self._command = command
         self._process = EngineProcess(command)
@@ -115,7 +116,9 @@ class Supervisor:
 
     def _await_step(self, wait: float, outcomes: list[tuple[int, Outcome]]) -> bool:
         match self._receive(wait):
-            case StepReport(ended, starting):
+            case StepReport(ended, starting, computed):
+                # A pre-empted request is not in the report, and keeps what it had.
+                self.computed |= {k: n for k, n in (computed or {}).items() if k in self._sent}
                 self._started.update(self._sent.intersection(starting))
                 for key, outcome in ended:
                     if key in self._unanswered:
@@ -143,6 +146,7 @@ class Supervisor:
         self._sent.clear()
         self._gathered.clear()
         self._started.clear()
+        self.computed.clear()
 
         outcomes: list[tuple[int, Outcome]] = []
         if suspects and (culprit := self._suspects.record_crash(suspects)) is not None:
@@ -159,6 +163,7 @@ class Supervisor:
         self._unanswered.pop(key, None)
         self._sent.discard(key)
         self._started.discard(key)
+        self.computed.pop(key, None)
         if self._suspects.discard(key):
             self._send_next()
 

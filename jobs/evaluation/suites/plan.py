@@ -70,6 +70,7 @@ class Plan(Document):
             seed=suite.seed,
             date=suite.date,
             queue=suite.queue,
+            priority=suite.priority,
             expires_in=suite.expires_in,
             aliases={name: model.choice() for name, model in suite.models.items()},
             metadata={"suite": suite.name},
@@ -85,6 +86,7 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
         except Mistake as mistake:
             raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
     is_later = any(model.choice().needs_second_format for model in suite.models.values())
+    is_later |= suite.priority != "normal"
     return Plan(format=SECOND_FORMAT if is_later else 1, suite=suite, tasks=plans)
 
 

@@ -68,6 +68,7 @@ class Suite(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0
     date: datetime.date = datetime.date(2026, 1, 1)
     queue: options.QueueName = options.DEFAULT_QUEUE
+    priority: Annotated[options.Priority, options.UNLESS_NORMAL] = "normal"
     expires_in: options.Duration | None = None
     baseline: Baseline = Baseline()
     models: Annotated[dict[Name, SuiteModel], Field(min_length=1, max_length=32)]

@@ -84,6 +84,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
         queue=admission.queue_for(input),
         sampling_defaults=order.sampling_defaults or admission.sampling_defaults,
         reuse=order.reuse,
+        priority=order.priority,
         expires_in=window,
         metadata=order.metadata or {},
         aliases={name: alias.choice for name, alias in admission.aliases.items()},

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.files import results
 from batchmill.jobs.files.file import File
-from batchmill.jobs.options import Metadata, SamplingSource
+from batchmill.jobs.options import Metadata, Priority, SamplingSource
 from batchmill.jobs.state.manifest import Manifest, RequestCounts
 from batchmill.jobs.state.transitions import Status
 
@@ -46,6 +46,7 @@ class NewBatch(BaseModel, extra="forbid"):
     output_expires_after: Expiry | None = None
     sampling_defaults: SamplingSource | None = None  # not one of OpenAI's fields
     reuse: str | None = Field(None, min_length=1, max_length=128)  # nor is this: a batch's id
+    priority: Priority = "normal"  # nor is this
 
 
 class FileObject(BaseModel):
@@ -129,6 +130,7 @@ class Batch(BaseModel):
     usage: Usage
     metadata: dict[str, str] | None
     # These are not among OpenAI's fields.
+    priority: Priority
     waiting_reason: str | None
     seconds_left: float | None
 
@@ -166,6 +168,7 @@ class Batch(BaseModel):
                 total_tokens=usage.total_tokens,
             ),
             metadata=job.metadata or None,
+            priority=job.priority,
             waiting_reason=job.waiting_reason,
             seconds_left=job.seconds_left,
         )

@@ -154,7 +154,7 @@ def test_a_missing_model_fails_the_job_and_each_of_its_lines():
 
 
 def test_a_terminal_gets_a_bar_with_lines_failures_speed_and_time_left(monkeypatch):
-    write_jsonl("input.jsonl", [*prompts(90), "{"])
+    write_jsonl("input.jsonl", [*prompts(210), "{"])
     monkeypatch.setenv("ECHO_RATE", "30")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
@@ -164,7 +164,7 @@ def test_a_terminal_gets_a_bar_with_lines_failures_speed_and_time_left(monkeypat
         while b"The results are in" not in shown:
             shown += os.read(screen, 4096)
     assert all(
-        text.encode() in shown for text in ("━", "/91 lines, 1 failed,", "tokens/s", " left")
+        text.encode() in shown for text in ("━", "/211 lines, 1 failed,", "tokens/s", " left")
     )
 
 

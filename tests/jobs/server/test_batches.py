@@ -30,7 +30,11 @@ def looked_up(server, job):
 
 def test_the_objects_have_openais_fields_and_no_others_but_the_documented(server):
     batch = server.create(chat_lines(1))
-    assert batch.to_dict().keys() == Batch.model_fields.keys() | {"waiting_reason", "seconds_left"}
+    assert batch.to_dict().keys() == Batch.model_fields.keys() | {
+        "priority",
+        "waiting_reason",
+        "seconds_left",
+    }
     file = server.api.files.retrieve(batch.input_file_id)
     assert file.to_dict().keys() == type(file).model_fields.keys()
     assert (batch.endpoint, batch.completion_window, batch.metadata) == (CHAT, "24h", None)

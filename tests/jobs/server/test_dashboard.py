@@ -87,12 +87,11 @@ def test_a_retry_shows_its_originals_prompts_and_takes_no_credit_for_its_speed(s
         lease.job.state_key,
         lambda state: setattr(state, "started_at", time.time() - 1e6),
     )
-    assert JobStats.read(client, again).seconds_left is None
+    assert JobStats.read(client, again).tokens_per_second is None
 
     answer(lease, lease.unrecorded_lines()[:1])
     progress = JobStats.read(client, again)
     assert progress.tokens_per_second == pytest.approx(1e-6, rel=0.01)
-    assert progress.seconds_left == pytest.approx(3e6, rel=0.01)
     done = {record["line"]: record["line"] for record in client.results(again, partial=True)}
     assert (len(done), shown(server, f"/jobs/{again}/results")[0]) == (5, done)
     examples = shown(server, f"/jobs/{job}")[0]

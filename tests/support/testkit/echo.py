@@ -80,10 +80,10 @@ class EchoServer:
         more = {"warnings": warnings, "kv_dtype": model.kv_dtype}
         return Environment(dtype, model.quantize or own, "cpu", None, self._backend, **more)
 
-    def room(self, job=None):
-        return self._backlog.room(job)
+    def room(self, job=None, share=1):
+        return self._backlog.room(job, share)
 
-    def submit(self, key, request, seed, today, job=""):
+    def submit(self, key, request, seed, today, job="", share=1):
         prompt = (
             request.messages[-1].content if hasattr(request, "messages") else request.prompts[0]
         )
@@ -91,7 +91,7 @@ class EchoServer:
         if not self._waiting:
             self._next_at = time.monotonic() + self._interval
         self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
-        self._backlog.add(key, job, 1)
+        self._backlog.add(key, job, 1, share)
 
     def tells_dates_apart(self, request, one, other):
         return True
@@ -118,6 +118,9 @@ class EchoServer:
         if not answers and self._next_at <= now:
             time.sleep(timeout)
         return answers
+
+    def progress(self):
+        return {}
 
     def close(self):
         for key in list(self._waiting):

@@ -36,8 +36,8 @@ def announce(client, **facts):
     client.store.put(worker.key, worker.encode())
 
 
-def claim(client, job, shard=0, seconds=60):
-    return Lease.claim(client.store, catalog.load(client.store, job), shard, "test", seconds)
+def claim(client, job, shard=0, seconds=60, holder="test"):
+    return Lease.claim(client.store, catalog.load(client.store, job), shard, holder, seconds)
 
 
 def answer(lease, lines, text="yes"):

@@ -123,6 +123,7 @@ def _running(client):
         lease.job.state_key,
         lambda state: setattr(state, "started_at", time.time() - 60),
     )
+    lease.report(Report(pace=Pace(at=0, tokens_a_second=1, tokens_a_line=12)))
     answer(lease, lease.unrecorded_lines()[:5])
     now = time.time()
     worker = WorkerInfo(

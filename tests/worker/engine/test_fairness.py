@@ -24,10 +24,10 @@ class Jobs:
         self.computed = Counter()
         self._keys = count()
 
-    def add(self, job, generations):
+    def add(self, job, generations, share=1):
         keys = [next(self._keys) for _ in generations]
         for key, generation in zip(keys, generations, strict=True):
-            self.engine.add(key, replace(generation, job=job))
+            self.engine.add(key, replace(generation, job=job, share=share))
         return keys
 
     def step(self, times=1):
@@ -180,3 +180,28 @@ def test_a_shared_prefix_counts_once_against_a_jobs_share(start):
     jobs.add("questions", [greedy(stem + tokens(3, seed), 20) for seed in range(8)])
     jobs.step(3)
     assert jobs.running() == {"large": 8, "questions": 8}
+
+
+@pytest.mark.parametrize(
+    ("machine", "max_sequences", "work"),
+    [
+        ({}, 10, lines(20, prompt=5, output=60)),
+        ({"max_batch_tokens": 16}, None, lines(4, prompt=400, output=1)),
+        ({"max_batch_tokens": 16}, None, lines(80, prompt=16, output=0)),
+    ],
+    ids=["sequences", "step, with long prompts", "step, with whole prompts"],
+)
+def test_jobs_get_the_engine_by_their_shares(start, machine, max_sequences, work):
+    jobs = Jobs(start(**machine), max_sequences)
+    other = [replace(it, prompt=it.prompt[::-1]) for it in work]
+    keys = jobs.add("normal", work)
+    jobs.step(2)
+    keys += jobs.add("high", other, share=4)
+    jobs.step(5)
+    jobs.computed.clear()
+    jobs.step(40)
+    assert jobs.computed["high"] / jobs.computed["normal"] == pytest.approx(4, rel=0.25)
+    together = jobs.finish(keys, within=400)
+    assert_nothing_held(jobs.engine)
+    alone = start().generate(work + other)
+    assert bits(together) == bits(alone)

@@ -44,3 +44,4 @@ class StepReport(NamedTuple):
 
     ended: list[tuple[int, Outcome]]
     starting: list[int]  # keys that are about to be computed for the first time
+    computed: dict[int, tuple[int, int]] | None = None  # now and then: as `Engine.computed`

@@ -9,7 +9,6 @@ from bisect import bisect_left, bisect_right
 import numpy as np
 from numpy.typing import NDArray
 
-from batchmill.worker.engine.request import EngineRequest
 from batchmill.worker.engine.sequence import Sequence
 
 _BIN_ENDS = sorted({round(2 ** (eighth / 8)) for eighth in range(8 * 32)})
@@ -26,7 +25,7 @@ class AnswerLengths:
         self._ended_by: list[float] | None = None  # the share of answers, for each bin
 
     def note_answer(self, sequence: Sequence) -> None:
-        if _can_stop(sequence.request):
+        if sequence.request.can_stop:
             self._ended[bisect_left(_BIN_ENDS, sequence.output_length)] += 1
 
     def note_unfinished(self, lengths: NDArray[np.int64]) -> None:
@@ -38,7 +37,7 @@ class AnswerLengths:
         With their mean, all sequences would seem to end together, at a peak that never comes.
         """
         request, length = sequence.request, sequence.output_length
-        if not _can_stop(request) or request.max_tokens <= length + 1:
+        if not request.can_stop or request.max_tokens <= length + 1:
             return request.max_tokens
         ended_by = self._ended_by = self._ended_by or self._distribution()
         passed = bisect_right(_BIN_ENDS, length)
@@ -60,7 +59,3 @@ class AnswerLengths:
         goes_on = 1 - self._ended / np.maximum(reached, 1)
         ended_by: list[float] = (1 - goes_on.cumprod()).tolist()
         return ended_by
-
-
-def _can_stop(request: EngineRequest) -> bool:
-    return bool(request.stop_token_ids or request.stop_strings or request.grammar)

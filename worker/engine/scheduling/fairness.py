@@ -1,6 +1,6 @@
 """How jobs share the running sequences and the KV cache, and whose sequence is pre-empted.
 
-Each job is owed an equal share of both, and may use what the others leave. A job below its share
+Each job is owed its share of both, and may use what the others leave. A job below its share
 pre-empts the newest sequence of one above it. A job that runs nothing may pre-empt any job, but
 another job's last sequence only after that has had a time slice, so every job makes progress.
 A job's blocks include those that its sequences are expected to grow into.
@@ -23,8 +23,10 @@ class FairShares:
 
     def __init__(self, jobs: list[JobQueue], max_sequences: int, cache: CacheManager) -> None:
         self._jobs = jobs
-        self._sequences_each = max_sequences / len(jobs)
-        self._blocks_each = cache.pool.size / len(jobs)
+        all_shares = sum(job.share for job in jobs)
+        # These are what a job with a `share` of 1 is owed.
+        self._sequences_each = max_sequences / all_shares
+        self._blocks_each = cache.pool.size / all_shares
         # A job's use is its larger share of the two pools, counted in blocks of full attention.
         self._window_weight = cache.pool.size / cache.windows.pool.size if cache.windows else 0
         self._window_span = cache.windows.span if cache.windows else 0
@@ -32,7 +34,8 @@ class FairShares:
         self._growth: dict[JobQueue, int] = {}
 
     def is_below_share(self, job: JobQueue) -> bool:
-        return len(job.running) < self._sequences_each and self._blocks(job) < self._blocks_each
+        has_places = len(job.running) < self._sequences_each * job.share
+        return has_places and self._blocks(job) < self._blocks_each * job.share
 
     def note_start(self, job: JobQueue, sequence: Sequence) -> None:
         if job in self._held:
@@ -50,7 +53,8 @@ class FairShares:
     def victim_for_blocks(self, claimant: JobQueue, blocks: int) -> Sequence | None:
         """Whom to pre-empt so that `claimant` may start a sequence that needs so many blocks."""
         blocks = max(blocks, int(min(blocks, self._window_span) * self._window_weight))
-        if claimant.running and self._blocks(claimant) + blocks > self._blocks_each / 2:
+        owed = self._blocks_each * claimant.share
+        if claimant.running and self._blocks(claimant) + blocks > owed / 2:
             return None  # nearer to their shares, jobs would pre-empt each other in turn
         return self._victim(claimant, blocks, self._blocks, self._blocks_each)
 
@@ -61,14 +65,16 @@ class FairShares:
         return _newest_of_largest(self._jobs, self._blocks, self._blocks_each)
 
     def _victim(
-        self, claimant: JobQueue, wanted: int, usage: Callable[[JobQueue], int], share: float
+        self, claimant: JobQueue, wanted: int, usage: Callable[[JobQueue], int], each: float
     ) -> Sequence | None:
-        if usage(claimant) + wanted > share and claimant.running:
+        if usage(claimant) + wanted > each * claimant.share and claimant.running:
             return None
         others = [job for job in self._jobs if job is not claimant]
         if claimant.running:
-            others = [job for job in others if len(job.running) > 1 and usage(job) > share]
-        return _newest_of_largest(others, usage, share)
+            others = [
+                job for job in others if len(job.running) > 1 and usage(job) > each * job.share
+            ]
+        return _newest_of_largest(others, usage, each)
 
     def _blocks(self, job: JobQueue) -> int:
         if job not in self._held:
@@ -100,12 +106,15 @@ def slice_steps(tokens: int) -> int:
 
 
 def _newest_of_largest(
-    jobs: list[JobQueue], usage: Callable[[JobQueue], int], share: float
+    jobs: list[JobQueue], usage: Callable[[JobQueue], int], each: float
 ) -> Sequence | None:
     """A job that is above its share with several sequences loses one before any loses its last."""
     largest = max(
         filter(_can_spare_one, jobs),
-        key=lambda job: (len(job.running) > 1 and usage(job) > share, usage(job)),
+        key=lambda job: (
+            len(job.running) > 1 and usage(job) > each * job.share,
+            usage(job) / job.share,
+        ),
         default=None,
     )
     return largest.newest if largest else None

@@ -17,12 +17,14 @@ Entry = tuple[int, int, int, Sequence]
 
 
 class JobQueue:
-    def __init__(self) -> None:
+    def __init__(self, share: float) -> None:
+        self.share = share
         self.running: dict[Sequence, int] = {}  # oldest first, each with its index
         self.waiting: set[Sequence] = set()
         self.waiting_output = 0  # the sum of their `max_tokens`
         self.starved_steps = 0  # in a row, in which it ran nothing and found no room to start
         self.pause_steps = 0.0  # until its next start, where those are spaced out
+        self.steps_passed_over = 0  # in a row, in which other jobs got all the tokens
         self.answer_lengths = AnswerLengths()
         self._heap: list[Entry] = []  # may hold sequences that have been removed
         self._arrivals = count()

@@ -1,9 +1,9 @@
 """Decides what each step computes.
 
 A step spends one budget of tokens, job by job: first on a job's decoding sequences, then on its
-running prompts, then on its waiting ones. The job that got the fewest tokens in the last step goes
-first. A sequence starts only if the blocks are expected to last until its end. When they run out
-all the same, a job's newest sequence gives up its blocks and is computed again later.
+running prompts, then on its waiting ones. The job that got the fewest tokens for its share in the
+last step goes first. A sequence starts only if the blocks are expected to last until its end. When
+they run out all the same, a job's newest sequence gives up its blocks and is computed again later.
 Nothing counts as computed until `advance`, so a step that failed can simply be planned again.
 After `launch`, the next step can be planned while that one still runs.
 """
@@ -50,7 +50,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         if (name := sequence.request.job) not in self._jobs:
-            self._jobs[name] = JobQueue()
+            self._jobs[name] = JobQueue(sequence.request.share)
         self._jobs[name].push(sequence)
         self.cache.expect(sequence)
 
@@ -117,17 +117,21 @@ class Scheduler:
                     longest = max([len(stuck.tokens), *(s.started_with for s in self.running)])
                     is_overdue = is_full or job.starved_steps > slice_steps(longest)
         if has_room_for_all:
-            for job in sorted(jobs, key=lambda job: len(job.running)):
+            for job in sorted(jobs, key=lambda job: len(job.running) / job.share):
                 if self._admit(job, plan, within_share=False):
                     break
         self._reorder(plan)
 
     def _reorder(self, plan: Plan) -> None:
-        def turn(name: str) -> tuple[bool, int]:
-            job = self._jobs[name]
-            return job in plan.preempted and not job.running, plan.tokens[job.indices].sum()
-
-        self._jobs = {name: self._jobs[name] for name in sorted(self._jobs, key=turn)}
+        """A job with a quarter of the largest share goes first after four steps without tokens."""
+        largest = max(job.share for job in self._jobs.values())
+        turns = {}
+        for name, job in self._jobs.items():
+            tokens = int(plan.tokens[job.indices].sum())
+            job.steps_passed_over = 0 if tokens else job.steps_passed_over + 1
+            must_wait = 0 < job.steps_passed_over < largest / job.share
+            turns[name] = job in plan.preempted and not job.running, must_wait, tokens / job.share
+        self._jobs = {name: self._jobs[name] for name in sorted(self._jobs, key=turns.__getitem__)}
 
     def _continue(self, job: JobQueue, plan: Plan) -> None:
         job.pause_steps = max(job.pause_steps - 1, 0) if job.running else 0
