@@ -51,8 +51,12 @@ class EncoderEngine:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    def computed(self) -> dict[int, tuple[int, int]]:
+        """No request is ever partly computed between two steps."""
+        return {}
+
     def plan(self) -> Step:
-        """The job with the fewest tokens so far goes next. A step has at least one request."""
+        """The job with the fewest tokens for its share goes next. A step is never empty."""
         step: Step = {}
         queues = {job: iter(requests.items()) for job, requests in self._waiting.items()}
         served, room = dict(self._served), self._token_budget
@@ -139,7 +143,7 @@ class EncoderEngine:
 
 
 def _cost(request: EngineRequest) -> float:
-    return len(request.prompt)
+    return len(request.prompt) / request.share
 
 
 def _not_finite() -> RequestFailed:

@@ -109,6 +109,7 @@ class LeasedShard:
         endpoint = ENDPOINTS[copy.line.url]
         record = records.copied(self.job.token, copy.line, endpoint.id_prefix, original)
         usage = endpoint.count(endpoint.outline(original))
+        self.handle.meter.note_copy()
         with self._lock:
             if self.is_open:
                 self._counts.count_result(usage, copy.provenance, copy.wants_json)
@@ -224,9 +225,8 @@ class LeasedShard:
             self._records, self._counts = [], Counts() if fresh else counts
             changes, waiters = list(self._changes), list(self._waiters)
         is_due = time.monotonic() - lease.written_at > self._context.settings.lease_seconds / 4
-        report = Report(
-            awaited=self.awaited, pace=self.handle.meter.pace(self.shard, self.unanswered)
-        )
+        to_compute = max(self.unanswered - self.duplicates - len(self.copies), 0)
+        report = Report(awaited=self.awaited, pace=self.handle.meter.pace(self.shard, to_compute))
         if not (fresh or changes or waiters or is_due or is_retry or report != self._reported):
             return
         if fresh:

@@ -40,6 +40,7 @@ class _Interval(NamedTuple):
 class _Reading(NamedTuple):
     pace: Pace
     stalls_at: float
+    tokens_a_request: float  # of a line that needs the engine
     under_way: dict[int, tuple[int, float]]  # by shard: its lines in the engine, and their rest
 
 
@@ -51,6 +52,7 @@ class PaceMeter:
         self._intervals: deque[_Interval] = deque(maxlen=round(_LONGEST_WINDOW / SAMPLE_SECONDS))
         self._counted: dict[int, float] = {}  # the tokens so far of each line in the engine
         self._new_tokens = self._worked_seconds = 0.0
+        self._computed_lines = self._copied_lines = 0
         self._advanced_at: float | None = None
         self._reading: _Reading | None = None
 
@@ -58,6 +60,11 @@ class PaceMeter:
         prompt, output = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
         self._answers.append(_Answer(prompt, output, "length" not in usage.finish_reasons))
         self._new_tokens += max(_cost(prompt, output) - self._counted.pop(line, 0), 0)
+        self._computed_lines += 1
+
+    def note_copy(self) -> None:
+        """A line took another's answer. So will a like share of those that have not begun."""
+        self._copied_lines += 1
 
     def sample(self, shards: Mapping[int, Mapping[int, Progress]]) -> None:
         """Take note of the job's lines in the engine, by shard and by line number."""
@@ -88,7 +95,7 @@ class PaceMeter:
         lines, tokens = reading.under_way[shard]
         # Some of those lines may have been answered since the sample.
         tokens = tokens * min(unanswered / lines, 1)
-        tokens += max(unanswered - lines, 0) * reading.pace.tokens_a_line
+        tokens += max(unanswered - lines, 0) * reading.tokens_a_request
         return reading.pace.model_copy(update={"tokens_left": tokens})
 
     def _speed(self, stall: float) -> float:
@@ -131,9 +138,11 @@ class PaceMeter:
         expected = done + sum(tokens for _, tokens in under_way.values())
         if done + sum(rest(lines, _DOUBT) for lines in shards.values()) > _TOLERANCE * expected:
             return None
-        tokens_a_line = expected / (len(answers) + len(running))
+        tokens_a_request = expected / (len(answers) + len(running))
+        requests = self._computed_lines + len(running)
+        tokens_a_line = tokens_a_request * requests / (requests + self._copied_lines)
         pace = Pace(at=time.time(), tokens_a_second=speed, tokens_a_line=tokens_a_line)
-        return _Reading(pace, stalls_at, under_way)
+        return _Reading(pace, stalls_at, tokens_a_request, under_way)
 
 
 def _cost(prompt: float, output: float) -> float:

@@ -20,8 +20,8 @@ class CountingServer(EchoServer):
         self._backend = backend
         self.computed = []
 
-    def submit(self, key, request, seed, today, job=""):
-        super().submit(key, request, seed, today, job)
+    def submit(self, key, request, seed, today, job="", share=1):
+        super().submit(key, request, seed, today, job, share)
         prompt, is_chat, *_ = self._waiting[key]
         self.computed.append(prompt)
         is_drawn = request.temperature > 0 and request.seed is None and not request.labels

@@ -120,6 +120,16 @@ def test_slow_steps_are_no_stall(monkeypatch):
     assert len(found) > 150
 
 
+def test_lines_that_take_another_s_answer_cost_nothing():
+    meter = PaceMeter()
+    for line in range(4):
+        meter.note_answer(line, AnswerUsage(0, 100, 0, ["stop"]))
+        for _ in range(9):
+            meter.note_copy()
+        meter.sample({})
+    assert meter.pace().tokens_a_line == 10
+
+
 def test_the_forecast_finds_the_mean_that_early_answers_understate():
     answers = lengths(4000, 4, 0.8)
     seen_until = [random.Random(n).randrange(1, 400) for n in range(4000)]
