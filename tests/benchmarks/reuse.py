@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
 from job_layer import finish, new_fleet
+
 from testkit.fleet import DATE
 from testkit.services import s3_server
 

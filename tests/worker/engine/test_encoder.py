@@ -1,6 +1,7 @@
 """Encoders agree with transformers, give equal bits in any batch, and share the engine fairly."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -157,3 +158,10 @@ def test_a_late_job_gets_its_share_at_once_and_a_cancelled_text_is_forgotten(ber
         engine.add(key, text(10, "late"))
     engine.cancel(100)
     assert sorted(engine.plan()) == [20, 21, 101, 102]
+
+
+def test_jobs_get_a_step_by_their_shares(bert):
+    engine = start(bert, max_batch_tokens=100)
+    for key in range(40):
+        engine.add(key, text(10, "normal") if key < 20 else replace(text(10, "high"), share=4))
+    assert sum(key >= 20 for key in engine.plan()) == 8
