@@ -42,7 +42,7 @@ OPTIONS = {
 }
 # These decide only which bodies a job has, and the whole body is compared.
 MAKE_REQUESTS = {"template", "id_column", "embed"}
-NEVER_REACH_A_MODEL = {"queue", "reuse"}
+NEVER_REACH_A_MODEL = {"queue", "priority", "reuse"}
 
 
 def check(client, first, then, expected, server=None, **options):
