@@ -71,7 +71,10 @@ def _dtype(value: object) -> object:
 def _labels(value: object) -> object:
     if value is None:
         return None
-    return checked_labels(split_labels(value) if isinstance(value, str) else value)
+    try:
+        return checked_labels(split_labels(value) if isinstance(value, str) else value)
+    except ValueError as error:
+        raise ValueError(f"it {error}") from None
 
 
 def _schema(value: object) -> object:

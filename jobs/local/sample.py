@@ -26,7 +26,7 @@ def folder_for_sample(out: Path) -> Path:
 
 def first_requests(store: Store, job: Job, count: int) -> dict[int, Line]:
     """By line number, those of at least the first `count` lines. One refused at intake has none."""
-    found = {}
+    found: dict[int, Line] = {}
     for section, shards in shard_files.sections(job):
         requests = shard_files.read_requests(store, job, section, shards)
         found |= {line.number: line for line, _, _ in requests}
