@@ -18,23 +18,10 @@ from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import PinnedModel
 from batchmill.worker.sources import fetch, pin
-from testkit.hub import mock_hub
 from testkit.models import edit_config, tiny_model
 
 NAME = "someone/tiny"
 WEIGHTS = "model.safetensors"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with mock_hub() as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield hub
 
 
 @pytest.fixture
