@@ -68,7 +68,8 @@ gpu-wheels:
 # Each family through Triton's interpreter, the flagships' tensors, and a trained mixture of experts
 # (a 2.7 GB download).
 test-families: .venv/.developing
-	$(BIN)/pytest -m slow tests/worker/models -k 'each_family or granite_matches or flagship' $(ARGS)
+	$(BIN)/pytest -m slow tests/worker/models tests/worker/pooling \
+		-k 'each_family or granite_matches or flagship or published_encoder' $(ARGS)
 
 # Compiles every variant of the Triton kernels for each card. It needs no GPU. Of the flagships'
 # variants it takes a sample; FLAGSHIPS=all takes them all. VARIANTS picks among its tests.

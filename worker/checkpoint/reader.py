@@ -38,6 +38,7 @@ class Checkpoint:
         self, folder: Path, config: ModelConfig, device: torch.device, scheme: str | None
     ) -> None:
         """`scheme` is that of --quantize."""
+        self.folder = folder
         self._config = config
         self._format = format_for(config.quantization)
         refuse_quantizing_twice(config.quantization, scheme)

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 from torch import Tensor
 
@@ -12,7 +13,6 @@ from batchmill.kernels.ops.rows import RowKernel, SoftCap
 from batchmill.kernels.weights import Weight
 from batchmill.worker.checkpoint.matrix import Matrix
 from batchmill.worker.checkpoint.reader import Checkpoint
-from batchmill.worker.errors import unsupported
 from batchmill.worker.layers.attention import build_attention
 from batchmill.worker.layers.block import Block, BuildContext, TokenMixer
 from batchmill.worker.layers.embedding import Embedding, build_per_layer_embedding
@@ -23,9 +23,9 @@ from batchmill.worker.layers.moe import build_experts
 from batchmill.worker.layers.norms import SummedBranches
 from batchmill.worker.layers.parallel import Branch, Rank
 from batchmill.worker.layers.recurrent import build_linear_attention, build_short_convolution
+from batchmill.worker.loader.heads import Head, dense_layers, head_layer
 from batchmill.worker.models import blocks
 from batchmill.worker.models.config import ModelConfig
-from batchmill.worker.models.pooling import Pooling
 from batchmill.worker.models.rope import Rope
 
 RELEASES = 6  # of freed memory, during a load; after each, the next copies cost page faults
@@ -42,10 +42,10 @@ def build_model(
 ) -> Model:
     decoder, built = config.decoder, []
     # The largest tensors go first, while there is the most room for their copies.
-    if config.pooling and not config.generates:
-        table, lm_head = _embeddings_and_pooler(decoder, config.pooling, checkpoint, backend)
-    else:
+    if config.generates:
         table, lm_head = _embeddings_and_head(decoder, checkpoint, backend)
+    else:
+        table, lm_head = _embeddings_and_pooler(config, checkpoint, backend)
     norm = decoder.embedding_norm
     embed = Embedding(
         table, decoder.embedding_scale, backend.make(checkpoint.norm(norm)) if norm else None
@@ -119,16 +119,15 @@ def _embeddings_and_head(
 
 
 def _embeddings_and_pooler(
-    decoder: blocks.Decoder, pooling: Pooling, checkpoint: Checkpoint, backend: Backend
+    config: ModelConfig, checkpoint: Checkpoint, backend: Backend
 ) -> tuple[Tensor, RowKernel]:
-    width, norm = decoder.final_norm.size, checkpoint.norm(decoder.final_norm)
+    decoder, width = config.decoder, config.decoder.final_norm.size
     table = checkpoint.table(f"{decoder.embeddings}.weight", (decoder.vocab_size, width))
-    if pooling.dense:
-        raise unsupported("A Dense module after a decoder")
-    if pooling.task == "embed":
-        return table, backend.make(norm)
-    score = checkpoint.stored("score", (1, width))
-    return table, make_linear(backend, [score], norm, float32_output=True, full_precision=True)
+    steps: Head = [backend.make(checkpoint.norm(decoder.final_norm))]
+    if config.pooling and config.pooling.task == "score":
+        steps += head_layer(checkpoint.stored("score", (1, width)), backend, False)
+    steps += dense_layers(checkpoint.folder, config, backend)
+    return table, lambda rows: reduce(lambda x, step: step(x), steps, rows)
 
 
 def _release_freed() -> None:

@@ -1,6 +1,5 @@
 """From an encoder's description to its layers."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -8,20 +7,14 @@ from torch import Tensor
 from batchmill.kernels.interface import Backend
 from batchmill.kernels.ops.encoder import EncoderAttention, MeanPool
 from batchmill.kernels.ops.linear import Projection
-from batchmill.kernels.ops.rows import LayerNorm, RowKernel, SoftCap
-from batchmill.kernels.weights import Weight
-from batchmill.worker.checkpoint.matrix import Matrix
+from batchmill.kernels.ops.rows import LayerNorm, RowKernel
 from batchmill.worker.checkpoint.reader import Checkpoint
-from batchmill.worker.checkpoint.tensors import Tensors
-from batchmill.worker.checkpoint.weight_files import dense_weight_files, files_in
 from batchmill.worker.errors import unsupported
 from batchmill.worker.layers.encoder import EncoderLayer, EncoderModel
 from batchmill.worker.layers.linear import make_linear
+from batchmill.worker.loader.heads import Head, dense_layers, head_layer
 from batchmill.worker.models.config import ModelConfig
 from batchmill.worker.models.encoders import Encoder
-from batchmill.worker.models.pooling import Dense
-
-Head = list[Callable[[Tensor], Tensor]]
 
 
 def build_encoder(
@@ -58,13 +51,9 @@ def build_encoder(
 
     head: Head = []
     if pooling.task == "score":
-        head += _head_layer(checkpoint.stored(encoder.head[0], (hidden, hidden)), backend, True)
-        head += _head_layer(checkpoint.stored(encoder.head[1], (1, hidden)), backend, False)
-    for dense, path in zip(
-        pooling.dense, dense_weight_files(config, files_in(folder)), strict=True
-    ):
-        matrix = _dense_matrix(dense, Tensors([path], backend.device))
-        head += _head_layer(matrix, backend, dense.activation == "tanh")
+        head += head_layer(checkpoint.stored(encoder.head[0], (hidden, hidden)), backend, True)
+        head += head_layer(checkpoint.stored(encoder.head[1], (1, hidden)), backend, False)
+    head += dense_layers(folder, config, backend)
 
     types, positions = (
         table("token_type", encoder.token_types),
@@ -81,14 +70,3 @@ def build_encoder(
         backend.make(MeanPool(hidden)) if pooling.mode == "mean" else None,
         head,
     )
-
-
-def _dense_matrix(dense: Dense, tensors: Tensors) -> Matrix:
-    weight = Weight.dense(tensors.read("linear.weight", (dense.outputs, dense.inputs)))
-    return Matrix(weight, tensors.vector("linear.bias", dense.outputs) if dense.bias else None)
-
-
-def _head_layer(matrix: Matrix, backend: Backend, has_tanh: bool) -> Head:
-    """It sees one row a text, so float32 costs nothing. A soft cap of 1 is tanh."""
-    linear = make_linear(backend, [matrix], float32_output=True, full_precision=True)
-    return [linear, backend.make(SoftCap(matrix.weight.outputs, 1.0))] if has_tanh else [linear]

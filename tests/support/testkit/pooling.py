@@ -1,6 +1,7 @@
-"""Tiny decoders that embed or rerank, and a way to put requests to a model in this process."""
+"""Tiny models that embed or rerank, and a way to put requests to a model in this process."""
 
 import json
+from functools import cached_property
 
 import numpy as np
 import orjson
@@ -9,11 +10,13 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 
 from batchmill.jobs.endpoints import parse_request
+from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.request import RequestFailed
 from batchmill.worker.engine.settings import MachineOptions
-from batchmill.worker.engine.startup import start_engine
+from batchmill.worker.engine.startup import start_encoder, start_engine
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.models.config import read_config
+from batchmill.worker.models.encoders import Encoder
 from testkit.asking import TODAY
 from testkit.models import edit_config, tiny_model
 
@@ -26,6 +29,12 @@ TEXTS = [
     "  two  spaces, a [SEP], a </s> and a tail ",
     "x" * 110 + " co-operate 3.14159 \x00\u200b\ufffd",
 ]
+ENCODER_SIZES = {
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "intermediate_size": 96,
+    "vocab_size": 50,
+}
 QUERY_PROMPT = "Instruct: find the answer\nQuery:"
 
 
@@ -48,6 +57,20 @@ def write_modules(folder, **modules):
         for at, entry in enumerate(listed)
     ]
     return write_json(folder, "modules.json", entries)
+
+
+def tiny_encoder(folder, name="BertModel"):
+    import transformers
+
+    kind = getattr(transformers, name)
+    types = 2 if name.startswith("Bert") else 1
+    shape = {"num_hidden_layers": 2, "max_position_embeddings": 80, "type_vocab_size": types}
+    model = kind(kind.config_class(**ENCODER_SIZES, **shape, num_labels=1)).eval()
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():  # norms and biases start at values that hide mistakes
+        parameter.data += torch.randn(parameter.shape, generator=generator) / 8
+    model.save_pretrained(folder)
+    return model
 
 
 def tiny_embedder(folder, family="qwen3", architecture="Qwen3ForCausalLM", dense=False):
@@ -105,12 +128,18 @@ def _normal(*shape):
 class LocalModel:
     """A frontend, and an engine that starts when it is first needed."""
 
-    def __init__(self, folder, dtype="float32", **machine):
-        self.folder, self._dtype, self._engine = folder, dtype, None
+    def __init__(self, folder, **machine):
+        self.folder, self._config = folder, read_config(folder)
         self._machine = MachineOptions(
             **{"device": "cpu", "kv_cache_mb": 4, "threads": 1} | machine
         )
-        self.frontend = Frontend(folder, read_config(folder))
+        self.frontend = Frontend(folder, self._config)
+
+    @cached_property
+    def _engine(self):
+        if isinstance(self._config.network, Encoder):
+            return start_encoder(Load(self.folder, self._machine, None, "float32"))[0]
+        return start_engine(self.folder, self._machine, dtype="float32")[0]
 
     def prepare(self, endpoint, **body):
         return self.frontend.prepare(parse_request(f"/v1/{endpoint}", body), 0, TODAY)
@@ -125,9 +154,7 @@ class LocalModel:
     def ask(self, endpoint, **body):
         """The answer, after a trip through JSON."""
         prepared = self.prepare(endpoint, **body)
-        engine = self._engine = (
-            self._engine or start_engine(self.folder, self._machine, dtype=self._dtype)[0]
-        )
+        engine = self._engine
         for key, request in enumerate(prepared.engine_requests):
             engine.add(key, request)
         while engine.busy:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from batchmill.worker.engine.ipc.messages import Load
@@ -16,8 +15,8 @@ from batchmill.worker.engine.startup import start_encoder
 from batchmill.worker.errors import ModelError
 from batchmill.worker.layers.encoder import EncoderModel
 from testkit.models import edit_config
+from testkit.pooling import tiny_encoder
 
-SIZES = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 96, "vocab_size": 50}
 CLASSES = [
     "BertModel",
     "BertForMaskedLM",
@@ -26,18 +25,6 @@ CLASSES = [
     "XLMRobertaModel",
     "XLMRobertaForSequenceClassification",
 ]
-
-
-def tiny_encoder(folder, name="BertModel"):
-    kind = getattr(transformers, name)
-    types = 2 if name.startswith("Bert") else 1
-    shape = {"num_hidden_layers": 2, "max_position_embeddings": 80, "type_vocab_size": types}
-    model = kind(kind.config_class(**SIZES, **shape, num_labels=1)).eval()
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():  # norms and biases start at values that hide mistakes
-        parameter.data += torch.randn(parameter.shape, generator=generator) / 8
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from batchmill.worker.engine.request import RequestFailed
 from testkit.models import tiny_model
-from testkit.pooling import TEXTS, LocalModel, tiny_embedder, tiny_reranker, write_modules
+from testkit.pooling import (
+    TEXTS,
+    LocalModel,
+    tiny_embedder,
+    tiny_reranker,
+    write_json,
+    write_modules,
+)
 
 LONG = "the rain in another town " * 60
 PAIRS = [("Where is the fox?", text) for text in TEXTS]
@@ -47,10 +54,10 @@ def test_the_newest_layout_with_a_dense_layer_and_a_template_matches_too(tmp_pat
     from sentence_transformers import SentenceTransformer
 
     old = tiny_embedder(tmp_path / "old", architecture="Qwen3Model", dense=True)
-    (old / "sentence_bert_config.json").write_text(
-        '{"modality_config": {"message": {"method": "forward", "format": "flat", '
-        '"method_output_name": "last_hidden_state"}}, "module_output_name": "token_embeddings"}'
-    )
+    text = {"method": "forward", "method_output_name": "last_hidden_state"}
+    modalities = {"text": text, "message": text | {"format": "flat"}}
+    settings = {"modality_config": modalities, "module_output_name": "token_embeddings"}
+    write_json(old, "sentence_bert_config.json", settings)
     oracle = SentenceTransformer(
         str(old), device="cpu", default_prompt_name="query", truncate_dim=9
     )

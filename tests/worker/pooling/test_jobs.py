@@ -85,7 +85,7 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
         records = run_to_end(client, EngineServer(MachineOptions("cpu", threads=1)), job)
         batch = server.api.batches.retrieve(job)
         answers = [record["response"]["body"] for record in server.records(batch.output_file_id)]
-        page = server.http.get(f"/jobs/{job}").text
+        page = server.http.get(f"/jobs/{job}/results").text
         usage = client.status(job).usage
         client.store.put(f"jobs/{job}/manifest.json", b"damaged")  # so the files are counted again
         assert client.status(job).usage == usage
