@@ -22,7 +22,7 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.submit.intake import hashed, stage
 
 INPUT_DIGEST = "input_digest"  # in a job's origin
-_WITHOUT_EFFECT = {"reuse", "shard_size", "queue", "expires_in", "metadata"}
+_WITHOUT_EFFECT = {"reuse", "shard_size", "queue", "priority", "expires_in", "metadata"}
 _COMPARED_BY_MEANING = {"model", "base", "dtype", "date"}
 _MACHINE_OPTIONS = ("device", "backend", "tensor_parallel")
 _ENVIRONMENT = ("revision", "dtype", "quantization", "kv_dtype", *_MACHINE_OPTIONS)

@@ -53,8 +53,9 @@ class JobStats:
 
     @property
     def tokens_per_second(self) -> float | None:
-        tokens = self.manifest.usage.completion_tokens - self.job.settled.completion_tokens
-        return self._rate(tokens)
+        usage, settled = self.manifest.usage, self.job.settled
+        computed = usage.completion_tokens - usage.copied_completion_tokens
+        return self._rate(computed - (settled.completion_tokens - settled.copied_completion_tokens))
 
     def _rate(self, amount: int) -> float | None:
         seconds = self.seconds
