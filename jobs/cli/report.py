@@ -76,8 +76,9 @@ def summary(manifest: Manifest) -> str:
             f"{usage.prompt_tokens:,} prompt tokens and {usage.completion_tokens:,} completion "
             f"tokens{thought} in {seconds:,.1f} s."
         )
-    if earlier := manifest.origin.get("reused_from", "").replace(",", ", "):
-        lines.append(f"{manifest.reused:,} answers were reused from {earlier}.")
+    earlier = manifest.origin.get("reused_from", "").replace(",", ", ")
+    if earlier or manifest.reused:
+        lines.append(f"{manifest.reused:,} answers were reused from {earlier or 'an earlier job'}.")
     if manifest.deduplicated:
         lines.append(f"{manifest.deduplicated:,} answers are copies for identical requests.")
     if manifest.error_counts:

@@ -23,7 +23,7 @@ class EarlierJob(NamedTuple):
 
     def has_run_every_line(self) -> bool:
         with suppress(UnknownFormat):
-            if manifest := final_manifest(self.store, self.job.id):
+            if not self.job.options.limit and (manifest := final_manifest(self.store, self.job.id)):
                 return (RETRYABLE | LOAD_FAILURES).isdisjoint(manifest.error_counts)
         return False
 

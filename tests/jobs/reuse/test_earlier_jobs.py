@@ -248,7 +248,7 @@ def test_run_reuses_its_folder_s_job_only_with_the_same_fingerprint_unless_it_is
 
     assert run(2) == 0
     assert run(3) == 2
-    assert cli("run", "input.jsonl", "--out", "out", "--model", "missing").returncode == 1
+    assert cli("run", "input.jsonl", "--out", "out", "--limit", 1).returncode == 0
     assert run(4) == 3
     assert run(5, "--backend", "reference") == 0
     assert run(6, "--backend", "reference", "--overwrite") == 0
