@@ -144,11 +144,21 @@ INLINE void weigh_keys(bool narrow, const PackedHead *h, int first, float *total
     FOR_EACH_ROW totals[r] = sum_of_lanes(sums[r]);
 }
 
+/* A head's rows lie too far apart for the processor's own prefetcher. */
+INLINE void prefetch_next_head(const PackedJob *job, const float *x, const float *y, int first,
+                               int end) {
+    for (ptrdiff_t row = 3 * first; row < 3 * end; row++)
+        prefetch(x + row * job->width + job->head_dim, sizeof(float) * job->head_dim);
+    for (ptrdiff_t row = first; row < end; row++)
+        prefetch(y + row * job->width, sizeof(float) * job->head_dim);
+}
+
 INLINE void attend_head(bool narrow, const PackedJob *job, const float *x, PackedHead *h,
                         float *y) {
     const int rows = TILE_ROWS, run = VALUE_RUN >> narrow, lines = CEIL_DIV(h->tokens, 1 + narrow);
     pack_head(narrow, job, x, h);
     for (int first = 0; first < h->tokens; first += TILE_ROWS) {
+        prefetch_next_head(job, x, y, first, MIN(first + TILE_ROWS, h->tokens));
         float totals[TILE_ROWS];
         weigh_keys(narrow, h, first, totals);
         for (int d = 0; d < h->dims; d += STRIP) {
