@@ -1,7 +1,7 @@
 """What the job layer asks of an endpoint. Nothing else in it knows the shape of a body."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import orjson
@@ -49,6 +49,8 @@ class TextPart(NamedTuple):
     text: str
     tool_calls: Sequence[Any] = ()
     reasoning: str = ""  # what the model thought before `text`
+    scores: Mapping[str, float] | Mapping[int, float] = {}  # by label, or by a document's index
+    is_vector: bool = False  # `text` is a JSON array of numbers
 
 
 class Endpoint(ABC):

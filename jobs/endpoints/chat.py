@@ -106,8 +106,12 @@ class ChatEndpoint(GenerationEndpoint):
         return [_as_part(message["role"], message) for message in body["messages"]]
 
     def answer_parts(self, answer: dict[str, Any]) -> list[TextPart]:
-        choices = answer["choices"]
-        return [_as_part(choice["finish_reason"], choice["message"]) for choice in choices]
+        return [
+            _as_part(choice["finish_reason"], choice["message"])._replace(
+                scores=choice.get("label_probabilities", {})
+            )
+            for choice in answer["choices"]
+        ]
 
 
 def _as_part(label: str, message: dict[str, Any]) -> TextPart:

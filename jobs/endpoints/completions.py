@@ -59,4 +59,9 @@ class CompletionEndpoint(GenerationEndpoint):
     id_prefix = "cmpl-"
 
     def answer_parts(self, answer: dict[str, Any]) -> list[TextPart]:
-        return [TextPart(choice["finish_reason"], choice["text"]) for choice in answer["choices"]]
+        return [
+            TextPart(
+                each["finish_reason"], each["text"], scores=each.get("label_probabilities", {})
+            )
+            for each in answer["choices"]
+        ]

@@ -55,7 +55,9 @@ class EmbeddingEndpoint(PoolingEndpoint):
         ]
 
     def answer_parts(self, answer: dict[str, Any]) -> list[TextPart]:
-        return [TextPart("", _as_json(entry["embedding"])) for entry in answer["data"]]
+        return [
+            TextPart("", _as_json(entry["embedding"]), is_vector=True) for entry in answer["data"]
+        ]
 
 
 def _as_json(embedding: list[float] | str) -> str:

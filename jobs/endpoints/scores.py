@@ -143,7 +143,8 @@ class RerankEndpoint(_PairsEndpoint):
     def answer_parts(self, answer: dict[str, Any]) -> list[TextPart]:
         keys = "index", "relevance_score"
         ranking = [{key: result[key] for key in keys} for result in answer["results"]]
-        return [TextPart("", orjson.dumps(ranking).decode())]
+        scores = {result["index"]: result["relevance_score"] for result in ranking}
+        return [TextPart("", orjson.dumps(ranking).decode(), scores=scores)]
 
 
 class ScoreEndpoint(_PairsEndpoint):
@@ -151,4 +152,7 @@ class ScoreEndpoint(_PairsEndpoint):
     id_prefix = "score-"
 
     def answer_parts(self, answer: dict[str, Any]) -> list[TextPart]:
-        return [TextPart("", orjson.dumps(entry["score"]).decode()) for entry in answer["data"]]
+        return [
+            TextPart("", orjson.dumps(entry["score"]).decode(), scores={index: entry["score"]})
+            for index, entry in enumerate(answer["data"])
+        ]

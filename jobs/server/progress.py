@@ -9,15 +9,16 @@ from batchmill.jobs.errors import JobNotFound, UnknownFormat
 from batchmill.jobs.records import UNRUN
 from batchmill.jobs.results.waiting import read_status
 from batchmill.jobs.state import catalog
+from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.job import Job
-from batchmill.jobs.state.manifest import Manifest
+from batchmill.jobs.state.manifest import Manifest, TokenUsage
 
 
 @dataclass(frozen=True)
 class JobStats:
     """A job with its speeds, which are averages since a worker first took it.
 
-    They leave out the records made at submission: refused lines, and a retry's kept results.
+    They leave out what took no time: a retry's kept results, and answers that were copied.
     """
 
     job: Job
@@ -49,13 +50,26 @@ class JobStats:
 
     @property
     def answers_per_second(self) -> float | None:
-        return self._rate(self.manifest.request_counts.completed - self.job.settled.completed)
+        now, then = self.manifest, self.job.settled
+        copies = now.reused + now.deduplicated - then.reused - then.deduplicated
+        return self._rate(now.request_counts.completed - then.completed - copies)
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether it generates nothing, as with embeddings, scores and labels."""
+        usage = self.manifest.usage
+        return bool(self.job.options.labels) or usage.completion_tokens == 0 < usage.prompt_tokens
 
     @property
     def tokens_per_second(self) -> float | None:
-        usage, settled = self.manifest.usage, self.job.settled
-        computed = usage.completion_tokens - usage.copied_completion_tokens
-        return self._rate(computed - (settled.completion_tokens - settled.copied_completion_tokens))
+        """Output tokens, or prompt tokens if it only reads."""
+
+        def computed(counts: TokenUsage | Counts) -> int:
+            if self.only_reads:
+                return counts.prompt_tokens - counts.copied_prompt_tokens
+            return counts.completion_tokens - counts.copied_completion_tokens
+
+        return self._rate(computed(self.manifest.usage) - computed(self.job.settled))
 
     def _rate(self, amount: int) -> float | None:
         seconds = self.seconds

@@ -75,7 +75,9 @@ def evaluations_of(store: Store, jobs: Iterable[Manifest]) -> dict[str, RunSumma
 
     def read(job: Manifest) -> RunSummary | None:
         with suppress(UnknownFormat):  # the job can be shown all the same
-            if found := runs.report(store, job.id):
+            if found := runs.report(
+                store, job.origin.get("evaluation", job.id)
+            ):  # a judge names it
                 return found.summary()
         return None
 

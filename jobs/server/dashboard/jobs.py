@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import lru_cache
+from itertools import chain
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -15,9 +16,10 @@ from batchmill.jobs.server.dashboard.exchanges import Exchange
 from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.templates import html
-from batchmill.jobs.state.job import ERRORS
+from batchmill.jobs.state.job import ERRORS, REUSED_FROM
 
 _EXAMPLES = 3
+_EARLIER_JOBS = "retry_of", REUSED_FROM  # the keys of an origin that hold ids
 
 router = APIRouter(include_in_schema=False)
 
@@ -34,6 +36,7 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
         examples, damage = _examples(client, job_id, wanted, stage), None
     except Damaged as error:
         examples, damage = [], str(error)
+    earlier = {key: job.origin[key].split(",") for key in _EARLIER_JOBS if key in job.origin}
     return job_page(
         "job.html",
         client,
@@ -42,7 +45,8 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
         damage=damage,
         retryable=RETRYABLE,
         deleted=deleted,
-        existing=existing_jobs(client.store, [job.origin.get("retry_of")]),
+        earlier=earlier,
+        existing=existing_jobs(client.store, chain(*earlier.values())),
         live=None if job.is_finished else live,
     )
 

@@ -12,6 +12,7 @@ from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
 from batchmill.jobs.state.lease import Pace, Report
+from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.submit import sharding
 from testkit.evaluating import answer_job, doubler, evaluate, tick, write_suite
 from testkit.fleet import prompts, write_jsonl
@@ -45,9 +46,10 @@ def populate(server, folder):
 
 
 def answer_with(client, job, reply):
-    """Run a job to its end. `reply(line)` gives an answer's body."""
-    for shard in range(len(catalog.load(client.store, job).shards)):
-        lease, tally, recorded = claim(client, job, shard), Counts(), []
+    """Answer every line, so that the next tick ends the job. `reply(line)` gives a body."""
+    stored = catalog.load(client.store, job)
+    for shard in range(len(stored.shards)):
+        lease, tally, recorded = Lease.claim(client.store, stored, shard, "test", 60), Counts(), []
         for line in lease.unrecorded_lines():
             endpoint = ENDPOINTS[line.url]
             usage = {"prompt_tokens": 3, "completion_tokens": 1}
@@ -57,7 +59,6 @@ def answer_with(client, job, reply):
             recorded.append(records.result(lease.job.token, line, body))
         lease.add_records(recorded, tally)
         lease.write()
-    tick(client)
 
 
 def _many_choices(client):
@@ -74,6 +75,7 @@ def _many_choices(client):
     with patch.object(sharding, "SECTION_LINES", 32):
         client.submit(prompts(60, special={1: LONG_PROMPT}), id="choices")
     answer_with(client, "choices", reply)
+    tick(client)
 
 
 def _evaluations(client, folder):
