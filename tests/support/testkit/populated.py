@@ -11,8 +11,7 @@ from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
-from batchmill.jobs.state.lease import Pace, Report
-from batchmill.jobs.state.lease import Lease
+from batchmill.jobs.state.lease import Lease, Pace, Report
 from batchmill.jobs.submit import sharding
 from testkit.evaluating import answer_job, doubler, evaluate, tick, write_suite
 from testkit.fleet import prompts, write_jsonl
