@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -15,6 +17,7 @@ from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.cli.flags import argument, option
 from batchmill.jobs.cli.report import plain, print_lines, progress
+from batchmill.jobs.cli.verdicts import EXIT_STATUS, say_where
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
 
@@ -23,7 +26,6 @@ if TYPE_CHECKING:
     from batchmill.jobs.evaluation.reports.runs import Run
 
 PASS_ALL = {"allow_extra_args": True, "ignore_unknown_options": True}
-_EXIT_STATUS = {"pass": 0, "failed": 1, "inconclusive": 3, "regressed": 4}
 
 Store = Annotated[str | None, option("ADDRESS", f"Or BATCHMILL_STORE. Default: ./{LOCAL_STORE}.")]
 Out = Annotated[Path | None, option("DIR", "Also copy the report there.")]
@@ -39,6 +41,9 @@ def evaluate(
     ] = False,
     wait: Wait = False,
     id: Annotated[str | None, option("NAME", "The run's id.")] = None,
+    model: Annotated[
+        list[str] | None, option("NAME=MODEL", "Score MODEL under that name. Repeatable.")
+    ] = None,
     out: Out = None,
     as_json: flags.AsJson = False,
     *,
@@ -47,30 +52,42 @@ def evaluate(
     redis: flags.Redis = None,
 ) -> None:
     """Score models on a suite of tasks. The same command again resumes a run that was cut off."""
-    from batchmill.jobs.evaluation.execution import local, queued
+    from batchmill.jobs.evaluation.execution import each, local, queued
     from batchmill.jobs.evaluation.suites.plan import make_plan
-    from batchmill.jobs.evaluation.suites.suite import load_suite
+    from batchmill.jobs.evaluation.suites.suite import load_suite, swaps_in
 
     if submit and machine != flags.machine():
         raise UsageError("With --submit, the machine options are the workers' to choose.")
     if (wait and not submit) or (submit and not wait and (out or as_json)):
         raise UsageError("--wait needs --submit; with --submit, --out and --json need --wait.")
-    plan = make_plan(load_suite(suite))
+    loaded = load_suite(suite)
+    swaps = swaps_in(loaded, model or ())
+    if id is not None and loaded.watched and loaded.watched not in swaps:
+        raise UsageError(
+            "--id names one run, and 'each' makes one for every checkpoint: leave it out, or "
+            f"choose a checkpoint with --model {loaded.watched}=…."
+        )
+    plan = each.swapped(make_plan(loaded), swaps)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = flags.connect(store, redis) if submit else _connect(store)
+    if plan.suite.watched:
+        from batchmill.jobs.cli import checkpoints
+
+        if submit:
+            run_ids = checkpoints.submit(client, plan, as_json)
+            ended = checkpoints.waited_for(client, run_ids if wait else ())
+        else:
+            ended = checkpoints.run_here(client, plan, machine)
+        with _resumable():
+            raise typer.Exit(checkpoints.present(client, ended, out, as_json))
     if submit:
-        client = flags.connect(store, redis)
         run_id = queued.submit(client, plan, id)
         print(run_id, file=sys.stderr if as_json else sys.stdout, flush=True)
         if wait:
             report(run_id, True, out, as_json, store=client.store.address)
         return
-    client = _connect(store)
-    try:
-        with progress() as show:
-            run_id = local.run_here(client, plan, machine, id, show)
-    except KeyboardInterrupt:
-        print("Interrupted. The same command resumes the run.", file=sys.stderr)
-        raise typer.Exit(130) from None
+    with _resumable(), progress() as show:
+        run_id = local.run_here(client, plan, machine, id, show)
     _present(client, run_id, out, as_json)
 
 
@@ -134,7 +151,7 @@ def compare(
         print(judged.model_dump_json(indent=2, ensure_ascii=True))
     else:
         print_lines(table.judged_lines(judged, with_flips=True))
-    raise typer.Exit(_EXIT_STATUS[judged.verdict])
+    raise typer.Exit(EXIT_STATUS[judged.verdict])
 
 
 def harness(context: typer.Context) -> None:
@@ -142,6 +159,15 @@ def harness(context: typer.Context) -> None:
     if find_spec("lm_eval") is None:
         raise BatchmillError("This needs the harness: pip install 'batchmill[lm-eval]'.")
     launch.replace_process([*launch.LM_EVAL, *context.args])
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes the run.", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def _connect(store: str | None) -> "Client":
@@ -166,9 +192,5 @@ def _present(client: "Client", run_id: str, out: Path | None, as_json: bool) -> 
         print(run.report.model_dump_json(indent=2, ensure_ascii=True), flush=True)
     else:
         print_lines(table.report_lines(run.report))
-    for folder in run.move_other_report(out) if out else ():
-        print(f"Another report was in {out}. It is now in {folder}.", file=sys.stderr)
-    shown = run.copied_to(out) if out else run
-    sys.stdout.flush()
-    print(f"The report is at {shown.store.address}/{shown.folder}{runs.PAGE}", file=sys.stderr)
-    raise typer.Exit(_EXIT_STATUS[run.report.outcome])
+    say_where(run, out)
+    raise typer.Exit(EXIT_STATUS[run.report.outcome])

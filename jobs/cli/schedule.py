@@ -76,6 +76,7 @@ def list_schedules(as_json: flags.AsJson = False, store: flags.Store = None) -> 
             found = registry.status_of(opened, run)
             last = [run.id, found.status]
             notes += [f"{run.id}: {note}" for note in _notes(run, found)]
+        notes += [f"{schedule.name}: {note}" for note in schedule.notes or ()]
         timing = schedule.cron, schedule.timezone, _next(schedule)
         rows.append([schedule.name, *timing, *last, schedule.source])
     report.print_lines(columns(rows) + notes)
@@ -110,7 +111,10 @@ def run_now(name: Name, store: flags.Store = None, redis: flags.Redis = None) ->
     """Start an extra run, and print its id."""
     from batchmill.jobs.schedules import firing
 
-    print(firing.run_now(flags.connect(store, redis), name))
+    if run_ids := firing.run_now(flags.connect(store, redis), name):
+        print(run_ids)
+    else:
+        print("There is no new whole checkpoint: see `batchmill schedule list`.", file=sys.stderr)
 
 
 def _say_when(schedule: "Schedule") -> None:
@@ -141,7 +145,7 @@ def _facts(store: "Store", schedule: "Schedule | Unreadable") -> dict[str, Any]:
 
     if isinstance(schedule, Unreadable):
         return {"name": schedule.name, "status": schedule.status, "reason": schedule.message}
-    shown = {"name", "cron", "timezone", "kind", "source", "skip_if_running", "next_at"}
+    shown = {"name", "cron", "timezone", "kind", "source", "skip_if_running", "next_at", "notes"}
     runs = []
     for run in schedule.runs:
         found = status_of(store, run)

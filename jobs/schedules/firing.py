@@ -15,7 +15,7 @@ from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, QueueUnavailable, StoreError, StoreUnavailable
 from batchmill.jobs.schedules import cron, registry
 from batchmill.jobs.schedules.registry import Firing, FiringClaim, Schedule
-from batchmill.jobs.schedules.starting import start
+from batchmill.jobs.schedules.starting import Started, start
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.claim import TimedClaim
@@ -30,17 +30,26 @@ def fire(client: Client, name: str) -> int:
     """Deal with whatever is due, and say how many runs that started."""
     started = 0
     while schedule := _claim(client, name):
-        started += _carry_out(client, schedule).outcome == "started"
+        started += sum(run.outcome == "started" for run in _carry_out(client, schedule))
     return started
 
 
 def run_now(client: Client, name: str) -> str:
-    """Start an extra run, even while the schedule is paused. Returns its id."""
+    """Start an extra run, even while the schedule is paused. Returns its id.
+
+    A suite with `each` starts any number, and their ids come one to a line.
+    """
     now = time.time()
     firing = Firing(id=f"{_run_id(name, now)}-{new_token()[:6]}", due_at=now)
-    start(client, registry.load(client.store, name), firing.id)
-    registry.update(client.store, name, lambda schedule: schedule.record_run(firing))
-    return firing.id
+    started = start(client, registry.load(client.store, name), firing)
+    registry.update(client.store, name, lambda schedule: _record(schedule, started))
+    return "\n".join(run.id for run in started.runs)
+
+
+def _record(schedule: Schedule, started: Started) -> None:
+    schedule.notes = started.notes
+    for run in started.runs:
+        schedule.record_run(run)
 
 
 def _run_id(name: str, due_at: float) -> str:
@@ -95,21 +104,26 @@ def _advance(store: Store, schedule: Schedule, due_at: float, now: float) -> Fir
     return firing
 
 
-def _carry_out(client: Client, schedule: Schedule) -> Firing:
+def _carry_out(client: Client, schedule: Schedule) -> list[Firing]:
     assert schedule.claim is not None
     claim, store, key = schedule.claim, client.store, registry.key_of(schedule.name)
     firing = claim.firing.model_copy()
+    started = Started([firing], schedule.notes)
     try:
-        if firing.outcome == "started" and (reason := _try_to_start(client, schedule, claim)):
-            firing.outcome, firing.reason = "failed", reason
+        attempt = _try_to_start(client, schedule, claim) if firing.outcome == "started" else started
     except (StoreUnavailable, QueueUnavailable):
         with suppress(StoreError):
             Schedule.update(store, key, lambda stored: _release(stored, claim))
         raise
+    if isinstance(attempt, str):
+        firing.outcome, firing.reason = "failed", attempt
+    else:
+        started = attempt
 
     facts = {"schedule": schedule.name, "id": firing.id, "missed": firing.missed}
     if firing.outcome == "started":
-        logs.info("schedule_fired", "A schedule has started a run.", **facts)
+        for run in started.runs:
+            logs.info("schedule_fired", "A schedule has started a run.", **facts | {"id": run.id})
     else:
         logs.warning(f"schedule_{firing.outcome}", "A schedule has started no run.", **facts)
         event_id, kind = f"evt_{digest(firing.id)}", f"schedule.{firing.outcome}"
@@ -118,18 +132,18 @@ def _carry_out(client: Client, schedule: Schedule) -> Firing:
     def settle(stored: Schedule) -> None:
         if stored.claim and stored.claim.firing.id == firing.id:
             stored.claim = None
-            stored.record_run(firing)
+            _record(stored, started)
 
     Schedule.update(store, key, settle)
-    return firing
+    return started.runs
 
 
-def _try_to_start(client: Client, schedule: Schedule, claim: FiringClaim) -> str | None:
-    """Start the run. Returns why it cannot start, if waiting would not help."""
+def _try_to_start(client: Client, schedule: Schedule, claim: FiringClaim) -> Started | str:
+    """Start the run. Returns why it cannot start instead, if waiting would not help."""
     if claim.attempts >= MAX_ATTEMPTS:
         return f"{MAX_ATTEMPTS} ticks died or stalled while they read its input."
     try:
-        start(client, schedule, claim.firing.id)
+        return start(client, schedule, claim.firing)
     except (StoreUnavailable, QueueUnavailable):
         raise
     except BatchmillError as error:
@@ -137,7 +151,6 @@ def _try_to_start(client: Client, schedule: Schedule, claim: FiringClaim) -> str
     except Exception as error:  # or this schedule would break every tick from now on
         logs.fault("schedule_fault", "A run could not be started.", schedule=schedule.name)
         return f"The run could not be started ({type(error).__name__})."
-    return None
 
 
 def _release(schedule: Schedule, claim: FiringClaim) -> None:

@@ -1,13 +1,13 @@
 """The schedules in a store. Each is one document, which changes only by conditional writes."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, JsonValue
 
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat, Unreadable, UsageError
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.options import JobOptions, is_name
+from batchmill.jobs.options import UNLESS_NONE, JobOptions, is_name
 from batchmill.jobs.schedules import FOLDER, cron, names
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.manifest import RequestCounts, final_manifest
@@ -66,6 +66,7 @@ class Schedule(Document):
     next_at: float | None  # None while it is paused
     claim: FiringClaim | None = None
     runs: list[Firing] = Field(default_factory=list)  # newest first
+    notes: Annotated[list[str] | None, UNLESS_NONE] = None  # on checkpoints that got no run
 
     @property
     def paused(self) -> bool:

@@ -1,39 +1,49 @@
-"""Starts one run of a schedule. Its id makes a repeat harmless."""
+"""Starts a schedule's run, or one for each new checkpoint. Their ids make a repeat harmless."""
 
 import hashlib
 import tempfile
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobConflict
-from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.execution import each, queued
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import Suite, load_suite
 from batchmill.jobs.inputs import InputFile
 from batchmill.jobs.options import PREVIOUS_RUN, JobOptions
 from batchmill.jobs.reuse import earlier
-from batchmill.jobs.schedules.registry import Schedule
+from batchmill.jobs.schedules.registry import Firing, Schedule
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.checksums import verified
 from batchmill.jobs.streams import Hashed, chunks_of
 from batchmill.jobs.submit import sources, submission
 
+_NOTES_KEPT = 20
 
-def start(client: Client, schedule: Schedule, run_id: str) -> None:
-    store = client.store
+
+class Started(NamedTuple):
+    runs: list[Firing]  # oldest first
+    notes: list[str] | None = None  # on the checkpoints that get no run
+
+
+def start(client: Client, schedule: Schedule, firing: Firing) -> Started:
+    store, run_id = client.store, firing.id
     if queued.exists(store, run_id) or catalog.find(store, run_id):
-        return
+        return Started([firing])
+    suite = _suite_of(schedule) if schedule.kind == "suite" else None
+    if suite and suite.watched:
+        return _start_each(client, schedule, firing, suite)
     with suppress(JobConflict):  # another tick was quicker, and read other data
-        if schedule.kind == "input":
+        if suite:
+            plan = make_plan(suite, partial(files_at, store, schedule))
+            queued.submit(client, plan, run_id, schedule.name)
+        else:
             _submit_input(client, schedule, run_id)
-            return
-        stored = schedule.suite
-        suite = Suite.model_validate(stored) if stored else load_suite(schedule.source)
-        plan = make_plan(suite, partial(files_at, store, schedule))
-        queued.submit(client, plan, run_id, schedule.name)
+    return Started([firing])
 
 
 def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
@@ -41,6 +51,27 @@ def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
     if address in schedule.copies:
         return [_copy(store, schedule, key, name) for name, key in schedule.copies[address].items()]
     return sources.input_files(address)
+
+
+def _suite_of(schedule: Schedule) -> Suite:
+    return Suite.model_validate(schedule.suite) if schedule.suite else load_suite(schedule.source)
+
+
+def _start_each(client: Client, schedule: Schedule, firing: Firing, suite: Suite) -> Started:
+    found = each.survey(client.store, suite)
+    run_ids = [  # those that a tick started for this firing before it died
+        run.id
+        for run in found.under_way
+        if run.schedule == schedule.name and run.created_at >= firing.due_at
+    ]
+    if found.due:  # else the data need not be read
+        plan = make_plan(suite, partial(files_at, client.store, schedule))
+        run_ids += each.submit(client, plan, found, schedule.name)
+    runs = [
+        Firing(id=run_id, due_at=firing.due_at, missed=0 if place else firing.missed)
+        for place, run_id in enumerate(run_ids)
+    ]
+    return Started(runs, found.notes()[-_NOTES_KEPT:] or None)
 
 
 def _copy(store: Store, schedule: Schedule, key: str, name: str) -> InputFile:

@@ -36,7 +36,27 @@ def _why_waiting(client: Client, run_id: str, workers: LivingWorkers) -> str | N
         if not manifest.is_finished:
             return manifest.waiting_reason
         queued.read_plan(store, run_id, active.plan)  # a damaged one stops every tick
-        return f"Its job has ended, and has yet to be scored. {awaits_tick(workers)}"
+        return _why_unscored(client, active, workers)
     if active.submitted:
         return f"Its job was deleted, and the run has yet to be closed. {awaits_tick(workers)}"
     return "Its job is being submitted. If the submitter has died, a later tick takes over."
+
+
+def _why_unscored(client: Client, active: queued.ActiveRun, workers: LivingWorkers) -> str | None:
+    """Of a run whose first job has ended."""
+    if active.judge == "due":
+        return f"Its job has ended, and its judge's has yet to be submitted. {awaits_tick(workers)}"
+    if active.judge:
+        job_id = queued.judge_job_id(active.start.id)
+        with suppress(JobNotFound):
+            manifest = read_status(client, job_id, workers)
+            if not manifest.is_finished:
+                reason = manifest.waiting_reason
+                return reason and f"Its judge's job, {job_id}: {reason}"
+    after = active.after
+    if after and runs.is_active(client.store, after) and not runs.report(client.store, after):
+        return (
+            f"Its job has ended, and it is scored after {after}, the checkpoint before it. To do "
+            "without that one, cancel its job."
+        )
+    return f"Its job has ended, and has yet to be scored. {awaits_tick(workers)}"

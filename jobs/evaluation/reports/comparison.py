@@ -21,11 +21,13 @@ class ModelRun(NamedTuple):
     model: str
 
 
-def counterpart(model: str, models: Collection[str], others: Collection[str]) -> str | None:
-    """The model among `others` that pairs with `model`: the same name, or else the only one."""
-    if model in others:
-        return model
-    return next(iter(others)) if len(models) == len(others) == 1 else None
+def counterpart(
+    model: str, models: Collection[str], others: Collection[str], earlier_name: str | None = None
+) -> str | None:
+    """The model among `others` that pairs with `model`: by name, or else the only one."""
+    if named := next((name for name in (earlier_name, model) if name and name in others), None):
+        return named
+    return next(iter(others)) if len(models) == len(others) == 1 and not earlier_name else None
 
 
 def compare_runs(
@@ -40,7 +42,8 @@ def compare_runs(
         if not side.results:
             raise BatchmillError(f"{side.id} has no scores: {' '.join(side.reasons)}")
     old, new = _chosen(before, before_model), _chosen(after, after_model)
-    pairs = [(before_model or counterpart(model, new, old), model) for model in new]
+    renamed = {result.model: result.earlier_name for result in after.report.results}
+    pairs = [(before_model or counterpart(it, new, old, renamed.get(it)), it) for it in new]
     tasks = [task for task in after.report.tasks if task in before.report.tasks]
     comparisons = [
         compare(ModelRun(before, baseline), ModelRun(after, model), task, threshold)
@@ -91,6 +94,10 @@ def compare(
     if verdict != "pass":
         metric = next(name for name, change in metrics.items() if change.verdict == verdict)
         reason = wording.describe_change(metric, metrics[metric], threshold)
+    elif pairs and not changes:
+        verdict = "inconclusive"
+        was, now = (", ".join(side.measures) for side in pairs[0])
+        reason = f"it is scored by {now}, and its baseline by {was}."
     elif not metrics or 2 * len(pairs) < len(items):
         verdict = "inconclusive"
         paired = len(pairs) if metrics else 0

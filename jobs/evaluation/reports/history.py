@@ -1,16 +1,17 @@
 """A suite's past scores, in one document of bounded size, and the choice of a baseline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
 from pydantic import Field
 
 from batchmill.jobs.errors import UnknownFormat
+from batchmill.jobs.evaluation import natural_key
+from batchmill.jobs.evaluation.reports import ledger, statistics
 from batchmill.jobs.evaluation.reports import runs as stored
-from batchmill.jobs.evaluation.reports import statistics
 from batchmill.jobs.evaluation.reports.comparison import counterpart, is_sound
-from batchmill.jobs.evaluation.reports.report import PastRun, Result, RunReport
+from batchmill.jobs.evaluation.reports.report import PastRun, Result, RunReport, RunSummary
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
@@ -18,20 +19,50 @@ LATEST = 30  # older runs stay only while they could be chosen as a baseline
 
 
 class History(Document):
-    runs: list[PastRun] = Field(default_factory=list)  # oldest first
+    runs: list[PastRun] = Field(default_factory=list)  # as `in_order` puts them
 
 
 def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun]:
-    history = History.read(store, _key(suite), partial(_rebuild, store, suite)) or History()
-    return [run for run in history.runs if (run.created_at, run.id) < (moment, run_id)]
+    return [run for run in _read(store, suite) if (run.created_at, run.id) < (moment, run_id)]
+
+
+def around(store: Store, start: RunSummary) -> tuple[list[PastRun], list[PastRun]]:
+    """The runs before this one; and, if it is of a checkpoint that came late, the later steps."""
+    if not (own := start.checkpoint):
+        return before(store, start.suite, start.created_at, start.id), []
+
+    def is_later(run: PastRun) -> bool:
+        return run.checkpoint is not None and own.precedes(run.checkpoint)
+
+    known = _read(store, start.suite)
+    if len(known) >= LATEST and any(map(is_later, known)):  # its neighbours may have been dropped
+        known += ledger.scored_runs(store, start.suite)
+    others = [run for run in known if not run.checkpoint or run.checkpoint.address != own.address]
+    itself = PastRun(id=start.id, created_at=start.created_at, results=[], digests={})
+    itself.checkpoint = own
+    ordered = in_order([*others, itself])
+    place = ordered.index(itself)
+    return ordered[:place], list(filter(is_later, ordered[place:]))[:LATEST]
+
+
+def in_order(runs: Iterable[PastRun]) -> list[PastRun]:
+    """Oldest first, except that the checkpoints of one pattern take their places by name."""
+    ordered = sorted({run.id: run for run in runs}.values(), key=lambda it: (it.created_at, it.id))
+    points = {place: run.checkpoint for place, run in enumerate(ordered) if run.checkpoint}
+    by_time = list(ordered)
+    for pattern in {checkpoint.each for checkpoint in points.values()}:
+        places = [place for place, checkpoint in points.items() if checkpoint.each == pattern]
+        by_name = sorted(places, key=lambda place: natural_key(points[place].name))
+        for place, source in zip(places, by_name, strict=True):
+            ordered[place] = by_time[source]
+    return ordered
 
 
 def record(store: Store, report: RunReport) -> None:
     """Add a run to its suite's history. To repeat this is harmless."""
 
     def add(history: History) -> None:
-        runs = {run.id: run for run in [*history.runs, report.as_past()]}
-        ordered = sorted(runs.values(), key=lambda run: (run.created_at, run.id))
+        ordered = in_order([*history.runs, report.as_past()])
         needed = {run.id for run in ordered[-LATEST:]} | {
             run.id
             for latest in ordered[-LATEST:]
@@ -62,9 +93,13 @@ def series(
 ) -> Iterator[tuple[PastRun, Result]]:
     """The counterpart of `result` in each past run that has one."""
     for other in past:
-        model = counterpart(result.model, run.by_model, other.by_model)
+        model = counterpart(result.model, run.by_model, other.by_model, result.earlier_name)
         if model and (found := other.by_model[model].get(result.task)):
             yield other, found
+
+
+def _read(store: Store, suite: str) -> list[PastRun]:
+    return (History.read(store, _key(suite), partial(_rebuild, store, suite)) or History()).runs
 
 
 def _rebuild(store: Store, suite: str) -> History:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel
 
 from batchmill.jobs.evaluation.reports.statistics import Score
+from batchmill.jobs.evaluation.suites.models import Checkpoint
 from batchmill.jobs.evaluation.suites.plan import TaskVersion
 from batchmill.jobs.options import UNLESS_NONE
 from batchmill.jobs.state.catalog import newest_first
@@ -29,6 +30,7 @@ class RunSummary(Document):
     schedule: str | None = None
     models: list[str]
     tasks: list[str]
+    checkpoint: Annotated[Checkpoint | None, UNLESS_NONE] = None
 
     @property
     def outcome(self) -> str:
@@ -54,8 +56,13 @@ class Result(BaseModel):
     items: int
     failed: int  # requests; they count as wrong answers, and are left out of a loss
     failures: dict[str, Failure]  # by code
-    truncated: int  # answers that max_tokens cut short
+    truncated: int  # items with an answer that max_tokens cut short
     scores: dict[str, Score | None]  # by metric
+    earlier_name: Annotated[str | None, UNLESS_NONE] = None  # the model's, in its baseline's run
+
+    def score(self, metric: str) -> Score | None:
+        """The first release stored a score of 0 for a model that answered nothing."""
+        return self.scores.get(metric) if self.is_answered else None
 
     @property
     def is_answered(self) -> bool:
@@ -100,7 +107,7 @@ class Comparison(BaseModel):
     threshold: float
     paired: int  # the items that both sides answered
     unpaired: int  # this side's other items
-    flags: dict[str, str]  # what differs: data, prompt, settings, hardware, backend or model
+    flags: dict[str, str]  # what differs: data, prompt, settings, hardware, backend, model, judge
     metrics: dict[str, MetricChange]
     flipped: int
     flips: list[Flip]  # the first of them, those that got worse first
@@ -113,6 +120,7 @@ class PastRun(BaseModel):
     created_at: float
     results: list[Result]
     digests: dict[str, tuple[str, str, str]]  # by task
+    checkpoint: Annotated[Checkpoint | None, UNLESS_NONE] = None
 
     @cached_property
     def by_model(self) -> dict[str, dict[str, Result]]:
@@ -151,6 +159,9 @@ class RunReport(Judged):
     tasks: dict[str, TaskVersion]
     results: list[Result]
     history: list[PastRun]  # the suite's latest runs before this one, oldest first
+    checkpoint: Annotated[Checkpoint | None, UNLESS_NONE] = None
+    later: Annotated[list[PastRun] | None, UNLESS_NONE] = None  # steps that were scored sooner
+    judges: Annotated[dict[str, ModelVersion] | None, UNLESS_NONE] = None  # by task
 
     @property
     def outcome(self) -> str:
@@ -159,7 +170,11 @@ class RunReport(Judged):
     def as_past(self) -> PastRun:
         digests = {name: task.digests for name, task in self.tasks.items()}
         return PastRun(
-            id=self.id, created_at=self.created_at, results=self.results, digests=digests
+            id=self.id,
+            created_at=self.created_at,
+            results=self.results,
+            digests=digests,
+            checkpoint=self.checkpoint,
         )
 
     def summary(self) -> RunSummary:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel
 
 from batchmill.jobs.errors import BatchmillError, Damaged, UnknownFormat
 from batchmill.jobs.evaluation import ACTIVE
 from batchmill.jobs.evaluation.reports.report import RunReport, RunSummary
-from batchmill.jobs.evaluation.suites.tasks import Measure
+from batchmill.jobs.evaluation.suites.tasks import Measure, Sample
 from batchmill.jobs.local import previous
-from batchmill.jobs.options import is_name
+from batchmill.jobs.options import UNLESS_NONE, is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import FolderStore
 from batchmill.jobs.store.versioned import CheckedDocument
@@ -38,6 +38,7 @@ class Outcome(BaseModel):
     answer: str
     error: str | None  # the code, if the request failed
     measures: dict[str, Measure]  # by metric
+    samples: Annotated[list[Sample] | None, UNLESS_NONE] = None  # if several, or a judge's
 
 
 class Outcomes(CheckedDocument):

@@ -1,15 +1,22 @@
 """From a job's records to each item's outcome, and each model's scores."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from batchmill.jobs.evaluation.reports import statistics
 from batchmill.jobs.evaluation.reports.report import Failure, Result
 from batchmill.jobs.evaluation.reports.runs import Outcome
+from batchmill.jobs.evaluation.suites.judging import GRADE
 from batchmill.jobs.evaluation.suites.plan import Plan, TaskItem
 from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Task
 from batchmill.jobs.records import Record
 
-Scored = tuple[Result, list[Outcome], set[str]]  # the last are the fingerprints of its answers
+
+class Scored(NamedTuple):
+    result: Result
+    outcomes: list[Outcome]
+    fingerprints: set[str]  # of its answers
+    judge_fingerprints: set[str]
 
 
 def score_all(plan: Plan, records: Iterable[Record]) -> Iterator[Scored]:
@@ -24,22 +31,27 @@ def score_all(plan: Plan, records: Iterable[Record]) -> Iterator[Scored]:
 def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Record]]) -> Scored:
     outcomes: list[Outcome] = []
     failures: dict[str, Failure] = {}
-    fingerprints = set()
+    fingerprints, judge_fingerprints = set(), set()
     truncated = 0
     for item, record in pairs:
         error, response = record["error"], record["response"]
         if error:
             failure = failures.setdefault(error["code"], Failure(count=0, message=error["message"]))
             failure.count += 1
-            wrong = [Measure(0, not statistics.is_loss(metric)) for metric in task.METRICS]
+            wrong = [Measure(0, not statistics.is_loss(metric)) for metric in task.metrics]
             judgement = Judgement("", wrong)
+            samples = []
         else:
             assert response is not None
             body = response["body"]
             fingerprints.add(body["system_fingerprint"])
-            was_cut = body["choices"][0]["finish_reason"] == "length"
+            judge_fingerprints |= {
+                it[GRADE]["fingerprint"] for it in body["choices"] if GRADE in it
+            }
+            was_cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
             truncated += was_cut and body["usage"]["completion_tokens"] > 0
             judgement = task.judge(item.question, body["choices"])
+            samples = task.details(item.question, body["choices"])
         outcomes.append(
             Outcome(
                 key=item.key,
@@ -48,11 +60,13 @@ def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Re
                 expected=item.question.answer,
                 answer=judgement.answer,
                 error=error["code"] if error else None,
-                measures=dict(zip(task.METRICS, judgement.measures, strict=True)),
+                measures=dict(zip(task.metrics, judgement.measures, strict=True)),
+                samples=samples or None,
             )
         )
-    scores = {}
-    for metric in task.METRICS:
+    answered = any(outcome.error is None for outcome in outcomes)
+    scores = dict.fromkeys(task.metrics)
+    for metric in task.metrics if answered else ():
         measures = (outcome.measures[metric] for outcome in outcomes)
         scores[metric] = statistics.score(metric, [each for each in measures if each.weight])
     result = Result(
@@ -64,4 +78,4 @@ def _score(model: str, name: str, task: Task, pairs: Iterable[tuple[TaskItem, Re
         truncated=truncated,
         scores=scores,
     )
-    return result, outcomes, fingerprints
+    return Scored(result, outcomes, fingerprints, judge_fingerprints)

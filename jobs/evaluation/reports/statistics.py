@@ -31,7 +31,7 @@ def score(metric: str, measures: Sequence[Measure]) -> Score | None:
         return None
     mean, influences = _ratio(measures)
     if not is_loss(metric):
-        return _wilson(mean, len(measures))
+        return _wilson(mean, _effective_count(measures, mean, influences))
     margin, _ = _t_test(mean, influences)
     if margin is None:
         return Score(_shown(metric, mean), None, None)
@@ -45,7 +45,8 @@ def change(
     if not all(any(weight for _, weight in side) for side in (before, after)):
         return None
     if not is_loss(metric):
-        return _mcnemar([new.total - old.total for old, new in zip(before, after, strict=True)])
+        differences = [new.total - old.total for old, new in zip(before, after, strict=True)]
+        return (_mcnemar if _is_binary([*before, *after]) else _paired_shares)(differences)
     (old_mean, old), (new_mean, new) = _ratio(before), _ratio(after)
     influences = [late - early for early, late in zip(old, new, strict=True)]
     margin, p_value = _t_test(new_mean - old_mean, influences)
@@ -84,7 +85,30 @@ def _t_test(mean: float, influences: Sequence[float]) -> tuple[float | None, flo
     return margin, 2 * float(stdtr(freedom, -abs(mean) / error))
 
 
-def _wilson(share: float, count: int) -> Score:
+def _is_binary(measures: Sequence[Measure]) -> bool:
+    return all(total in (0, 1) for total, _ in measures)
+
+
+def _effective_count(measures: Sequence[Measure], mean: float, influences: list[float]) -> float:
+    """How many right-or-wrong items would be as precise as these, whose values are shares."""
+    if _is_binary(measures) or len(set(measures)) == 1:
+        return len(measures)
+    variance = math.fsum(pull * pull for pull in influences) * len(measures) / (len(measures) - 1)
+    return max(mean * (1 - mean) / variance, len(measures))
+
+
+def _paired_shares(differences: Sequence[float]) -> tuple[Score, float]:
+    """The paired t-test. Alone it would trust a few equal moves, so p is at least the chance that
+    all the items that moved went one way."""
+    mean, influences = _ratio([Measure(difference) for difference in differences])
+    margin, p_value = _t_test(mean, influences)
+    p_value = max(p_value, min(2.0 ** (1 - sum(map(bool, differences))), 1))
+    if margin is None:
+        return Score(mean, None, None), p_value
+    return Score(mean, max(mean - margin, -1), min(mean + margin, 1)), p_value
+
+
+def _wilson(share: float, count: float) -> Score:
     pull = _Z * _Z / count
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull * pull / 4) / (1 + pull)

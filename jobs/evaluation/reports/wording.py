@@ -61,6 +61,20 @@ def notes(comparison: report.Comparison) -> list[str]:
     return [*comparison.flags.values(), *([left_out] if unpaired else [])]
 
 
+def warnings(run: report.RunReport) -> list[str]:
+    return [f"{name}: {text}" for name, task in run.tasks.items() for text in task.warnings or ()]
+
+
+def describe_unpaired(model: str, others: list[str]) -> str:
+    """`others` are the models that the suite's history has."""
+    if model in others:
+        return f"{model} has no baseline: no earlier run has a usable result of it on these tasks."
+    return (
+        f"{model} has no baseline: the suite's earlier runs have only {', '.join(others[:8])}. "
+        f"Keep a model's name, or set models.{model}.baseline to one of those."
+    )
+
+
 def describe_change(metric: str, change: report.MetricChange, threshold: float) -> str:
     doubt = "" if change.verdict == "regressed" else ", but chance could explain it"
     return (
@@ -102,6 +116,10 @@ def differences(
         was, now = (described(model, describe) for model in models)
         if was and now and was != now:
             flags[flag] = f"The {noun} changed from {was} to {now}."
+    if all(task in (side.judges or {}) for side in (before, after)):
+        was, now = (described((side.judges or {})[task], weights) for side in (before, after))
+        if was and now and was != now:
+            flags["judge"] = f"The judge changed from {was} to {now}."
     return flags
 
 

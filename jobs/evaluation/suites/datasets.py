@@ -46,6 +46,7 @@ class Templates:
         if "prompt" not in self._compiled:
             raise Mistake("prompt", "it uses no column; write one as {{ name }}")
         self.columns = sorted({name for each in self._compiled.values() for name in each.columns})
+        self.reads_whole_row = any(each.reads_whole_row for each in self._compiled.values())
 
     def key_using(self, column: str) -> str:
         return next(key for key, compiled in self._compiled.items() if column in compiled.columns)
@@ -59,6 +60,11 @@ class Templates:
                 raise Mistake(key, reason[:1].lower() + reason[1:])
             filled[key] = request["messages"][-1]["content"]
         return filled
+
+    def prompt_cells(self, row: Row) -> dict[str, str]:
+        """The cells that the prompt names, as text without spacing around it."""
+        found = (columns_named(name, row.cells) for name in self._compiled["prompt"].columns)
+        return {name: _as_text(row.cells[name]).strip() for names in found for name in names}
 
     def content_of(self, row: Row) -> str:
         """A digest of the cells that the templates read, which no wording around them changes."""

@@ -13,14 +13,24 @@ from typing import Annotated, Any, Literal
 
 import orjson
 import regex
-from pydantic import AfterValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator
 
 from batchmill.jobs.errors import BatchmillError
 from batchmill.jobs.evaluation.suites import tasks
-from batchmill.jobs.evaluation.suites.tasks import Judgement, Measure, Mistake, Question, Text
+from batchmill.jobs.evaluation.suites.tasks import (
+    CompletionChoice,
+    Judgement,
+    Measure,
+    Mistake,
+    Question,
+    Sample,
+    Text,
+)
+from batchmill.jobs.options import UNLESS_NONE
 from batchmill.jobs.requests.errors import shown
 
 _GENERATION = {"max_tokens": 256, "temperature": 0}
+_MAX_SAMPLES = 128  # a request's limit on `n`
 _MATCH_SECONDS = 10  # scoring is part of a tick, which a runaway pattern must not stall
 _SET_BY_THE_SUITE = ("model", "prompt", "messages", "n", "echo")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -39,39 +49,84 @@ def _compiles(pattern: str) -> str:
 
 
 Pattern = Annotated[Text, AfterValidator(_compiles)]
+SampleCount = Annotated[int, Field(ge=1, le=_MAX_SAMPLES, strict=True)]
 
 
 class GenerationTask(tasks.FewShotTask):
     chat: bool = False
     generation: dict[str, JsonValue] = Field(default_factory=dict)
+    samples: Annotated[SampleCount | None, UNLESS_NONE] = None
+    pass_at: Annotated[list[SampleCount] | None, Field(min_length=1), UNLESS_NONE] = None
 
     @field_validator("generation")
     @classmethod
     def _has_no_reserved_field(cls, generation: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := [name for name in _SET_BY_THE_SUITE if name in generation]:
-            raise ValueError(f"'{taken[0]}' cannot be set here")
+            advice = "; set the task's 'samples' instead" if taken[0] == "n" else ""
+            raise ValueError(f"'{taken[0]}' cannot be set here{advice}")
         return generation
+
+    @field_validator("samples")
+    @classmethod
+    def _can_differ(cls, samples: int | None, known: ValidationInfo) -> int | None:
+        if (samples or 1) > 1 and known.data.get("generation", {}).get("temperature") == 0:
+            raise ValueError("they would all be the same, as generation.temperature is 0")
+        return samples
+
+    @field_validator("pass_at", mode="before")
+    @classmethod
+    def _as_list(cls, pass_at: object) -> object:
+        return [pass_at] if isinstance(pass_at, int) else pass_at
+
+    @field_validator("pass_at")
+    @classmethod
+    def _has_enough_samples(cls, ks: list[int] | None, known: ValidationInfo) -> list[int] | None:
+        if ks and max(ks) > (known.data.get("samples") or 1):
+            raise ValueError(f"pass@{max(ks)} needs 'samples' to be at least {max(ks)}")
+        return ks and sorted(set(ks))
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        is_sampled = self.pass_at or (self.samples or 1) > 1
+        return [f"pass@{k}" for k in self.pass_at or [1]] if is_sampled else self.METRICS
 
     @abstractmethod
     def accepts(self, text: str, answer: str) -> bool:
         """Whether the model's `text` is right, given the row's `answer`."""
 
     def request(self, examples: Sequence[Question], question: Question) -> dict[str, Any]:
+        sampled = {"n": self.samples, "temperature": 1} if (self.samples or 1) > 1 else {}
         if not self.chat:
             stop = {"stop": ["\n\n"]} if examples else {}  # or it would go on to invent more
             prompt = {"prompt": self.full_prompt(examples, question)}
-            return _GENERATION | stop | self.generation | prompt
+            return _GENERATION | sampled | stop | self.generation | prompt
         turns = [("system", self.instructions)] if self.instructions else []
         for example in examples:
             turns += [("user", example.prompt), ("assistant", example.answer)]
         turns.append(("user", question.prompt))
         messages = [{"role": role, "content": content} for role, content in turns]
-        return _GENERATION | self.generation | {"messages": messages}
+        return _GENERATION | sampled | self.generation | {"messages": messages}
 
-    def judge(self, question: Question, choices: Sequence[tasks.CompletionChoice]) -> Judgement:
-        text = (choices[0]["message"]["content"] or "") if self.chat else choices[0]["text"]
-        has_answered = not choices[0].get("incomplete_reasoning")  # a pattern may match no text
-        return Judgement(text, [Measure(has_answered and self.accepts(text, question.answer))])
+    def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement:
+        samples = [self.sample(question, choice) for choice in choices]
+        first, count, right = samples[0], len(samples), sum(each.is_right for each in samples)
+        measures = [Measure(pass_at(k, count, right)) for k in self.pass_at or [1]]
+        text = f"{first.text}\n(judged: {first.label})" if first.label else first.text
+        if count > 1:
+            text = f"{right} of {count} right. The first:\n{text}"
+        return Judgement(text, measures)
+
+    def details(self, question: Question, choices: Sequence[CompletionChoice]) -> list[Sample]:
+        return [self.sample(question, choice) for choice in choices] if len(choices) > 1 else []
+
+    def sample(self, question: Question, choice: CompletionChoice) -> Sample:
+        text = self.text_of(choice)
+        has_answered = not choice.get("incomplete_reasoning")  # a pattern may match no text
+        is_right = has_answered and self.accepts(text, question.answer)
+        return Sample(text=text, is_right=is_right)
+
+    def text_of(self, choice: CompletionChoice) -> str:
+        return str((choice["message"]["content"] or "") if self.chat else choice["text"])
 
 
 class ExactMatch(GenerationTask):
@@ -174,6 +229,12 @@ class JsonSchema(GenerationTask):
         with suppress(orjson.JSONDecodeError, RecursionError):
             return bool(self._validator.is_valid(orjson.loads(text)))
         return False
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples include a right one: an unbiased estimate of pass@k."""
+    draws = math.comb(samples, k)
+    return (draws - math.comb(samples - right, k)) / draws
 
 
 def listed(text: str) -> list[str]:

@@ -1,18 +1,21 @@
 """A suite with its data read and checked: all that a run asks, fixed before any of it runs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel
 
 from batchmill.jobs.evaluation.suites import tasks
 from batchmill.jobs.evaluation.suites.datasets import DataSet, Opener, Row, Templates
+from batchmill.jobs.evaluation.suites.judging import JudgeTask
+from batchmill.jobs.evaluation.suites.models import Checkpoint, LoadedModel
 from batchmill.jobs.evaluation.suites.suite import Suite, SuiteError
 from batchmill.jobs.evaluation.suites.tasks import FewShotTask, Mistake, Question, Task
 from batchmill.jobs.inputs.lines import BadLine, LineChecker
-from batchmill.jobs.options import JobOptions
+from batchmill.jobs.options import UNLESS_NONE, JobOptions
+from batchmill.jobs.requests.errors import shown
 from batchmill.jobs.store.checksums import digest
 from batchmill.jobs.store.versioned import SECOND_FORMAT, Document
 from batchmill.jobs.submit.sources import input_files
@@ -37,6 +40,7 @@ class TaskVersion(BaseModel):
     data_digest: str  # of the items, in any order
     prompt_digest: str  # of the templates, the instructions and the examples
     settings_digest: str  # of the seed, the date, and how answers are generated and scored
+    warnings: Annotated[list[str] | None, UNLESS_NONE] = None  # of gaps in the data
 
     @property
     def digests(self) -> tuple[str, str, str]:
@@ -47,6 +51,7 @@ class TaskPlan(BaseModel):
     version: TaskVersion
     examples: list[Question]
     items: list[TaskItem]
+    cells: Annotated[list[dict[str, Any]] | None, UNLESS_NONE] = None  # by item, for a judge
 
 
 class Plan(Document):
@@ -54,17 +59,36 @@ class Plan(Document):
 
     suite: Suite
     tasks: dict[str, TaskPlan]
+    checkpoint: Annotated[Checkpoint | None, UNLESS_NONE] = None
+
+    def of_checkpoint(self, checkpoint: Checkpoint) -> "Plan":
+        """The run of one checkpoint, in a suite with `each`."""
+        assert self.suite.watched
+        suite = self.suite.with_models({self.suite.watched: checkpoint.address})
+        return self.model_copy(update={"suite": suite, "checkpoint": checkpoint})
+
+    def lines(self) -> Iterator[tuple[str, str, int]]:
+        """The model, the task and the item's place of every request, in order."""
+        for model in self.suite.models:
+            for name in self.suite.tasks:
+                yield from ((model, name, place) for place in range(len(self.tasks[name].items)))
 
     def requests(self) -> Iterator[dict[str, Any]]:
-        """Every request, by model and then by task. An item has one seed for all the models."""
-        for model in self.suite.models:
-            for name, task in self.suite.tasks.items():
-                for key, _, question in self.tasks[name].items:
-                    seed = int(digest([self.suite.seed, key]), 16) >> 1
-                    address = {"custom_id": f"{model}/{name}/{key}", "model": model, "seed": seed}
-                    yield address | task.request(self.tasks[name].examples, question)
+        """An item has one seed for all the models."""
+        for model, name, place in self.lines():
+            key, _, question = self.tasks[name].items[place]
+            seed = int(digest([self.suite.seed, key]), 16) >> 1
+            address = {"custom_id": f"{model}/{name}/{key}", "model": model, "seed": seed}
+            yield address | self.suite.tasks[name].request(self.tasks[name].examples, question)
 
     def job_options(self) -> JobOptions:
+        return self._options(self.suite.models)
+
+    def judge_options(self) -> JobOptions:
+        """Of the second job, whose lines name each judge by its task."""
+        return self._options(self.suite.judges)
+
+    def _options(self, models: Mapping[str, LoadedModel]) -> JobOptions:
         suite = self.suite
         return JobOptions(
             seed=suite.seed,
@@ -72,7 +96,7 @@ class Plan(Document):
             queue=suite.queue,
             priority=suite.priority,
             expires_in=suite.expires_in,
-            aliases={name: model.choice() for name, model in suite.models.items()},
+            aliases={name: model.choice() for name, model in models.items()},
             metadata={"suite": suite.name},
         )
 
@@ -85,9 +109,7 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
             plans[name] = _plan_task(suite, task, opener)
         except Mistake as mistake:
             raise SuiteError(suite.name, f"tasks.{name}.{mistake.key}", mistake.message) from None
-    is_later = any(model.choice().needs_second_format for model in suite.models.values())
-    is_later |= suite.priority != "normal"
-    return Plan(format=SECOND_FORMAT if is_later else 1, suite=suite, tasks=plans)
+    return Plan(format=SECOND_FORMAT if suite.needs_second_format else 1, suite=suite, tasks=plans)
 
 
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
@@ -96,10 +118,19 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
     rows = data.rows(templates)
     examples = _examples(task, rows, opener) if isinstance(task, FewShotTask) else []
     items, keys, row_keys = [], Counter[str](), Counter[str]()
+    cells: list[dict[str, Any]] = []
+    gaps: dict[str, list[str]] = {}  # by column: the rows in which it is empty
     for row in islice(rows, task.limit or tasks.MAX_ITEMS):
         question, _ = _ask(task, templates, row)
-        key = _numbered(templates.content_of(row), keys)
+        content = templates.content_of(row)
+        if isinstance(task, JudgeTask):
+            cells.append(_judged_cells(task, row, question))
+            content = digest([content, row._replace(cells=cells[-1]).content()])
+        key = _numbered(content, keys)
         items.append(TaskItem(key, _numbered(row.content(), row_keys), question))
+        for column, text in templates.prompt_cells(row).items():
+            if not text:
+                gaps.setdefault(column, []).append(row.place)
     for _ in rows:  # to the end, for the sake of the digest
         if task.limit is None:
             raise Mistake("data", f"it has over {tasks.MAX_ITEMS:,} rows; set 'limit', or split it")
@@ -118,8 +149,24 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
         data_digest=digest(sorted(item.key for item in items)),
         prompt_digest=digest([wording, [list(example) for example in examples]]),
         settings_digest=digest([settings, str(suite.seed), suite.date]),
+        warnings=[_gap(column, places, len(items)) for column, places in gaps.items()] or None,
     )
-    return TaskPlan(version=version, examples=examples, items=items)
+    return TaskPlan(version=version, examples=examples, items=items, cells=cells or None)
+
+
+def _gap(column: str, places: list[str], items: int) -> str:
+    count = f"{len(places):,} of {items:,} items"
+    return f"The prompt's {shown(column)} is empty in {count}, the first at {places[0]}."
+
+
+def _judged_cells(task: JudgeTask, row: Row, question: Question) -> dict[str, Any]:
+    """Try the judge's prompt now, so that a mistake in it does not cost the first job."""
+    cells = task.judged_cells(row)
+    try:
+        task.judge_request(question, cells, "An answer.")
+    except Mistake as mistake:
+        raise Mistake(mistake.key, f"{row.place}: {mistake.message}") from None
+    return cells
 
 
 def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> list[Question]:
@@ -148,6 +195,8 @@ def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> li
 
 def _ask(task: Task, templates: Templates, row: Row) -> tuple[Question, dict[str, str]]:
     try:
+        if (cells := templates.prompt_cells(row)) and not any(cells.values()):
+            raise Mistake("prompt", f"it asks nothing, as {shown(next(iter(cells)))} is empty")
         filled = templates.fill(row)
         if not filled["prompt"].strip():
             raise Mistake("prompt", "it is empty")

@@ -1,19 +1,23 @@
 """A suite file: models, tasks and a baseline. Each mistake in it is reported with its key."""
 
 import datetime
+import glob
 import posixpath
 import tomllib
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from batchmill.jobs import options
-from batchmill.jobs.errors import InputRefused, UsageError
+from batchmill.jobs.errors import InputRefused, UsageError, validated
 from batchmill.jobs.evaluation.suites.generation import ExactMatch, JsonSchema, Number, Regex
+from batchmill.jobs.evaluation.suites.judging import Judge, JudgeTask
 from batchmill.jobs.evaluation.suites.likelihood import MultipleChoice, Perplexity
+from batchmill.jobs.evaluation.suites.models import Name, SuiteModel
 from batchmill.jobs.evaluation.suites.tasks import Mistake, Proportion, Section, Task
 from batchmill.jobs.inputs import InputError
 from batchmill.jobs.inputs.decoding import peek, utf8_chunks
@@ -21,35 +25,13 @@ from batchmill.jobs.options import MAX_SHORT_NAME
 from batchmill.jobs.requests.errors import shown, suggestion
 from batchmill.jobs.submit.sources import input_files
 
-AnyTask = ExactMatch | Number | Regex | JsonSchema | MultipleChoice | Perplexity
+AnyTask = ExactMatch | Number | Regex | JsonSchema | MultipleChoice | Perplexity | JudgeTask
 SCORERS: dict[str, type[Task]] = {
     get_args(kind.model_fields["scorer"].annotation)[0]: kind for kind in get_args(AnyTask)
 }
 PREVIOUS, BEST, NONE = "previous", "best", "none"
 _PATH_KEYS = ("data", "examples")  # of a task
 _MAX_BYTES = 1 << 20
-
-
-def _short_name(name: str) -> str:
-    if not options.is_name(name) or len(name) > MAX_SHORT_NAME:
-        raise ValueError(
-            f"a name has up to {MAX_SHORT_NAME} letters, digits, '-', '_' and single dots"
-        )
-    return name
-
-
-Name = Annotated[str, AfterValidator(_short_name)]
-
-
-class SuiteModel(Section):
-    model: options.ModelName
-    base: Annotated[options.ModelName | None, options.UNLESS_NONE] = None
-    quantize: options.Quantization | None = None
-    dtype: options.Dtype = None
-    kv_dtype: options.KvDtype = None
-
-    def choice(self) -> options.ModelChoice:
-        return options.ModelChoice(**dict(self))
 
 
 class Baseline(Section):
@@ -84,6 +66,46 @@ class Suite(Section):
             raise Mistake("baseline.model", f"it must be one of the suite's models: {known}")
         return self
 
+    @model_validator(mode="after")
+    def _models_fit_together(self) -> Self:
+        for name, model in self.models.items():
+            if not (model.model or model.each):
+                raise Mistake(f"models.{name}.model", "it is required, unless 'each' is set")
+            if model.each and name != self.watched:
+                reason = f"models.{self.watched} has it too; give each training run its own suite"
+                raise Mistake(f"models.{name}.each", reason)
+            if model.baseline == name:
+                raise Mistake(f"models.{name}.baseline", "it must name another model")
+        return self
+
+    @property
+    def watched(self) -> str | None:
+        """The model that has `each`, if any."""
+        return next((name for name, model in self.models.items() if model.each), None)
+
+    @property
+    def judges(self) -> dict[str, Judge]:
+        """By task."""
+        tasks = self.tasks.items()
+        return {name: task.grader for name, task in tasks if isinstance(task, JudgeTask)}
+
+    @property
+    def needs_second_format(self) -> bool:
+        models, tasks = self.models.values(), self.tasks.values()
+        return (
+            any(it.each or it.baseline or it.choice().needs_second_format for it in models)
+            or any(getattr(task, key, None) for task in tasks for key in ("samples", "pass_at"))
+            or bool(self.judges)
+            or self.priority != "normal"
+        )
+
+    def with_models(self, addresses: Mapping[str, str]) -> "Suite":
+        """The suite with other weights under some of its models' names. Their settings stay."""
+        table = self.model_dump()
+        for name, address in addresses.items():
+            table["models"][name] |= {"model": address, "each": None}
+        return Suite.model_validate(table)
+
     def data_addresses(self) -> set[str]:
         sources = (getattr(task, key, None) for task in self.tasks.values() for key in _PATH_KEYS)
         return {source for source in sources if isinstance(source, str)}
@@ -101,11 +123,54 @@ def load_suite(address: str) -> Suite:
     name, table = _read_table(address)
     try:
         suite = Suite.model_validate({"name": _as_name(Path(name).stem)} | table)
-        return _with_absolute_paths(suite, address)
+        suite = _with_absolute_paths(suite, address)
+        _refuse_patterns(suite)
+        return suite
     except ValidationError as error:
         raise SuiteError(address, *_explain(error.errors())) from None
     except Mistake as mistake:
         raise SuiteError(address, mistake.key, mistake.message) from None
+
+
+def swaps_in(suite: Suite, arguments: Iterable[str]) -> dict[str, str]:
+    """The models that `--model NAME=MODEL` names. A folder counts from the working directory."""
+    swaps: dict[str, str] = {}
+    for argument in arguments:
+        name, _, model = argument.partition("=")
+        if name not in suite.models or not model:
+            known = ", ".join(suite.models)
+            reason = f"write NAME=MODEL, where NAME is one of the suite's models: {known}"
+        elif name in swaps:
+            reason = f"{name} is named twice"
+        elif _is_pattern(model):
+            reason = f"it takes no wildcard; put the pattern in the suite, as models.{name}.each"
+        else:
+            choice = validated(options.ModelChoice, {"model": model}, _bad_swap)
+            swaps[name] = choice.located()
+            continue
+        raise _bad_swap(shown(argument), reason)
+    return swaps
+
+
+def _bad_swap(argument: str, reason: str) -> UsageError:
+    return UsageError(f"--model {argument}: {reason}.")
+
+
+def _is_pattern(model: str) -> bool:
+    return ("*" in model or "?" in model) and not posixpath.isdir(model)
+
+
+def _refuse_patterns(suite: Suite) -> None:
+    """`Suite` itself does not, as the plans of earlier releases must still open."""
+    sections = {f"models.{name}": model for name, model in suite.models.items()}
+    judges = {f"tasks.{name}.judge": judge for name, judge in suite.judges.items()}
+    for section, model in (sections | judges).items():
+        for key, value in (("model", model.model), ("base", model.base)):
+            if value and _is_pattern(value):
+                advice = f'; to score every checkpoint that matches, write each = "{value}"'
+                reason = "it names one model, and takes no wildcard"
+                is_scored = key == "model" and section in sections
+                raise Mistake(f"{section}.{key}", reason + advice * is_scored)
 
 
 def _read_table(address: str) -> tuple[str, dict[str, Any]]:
@@ -137,22 +202,25 @@ def _as_name(stem: str) -> str:
 def _with_absolute_paths(suite: Suite, address: str) -> Suite:
     in_bucket = address.startswith("s3://")
 
-    def place(path: str) -> str:
+    def place(path: str, is_glob: bool = False) -> str:
+        literal = glob.escape if is_glob else str  # the suite's own folder holds no wildcard
         if "://" in path:
             return path
         if in_bucket and not path.startswith("/"):
             folder = posixpath.dirname(address.removeprefix("s3://"))
-            return "s3://" + posixpath.normpath(f"{folder}/{path}")
-        folder = posixpath.dirname(posixpath.expanduser(address))
-        return posixpath.abspath(posixpath.join(folder, posixpath.expanduser(path)))
+            return "s3://" + posixpath.normpath(f"{literal(folder)}/{path}")
+        folder = posixpath.abspath(posixpath.dirname(posixpath.expanduser(address)))
+        return posixpath.normpath(posixpath.join(literal(folder), posixpath.expanduser(path)))
 
     def model_at(name: str) -> str:
         is_path = name.startswith(("./", "../", "~")) or posixpath.isdir(place(name))
         return place(name) if is_path else name
 
     table = suite.model_dump()
-    for model in table["models"].values():
+    judges = [task["judge"] for task in table["tasks"].values() if "judge" in task]
+    for model in [*table["models"].values(), *judges]:
         model |= {key: model_at(model[key]) for key in ("model", "base") if key in model}
+        model |= {"each": place(model["each"], is_glob=True)} if "each" in model else {}
     for task in table["tasks"].values():
         task |= {key: place(task[key]) for key in _PATH_KEYS if isinstance(task.get(key), str)}
     return Suite.model_validate(table)
@@ -165,7 +233,9 @@ def _explain(errors: list[ErrorDetails]) -> tuple[str, str]:
     steps = [str(step) for step in error["loc"] if step != "[key]"]
     if steps[0] == "tasks" and len(steps) > 2:
         section = SCORERS[steps.pop(2)]
-        del steps[3:]  # what follows names the member of a union
+        is_judges = section is JudgeTask and steps[2:3] == ["judge"] and len(steps) > 3
+        section = Judge if is_judges else section
+        del steps[3 + is_judges :]  # what follows names the member of a union
     elif len(steps) > 1:
         section = Baseline if steps[0] == "baseline" else SuiteModel
     key = ".".join(step[:MAX_SHORT_NAME] for step in steps)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from batchmill.jobs.options import UNLESS_NONE
+
 MAX_ITEMS = 200_000
 MAX_SHOTS = 256
 
@@ -44,9 +46,18 @@ class Measure(NamedTuple):
     weight: float = 1
 
 
+class Sample(BaseModel):
+    """One generated answer to an item."""
+
+    text: str
+    is_right: bool
+    label: Annotated[str | None, UNLESS_NONE] = None  # a judge's
+    label_probabilities: Annotated[dict[str, float] | None, UNLESS_NONE] = None
+
+
 class Judgement(NamedTuple):
     answer: str  # the model's, as a report shows it
-    measures: Sequence[Measure]  # one for each of the task's METRICS
+    measures: Sequence[Measure]  # one for each of the task's metrics
 
 
 class Task(Section):
@@ -59,6 +70,10 @@ class Task(Section):
     limit: Annotated[int, Field(ge=1, le=MAX_ITEMS, strict=True)] | None = None
     prompt: Text
     threshold: Proportion | None = None
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        return self.METRICS
 
     def templates(self) -> dict[str, str]:
         """The keys that are filled in from each row."""
@@ -74,6 +89,10 @@ class Task(Section):
 
     @abstractmethod
     def judge(self, question: Question, choices: Sequence[CompletionChoice]) -> Judgement: ...
+
+    def details(self, question: Question, choices: Sequence[CompletionChoice]) -> list[Sample]:
+        """Each generated answer, where a judgement's one text does not tell all."""
+        return []
 
 
 class FewShotTask(Task):

@@ -15,14 +15,17 @@ def report_lines(report: RunReport) -> list[str]:
     for task in report.tasks if results else ():
         cells = [results[task, model] for model in report.models]
         for metric in cells[0].scores:
-            scores = (wording.score(metric, cell.scores[metric]) for cell in cells)
+            scores = (wording.score(metric, cell.score(metric)) for cell in cells)
             rows.append([task, metric, *scores])
         for count in ("failed", "truncated"):
             if any(getattr(cell, count) for cell in cells):
                 shares = (f"{getattr(cell, count):,} of {cell.items:,}" for cell in cells)
                 rows.append([task, count, *shares])
     lines = [f"{report.id}: {report.status}. Baseline: {report.baseline}.", ""]
+    lines[1:1] = [f"Checkpoint: {report.checkpoint.address}"] if report.checkpoint else []
     lines += [*columns(rows), ""] if results else []
+    if warnings := wording.warnings(report):
+        lines += [*(f"Warning: {warning}" for warning in warnings), ""]
     if results and not report.comparisons:
         lines += ["There is no baseline to compare with.", ""]
     return lines + judged_lines(report)

@@ -10,6 +10,9 @@ from testkit.evaluating import DOUBLING, doubling_rows, write_rows, write_suite
 from testkit.needs import ROOT
 
 CHOOSING = DOUBLING.replace('"number"', '"multiple_choice"')
+WATCHING = DOUBLING.replace('model = "some/model"', "each = 'run/checkpoint-*'")
+JUDGED = DOUBLING.replace('"number"', '"judge"')
+JUDGE = JUDGED + "judge.model = 'big'\njudge.prompt = 'Is {{ output }} right?'\n"
 SHAPED = DOUBLING.replace('"number"', '"json_schema"')
 
 
@@ -38,7 +41,31 @@ def plan_of(folder, text=DOUBLING, rows=None):
         (DOUBLING + "examples = 3", "tasks.double.examples", "not 3"),
         (DOUBLING + "generation.temperature = 9", "tasks.double.generation.temperature", "9"),
         (DOUBLING + "generation.max_token = 9", "tasks.double.generation.max_token", "max_tokens"),
-        (DOUBLING + "generation.n = 2", "tasks.double.generation", "'n'"),
+        (DOUBLING + "generation.n = 2", "tasks.double.generation", "'samples'"),
+        (DOUBLING + "samples = 129", "tasks.double.samples", "128"),
+        (DOUBLING + "samples = 4\npass_at = [1, 5]", "tasks.double.pass_at", "at least 5"),
+        (DOUBLING + "pass_at = 2", "tasks.double.pass_at", "at least 2"),
+        (DOUBLING + "samples = 2\npass_at = []", "tasks.double.pass_at", "empty"),
+        (DOUBLING + "samples = 2\ngeneration.temperature = 0", "tasks.double.samples", "same"),
+        (CHOOSING + "samples = 2", "tasks.double.samples", "no such key"),
+        (JUDGED, "tasks.double.judge", "required"),
+        (JUDGED + "judge = 'big'", "tasks.double.judge", "[tasks.double.judge]"),
+        (JUDGED + "judge.prompt = 'x'", "tasks.double.judge.model", "required"),
+        (JUDGE + "judge.lables = []", "tasks.double.judge.lables", "Did you mean 'labels'?"),
+        (JUDGE + "judge.labels = ['yes']", "tasks.double.judge.labels", "from 2"),
+        (JUDGE + "judge.accept = ['ok']", "tasks.double.judge", "not among the labels"),
+        (JUDGE + "judge.accept = ['no', 'yes']", "tasks.double.judge", "every label"),
+        (JUDGE.replace("output", "n"), "tasks.double.judge.prompt", "{{ output }}"),
+        (JUDGE.replace("right", "{{ truth }}"), "tasks.double.judge.prompt", "row 1"),
+        (JUDGE.replace("big", "big-*"), "tasks.double.judge.model", "no wildcard"),
+        (DOUBLING.replace("some/model", "s3://b/c-*"), "models.main.model", 'each = "s3://b/c-*"'),
+        (DOUBLING.replace('model = "some/model"', ""), "models.main.model", "required"),
+        (DOUBLING + "[models.b]\nmodel = 'x'\neach = 'x*'", "models.b", "not both"),
+        (DOUBLING + "[models.b]\nmodel = 'x'\nbaseline = 'b'", "models.b.baseline", "another"),
+        (WATCHING.replace("/checkpoint-*", ""), "models.main.each", "'run/checkpoint-*'"),
+        (WATCHING.replace("run/", "**/"), "models.main.each", "'**'"),
+        (WATCHING.replace("run/", "s3://*/"), "models.main.each", "bucket"),
+        (WATCHING + "[models.b]\neach = 'x*'", "models.b.each", "its own suite"),
         (DOUBLING + "[baseline]\nthreshold = 2", "baseline.threshold", "not 2"),
         (DOUBLING + "[baseline]\nthreshold = nan", "baseline.threshold", "not nan"),
         (DOUBLING + "[baseline]\nmodel = 'other'", "baseline.model", "main"),
@@ -80,6 +107,22 @@ def test_a_file_that_is_no_suite_is_refused(tmp_path, data, hint):
     (tmp_path / "suite.toml").write_bytes(data)
     with pytest.raises(BatchmillError, match=hint):
         load_suite(str(tmp_path / "suite.toml"))
+
+
+@pytest.mark.parametrize("empty", ["", " ", None])
+def test_an_empty_question_stops_the_run_and_is_named(tmp_path, empty):
+    with pytest.raises(UsageError, match=r"double\.prompt: data\.jsonl, row 2: .* .n. is empty"):
+        plan_of(tmp_path, rows=[{"n": 0, "answer": 0}, {"n": empty, "answer": 2}])
+
+
+def test_a_suite_of_the_first_release_keeps_its_format_and_the_new_keys_do_not(tmp_path):
+    stored = json.loads(plan_of(tmp_path).encode())
+    assert (stored["format"], list(stored)) == (1, ["format", "suite", "tasks"])
+    assert list(stored["suite"]["models"]["main"]) == ["model", "quantize", "dtype"]
+    assert not {"samples", "pass_at"} & stored["suite"]["tasks"]["double"].keys()
+    renamed = DOUBLING + "[models.b]\nmodel = 'x'\nbaseline = 'a'"
+    for text in (WATCHING, JUDGE, DOUBLING + "samples = 2", renamed):
+        assert plan_of(tmp_path, text).format == 2
 
 
 def test_a_broken_row_stops_the_run_and_is_named(tmp_path):

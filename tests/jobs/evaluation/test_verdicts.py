@@ -3,6 +3,7 @@ import pytest
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.evaluation.reports import history, runs
 from batchmill.jobs.evaluation.reports.comparison import MAX_FLIPS, compare_runs
+from batchmill.jobs.evaluation.views.table import report_lines
 from testkit.evaluating import DOUBLING, doubler, doubling_rows, evaluate, write_suite
 
 
@@ -112,6 +113,61 @@ def test_models_of_one_run_are_compared(client, tmp_path):
     assert [(c.model, c.baseline_model, c.verdict) for c in report.comparisons] == [
         ("small", "main", "regressed")
     ]
+
+
+def two_models(first="", second=""):
+    models = f"[models.a]\nmodel = 'x'\n{first}\n[models.b]\nmodel = 'y'\n{second}\n"
+    return models + DOUBLING[DOUBLING.index("[tasks") :]
+
+
+def test_a_model_that_pairs_with_none_of_the_history_is_inconclusive(run):
+    run()
+    report = run(range(30), text=two_models())
+    assert (report.verdict, report.comparisons) == ("inconclusive", [])
+    assert "only main. Keep a model's name, or set models.b.baseline" in report.reasons[1]
+    assert run(text=two_models() + "[baseline]\nrun = 'none'").verdict == "pass"
+    assert run(text=DOUBLING.replace("double", "renamed")).verdict == "inconclusive"
+
+
+def test_a_new_task_or_a_history_of_failures_is_no_cause_for_doubt(run):
+    run(failing=range(40))
+    assert run().verdict == "pass"
+    second = DOUBLING[DOUBLING.index("[tasks") :].replace("double", "again")
+    assert run(text=DOUBLING + second).verdict == "pass"
+
+
+def test_a_history_whose_reports_are_all_gone_is_inconclusive(run, client):
+    client.store.delete_folder(runs.folder_of(run().id))
+    assert run().verdict == "inconclusive"
+
+
+def test_a_model_names_its_own_baseline_in_the_history_or_in_the_run(run, client):
+    run(run_id="old")
+    report = run(range(30), text=two_models("baseline = 'main'", "baseline = 'a'"), run_id="new")
+    assert [(c.model, c.baseline_run, c.baseline_model, c.verdict) for c in report.comparisons] == [
+        ("a", "old", "main", "regressed"),
+        ("b", "new", "a", "pass"),
+    ]
+    assert len(report.reasons) == 1
+    old, new = (runs.find(client.store, name) for name in ("old", "new"))
+    assert compare_runs(old, new).verdict == "regressed"
+    misspelt = "[models.c]\nmodel = 'x'\nbaseline = 'mian'" + DOUBLING[DOUBLING.index("\n[t") :]
+    assert run(text=misspelt).verdict == "inconclusive"
+
+
+def test_a_model_that_answered_nothing_shows_no_score(run):
+    report = run(failing=range(40))
+    assert report.results[0].scores == {"accuracy": None}
+    assert "%" not in "".join(report_lines(report))
+
+
+def test_a_gap_in_a_prompt_is_a_warning(run):
+    rows = [row | {"hint": "" if row["n"] in (3, 7) else "So"} for row in doubling_rows(range(40))]
+    report = run(rows=rows, text=DOUBLING.replace("Twice", "{{ hint }} Twice"))
+    (warning,) = (line for line in report_lines(report) if line.startswith("Warning"))
+    assert "hint" in warning
+    assert "empty in 2 of 40 items, the first at data.jsonl, row 4" in warning
+    assert report.verdict == "pass"
 
 
 def test_failed_requests_stay_in_the_denominator_and_rule_out_a_pass(run):

@@ -5,6 +5,7 @@ import logging
 import signal
 from pathlib import Path
 
+import numpy as np
 from typer.testing import CliRunner
 
 from batchmill.jobs import records
@@ -14,9 +15,11 @@ from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
+from batchmill.jobs.results.ending import end_job
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.lease import Lease
+from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.tick import Tick
 from testkit.handwork import ORIGIN
 
@@ -48,6 +51,17 @@ def write_suite(folder, text=DOUBLING, rows=None):
     return str(folder / "nightly.toml")
 
 
+def stand_in_checkpoint(folder):
+    """Files that look whole, for runs whose answers a test dictates."""
+    from safetensors.numpy import save_file
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_text("{}")
+    save_file({"weight": np.ones(4)}, folder / "model.safetensors")
+    return folder
+
+
 def doubler(wrong=(), failing=(), mistake="-1"):
     """A model for DOUBLING, which errs on some numbers and fails on others."""
 
@@ -61,7 +75,7 @@ def doubler(wrong=(), failing=(), mistake="-1"):
 
 
 def answer_job(client, job_id, reply, **provenance):
-    """Record `reply(body)`, a text, a choice or a Problem, for each request of a job."""
+    """Record `reply(body)`, a Problem or one or more texts or choices, for each request."""
     job, origin = catalog.load(client.store, job_id), ORIGIN.model_copy(update=provenance)
     for shard in range(len(job.shards)):
         lease, tally, recorded = Lease.claim(client.store, job, shard, "test", 60), Counts(), []
@@ -71,11 +85,12 @@ def answer_job(client, job_id, reply, **provenance):
                 tally.count_failure(text.code)
                 recorded.append(records.failure(job.token, line, text))
                 continue
-            choice = text if isinstance(text, dict) else {"text": text}
+            texts = text if isinstance(text, list) else [text]
+            choices = [it if isinstance(it, dict) else {"text": it} for it in texts]
             endpoint = ENDPOINTS[line.url]
             body = {
                 "id": f"{endpoint.id_prefix}test",
-                "choices": [choice | {"finish_reason": "stop"}],
+                "choices": [{"finish_reason": "stop"} | choice for choice in choices],
                 "usage": {"prompt_tokens": 3, "completion_tokens": 1},
                 "system_fingerprint": origin.system_fingerprint,
             }
@@ -83,6 +98,12 @@ def answer_job(client, job_id, reply, **provenance):
             recorded.append(records.result(job.token, line, body))
         lease.add_records(recorded, tally)
         lease.write()
+
+
+def assemble(client, job_id):
+    """End a job whose every line has its record, as its last worker would."""
+    job = catalog.load(client.store, job_id)
+    assert end_job(client, ProgressReader(client.store, job).snapshot())
 
 
 def command(*arguments):
