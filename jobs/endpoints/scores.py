@@ -11,6 +11,7 @@ from batchmill.jobs.endpoints.pooling import PoolingEndpoint, PoolingRequest, fe
 from batchmill.jobs.requests.errors import field_refusal, refusal, shown
 from batchmill.jobs.requests.fields import Integer
 
+MAX_PAIRED_CHARACTERS = 32_000_000
 # vLLM has had each of these names for the two sides of /v1/score.
 _QUERY_FIELDS = ("text_1", "queries", "data_1")
 _DOCUMENT_FIELDS = ("text_2", "documents", "items", "data_2")
@@ -48,6 +49,19 @@ class PairsRequest(PoolingRequest):
     @property
     def documents_field(self) -> str:
         return "documents"
+
+    @model_validator(mode="after")
+    def _pairs_fit(self) -> Self:
+        """A long query is repeated for each document."""
+        shared = len(self.instruction or "")
+        size = sum(shared + len(query) + len(document) for query, document in self.pairs)
+        if size > MAX_PAIRED_CHARACTERS:
+            reason = (
+                f"come to {size:,} characters, each with its query, and one line may have "
+                f"{MAX_PAIRED_CHARACTERS:,}. Spread them over lines."
+            )
+            raise field_refusal(self.documents_field, reason)
+        return self
 
 
 class RerankRequest(PairsRequest):
@@ -113,11 +127,6 @@ class ScoreRequest(PairsRequest):
         if len(given) > 1:
             raise field_refusal(given[1], f"is another name for '{given[0]}'; keep one.")
         return given[0]
-
-    @model_validator(mode="after")
-    def _sides_agree(self) -> Self:
-        self.pairs  # noqa: B018
-        return self
 
 
 class _PairsEndpoint(PoolingEndpoint):

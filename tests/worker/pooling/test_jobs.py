@@ -53,6 +53,7 @@ def test_a_line_goes_to_the_endpoint_that_its_fields_imply(line, url):
         ({"input": ["a"], "temperature": 0}, "supported only by /v1/chat"),
         ({"query": "a", "documents": []}, "'documents' must not be empty"),
         ({"query": "a", "documents": [3]}, "holds 3"),
+        ({"query": "a" * 20_000, "documents": ["b"] * 2000}, "40,002,000 characters"),
         ({"query": "a", "url": "rerank"}, "'documents' is required"),
         ({"text_1": ["a", "b"], "text_2": "c"}, "'text_2' has 1 texts for 2"),
         ({"text_1": "a", "queries": "a", "text_2": "c"}, "another name for 'text_1'"),

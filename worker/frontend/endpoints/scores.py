@@ -77,7 +77,7 @@ class _PairsHandler(PoolingHandler[RequestT]):
             cosines: list[float] = products.sum(axis=1).tolist()
             return cosines
         if self._pooling.answer_tokens:  # two logprobs differ as their logits do
-            logits = [yes - no for yes, no in (c.candidate_logprobs or () for c in completions)]
+            logits = [yes - no for yes, no in (c.candidate_logprobs or [] for c in completions)]
         else:
             logits = pooled_rows(completions)[:, 0].tolist()
         return (
