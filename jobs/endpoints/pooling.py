@@ -1,5 +1,6 @@
 """What embeddings, reranking and scores share. The extra fields are vLLM's."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import orjson
@@ -29,7 +30,7 @@ def _not_zero(tokens: int) -> int:
 
 class PoolingRequest(Request):
     HARMLESS = frozenset({"user", "metadata", "request_id", "priority", "cache_salt"})
-    NEUTRAL = {"truncation_side": ("right",)}  # noqa: RUF012
+    NEUTRAL: ClassVar[Mapping[str, tuple[Any, ...]]] = {"truncation_side": ("right",)}
 
     truncate_prompt_tokens: (
         Annotated[Integer, Field(ge=-1, lt=2**31), AfterValidator(_not_zero)] | None

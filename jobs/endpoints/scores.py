@@ -1,7 +1,7 @@
 """/v1/rerank and /v1/score, in vLLM's shapes. Both score pairs of a query and a document."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import orjson
 from pydantic import Field, PlainValidator, model_validator
@@ -130,7 +130,7 @@ class ScoreRequest(PairsRequest):
 
 
 class _PairsEndpoint(PoolingEndpoint):
-    schema: type[PairsRequest]  # type: ignore[misc]
+    schema: ClassVar[type[PairsRequest]]
 
     def prompt_parts(self, body: dict[str, Any]) -> list[TextPart]:
         parts, previous = [], None
