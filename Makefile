@@ -17,7 +17,7 @@ PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/na
 
 .PHONY: test-families test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
-.PHONY: bench-harness bench-host
+.PHONY: bench-embeddings bench-harness bench-host
 
 install: .venv/.installed
 
@@ -121,6 +121,9 @@ bench-accuracy: .venv/.developing
 
 bench-harness: .venv/.developing
 	$(BENCHMARK)/harness.py $(BENCH)
+
+bench-embeddings: .venv/.developing
+	$(BENCHMARK)/embeddings.py $(BENCH)
 
 bench-host: .venv/.developing
 	$(BENCHMARK)/host.py $(BENCH)

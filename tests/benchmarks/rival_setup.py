@@ -5,6 +5,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from cache import CACHE, cached, model_folder
@@ -59,6 +60,15 @@ def openvino_programs():
     return cached("envs/openvino", install) / "bin"
 
 
+def onnx_programs():
+    def install(folder):
+        execute(sys.executable, "-m", "venv", folder)
+        packages = ("onnxruntime==1.32.*", "onnx", "safetensors", "sympy", "tokenizers<1")
+        execute(folder / "bin" / "python", "-m", "pip", "install", *packages)
+
+    return cached("envs/onnx", install) / "bin"
+
+
 def _llama_source():
     def unpack(folder):
         with tempfile.TemporaryDirectory() as downloads:
@@ -99,6 +109,11 @@ def openvino_model(model):
         execute(exporter, "export", "openvino", "--model", source, *options, folder)
 
     return _converted(model, "openvino-int8", export)
+
+
+def onnx_graphs(model):
+    exporter = (onnx_programs() / "python", Path(__file__).parent / "drivers" / "export_bert.py")
+    return _converted(model, "onnx-int8", partial(execute, *exporter))
 
 
 def gguf_model(model):
