@@ -106,7 +106,7 @@ def run_follower(message: Follow, link: Link, backend_factory: BackendFactory) -
             mirror(runner, link.inbox.get())
 
 
-def serve(engine: Served[Step], link: Link) -> None:
+def serve(engine: Served[Any], link: Link) -> None:
     unstarted: set[int] = set()
     reported_at = 0.0
     while True:
@@ -129,14 +129,14 @@ def serve(engine: Served[Step], link: Link) -> None:
                 _await_burst(engine, link, unstarted)
 
 
-def _await_burst(engine: Served[Step], link: Link, unstarted: set[int]) -> None:
+def _await_burst(engine: Served[Any], link: Link, unstarted: set[int]) -> None:
     deadline = time.monotonic() + _BURST_SECONDS
     with suppress(Empty):
         while time.monotonic() < deadline:
             _apply(link.inbox.get(timeout=_BURST_GAP_SECONDS), engine, unstarted)
 
 
-def _apply(message: Add | Cancel, engine: Served[Step], unstarted: set[int]) -> None:
+def _apply(message: Add | Cancel, engine: Served[Any], unstarted: set[int]) -> None:
     match message:
         case Add(key, request):
             unstarted.add(key)
