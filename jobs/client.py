@@ -23,7 +23,6 @@ from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.state.progress import ProgressReader
 from batchmill.jobs.state.shard_files import MissingObject
 from batchmill.jobs.store import Store
-from batchmill.jobs.submit.retry import stage_retry
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -208,6 +207,7 @@ class Client(Services):
 
     def retry(self, id: str) -> str:
         """Make a new job that keeps the results and runs the retryable failures again."""
+        from batchmill.jobs.submit.retry import stage_retry
         from batchmill.jobs.submit.submission import new_job_id, start
 
         self._final(id)

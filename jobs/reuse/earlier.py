@@ -47,7 +47,7 @@ def in_folder(out: Path) -> list[EarlierJob]:
     """The job in a folder of `run`, and then those that it has set aside, newest first."""
 
     def newest_first(pattern: str) -> list[EarlierJob]:
-        found = []
+        found: list[EarlierJob] = []
         for path in out.absolute().glob(f"{pattern}{STATE_FOLDER}/jobs/*/"):
             found += in_store(open_store(str(path.parents[1])), [path.name])
         return sorted(found, key=lambda earlier: -earlier.job.created_at)
