@@ -89,14 +89,14 @@ class _Sink(io.RawIOBase):
 
 def _write_parquet(table: ResultTable, draft: Draft) -> None:
     with pq.ParquetWriter(_Sink(draft), table.schema, compression="zstd") as writer:
-        group, size = [], 0
+        group = None
         for piece in table.tables():
-            group.append(piece)
-            if (size := size + piece.get_total_buffer_size()) >= _ROW_GROUP_BYTES:
-                writer.write_table(pa.concat_tables(group))
-                group, size = [], 0
-        if group:
-            writer.write_table(pa.concat_tables(group))
+            group = piece if group is None else pa.concat_tables([group, piece])
+            if group.get_total_buffer_size() >= _ROW_GROUP_BYTES:
+                writer.write_table(group)
+                group = None
+        if group is not None:
+            writer.write_table(group)
         writer.add_key_value_metadata({JOB_KEY: table.job_id})
 
 
