@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 from typing import BinaryIO
 
 from batchmill.jobs.inputs import decoding, json_items, tables
-from batchmill.jobs.inputs.items import NEEDS_TEMPLATE, InputError, Item, parse_item
+from batchmill.jobs.inputs.items import NEEDS_TEMPLATE, InputError, Item, parse_item, parse_row
 from batchmill.jobs.inputs.partitions import Partition
 from batchmill.jobs.options import InputFormat
 from batchmill.jobs.streams import Chunks
@@ -48,13 +48,15 @@ def read_items(
     else:
         delimiters = "\t,;|" if suffix == "tsv" else ",\t;|"
     if delimiters is None:
-        return _json_items(chunks, stated)
+        return _json_items(chunks, stated, parse_item if columns is None else parse_row)
     if columns is None:
         raise InputError(NEEDS_TEMPLATE)
     return tables.table_items(chunks, columns, delimiters), False
 
 
-def _json_items(chunks: Chunks, stated: InputFormat | None) -> tuple[Iterator[Item], bool]:
+def _json_items(
+    chunks: Chunks, stated: InputFormat | None, parse: json_items.Parse
+) -> tuple[Iterator[Item], bool]:
     """A file in doubt is read as JSON lines, where a broken item can harm no other."""
     head, chunks = decoding.peek(chunks, _HEAD_BYTES)
     if b"\n" not in head.rstrip() and re.search(rb"[\[{}]\r\s*[{\"]", head):
@@ -74,11 +76,11 @@ def _json_items(chunks: Chunks, stated: InputFormat | None) -> tuple[Iterator[It
         if lines and not (may_be_cut or _has_request_line(lines)):
             raise InputError("it does not have one JSON object on each line.")
     if is_array:
-        return json_items.array_items(chunks), False
+        return json_items.array_items(chunks, parse), False
     if is_pretty:
         indented = len(lines) > 1 and not lines[0][:1].isspace() and lines[1][:1].isspace()
-        return json_items.pretty_items(chunks, indented), False
-    return json_items.line_items(chunks), True
+        return json_items.pretty_items(chunks, indented, parse), False
+    return json_items.line_items(chunks, parse), True
 
 
 def _is_array(lines: list[bytes]) -> bool:

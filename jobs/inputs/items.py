@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from batchmill.jobs.requests.errors import INVALID_JSON, INVALID_REQUEST, TOO_LA
 MAX_LINE_BYTES = 8 << 20
 MAX_NESTING = 100
 NEEDS_TEMPLATE = "a table needs --template, such as 'Summarize: {{ text }}'."
+_LONG_NUMBER = re.compile(rb"[0-9]{19}")
 _TOO_DEEP = Problem(
     INVALID_JSON, f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
 )
@@ -67,6 +69,18 @@ def parse_item(row: int, text: bytes) -> Item:
     if text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value):
         return Item(row, value, _TOO_DEEP)
     return Item(row, value)
+
+
+def parse_row(row: int, text: bytes) -> Item:
+    """As `parse_item`, but an integer beyond 64 bits is kept as text, where orjson rounds it."""
+    item = parse_item(row, text)
+    if item.error or not _LONG_NUMBER.search(text):
+        return item
+    return Item(row, json.loads(text.lstrip(codecs.BOM_UTF8), parse_int=_exact_integer))
+
+
+def _exact_integer(digits: str) -> int | str:
+    return int(digits) if -(2**63) <= int(digits) < 2**64 else digits
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:

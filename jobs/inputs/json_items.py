@@ -2,11 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
 from batchmill.jobs.inputs.items import MAX_LINE_BYTES, InputError, Item, parse_item, too_large
 from batchmill.jobs.streams import Chunks, as_file
+
+Parse = Callable[[int, bytes], Item]
 
 # Each pattern skips what cannot end an item. Whole strings are skipped in the same stride.
 _IN_STRING = rb'(?:[^"\\\n]++|\\[^\n])*+'
@@ -38,7 +40,7 @@ class _Scanner:
     def step(self) -> None:
         self._at += 1
 
-    def item(self, row: int) -> Item:
+    def item(self, row: int, parse: Parse) -> Item:
         """Read the value that starts here."""
         self._dropped = False
         depth = 0
@@ -62,7 +64,7 @@ class _Scanner:
             raise _unbalanced(row)
         if self._dropped or self._at - self._start > MAX_LINE_BYTES:
             return too_large(row)
-        return parse_item(row, self._buffer[self._start : self._at])
+        return parse(row, self._buffer[self._start : self._at])
 
     def _opens_next_item(self, depth: int, mark: bytes) -> bool:
         at_margin = mark == b"{" and self._buffer[self._at - 1] == ord("\n")
@@ -104,7 +106,7 @@ def _unbalanced(row: int) -> InputError:
     return InputError(reason)
 
 
-def line_items(chunks: Chunks) -> Iterator[Item]:
+def line_items(chunks: Chunks, parse: Parse = parse_item) -> Iterator[Item]:
     file = as_file(chunks)
     for row in count(1):
         text = file.readline(MAX_LINE_BYTES + 2)
@@ -118,10 +120,10 @@ def line_items(chunks: Chunks) -> Iterator[Item]:
             if not is_blank:
                 yield too_large(row)
         elif text := text.removeprefix(codecs.BOM_UTF8).rstrip():
-            yield parse_item(row, text)
+            yield parse(row, text)
 
 
-def array_items(chunks: Chunks) -> Iterator[Item]:
+def array_items(chunks: Chunks, parse: Parse = parse_item) -> Iterator[Item]:
     scanner = _Scanner(chunks, margin_starts_item=False)
     scanner.next_mark()
     scanner.step()
@@ -134,13 +136,13 @@ def array_items(chunks: Chunks) -> Iterator[Item]:
             if scanner.next_mark():
                 raise InputError(f"more text follows its JSON array, which has {row - 1} items.")
             return
-        yield scanner.item(row)
+        yield scanner.item(row, parse)
 
 
-def pretty_items(chunks: Chunks, indented: bool) -> Iterator[Item]:
+def pretty_items(chunks: Chunks, indented: bool, parse: Parse = parse_item) -> Iterator[Item]:
     """In an `indented` file a brace in column 0 starts an item, even after a broken one."""
     scanner = _Scanner(chunks, margin_starts_item=indented)
     for row in count(1):
         if not scanner.next_mark():
             return
-        yield scanner.item(row)
+        yield scanner.item(row, parse)

@@ -10,10 +10,10 @@ import orjson
 import pyarrow as pa
 
 from batchmill.jobs.endpoints import endpoint_of
+from batchmill.jobs.endpoints.base import TextPart
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import Record
 from batchmill.jobs.requests.errors import shown
-from batchmill.jobs.results.export import answer_text
 from batchmill.jobs.tables.schema_columns import property_types
 
 CUT_SHORT, MISFIT = "answer_cut_short", "answer_does_not_fit"  # error codes of tables alone
@@ -146,9 +146,14 @@ def _choices(record: Record) -> list[Choice]:
         case _:
             chances = []
     return [
-        Choice(answer_text(part), part.label, chances[at] if chances else None)
+        Choice(_text(part), part.label, chances[at] if chances else None)
         for at, part in enumerate(endpoint_of(body["id"]).answer_parts(body))
     ]
+
+
+def _text(part: TextPart) -> str:
+    calls = orjson.dumps(part.tool_calls).decode() if part.tool_calls else None
+    return "\n".join(filter(None, [part.text, calls]))
 
 
 def _vector(embedding: list[float] | str) -> Any:

@@ -29,7 +29,13 @@ class Batch(NamedTuple):
 
 class ResultTable:
     def __init__(
-        self, store: Store, job_id: str, records: Records, *, partial: bool, row_per_choice: bool
+        self,
+        store: Store,
+        job_id: str,
+        records: Records,
+        *,
+        partial: bool,
+        row_per_choice: bool = False,
     ) -> None:
         """Damage to the stored rows raises Damaged, or with `partial` is among the `warnings`."""
         self.job_id = job_id

@@ -11,15 +11,13 @@ import pyarrow.parquet as pq
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import BatchmillError
-from batchmill.jobs.inputs.cells import as_text, readable_cells
 from batchmill.jobs.records import Record, parse_record
-from batchmill.jobs.results import export
 from batchmill.jobs.results.table_files import JOB_KEY, TableFormat, table_name
 from batchmill.jobs.state.job import ERRORS, OUTPUT
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import Draft
-from batchmill.jobs.tables.answers import Row
-from batchmill.jobs.tables.table import ResultTable, free_names
+from batchmill.jobs.tables.csv_file import csv_blocks
+from batchmill.jobs.tables.table import ResultTable
 
 _ROW_GROUP_BYTES = 32 << 20
 
@@ -98,39 +96,3 @@ def _write_parquet(table: ResultTable, draft: Draft) -> None:
         if group is not None:
             writer.write_table(group)
         writer.add_key_value_metadata({JOB_KEY: table.job_id})
-
-
-def csv_blocks(table: ResultTable) -> Iterator[bytes]:
-    """The first release's columns come first, and keep their names."""
-    fixed = export.COLUMNS
-    names = [*fixed, *_input_names(table.inputs.names)]
-    pairs = enumerate(zip(table.answers, table.is_own, strict=True))
-    added = [at for at, (field, is_own) in pairs if not (is_own and field.name in fixed)]
-    names += free_names([table.answers[at].name for at in added], names)
-    yield export.header(names).encode()
-    for rows, inputs, answers in table.batches():
-        columns = [_csv_cells(column.chunks) for column in inputs]
-        columns += [_csv_cells([answers[at]]) for at in added]
-        lines = zip(map(_fixed_cells, rows), *columns, strict=True)
-        yield export.csv_text([*first, *rest] for first, *rest in lines).encode()
-
-
-def _input_names(names: list[str]) -> list[str]:
-    clashing = [name for name in names if name.casefold() in export.COLUMNS]
-    renamed = iter(free_names([f"input_{name}" for name in clashing], names))
-    return [next(renamed) if name in clashing else name for name in names]
-
-
-def _fixed_cells(row: Row) -> list[Any]:
-    cells = export.place_cells(row.record) | row.cells
-    if row.choice:
-        cells |= {"answer": row.choice.text, "finish_reason": row.choice.finish_reason}
-        cells["other_answers"] = as_text(cells.get("other_answers"))
-        if not row.cells.get("choice"):  # a line's tokens count once
-            cells |= export.usage_cells(row.record)
-    return [cells.get(name) for name in export.COLUMNS]
-
-
-def _csv_cells(arrays: list[pa.Array]) -> list[Any]:
-    cells = (cell for array in arrays for cell in readable_cells(array, "\ufffd"))
-    return [cell if type(cell) in (int, float) else as_text(cell) for cell in cells]

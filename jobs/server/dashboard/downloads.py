@@ -5,12 +5,12 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-import orjson
 from fastapi import APIRouter
 from starlette.responses import Response
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.results import downloads, export
+from batchmill.jobs.records import Record, parse_record
+from batchmill.jobs.results import downloads
 from batchmill.jobs.server.dashboard import reading
 from batchmill.jobs.server.errors import ApiError
 from batchmill.jobs.server.service import Served
@@ -50,22 +50,17 @@ def download(job_id: str, name: str, service: Served) -> Response:
 
 
 def _table(client: Client, job: Manifest) -> Blocks:
-    records: Iterable[bytes]
-    if job.is_finished:
-        records = (text for _, text in downloads.final_records(client.store, job))
-    else:
+    from batchmill.jobs.tables.csv_file import csv_blocks  # pyarrow is slow to import
+    from batchmill.jobs.tables.table import ResultTable
+
+    def records() -> Iterable[tuple[Record, bytes]]:
+        if job.is_finished:
+            return downloads.final_records(client.store, job)
         files = (reading.texts(client, job, name) for name in (OUTPUT, ERRORS))
-        records = heapq.merge(*files, key=lambda text: orjson.loads(text)["line"])
-    header = _as_csv([])
-    yield header
-    for some in _batched(records):
-        yield _as_csv(some).removeprefix(header)
+        pairs = (((parse_record(text), text) for text in file) for file in files)
+        return heapq.merge(*pairs, key=lambda pair: pair[0]["line"])
 
-
-def _as_csv(records: list[bytes]) -> bytes:
-    table = io.StringIO(newline="")
-    export.write_csv(records, (), table)
-    return table.getvalue().encode()
+    return csv_blocks(ResultTable(client.store, job.id, records, partial=not job.is_finished))
 
 
 def _batched(texts: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -17,7 +17,7 @@ import pytest
 from pydantic import BaseModel
 
 from batchmill.jobs.records import Problem
-from batchmill.jobs.results.export import COLUMNS
+from batchmill.jobs.tables.csv_file import COLUMNS
 from batchmill.jobs.tables.schema_columns import property_types
 from testkit.parquet import parquet_bytes
 from testkit.tables import chat, csv_rows, embeddings, finish, results, submit

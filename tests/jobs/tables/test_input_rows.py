@@ -160,6 +160,11 @@ def test_json_rows_are_typed_where_they_agree(client, monkeypatch, part_bytes):
     }
 
 
+def test_an_integer_beyond_64_bits_keeps_its_digits(client):
+    (row,) = table_of(client, json.dumps([{"text": 10**30 + 1, "n": 2**63 - 1}])).to_pylist()
+    assert (row["text"], row["answer"], row["n"]) == (*[str(10**30 + 1)] * 2, 2**63 - 1)
+
+
 def test_csv_cells_stay_text_and_broken_rows_keep_theirs(client):
     data = b',text,n,n,,\n0,a,007,1.50,,\n1,b\n2,caf\xe9,,\n3,"open,1,2\n'
     table = table_of(client, data).drop_columns(["answer", "error"])

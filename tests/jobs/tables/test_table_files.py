@@ -81,14 +81,17 @@ def test_from_s3_to_s3(s3, s3_store):
     assert list(map(str, frame.iloc[0, :3])) == ["a", "2024-01-02", "A"]
 
 
-def test_an_upload_may_be_parquet(client):
+def test_an_upload_may_be_parquet_and_the_dashboard_gives_its_table(client):
     body = {"model": "owner/model", "messages": [{"role": "user", "content": "a"}]}
     data = parquet_bytes({"custom_id": ["x"], "body": [body], "team": [7]})
     with in_thread(client.store.address) as caller:
         upload = caller.api.files.create(file=("in.parquet", data), purpose="batch")
         order = {"input_file_id": upload.id, "endpoint": CHAT, "completion_window": "24h"}
         batch = caller.api.batches.create(**order)
-    (row,) = client.table(finish(client, batch.id)).to_pylist()
+        download = caller.http.get(f"/jobs/{finish(client, batch.id)}/files/results.csv")
+    results(client, batch.id, "--format", "csv")
+    assert download.content == Path("out/results.csv").read_bytes()
+    (row,) = client.table(batch.id).to_pylist()
     assert (row["custom_id"], row["team"], row["answer"]) == ("x", 7, "A")
 
 

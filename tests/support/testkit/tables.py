@@ -1,11 +1,15 @@
 """Jobs over tables, answered by hand, and their results as the CLI writes them."""
 
+import codecs
 import csv
+import io
 import json
 
 from batchmill.jobs import JobOptions, records
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.counts import Counts
+from batchmill.jobs.tables.csv_file import csv_blocks
+from batchmill.jobs.tables.table import ResultTable
 from batchmill.jobs.tick import Tick
 from testkit.evaluating import command
 from testkit.handwork import ORIGIN, claim
@@ -54,6 +58,15 @@ def results(client, job, *flags, out="out"):
     done = command("results", job, "--store", client.store.address, "--out", out, *flags)
     assert done.exit_code == 0, done.stderr
     return done.stderr
+
+
+def as_csv(client, job, texts=None):
+    """The rows of a job's CSV, or of one that has these records in place of the job's own."""
+    texts = texts or [json.dumps(record).encode() for record in client.results(job)]
+    pairs = [(json.loads(text), text) for text in texts]
+    data = b"".join(csv_blocks(ResultTable(client.store, job, lambda: pairs, partial=False)))
+    assert data.startswith(codecs.BOM_UTF8)
+    return list(csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="")))
 
 
 def csv_rows(path="out/results.csv"):

@@ -1,7 +1,5 @@
 """/v1/responses: what its requests stand for, and its answers in the openai package's types."""
 
-import csv
-import io
 import json
 
 import pytest
@@ -9,7 +7,6 @@ from openai.types.responses import Response, ResponseInputItem
 from pydantic import TypeAdapter
 
 from batchmill.jobs.endpoints import ENDPOINTS, outline_answer
-from batchmill.jobs.results.export import write_csv
 from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.serving.engine_server import EngineServer
@@ -18,6 +15,7 @@ from testkit.models import tiny_model
 from testkit.reading import check
 from testkit.running import run_to_end
 from testkit.serving import in_thread
+from testkit.tables import as_csv
 
 URL = "/v1/responses"
 SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -190,8 +188,7 @@ def test_a_batch_from_the_official_client_to_the_table_and_the_dashboard(tmp_pat
     assert batch.usage.total_tokens == sum(each.usage.total_tokens for each in responses)
     assert "Whisper." in page and "Name a river." in page and "tool_calls" in page
 
-    write_csv(texts, [], table := io.StringIO())
-    rows = list(csv.DictReader(io.StringIO(table.getvalue())))
+    rows = as_csv(server.client, job)
     assert [row["finish_reason"] for row in rows] == ["length", "stop", "tool_calls"]
     assert rows[1]["answer"] == shaped.output_text
     endpoint, outline = outline_answer(texts[0])

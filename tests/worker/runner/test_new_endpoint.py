@@ -1,15 +1,11 @@
 """An endpoint without `choices` needs its two halves and their registration, and nothing else."""
 
-import csv
-import io
-
 import orjson
 import pytest
 
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.endpoints.base import Endpoint, Request, TextPart
 from batchmill.jobs.records import AnswerUsage
-from batchmill.jobs.results.export import write_csv
 from batchmill.jobs.server.dashboard.exchanges import exchanges
 from batchmill.jobs.state import catalog
 from batchmill.worker.engine.request import EngineRequest
@@ -21,6 +17,7 @@ from batchmill.worker.serving.engine_server import EngineServer
 from testkit.models import tiny_model
 from testkit.reading import check
 from testkit.running import run_to_end
+from testkit.tables import as_csv
 
 
 class LikelihoodRequest(Request):
@@ -86,8 +83,7 @@ def test_its_answers_are_counted_exported_and_shown(client, tmp_path):
     assert (manifest.request_counts.completed, manifest.usage.prompt_tokens) == (2, 6)
     assert manifest.finish_reasons == {"length": 1}
 
-    write_csv(map(orjson.dumps, records), [], table := io.StringIO(newline=""))
-    row, _ = csv.DictReader(io.StringIO(table.getvalue(), newline=""))
+    row, _ = as_csv(client, job)
     assert (row["answer"], row["prompt_tokens"]) == (f"{toy['logprob']:.3f}", "3")
 
     shown = exchanges(client.store, catalog.load(client.store, job), records)[1]

@@ -1,11 +1,8 @@
-import csv
-import io
-
 import pytest
 
 from batchmill.jobs import records
 from batchmill.jobs.records import Line, Problem
-from batchmill.jobs.results.export import write_csv
+from testkit.tables import as_csv
 
 
 def answered(number, *choices, custom_id="a", source=None):
@@ -17,20 +14,20 @@ def answered(number, *choices, custom_id="a", source=None):
     return records.result("job", Line(number, custom_id, source), body).text
 
 
-def exported(results, failures=()):
-    write_csv(results, failures, out := io.StringIO(newline=""))
-    assert out.getvalue().startswith("\ufeff")
-    return list(csv.DictReader(io.StringIO(out.getvalue()[1:], newline="")))
+@pytest.fixture
+def exported(client):
+    job = client.submit([{"model": "echo", "prompt": "a"}])
+    return lambda texts: as_csv(client, job, texts)
 
 
-def test_each_line_is_one_row_in_input_order():
+def test_each_line_is_one_row_in_input_order(exported):
     call = {"function": {"name": "f", "arguments": "{}"}}
     results = [
         answered(1, {"text": 'a,"b"\r\né'}, {"text": "c"}, source={"file": "t.csv", "row": 2}),
         answered(3, {"message": {"content": None, "tool_calls": [call]}}),
     ]
     failure = records.failure("job", Line(2, None, None), Problem("invalid_json", "Broken."))
-    rows = exported(results, [failure.text])
+    rows = exported([results[0], failure.text, results[1]])
     assert [list(row.values()) for row in rows] == [
         ["1", "a", 'a,"b"\r\né', "stop", "", "", "3", "4", '["c"]', "t.csv", "2"],
         ["2", "", "", "", "invalid_json", "Broken.", "", "", "", "", ""],
@@ -39,11 +36,11 @@ def test_each_line_is_one_row_in_input_order():
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t1", "\r1", " \n=1"])
-def test_no_cell_is_a_formula(text):
+def test_no_cell_is_a_formula(exported, text):
     (row,) = exported([answered(1, {"text": text}, custom_id=text)])
     assert row["answer"] == row["custom_id"] == "'" + text
 
 
 @pytest.mark.parametrize("text", ["-1.5", "a=b", " plain"])
-def test_harmless_cells_are_left_alone(text):
+def test_harmless_cells_are_left_alone(exported, text):
     assert exported([answered(1, {"text": text})])[0]["answer"] == text
