@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
@@ -15,7 +16,8 @@ from batchmill.jobs.requests.errors import INVALID_JSON, INVALID_REQUEST, TOO_LA
 MAX_LINE_BYTES = 8 << 20
 MAX_NESTING = 100
 NEEDS_TEMPLATE = "a table needs --template, such as 'Summarize: {{ text }}'."
-_LONG_NUMBER = re.compile(rb"[0-9]{19}")
+_ODD_NUMBER = re.compile(rb"[0-9]{19}|NaN|Infinity")
+_NOT_FINITE = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 _TOO_DEEP = Problem(
     INVALID_JSON, f"The JSON is nested more than {MAX_NESTING} levels deep; flatten it."
 )
@@ -72,11 +74,14 @@ def parse_item(row: int, text: bytes) -> Item:
 
 
 def parse_row(row: int, text: bytes) -> Item:
-    """As `parse_item`, but an integer beyond 64 bits is kept as text, where orjson rounds it."""
-    item = parse_item(row, text)
-    if item.error or not _LONG_NUMBER.search(text):
-        return item
-    return Item(row, json.loads(text.lstrip(codecs.BOM_UTF8), parse_int=_exact_integer))
+    """As `parse_item`, but numbers that orjson would round or refuse read as they do in Parquet."""
+    if _ODD_NUMBER.search(text):
+        with suppress(ValueError, RecursionError):  # `parse_item` then names the fault
+            value = json.loads(
+                text.decode("utf-8-sig"), parse_int=_exact_integer, parse_constant=_NOT_FINITE.get
+            )
+            text = json.dumps(value, allow_nan=False).encode()
+    return parse_item(row, text)
 
 
 def _exact_integer(digits: str) -> int | str:

@@ -67,7 +67,8 @@ def _items(
         coerce_int96_timestamp_unit="us",  # Spark's 9999-12-31 would overflow nanoseconds
         page_checksum_verification=True,
     )
-    if not file.metadata.num_rows:
+    if not file.metadata.num_rows:  # Spark writes such files, with any schema
+        next(_batches(file), None)
         return
     own = file.schema_arrow.names
     partitions = [each for each in partitions if each.column not in own]
@@ -92,10 +93,16 @@ def _items(
 
 
 def _batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    """pyarrow stops in silence at some damaged pages, so the rows are counted."""
+    left = file.metadata.num_rows
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from file.iter_batches(min(max(rows, 1), _BATCH_ROWS), [index], use_threads=False)
+        for batch in file.iter_batches(min(max(rows, 1), _BATCH_ROWS), [index], use_threads=False):
+            if (left := left - batch.num_rows) >= 0:
+                yield batch
+    if left:
+        raise InputError("it is damaged: it does not hold as many rows as its footer says.")
 
 
 def _completed(

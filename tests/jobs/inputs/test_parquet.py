@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+from contextlib import suppress
 from datetime import datetime
 
 import pyarrow as pa
@@ -92,6 +93,14 @@ def test_without_a_template_rows_are_requests(columns):
 def test_a_request_that_is_too_large_fails_alone():
     lines = read(parquet_bytes({"prompt": ["a" * MAX_LINE_BYTES, "b"]}))
     assert gist(lines) == [("line-1", "line_too_large"), ("line-2", {"prompt": "b", "model": "m"})]
+
+
+def test_no_flipped_bit_loses_rows_in_silence():
+    data = parquet_bytes({"text": ["x", "y"]}, store_schema=False, write_statistics=False)
+    for at in range(len(data)):
+        damaged = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+        with suppress(InputError):
+            assert len(read(damaged, "a.parquet", template="{{ text }}")) == 2, at
 
 
 @pytest.mark.parametrize(

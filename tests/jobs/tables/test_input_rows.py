@@ -160,9 +160,11 @@ def test_json_rows_are_typed_where_they_agree(client, monkeypatch, part_bytes):
     }
 
 
-def test_an_integer_beyond_64_bits_keeps_its_digits(client):
-    (row,) = table_of(client, json.dumps([{"text": 10**30 + 1, "n": 2**63 - 1}])).to_pylist()
-    assert (row["text"], row["answer"], row["n"]) == (*[str(10**30 + 1)] * 2, 2**63 - 1)
+def test_numbers_that_only_python_writes_are_read(client):
+    given = {"text": 10**30 + 1, "n": 2**63 - 1, "none": float("nan"), "low": float("-inf")}
+    (row,) = table_of(client, json.dumps([given])).to_pylist()
+    digits = str(given["text"])
+    assert list(row.values()) == [digits, 2**63 - 1, None, "-inf", digits, None, None]
 
 
 def test_csv_cells_stay_text_and_broken_rows_keep_theirs(client):

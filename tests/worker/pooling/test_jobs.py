@@ -1,17 +1,13 @@
 """Embeddings, reranking and scores as lines of a job, and through the Batch API."""
 
-import csv
-import io
 import json
 from datetime import date
 
 import numpy as np
-import orjson
 import pytest
 from openai.types import CreateEmbeddingResponse
 
 from batchmill.jobs import JobOptions
-from batchmill.jobs.results.export import write_csv
 from batchmill.jobs.state import catalog
 from batchmill.jobs.store.versioned import SECOND_FORMAT
 from batchmill.worker.engine.settings import MachineOptions
@@ -21,6 +17,7 @@ from testkit.pooling import tiny_embedder
 from testkit.reading import check, read
 from testkit.running import run_to_end
 from testkit.serving import in_thread
+from testkit.tables import as_csv
 
 
 @pytest.mark.parametrize(
@@ -107,8 +104,7 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
         tokens == report.models[0].prompt_tokens == usage.total_tokens == batch.usage.input_tokens
     )
 
-    write_csv(map(orjson.dumps, records[:4]), [], table := io.StringIO(newline=""))
-    rows = list(csv.DictReader(io.StringIO(table.getvalue(), newline="")))
-    assert json.loads(rows[1]["answer"]) == listed.data[1].embedding
+    rows = as_csv(server.client, job)
+    assert json.loads(rows[1]["embedding"]) == listed.data[1].embedding
     assert json.loads(rows[2]["answer"])[0]["index"] == 1
-    assert "&lt;b&gt;fox" in page and rows[1]["answer"] in page
+    assert "&lt;b&gt;fox" in page and rows[1]["embedding"] in page
