@@ -107,4 +107,4 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
     rows = as_csv(server.client, job)
     assert json.loads(rows[1]["embedding"]) == listed.data[1].embedding
     assert json.loads(rows[2]["answer"])[0]["index"] == 1
-    assert "&lt;b&gt;fox" in page and rows[1]["embedding"] in page
+    assert "&lt;b&gt;fox" in page and f"{listed.data[1].embedding[0]:.4f}" in page

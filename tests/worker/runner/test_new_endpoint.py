@@ -6,7 +6,7 @@ import pytest
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.endpoints.base import Endpoint, Request, TextPart
 from batchmill.jobs.records import AnswerUsage
-from batchmill.jobs.server.dashboard.exchanges import exchanges
+from batchmill.jobs.server.dashboard.exchanges import whole
 from batchmill.jobs.state import catalog
 from batchmill.worker.engine.request import EngineRequest
 from batchmill.worker.engine.settings import MachineOptions
@@ -86,8 +86,10 @@ def test_its_answers_are_counted_exported_and_shown(client, tmp_path):
     row, _ = as_csv(client, job)
     assert (row["answer"], row["prompt_tokens"]) == (f"{toy['logprob']:.3f}", "3")
 
-    shown = exchanges(client.store, catalog.load(client.store, job), records)[1]
-    assert (shown.prompt[0].text, shown.answers[0].text) == ("[5,6,7]", row["answer"])
+    shown = whole(
+        client.store, catalog.load(client.store, job), client.open(job, "output.jsonl").readline()
+    )
+    assert (shown.prompt[0].text, shown.choices[0].answer.text) == ("[5,6,7]", row["answer"])
 
     # A damaged manifest is rebuilt by counting the result files again.
     client.store.put(f"jobs/{job}/manifest.json", b"damaged")
