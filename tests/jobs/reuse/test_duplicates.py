@@ -80,9 +80,9 @@ def test_lines_that_wait_for_a_copy_outlast_the_line_that_runs(client, event):
     poll = server.poll
 
     def interfere(timeout):
-        shards = worker.claimer.shards
-        if sum(leased.duplicates for leased in shards) != 9 or len(shards) < 3:
-            return poll(0.001)
+        waiting = sum(leased.duplicates for leased in worker.claimer.shards)
+        if (waiting, client.status(job).request_counts.completed) != (9, 10):
+            return poll(0.01)
         server.poll = poll
         if event == "stop":
             context.stop()
