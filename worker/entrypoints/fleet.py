@@ -95,7 +95,8 @@ class Worker:
                 shortest = self._period if self._client.queues else _POLL_SECONDS
                 poll_at = time.monotonic() + self._pause(shortest, self._period)
             if exit_when_idle is not None and time.monotonic() >= check_at:
-                is_ticking = self._tick_lock.locked()  # a tick may be about to bring work
+                # A tick may be about to bring work, such as the job of an evaluation's judge.
+                is_ticking = self._tick_now.is_set() or self._tick_lock.locked()
                 if self._is_needed():
                     idle_since = time.monotonic()
                 elif not is_ticking and time.monotonic() - idle_since >= exit_when_idle:

@@ -47,8 +47,8 @@ class Survey:
 def swapped(plan: Plan, swaps: Mapping[str, str]) -> Plan:
     """The plan with other models. One that `each` matches still counts as that checkpoint."""
     suite, checkpoint = plan.suite, None
-    if suite.watched in swaps and (pattern := suite.models[suite.watched].each):
-        address = swaps[suite.watched].rstrip("/")
+    if (name := suite.watched) and name in swaps and (pattern := suite.models[name].each):
+        address = swaps[name].rstrip("/")
         checkpoint = Checkpoint.at(pattern, address) if folders.is_match(address, pattern) else None
     return plan.model_copy(update={"suite": suite.with_models(swaps), "checkpoint": checkpoint})
 

@@ -224,7 +224,7 @@ def _report_if_over(client: Client, active: ActiveRun) -> RunReport | None:
             return _start_judge(client, active, plan, manifest)
         if manifest and (judged or not active.judge):
             answers = EndedJob(manifest, client.results(start.id))
-            grades = judged and EndedJob(judged, client.results(judges_id))
+            grades = EndedJob(judged, client.results(judges_id)) if judged else None
             return conclusion.score_run(store, start, plan, answers, grades)
         if not manifest and not active.submitted:
             _submit_job(client, start, plan)

@@ -3,6 +3,7 @@ import math
 import signal
 import subprocess
 import sys
+from itertools import combinations
 
 import pytest
 
@@ -120,6 +121,59 @@ def test_a_model_that_cannot_load_fails_the_run_and_calls_the_webhook(hooked, tm
     assert "models.gone.model: There is no model 'missing'" in done.stdout
     assert "100.0%" in done.stdout
     assert [event["type"] for event in hooked.events] == ["evaluation.failed"]
+
+
+def test_a_judge_that_cannot_load_fails_the_run_and_leaves_the_other_scores(tmp_path):
+    judged = """
+        [tasks.taste]
+        scorer = "judge"
+        data = "data.jsonl"
+        prompt = "{{ text }}"
+        judge = { model = "missing", prompt = "{{ output }}" }
+    """
+    done = cli("eval", write_suite(tmp_path, ECHOING + judged, [{"text": "a"}]), "--json")
+    report = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert report["reasons"][0].startswith("tasks.taste.judge.model: There is no model 'missing'")
+    assert [bool(result["scores"]["accuracy"]) for result in report["results"]] == [True, False]
+    assert not list(tmp_path.glob("cache/evaluations/*/"))
+
+
+@pytest.mark.slow
+def test_a_judge_grades_each_sample_as_transformers_would(tmp_path):
+    from transformers import AutoTokenizer
+
+    tiny_model(tmp_path / "model")
+    judge = tiny_model(tmp_path / "judge", seed=1)
+    tokenizer = AutoTokenizer.from_pretrained(judge)
+
+    def loglikelihood(output, label):
+        turn = [{"role": "user", "content": f"Fine? {output}"}]
+        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        ids = [*tokenizer.encode(text + label, add_special_tokens=False), tokenizer.eos_token_id]
+        table = transformers_logits(judge, ids).double().log_softmax(-1)
+        return table[list(range(len(ids) - 1)), ids[1:]].sum().item()
+
+    text = DOUBLING.replace("some/model", "model").replace('"number"', '"judge"') + (
+        "limit = 8\nsamples = 4\npass_at = [1, 2]\ngeneration.max_tokens = 6\n"
+        "judge = { model = 'judge', prompt = 'Fine? {{ output }}', labels = ['n', 'y'] }"
+    )
+    done = cli("eval", write_suite(tmp_path, text), "--json", "--out", "out", command=REAL)
+    assert done.returncode == 0, done.stderr
+    accepted = []
+    for item in json.loads((tmp_path / "out/items/main/double.json").read_text())["items"]:
+        assert len({sample["text"] for sample in item["samples"]}) > 1
+        odds = [
+            loglikelihood(it["text"], "y") - loglikelihood(it["text"], "n")
+            for it in item["samples"]
+        ]
+        chances = [sample["label_probabilities"]["y"] for sample in item["samples"]]
+        assert chances == pytest.approx([1 / (1 + math.exp(-each)) for each in odds], abs=1e-3)
+        accepted.append([each < 0 for each in odds])
+    for k, score in enumerate(json.loads(done.stdout)["results"][0]["scores"].values(), 1):
+        draws = [any(draw) for item in accepted for draw in combinations(item, k)]
+        assert 0 < score["value"] == pytest.approx(sum(draws) / len(draws))
+        assert score["value"] < 1
 
 
 def test_a_queued_run_is_finished_by_a_worker_or_waited_for(tmp_path, monkeypatch):

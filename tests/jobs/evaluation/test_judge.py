@@ -108,6 +108,18 @@ def test_a_scale_of_labels_and_a_column_called_output(client, answered):
     assert report.results[0].scores["accuracy"].value == 0.75
 
 
+def test_the_judge_reads_the_cells_of_a_parquet_file(client, answered, tmp_path):
+    import pandas as pd
+
+    frame = pd.DataFrame(doubling_rows(range(4))).assign(day=pd.Timestamp("2020-01-31"))
+    frame.to_parquet(tmp_path / "data.parquet")
+    text = JUDGED.replace("data.jsonl", "../data.parquet").replace("prompt }}", "row.day }}")
+    asked = []
+    report = judged(client, answered(doubler([0]), text), lambda it: asked.append(it) or fair(it))
+    assert {it["messages"][0]["content"][:10] for it in asked} == {"2020-01-31"}
+    assert report.results[0].scores["accuracy"].value == 0.75
+
+
 def test_a_failure_of_either_model_or_of_the_template_is_the_items(client, answered):
     def judge(request):
         is_long = request["messages"][0]["content"].startswith("Twice 1 ")

@@ -1,11 +1,24 @@
 import math
+from itertools import pairwise
 
 import pytest
 
+from batchmill.jobs.evaluation.execution import each
 from batchmill.jobs.evaluation.reports import runs
+from batchmill.jobs.evaluation.suites.plan import make_plan
+from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.evaluation.views import chart
 from testkit.browser import Tab, chromium
-from testkit.evaluating import DOUBLING, doubler, evaluate, submit, tick, write_suite
+from testkit.evaluating import (
+    DOUBLING,
+    answer_job,
+    doubler,
+    evaluate,
+    stand_in_checkpoint,
+    submit,
+    tick,
+    write_suite,
+)
 
 HOSTILE = "</td><script>alert(1)</script><img src=x onerror=alert(2)>{{ 7 * 7 }}\u202e" + "w" * 300
 TWO_MODELS = DOUBLING + "[models.other]\nmodel = '<b>bold</b>'"
@@ -43,6 +56,26 @@ def test_the_page_shows_scores_history_and_flips_and_text_stays_text(browser, cl
             cells = page.locator("details[open] .flips td").all_inner_texts()
             assert cells[:5] == ["worse", "Twice 0 is", "0", " 0.", HOSTILE]
             assert page.locator("script, img").count() == 0
+
+
+def test_a_checkpoints_page_charts_by_step_with_labels_apart(browser, client, tmp_path):
+    text = DOUBLING.replace('model = "some/model"', "each = 'run/*'") + "limit = 10"
+    plan = make_plan(load_suite(write_suite(tmp_path, text)))
+    for step in (1000, 2000, 3000, 250_000, 1_000_000):
+        stand_in_checkpoint(tmp_path / f"run/<b>step-{step}")
+    for wrong, run_id in enumerate(
+        each.submit(client, plan, each.survey(client.store, plan.suite))
+    ):
+        answer_job(client, run_id, doubler(range(5 - wrong)))
+    tick(client)
+    with Tab(browser, viewport={"width": 375, "height": 900}) as tab:
+        page = opened(tab, client, run_id)
+        assert all(it in page.locator("body").inner_text() for it in ("By step", "<b>step-1000000"))
+        labels = page.locator("text.place")
+        assert labels.all_text_contents() == ["1,000", "250,000", "1,000,000"]
+        boxes = [label.bounding_box() for label in labels.all()]
+        assert all(a["x"] + a["width"] < b["x"] for a, b in pairwise(boxes))
+        assert page.locator("circle").count() == 5
 
 
 def test_a_failed_run_has_a_page_that_says_why(browser, client, tmp_path):
