@@ -17,7 +17,7 @@ PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/na
 
 .PHONY: test-families test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
 .PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
-.PHONY: bench-embeddings bench-harness bench-host
+.PHONY: bench-embeddings bench-estimate bench-harness bench-host
 
 install: .venv/.installed
 
@@ -118,6 +118,9 @@ bench-costs: .venv/.developing tools
 
 bench-accuracy: .venv/.developing
 	$(BENCHMARK)/accuracy.py $(BENCH)
+
+bench-estimate: .venv/.developing
+	$(BENCHMARK)/estimates.py $(BENCH)
 
 bench-harness: .venv/.developing
 	$(BENCHMARK)/harness.py $(BENCH)

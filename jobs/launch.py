@@ -21,6 +21,7 @@ LOCAL_RUNNER = (*_PYTHON, "batchmill.worker.entrypoints.run")
 FLEET_WORKER = (*_PYTHON, "batchmill.worker.entrypoints.fleet")
 DOCTOR = (*_PYTHON, "batchmill.worker.entrypoints.doctor")
 BENCH = (*_PYTHON, "batchmill.worker.bench")
+ESTIMATOR = (*_PYTHON, "batchmill.worker.estimation")
 VALIDATOR = (*_PYTHON, "batchmill.worker.entrypoints.validate")  # takes the job's date
 LM_EVAL = (*_PYTHON, "batchmill.worker.harness")  # takes lm-evaluation-harness's own arguments
 

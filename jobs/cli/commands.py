@@ -2,7 +2,7 @@
 
 import typer
 
-from batchmill.jobs.cli import doctor, evaluate, fleet, manage, schedule, start, validate
+from batchmill.jobs.cli import doctor, estimate, evaluate, fleet, manage, schedule, start, validate
 
 app = typer.Typer(
     help="A serverless batch worker for language models.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(start.run)
 app.command()(start.submit)
 app.command()(validate.validate)
+app.command()(estimate.estimate)
 app.command()(manage.status)
 app.command("list")(manage.list_jobs)
 app.command()(manage.wait)

@@ -12,6 +12,7 @@ import numpy as np
 from batchmill.kernels.shortage import is_out_of_memory
 from batchmill.worker.engine.chunks import Chunks
 from batchmill.worker.engine.executor import Executor, LaunchedStep, StepResult
+from batchmill.worker.engine.kv_cache.manager import CacheManager
 from batchmill.worker.engine.request import Completion, EngineRequest, Outcome, RequestFailed
 from batchmill.worker.engine.sampling.grammar import Grammars
 from batchmill.worker.engine.sampling.reasoning import ReasoningTracker
@@ -44,8 +45,8 @@ class Engine:
         overlap: bool = False,
     ) -> None:
         self.scheduler = scheduler
-        self._executor = executor
-        self._overlap = overlap
+        self.executor = executor
+        self.overlaps = overlap
         self._unread: LaunchedStep | None = None
         self._info = info
         self._tokenizer = tokenizer
@@ -62,6 +63,11 @@ class Engine:
     def awaits_bursts(self) -> bool:
         """A prompt that started alone would pass its forks, and take no snapshots for the rest."""
         return bool(self.scheduler.cache.slots)
+
+    def with_executor(self, executor: Executor, cache: CacheManager) -> "Engine":
+        """A new engine with the same limits and no overlap, for `batchmill estimate`."""
+        scheduler = Scheduler(cache, self.scheduler.token_budget, self.scheduler.max_sequences)
+        return Engine(scheduler, executor, self._info, self._tokenizer)
 
     def add(self, key: int, request: EngineRequest) -> None:
         try:
@@ -106,7 +112,7 @@ class Engine:
         return [sequence.key for sequence in chunks[chunks.is_in_prompt].sequences]
 
     def run(self, chunks: Chunks) -> None:
-        executor, forwarded = self._executor, None
+        executor, forwarded = self.executor, None
         if chunks := chunks.still_running():
             forwarded = _unless_out_of_memory(lambda: executor.forward(chunks, self._unread))
         if self._unread:
@@ -118,7 +124,7 @@ class Engine:
             )
         if self._unread:
             self.scheduler.launch(chunks)
-            if not self._overlap:
+            if not self.overlaps:
                 self._read()
         elif chunks:
             self._shrink_step(chunks)

@@ -1,7 +1,7 @@
 """From a model's folder and the machine options to an engine that is ready for work."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -17,6 +17,7 @@ from batchmill.worker.engine.executor import Executor
 from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load, Loaded
 from batchmill.worker.engine.kv_cache.manager import CacheManager
+from batchmill.worker.engine.kv_cache.tensors import KvCache
 from batchmill.worker.engine.model_runner.cache_size import MB
 from batchmill.worker.engine.rank_startup import BackendFactory, LoadedRank, ReadyDevice, group_for
 from batchmill.worker.engine.sampling.sampler import Sampler
@@ -41,6 +42,7 @@ def start_engine(
     backend_factory: BackendFactory = make_backend,
     follower_command: Sequence[str] = ENGINE_COMMAND,
     kv_dtype: str | None = None,
+    on_cache: Callable[[KvCache], object] = lambda _: None,
 ) -> tuple[Engine, Environment]:
     """With tensor parallelism this process becomes the first rank, and ends when another does."""
     load = Load(folder, machine, quantize, dtype, kv_dtype)
@@ -60,6 +62,7 @@ def start_engine(
     sampler = make_sampler(backend)
     others = followers.join() if followers else []
     runner = loaded.make_model_runner()
+    on_cache(runner.cache)
     cache = CacheManager(runner.cache.sizes)
     log.info("The KV cache holds %d tokens in %.0f MB.", cache.capacity, runner.cache.nbytes / MB)
     if cache.slots:

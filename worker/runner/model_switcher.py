@@ -90,7 +90,7 @@ class ModelSwitcher:
         warnings = self.warnings
         if warnings or leased.claimed.waiting_reason:  # the first checkpoint may be far off
             leased.checkpoint(lambda lease: lease.report_loaded(warnings))
-        return _provenance(model, revision, self.loaded[1], warnings)
+        return provenance_of(model, revision, self.loaded[1], warnings)
 
     def _pin(self, leased: LeasedShard) -> str:
         """The revision of the model and of its base. A base passes the guards before it is read."""
@@ -182,7 +182,7 @@ def _as_model_errors(leased: LeasedShard) -> Iterator[None]:
         raise ModelError(f"The worker could not load this model ({cause}).") from error
 
 
-def _provenance(
+def provenance_of(
     model: JobModel, revision: str, environment: Environment, warnings: list[str]
 ) -> Provenance:
     facts = {"model": model.name, "revision": revision, **asdict(environment)}

@@ -28,7 +28,7 @@ def forbid_waiting(engine, device):
 
         return run
 
-    executor = engine._executor
+    executor = engine.executor
     executor.forward, executor.sample = guarded(executor.forward), guarded(executor.sample)
 
 
