@@ -34,7 +34,7 @@ def why_waiting(
 
 def why_unserved(store: Store, living: Collection[WorkerInfo]) -> list[str]:
     """The advice for each queue that has an unfinished job and no worker."""
-    served, queues = {worker.queue for worker in living}, set()
+    served, queues = {worker.queue for worker in living}, set[str]()
     for listing, _ in catalog.active(store):
         if listing.queue not in served | queues and not store.get(job_key(listing.id, MANIFEST)):
             queues.add(listing.queue)

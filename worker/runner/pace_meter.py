@@ -116,7 +116,7 @@ class PaceMeter:
     ) -> _Reading | None:
         answers = self._answers
         running = [progress for lines in shards.values() for progress in lines.values()]
-        prompts = [line.prompt for line in (*answers, *(it for it in running if it.output))]
+        prompts = [it.prompt for it in answers] + [it.prompt for it in running if it.output]
         if not prompts:
             return None
         mean_prompt = sum(prompts) / len(prompts)
@@ -134,7 +134,8 @@ class PaceMeter:
             return _cost(prompt, output)
 
         under_way = {shard: (len(lines), rest(lines)) for shard, lines in shards.items() if lines}
-        done = sum(_cost(line.prompt, line.output) for line in (*answers, *running))
+        done = sum(_cost(it.prompt, it.output) for it in answers)
+        done += sum(_cost(it.prompt, it.output) for it in running)
         expected = done + sum(tokens for _, tokens in under_way.values())
         if done + sum(rest(lines, _DOUBT) for lines in shards.values()) > _TOLERANCE * expected:
             return None
