@@ -8,6 +8,7 @@ import pytest
 
 from batchmill.jobs import JobOptions
 from batchmill.jobs.schedules import editing, starting
+from batchmill.jobs.state.lease import read_lease
 from batchmill.worker.runner.priority import WEIGHTS, ClaimTurns, ModelTurn
 from batchmill.worker.serving.backlog import Backlog
 from testkit.echo import EchoServer
@@ -85,23 +86,22 @@ def test_models_load_in_order_of_priority(client):
     assert server.loads == ["high", "normal", "low"]
 
 
-def test_a_high_job_draws_a_second_worker_from_another_model(client, monkeypatch):
-    monkeypatch.setenv("ECHO_ROOM", "4")
-    monkeypatch.setenv("ECHO_RATE", "100")
-    served, urgent = (
-        submit_with(client, name, prompts(2, name), shard_size=1) for name in ("normal", "high")
-    )
-    others = {job: [claim(client, job, n, seconds=600) for n in (0, 1)] for job in (served, urgent)}
-    long = client.submit(prompts(6000, "a"), options=JobOptions(shard_size=50))
+def test_only_a_high_job_draws_a_second_worker_from_another_model(client):
+    jobs = [submit_with(client, it, prompts(2, it), shard_size=1) for it in ("normal", "high")]
+    leases = [[claim(client, job, n, 600, "another") for n in (0, 1)] for job in jobs]
+    client.submit(prompts(1, "a", special={1: "!gate never"}))
+
+    def holders():
+        return [read_lease(client.store, lease.job, 1)[0].holder for _, lease in leases]
+
     server = Recording()
     with running(client, server) as until:
         until(lambda: server.shares)
-        for _, lease in others.values():  # another worker keeps one shard of each
+        for _, lease in leases:  # the other worker keeps one shard of each
             lease.release(None, 0)
             lease.write()
-        until(lambda: len(server.loads) == 3)
-        assert not client.status(long).is_finished
-    assert server.loads[:2] == ["a", "high"]
+        until(lambda: any(holders()))
+        assert holders() == [None, "test"]
 
 
 def test_every_way_in_takes_it_and_the_first_release_can_run_the_job(tmp_path):
