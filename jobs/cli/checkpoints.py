@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from batchmill.jobs.cli.flags import MachineOptions
-from batchmill.jobs.cli.report import plain, print_lines, progress
+from batchmill.jobs.cli.report import follow_evaluation, plain, print_lines, progress
 from batchmill.jobs.cli.verdicts import EXIT_STATUS, say_where
 from batchmill.jobs.client import Client
-from batchmill.jobs.evaluation.execution import each, queued
+from batchmill.jobs.evaluation.execution import each
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.evaluation.views import table
@@ -36,8 +36,7 @@ def submit(client: Client, plan: Plan, as_json: bool) -> list[str]:
 
 def waited_for(client: Client, run_ids: Iterable[str]) -> Iterator[str]:
     for run_id in run_ids:
-        with progress() as show:
-            queued.wait(client, run_id, show)
+        follow_evaluation(client, run_id)
         yield run_id
 
 

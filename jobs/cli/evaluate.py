@@ -16,7 +16,7 @@ import typer
 from batchmill.jobs import launch
 from batchmill.jobs.cli import flags
 from batchmill.jobs.cli.flags import argument, option
-from batchmill.jobs.cli.report import plain, print_lines, progress
+from batchmill.jobs.cli.report import follow_evaluation, plain, print_lines, progress
 from batchmill.jobs.cli.verdicts import EXIT_STATUS, say_where
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.paths import LOCAL_STORE
@@ -100,7 +100,6 @@ def report(
     store: Store = None,
 ) -> None:
     """Show an evaluation's report. With no id, list the runs, newest first."""
-    from batchmill.jobs.evaluation.execution import queued
     from batchmill.jobs.evaluation.execution.waiting import waiting_reasons
     from batchmill.jobs.evaluation.reports import runs
     from batchmill.jobs.evaluation.views import table
@@ -108,8 +107,7 @@ def report(
     client = _connect(store)
     if id is not None:
         if wait:
-            with progress() as show:
-                queued.wait(client, id, show)
+            follow_evaluation(client, id)
         elif reason := waiting_reasons(client, [id]).get(id):
             raise BatchmillError(plain(f"{id} has not ended. Waiting: {reason}"))
         _present(client, id, out, as_json)

@@ -36,6 +36,16 @@ def follow(client: Client, job_id: str, timeout: float | None = None) -> NoRetur
     conclude(manifest, whereabouts, lambda: client.open(job_id, "errors.jsonl"))
 
 
+def follow_evaluation(client: Client, run_id: str) -> None:
+    from batchmill.jobs.evaluation.execution.waiting import wait_for_report
+
+    def say(reason: str) -> None:
+        print(plain(f"Waiting: {reason}"), file=sys.stderr)
+
+    with progress() as show:
+        wait_for_report(client, run_id, show, say)
+
+
 def _with_warnings(show: Callable[[Manifest], None]) -> Callable[[Manifest], None]:
     """Whoever waits for a fleet does not see its logs, so each warning is printed once."""
     printed: set[str] = set()

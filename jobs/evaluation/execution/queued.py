@@ -173,18 +173,30 @@ def advance(client: Client, run_id: str) -> RunReport | None:
     return report and conclusion.publish(store, report)
 
 
-def wait(client: Client, run_id: str, on_progress: Callable[[Manifest], None]) -> RunReport:
-    """Wait for the report, through any outage. Ticks call the webhook: they have its address."""
+def wait(
+    client: Client,
+    run_id: str,
+    on_progress: Callable[[Manifest], None],
+    on_stall: Callable[[], None] = lambda: None,
+) -> RunReport:
+    """Wait for the report, through any outage. Ticks call the webhook: they have its address.
+
+    `on_stall` is called, repeatedly, while the run has no job to follow.
+    """
     if not exists(client.store, run_id):
         raise runs.RunNotFound(client.store, run_id)
+    followed = None
     while True:
         with suppress(errors.StoreUnavailable, errors.QueueUnavailable):
             if report := advance(client, run_id):
                 return report
             active = read_active_run(client.store, run_id)
             job_id = judge_job_id(run_id) if active and active.judge == "submitted" else run_id
+            if job_id == followed:
+                on_stall()
             with suppress(errors.JobNotFound):
                 client.wait(job_id, on_progress=on_progress)
+            followed = job_id
         time.sleep(0.2)
 
 

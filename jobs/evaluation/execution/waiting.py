@@ -1,14 +1,16 @@
 """Why an evaluation has no report yet: its job's reason, or a step that no process has taken."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobNotFound, UnknownFormat
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
-from batchmill.jobs.results.waiting import read_status
+from batchmill.jobs.results.waiting import PROGRESS_SECONDS, read_status
 from batchmill.jobs.state.heartbeat import LivingWorkers
+from batchmill.jobs.state.manifest import Manifest
 from batchmill.jobs.state.waiting_reason import awaits_tick
 
 
@@ -24,6 +26,25 @@ def waiting_reasons(client: Client, run_ids: Sequence[str]) -> dict[str, str]:
 
     reasons = zip(run_ids, client.store.map(read, run_ids), strict=True)
     return {run_id: reason for run_id, reason in reasons if reason}
+
+
+def wait_for_report(
+    client: Client,
+    run_id: str,
+    on_progress: Callable[[Manifest], None],
+    on_reason: Callable[[str], None],
+) -> None:
+    """As `queued.wait`. `on_reason` hears once of each reason that no job's manifest gives."""
+    said, ask_at = None, 0.0
+
+    def on_stall() -> None:
+        nonlocal said, ask_at
+        if time.monotonic() >= ask_at:
+            ask_at = time.monotonic() + PROGRESS_SECONDS
+            if (reason := waiting_reasons(client, [run_id]).get(run_id)) and reason != said:
+                on_reason(said := reason)
+
+    queued.wait(client, run_id, on_progress, on_stall)
 
 
 def _why_waiting(client: Client, run_id: str, workers: LivingWorkers) -> str | None:

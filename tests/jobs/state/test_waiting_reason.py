@@ -1,12 +1,15 @@
 """Why a job waits, as each way of looking at it says."""
 
 import json
+import sys
 import time
 from unittest.mock import Mock
 
 import pytest
 
 from batchmill.jobs import JobOptions
+from batchmill.jobs.evaluation.execution import queued
+from batchmill.jobs.evaluation.execution.waiting import wait_for_report
 from batchmill.jobs.state import catalog, heartbeat, transitions
 from batchmill.jobs.state.lease import Report
 from batchmill.jobs.state.manifest import read_current_manifest
@@ -182,3 +185,11 @@ def test_an_evaluation_says_which_step_it_waits_for(tmp_path):
         assert all("yet to be scored. No worker is running" in view for view in views())
         client.delete(run)
         assert all("Its job was deleted" in view for view in views())
+
+
+def test_whoever_waits_for_an_evaluation_hears_of_a_dead_submitter(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(queued, "_submit_job", Mock(side_effect=SystemExit))
+    with pytest.raises(SystemExit):
+        submit(client, write_suite(tmp_path), "run")
+    with pytest.raises(SystemExit, match="Its job is being submitted"):
+        wait_for_report(client, "run", Mock(), on_reason=sys.exit)
