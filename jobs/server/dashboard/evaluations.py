@@ -74,10 +74,9 @@ def evaluations_of(store: Store, jobs: Iterable[Manifest]) -> dict[str, RunSumma
     """The finished evaluation that each job belongs to, if any, by the job's id."""
 
     def read(job: Manifest) -> RunSummary | None:
+        run_id = job.origin.get("evaluation", job.id)  # a judge's job has an id of its own
         with suppress(UnknownFormat):  # the job can be shown all the same
-            if found := runs.report(
-                store, job.origin.get("evaluation", job.id)
-            ):  # a judge names it
+            if found := runs.report(store, run_id):
                 return found.summary()
         return None
 
