@@ -121,11 +121,6 @@ def report(store: Store, run_id: str) -> RunReport | None:
     return RunReport.read(store, folder_of(run_id) + REPORT) if is_name(run_id) else None
 
 
-def page(store: Store, run_id: str) -> bytes | None:
-    found = store.get(folder_of(run_id) + PAGE) if is_name(run_id) else None
-    return found.data if found else None
-
-
 def find(store: Store, run_id: str) -> Run | None:
     found = report(store, run_id)
     return Run(store, folder_of(run_id), found) if found else None

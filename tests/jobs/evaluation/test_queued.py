@@ -107,7 +107,7 @@ def test_scoring_that_dies_anywhere_is_finished_by_the_next_tick(hooked, suite):
             break
         except Crash:
             tick(client)
-        assert runs.page(client.store, run_id)
+        assert client.store.get(runs.folder_of(run_id) + runs.PAGE)
         assert next(runs.recent(client.store)).verdict == "inconclusive"
         assert history.before(client.store, "nightly", time.time(), "")[-1].id == run_id
         assert [event["data"]["id"] for event in hooked.events][writes:] == [run_id]
@@ -146,4 +146,4 @@ def test_the_list_pages_newest_first(client, suite):
         submit(client, suite, run_id)
     newest = next(runs.recent(client.store))
     assert [newest.id, *(run.id for run in runs.recent(client.store, newest.cursor))] == list("cba")
-    assert runs.report(client.store, "../a") is runs.page(client.store, "../a") is None
+    assert runs.report(client.store, "../a") is None

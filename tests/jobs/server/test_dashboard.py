@@ -10,6 +10,7 @@ import pytest
 from batchmill.jobs import JobOptions
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.reports.report import RunSummary
+from batchmill.jobs.schedules import editing, registry
 from batchmill.jobs.server.dashboard import reading, search
 from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.templates import duration
@@ -273,3 +274,14 @@ def test_a_failed_evaluation_does_not_hide_a_regression(server, verdict, badge):
     run = RunSummary(status="failed", verdict=verdict, **facts)
     server.client.store.put(runs.index_key(run), run.encode())
     assert re.findall(r'class="badge (\w+)', server.http.get("/evaluations").text) == [badge]
+
+
+def test_a_schedule_shows_its_notes_and_on_request_all_its_runs(server, tmp_path):
+    draft = editing.draft("n", "@daily", "UTC", write_suite(tmp_path), False)
+    draft.notes = ["checkpoint-<3> is not whole."]
+    draft.runs = [registry.Firing(id=f"n-{day}", due_at=day * 86_400) for day in range(7)]
+    editing.add(server.client.store, draft, JobOptions())
+    page = server.http.get("/schedules").text
+    assert ("checkpoint-&lt;3&gt; is not whole." in page, page.count(">deleted<")) == (True, 5)
+    link = re.search(r'href="([^"]*)">Show the last 7 runs', page)[1]
+    assert server.http.get(f"/schedules{link}").text.count(">deleted<") == 7
