@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pytest
 
+from batchmill.jobs import BatchmillError
 from testkit import echo
 from testkit.evaluating import DOUBLING, command, doubler, evaluate, write_rows, write_suite
 from testkit.fleet import cli
@@ -121,6 +122,26 @@ def test_a_model_that_cannot_load_fails_the_run_and_calls_the_webhook(hooked, tm
     assert "models.gone.model: There is no model 'missing'" in done.stdout
     assert "100.0%" in done.stdout
     assert [event["type"] for event in hooked.events] == ["evaluation.failed"]
+
+
+def test_a_local_run_that_is_killed_while_judging_keeps_its_answers(tmp_path):
+    text = ECHOING.replace('"regex"', '"judge"').split("pattern")[0]
+    text += "judge = { model = 'echo', prompt = '{{ gate }} {{ output }}' }"
+    rows = [{"text": "a", "gate": "b"}, {"text": "c", "gate": "!gate open"}]
+    suite = write_suite(tmp_path, text, rows)
+    with subprocess.Popen([*echo.COMMAND, "eval", suite]) as first:
+        try:
+            eventually(lambda: list(tmp_path.glob("cache/*/*.judge/**/records/0*")), what="a grade")
+            with pytest.raises(BatchmillError, match="Another `batchmill eval` is running"):
+                command("eval", suite)
+        finally:
+            first.kill()
+    (tmp_path / "open").touch()
+    (tmp_path / "revision").write_text("second")
+    report = json.loads(cli("eval", suite, "--json").stdout)
+    used = report["models"]["main"]["provenance"] + report["judges"]["first"]["provenance"]
+    assert [(origin["revision"], origin["lines"]) for origin in used] == [("first", 2)] * 2
+    assert report["results"][0]["scores"]["accuracy"]["value"] == 1
 
 
 def test_a_judge_that_cannot_load_fails_the_run_and_leaves_the_other_scores(tmp_path):

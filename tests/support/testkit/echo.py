@@ -6,7 +6,7 @@ An answer is a hash of the request, its seed, the date and the model's revision.
 may start with a behaviour: `missing`, `broken`, `nan`, `deadly`, `slow` (it only warns). So may a
 prompt: `!fail CODE`, `!kill`, `!bug`, `!garbled`, `!long`, `!gate NAME` (answered once ECHO_HUB
 has the file NAME). A model such as `int4-nan` misbehaves only with that quantization. One in a
-folder has the text of its file `weights` for a revision.
+folder has the text of its file `weights` for a revision. A request with labels gets the first.
 
 ECHO_HUB      a folder that stands for the model hub: `down` is an outage, `revision` the branch
 ECHO_RATE     answers a second (default: no limit)
@@ -90,7 +90,8 @@ class EchoServer:
         assert prompt != "!bug"
         if not self._waiting:
             self._next_at = time.monotonic() + self._interval
-        self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today)
+        labels = getattr(request, "labels", None)
+        self._waiting[key] = (str(prompt), hasattr(request, "messages"), seed, today, labels)
         self._backlog.add(key, job, 1, share)
 
     def tells_dates_apart(self, request, one, other):
@@ -135,7 +136,7 @@ class EchoServer:
     def _is_gated(self, prompt):
         return prompt.startswith("!gate") and not (self._hub / prompt.split()[1]).exists()
 
-    def _answer(self, prompt, is_chat, seed, today):
+    def _answer(self, prompt, is_chat, seed, today, labels):
         if prompt.startswith("!kill"):
             os.kill(os.getpid(), signal.SIGKILL)
         if prompt.startswith("!fail") or _behaves(self._model, "nan"):
@@ -147,7 +148,10 @@ class EchoServer:
         text = f"{self._model.revision} {hashlib.sha256(facts).hexdigest()[:16]}"
         if prompt.startswith("!garbled"):
             text += "\ud800"
+        text = labels[0] if labels else text
         reply = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+        if labels:
+            reply["label_probabilities"] = {label: float(label == text) for label in labels}
         reason = "length" if prompt.startswith("!long") else "stop"
         words = prompt.count(" ") + 1
         return {
