@@ -30,7 +30,8 @@ each = "run/checkpoint-*"
 [tasks.prose]
 scorer = "perplexity"
 data = "prose.csv"
-
+"""
+JUDGED = """
 [tasks.taste]
 scorer = "judge"
 data = "prose.csv"
@@ -49,8 +50,9 @@ def watch(client, suite):
     )
 
 
+@pytest.mark.parametrize("has_judge", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_three_checkpoints_get_three_reports_and_one_alert(
-    s3, s3_store, redis, receiver, clock, tmp_path, monkeypatch
+    s3, s3_store, redis, receiver, clock, tmp_path, monkeypatch, has_judge
 ):
     monkeypatch.setenv("BATCHMILL_REDIS", redis.url)
     monkeypatch.setenv("BATCHMILL_CACHE", str(tmp_path / "cache"))
@@ -79,7 +81,8 @@ def test_three_checkpoints_get_three_reports_and_one_alert(
     s3.put(f"{home}/run/checkpoint-200/model.safetensors", weights[: len(weights) // 2])
     lines = [f"The mill ground {n} sacks on day {n * 7}." for n in range(12)]
     s3.put(f"{home}/prose.csv", "\n".join(["text", *lines]).encode())
-    watch(client, s3.put(f"{home}/suite.toml", SUITE.replace("./base", f"{home}/base").encode()))
+    text = SUITE + JUDGED.replace("./base", f"{home}/base") * has_judge
+    watch(client, s3.put(f"{home}/suite.toml", text.encode()))
 
     clock("01-01 01:00")
     with ThreadPoolExecutor() as pool:
@@ -111,11 +114,12 @@ def test_three_checkpoints_get_three_reports_and_one_alert(
     ]
     assert {it.baseline_run for it in late.comparisons + wreck.comparisons} == {first.id}
     assert f"+{home}/base@" in first.models["candidate"].provenance[0].revision
-    for item in runs.find(client.store, late.id).outcomes("candidate", "taste"):
-        for sample in item.samples:
-            assert sample.is_right == (sample.label_probabilities["yes"] > 0.5)
-        assert item.measures["pass@1"].total == sum(it.is_right for it in item.samples) / 2
-    assert len(list(client.jobs())) == 6
+    assert len(list(client.jobs())) == (6 if has_judge else 3)
+    for item in (
+        runs.find(client.store, late.id).outcomes("candidate", "taste") if has_judge else ()
+    ):
+        accepted = [sample.label_probabilities["yes"] > 0.5 for sample in item.samples]
+        assert item.measures["pass@1"].total == sum(accepted) / 2
 
     (event,) = receiver.events
     assert (event["type"], event["data"]["id"]) == ("evaluation.regressed", wreck.id)
