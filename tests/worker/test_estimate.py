@@ -26,7 +26,7 @@ from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.estimation import answers, lines, measure, simulation, timing
 from batchmill.worker.estimation.sample import take_sample
 from testkit.models import tiny_model, write_tokenizer
-from testkit.pooling import tiny_encoder
+from testkit.pooling import tiny_embedder, tiny_encoder
 
 BATCH = 16
 FIXED = {"temperature": 0, "ignore_eos": True}
@@ -68,6 +68,8 @@ def models(tmp_path_factory):
     return {
         "llama": tiny_model(folder / "llama", max_position_embeddings=2048),
         "hybrid": tiny_model(folder / "hybrid", "qwen3_5"),
+        "windows": tiny_model(folder / "windows", "gemma3"),
+        "embedder": tiny_embedder(folder / "embedder"),
         "encoder": folder / "encoder",
     }
 
@@ -82,6 +84,11 @@ def fixed_lengths(rng, _):
 
 def own_lengths(rng, _):
     return {"prompt": text(rng, 5, 15), "max_tokens": 400, "stop_token_ids": list(range(100, 120))}
+
+
+def with_much_sampling(rng, number):
+    edits = {"presence_penalty": 0.5, "logit_bias": {"60": 4}, "stop": ["zz"], "min_tokens": 2}
+    return own_lengths(rng, number) | edits | {"n": 2, "logprobs": 2, "prompt_logprobs": 1}
 
 
 def long_answers(rng, _):
@@ -152,6 +159,8 @@ def run_all(measurer, job, job_lines):
         slow("llama", scores_after_one_prefix, 1000, {}),
         slow("llama", longer_towards_the_end, 1000, {}),
         slow("hybrid", fixed_lengths, 300, {}),
+        slow("windows", with_much_sampling, 300, {"overlap": True}),
+        slow("embedder", embeddings, 2500, {}),
         ("encoder", embeddings, 2500, {}),
     ],
 )
@@ -237,6 +246,17 @@ def test_the_command_adds_up_models_and_bad_lines(tmp_path, models):
     assert found["cost"] == pytest.approx(found["seconds"] / 3600 * 18)
     assert (found["lines"], found["failed_lines"], found["completion_tokens"]) == (42, 2, 120)
     assert "There is no model folder './missing'" in found["warnings"][0]
+
+
+@pytest.mark.slow
+def test_the_command_leaves_out_reused_answers(tmp_path, models):
+    requests = [{"prompt": f"Say {n}", "max_tokens": 3, **FIXED} for n in range(10)]
+    model, out = str(models["llama"]), tmp_path / "out"
+    command = [sys.executable, "-P", "-m", "batchmill.jobs.cli", "run", "-", "--out", out]
+    data = "\n".join(map(json.dumps, requests[:7]))
+    subprocess.run([*command, "--model", model], input=data, text=True, check=True)
+    result = estimate(tmp_path, requests, "--model", model, "--reuse", out)
+    assert "10: 3 in the sample, 7 would get a copy" in result.stdout
 
 
 def test_the_command_says_why_no_line_can_run(tmp_path):

@@ -71,7 +71,7 @@ class LinePreparer:
             finally:
                 self._seconds.append(perf_counter() - started_at)
             self._frontend.try_grammars(prepared)
-        except RequestFailed:
+        except Exception:  # as in a worker, a bug that one request provokes fails only that one
             return None
         return prepared
 
@@ -107,7 +107,7 @@ def time_writing(
         return Written(0, 0)
 
     def render(prepared: Prepared[Any], completions: list[Completion]) -> bytes:
-        with suppress(RequestFailed):  # made-up tokens need not fit a format
+        with suppress(Exception):  # made-up tokens need not fit a format
             return orjson.dumps(frontend.render(prepared, pickle.loads(pickle.dumps(completions))))
         return b""
 
