@@ -7,21 +7,51 @@ import posixpath
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 
 from batchmill.jobs.errors import UsageError, validated
 
 _HUB_ID = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", re.ASCII)
 _LONGEST_PATIENCE_SECONDS = 3600
+_PUBLIC_URL = re.compile(r"https?://[\w.:\[\]-]{1,300}(/[\w.~%/-]{0,500})?", re.ASCII)
+EVENT_TYPES = (
+    *("batch.completed", "batch.failed", "batch.expired", "batch.cancelled"),
+    *("evaluation.regressed", "evaluation.inconclusive", "evaluation.failed"),
+    *("schedule.skipped", "schedule.failed"),
+)
 
 
 def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _event_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """A misspelt pattern would silence the alerts that it was meant to let through."""
+    for pattern in patterns or ("",):
+        if not any(fnmatchcase(kind, pattern) for kind in EVENT_TYPES):
+            raise ValueError(f"{pattern[:80]!r} matches none of {', '.join(EVENT_TYPES)}")
+    return patterns
+
+
+def _public_url(url: str) -> str:
+    if not _PUBLIC_URL.fullmatch(url):
+        example = "https://batchmill.example.com"
+        raise ValueError(f"give the server's address, such as {example}, with no password or query")
+    return url
+
+
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_split)]
 
 
 class Settings(BaseModel):
@@ -31,10 +61,13 @@ class Settings(BaseModel):
     redis: str | None = Field(None, repr=False)  # may hold a password
     lease_seconds: Seconds = 30
     checkpoint_seconds: Seconds = 10
-    models: Annotated[tuple[str, ...], BeforeValidator(_split)] = ("*",)
+    models: Patterns = ("*",)
     api_key: SecretStr | None = None
     webhook_url: str | None = Field(None, pattern=r"^https?://[^/\s]+\S*$", repr=False)
     webhook_secret: SecretStr | None = None
+    webhook_format: Literal["json", "slack"] = "json"
+    webhook_events: Annotated[Patterns, AfterValidator(_event_patterns)] = ("*",)
+    public_url: Annotated[str, AfterValidator(_public_url)] | None = None
 
     @classmethod
     def load(cls, **flags: Any) -> Self:
@@ -51,8 +84,11 @@ class Settings(BaseModel):
             raise ValueError(
                 "BATCHMILL_WEBHOOK_SECRET: whsec_ must be followed by base64"
             ) from None
-        if self.webhook_url and not key:
-            raise ValueError("BATCHMILL_WEBHOOK_URL needs BATCHMILL_WEBHOOK_SECRET to sign with")
+        if self.webhook_url and not key and self.webhook_format != "slack":
+            raise ValueError(
+                "BATCHMILL_WEBHOOK_URL needs BATCHMILL_WEBHOOK_SECRET to sign with, unless "
+                "BATCHMILL_WEBHOOK_FORMAT is slack"
+            )
         return self
 
     def webhook_key(self) -> bytes:
@@ -60,6 +96,10 @@ class Settings(BaseModel):
         if secret.startswith("whsec_"):
             return base64.b64decode(secret.removeprefix("whsec_"), validate=True)
         return secret.encode()
+
+    def wants_event(self, kind: str) -> bool:
+        is_listed = any(fnmatchcase(kind, pattern) for pattern in self.webhook_events)
+        return self.webhook_url is not None and is_listed
 
     def patience(self, attempts: int) -> float:
         """How long a submitter is left alone. It doubles, as the input may simply be large."""

@@ -1,6 +1,6 @@
 # kubectl apply -k infra/kubernetes     (needs KEDA 2 in the cluster)
 # Set the images, the store and the models here, and the IAM role in account.yaml.
-# Keys (HF_TOKEN, BATCHMILL_WEBHOOK_SECRET, AWS_*) go in an optional Secret named batchmill-keys.
+# Keys (HF_TOKEN, BATCHMILL_WEBHOOK_URL and _SECRET, AWS_*) go in the optional Secret batchmill-keys.
 # The server needs its own, which server.yaml describes.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

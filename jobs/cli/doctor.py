@@ -22,6 +22,9 @@ def doctor(
     backend: flags.Backend = "auto",
     store: flags.Store = None,
     redis: flags.Redis = None,
+    webhook: Annotated[
+        bool, typer.Option("--webhook", help="Also send the webhook a test event.")
+    ] = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """Check the device, the kernels (all kinds, or those of --model) and the services."""
@@ -30,8 +33,9 @@ def doctor(
 
     precision = _checked(quantize=quantize, dtype=dtype, kv_dtype=kv_dtype)
     machine = flags.machine(device, backend)
+    settings = Settings.load(store=store, redis=redis)
     findings = _check_kernels(machine=machine, model=model, base=base, **precision)
-    findings |= examine(Settings.load(store=store, redis=redis))
+    findings |= examine(settings, call_webhook=webhook)
     findings["ok"] &= findings["problem"] is None
     findings["ok"] &= all(row["ok"] is not False for row in findings["kernels"])
     print(json.dumps(findings, indent=2) if as_json else "\n".join(_in_words(findings)))

@@ -9,9 +9,10 @@ from batchmill.jobs.errors import BatchmillError, Unreadable
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import open_store
 from batchmill.jobs.webhooks import outbox
+from batchmill.jobs.webhooks.webhook import send_test
 
 
-def examine(settings: Settings) -> dict[str, Any]:
+def examine(settings: Settings, call_webhook: bool = False) -> dict[str, Any]:
     """Check the services. The result has the keys `services`, `webhook`, `damage` and `ok`."""
     store = _service("store", settings.store, try_store)
     redis = _service("redis", settings.redis, try_redis)
@@ -21,11 +22,13 @@ def examine(settings: Settings) -> dict[str, Any]:
         try:
             opened = open_store(settings.store)
             events = outbox.read(opened)
-            webhook |= _webhook(settings, events)
+            webhook |= _webhook(settings, events) | {"undelivered": events.waiting}
             damage += events.damage()
             damage += find_damage(opened, thorough=True)
         except BatchmillError as error:
             store |= {"ok": False, "detail": f"FAILED: {error}"}
+    if call_webhook:
+        webhook |= _after_a_call(settings, webhook)
     has_failed = any(part["ok"] is False for part in (store, redis, webhook))
     return {
         "services": [store, redis],
@@ -57,3 +60,17 @@ def _webhook(settings: Settings, events: outbox.Backlog) -> dict[str, Any]:
     if settings.webhook_url:
         return {"ok": True, "detail": "no event waits"}
     return {"detail": "not set (BATCHMILL_WEBHOOK_URL)"}
+
+
+def _after_a_call(settings: Settings, backlog: dict[str, Any]) -> dict[str, Any]:
+    """Send a test event, and put its outcome before what the backlog has shown."""
+    if not settings.webhook_url:
+        return {"ok": False, "detail": "FAILED: there is none to call (BATCHMILL_WEBHOOK_URL)"}
+    trouble = send_test(settings)
+    call = (
+        f"FAILED: the test event did not arrive ({trouble})"
+        if trouble
+        else "the test event arrived"
+    )
+    events = backlog["detail"] if "undelivered" in backlog else "no store, so no events to count"
+    return {"ok": not trouble and backlog["ok"] is not False, "detail": f"{call}; {events}"}

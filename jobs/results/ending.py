@@ -39,7 +39,7 @@ def end_job(
 
 def retire_job(services: Services, job: Job, manifest: Manifest) -> None:
     """Queue an ended job's webhook event, delete its checkpoints, and strike it off the index."""
-    store, has_webhook = services.store, services.settings.webhook_url is not None
+    store, has_webhook = services.store, services.settings.wants_event(f"batch.{manifest.status}")
     # An evaluation sends its verdict instead.
     if has_webhook and not (job.is_evaluation or transitions.read_state(store, job).is_announced):
         outbox.add(store, outbox.job_ended(job.token, manifest))

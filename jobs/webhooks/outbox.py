@@ -46,7 +46,13 @@ class OutboxEvent(Document):
         is_changed = self.body_checksum not in (None, checksum(self.body.encode()))
         if is_changed or not self.body.startswith(f'{{"id": "{self.id}"'):
             raise ValueError("the body is not as it was written")
+        if not {"type", "data"} <= json.loads(self.body).keys():  # old events have no checksum
+            raise ValueError("the body is not an event")
         return self
+
+    @property
+    def kind(self) -> str:
+        return str(json.loads(self.body)["type"])
 
     @property
     def key(self) -> str:

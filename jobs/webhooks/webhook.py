@@ -7,12 +7,14 @@ one which fails or hangs holds up no other.
 import base64
 import hmac
 import http.client
+import re
 import threading
 import time
 import urllib.error
 import urllib.request
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from batchmill.jobs import logs
@@ -20,7 +22,8 @@ from batchmill.jobs.errors import Damaged, StoreError
 from batchmill.jobs.settings import Settings
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.claim import TimedClaim
-from batchmill.jobs.webhooks import outbox
+from batchmill.jobs.store.versioned import new_token
+from batchmill.jobs.webhooks import messages, outbox
 from batchmill.jobs.webhooks.outbox import OutboxEvent
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -29,6 +32,7 @@ _TIMEOUT_SECONDS = 10
 _WAIT_FOR_NEW_SECONDS = 5
 _WAIT_FOR_RETRIES_SECONDS = 1
 _AT_ONCE = 8
+_SLACK_ERROR = re.compile(rb"[a-z]+(_[a-z]+)+")  # such as channel_not_found
 
 calls: Counter[str] = Counter(ok=0, failed=0)  # by this process, for its metrics
 
@@ -36,8 +40,8 @@ calls: Counter[str] = Counter(ok=0, failed=0)  # by this process, for its metric
 def announce(
     store: Store, settings: Settings, event_id: str, kind: str, data: dict[str, Any]
 ) -> None:
-    """Queue an event for `deliver`, if there is a webhook. `event_id` is evt_ and hex digits."""
-    if settings.webhook_url:
+    """Queue an event for `deliver`, if the webhook wants it. `event_id` is evt_ and hex digits."""
+    if settings.wants_event(kind):
         outbox.add(store, OutboxEvent.of(event_id, kind, data))
 
 
@@ -49,7 +53,12 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
     if not settings.webhook_url:
         return 0
     backlog = outbox.read(store)
-    deliveries = (_Delivery(store, settings, *stored) for stored in backlog.events)
+    deliveries = []
+    for event, version in backlog.events:
+        if settings.wants_event(event.kind):
+            deliveries.append(_Delivery(store, settings, event, version))
+        else:  # it was queued before the filter was set
+            store.delete(event.key)
     due = [delivery for delivery in deliveries if delivery.is_due]
     due.sort(key=lambda delivery: delivery.event.next_at)
     new = [delivery for delivery in due if delivery.is_new]
@@ -68,6 +77,12 @@ def deliver(store: Store, settings: Settings, give_up: Callable[[], bool] = lamb
     if damage := backlog.damage():
         raise Damaged(damage[0].message)
     return sum(delivery.has_arrived for delivery in due)
+
+
+def send_test(settings: Settings) -> str | None:
+    """Make one call, whatever the filter, and store nothing. Returns what went wrong."""
+    data = {"message": "This is a test from batchmill doctor."}
+    return _send(settings, OutboxEvent.of(f"evt_{new_token()}", "webhook.test", data))
 
 
 def finish_calls(give_up: Callable[[], bool]) -> None:
@@ -121,7 +136,7 @@ class _Delivery(threading.Thread):
         """Make one call. Returns whether there is nothing more to do for now."""
         event, settings = self.event, self._settings
         started_at = time.monotonic()
-        trouble = _send(str(settings.webhook_url), settings.webhook_key(), event)
+        trouble = _send(settings, event)
         calls["failed" if trouble else "ok"] += 1
         if trouble and time.time() < event.created_at + outbox.KEPT_SECONDS:
             is_slow = time.monotonic() - started_at > _WAIT_FOR_NEW_SECONDS
@@ -147,23 +162,33 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def _send(url: str, key: bytes, event: OutboxEvent) -> str | None:
+def _send(settings: Settings, event: OutboxEvent) -> str | None:
     """POST the event. Returns what went wrong, in words that do not give the address away."""
-    now = int(time.time())
-    signature = hmac.digest(key, f"{event.id}.{now}.{event.body}".encode(), "sha256")
+    now, body = int(time.time()), messages.body_of(event, settings)
     headers = {
         "content-type": "application/json",
         "user-agent": "batchmill",
         "webhook-id": event.id,
         "webhook-timestamp": str(now),
-        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
     }
+    if key := settings.webhook_key():
+        signature = hmac.digest(key, f"{event.id}.{now}.{body}".encode(), "sha256")
+        headers["webhook-signature"] = f"v1,{base64.b64encode(signature).decode()}"
     try:
-        request = urllib.request.Request(url, event.body.encode(), headers)
+        request = urllib.request.Request(str(settings.webhook_url), body.encode(), headers)
         urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
     except urllib.error.HTTPError as error:
-        error.close()
-        return f"status {error.code}"
+        with error:
+            cause = _slack_cause(error) if settings.webhook_format == "slack" else ""
+        return f"status {error.code}{cause}"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return type(getattr(error, "reason", error)).__name__
     return None
+
+
+def _slack_cause(reply: urllib.error.HTTPError) -> str:
+    """Only Slack's own word is passed on, since a proxy's page may quote the secret address."""
+    with suppress(OSError, http.client.HTTPException):
+        if word := _SLACK_ERROR.fullmatch(reply.read(80).strip()):
+            return f", {word[0].decode()}"
+    return ""

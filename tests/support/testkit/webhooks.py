@@ -23,6 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
         )
         self.send_header("Location", "/elsewhere")
         self.end_headers()
+        self.wfile.write(self.server.reply)
 
 
 class Receiver(ThreadingHTTPServer):
@@ -34,6 +35,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.calls, self.statuses = [], []
         self.answer = lambda event: 204
+        self.reply = b""
 
     @property
     def events(self):
