@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
 )
 
+from batchmill.jobs import durations
 from batchmill.jobs.errors import UsageError, validated
 from batchmill.jobs.paths import expand
 from batchmill.jobs.requests.classes import with_schemas
@@ -29,7 +30,6 @@ MAX_SHORT_NAME = 64  # of a suite or a schedule, which becomes part of its runs'
 MODEL_SETTINGS = ("base", "quantize", "dtype", "kv_dtype")
 _NAME = re.compile(r"(?!.*\.\.)[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _NAME_RULE = "use up to 128 letters, digits, '-', '_' and single dots, and start with no symbol"
-_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _DTYPE_SPELLINGS = {"auto": None, "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # The fields of a request that say what its answer may be.
 _ANSWER_FIELDS = (
@@ -53,15 +53,6 @@ def _valid_name(name: str) -> str:
     if not is_name(name):
         raise ValueError(_NAME_RULE)
     return name
-
-
-def _seconds(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value.strip())
-    if not match:
-        raise ValueError("give seconds, or a number and a unit such as 90s, 30m, 24h or 7d")
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
 def _dtype(value: object) -> object:
@@ -109,7 +100,7 @@ Dtype = Annotated[Literal["float32", "float16", "bfloat16"] | None, BeforeValida
 KvDtype = Annotated[Literal["int8"] | None, BeforeValidator(_dtype), UNLESS_NONE]
 JobOrFolder = Annotated[str, Field(min_length=1, max_length=4096), BeforeValidator(_path_as_text)]
 UNLESS_NORMAL = Field(exclude_if=lambda value: value == "normal")
-Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_seconds)]
+Duration = Annotated[float, Field(gt=0, le=1e9), BeforeValidator(durations.seconds)]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 

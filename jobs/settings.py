@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from batchmill.jobs import durations
 from batchmill.jobs.errors import UsageError, validated
 
 _HUB_ID = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+/-]*)?", re.ASCII)
@@ -68,6 +69,7 @@ class Settings(BaseModel):
     webhook_format: Literal["json", "slack"] = "json"
     webhook_events: Annotated[Patterns, AfterValidator(_event_patterns)] = ("*",)
     public_url: Annotated[str, AfterValidator(_public_url)] | None = None
+    keep: Annotated[float, Field(gt=0), BeforeValidator(durations.age)] | None = None  # seconds
 
     @classmethod
     def load(cls, **flags: Any) -> Self:

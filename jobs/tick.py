@@ -5,8 +5,9 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
-from batchmill.jobs import evaluation, files, inbox, logs, schedules
+from batchmill.jobs import evaluation, files, inbox, logs, retention, schedules
 from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, JobNotFound, NewerFormat, StoreUnavailable
@@ -19,6 +20,7 @@ from batchmill.jobs.webhooks import webhook
 
 ABANDONED_SECONDS = 86_400  # a submission that has been silent for so long is swept away
 _DAMAGED_SHARDS_TRIED = 8  # of one job in one tick
+_PRUNED_AT_ONCE = 200  # so that a first pass over a large store holds up no other step for long
 
 
 class Tick:
@@ -40,6 +42,7 @@ class Tick:
             self.end_evaluations,
             self.call_webhook,
             self.sweep,
+            self.prune,
         ]
         for step in steps:
             if step == self.requeue or not self.give_up():
@@ -121,6 +124,24 @@ class Tick:
         for sweep in (dead_letters.sweep, files.sweep, leftovers.sweep):
             with self.guarded():
                 sweep(self.client.store)
+
+    def prune(self) -> None:
+        """Finish any removal that was cut short, and apply BATCHMILL_KEEP when a pass is due."""
+        store, keep = self.client.store, self.client.settings.keep
+        if retention.has_unfinished_removals(store):
+            from batchmill.jobs.retention.removal import finish_all
+
+            self.troubles += finish_all(store)
+        if keep and retention.take_turn(store, keep):
+            from batchmill.jobs.retention.pruning import Pruning
+
+            pruning = Pruning(store, keep, give_up=self.give_up)
+            for old in islice((it for it in pruning if not it.kept_because), _PRUNED_AT_ONCE):
+                logs.info("pruned", f"An old {old.kind} was removed.", kind=old.kind, id=old.id)
+                self.counts["pruned"] += 1
+            if self.counts["pruned"] == _PRUNED_AT_ONCE or self.give_up():
+                retention.hand_over(store)
+            self.troubles += pruning.troubles
 
     def _report(self, trouble: str) -> None:
         if trouble not in self.troubles:

@@ -2,7 +2,17 @@
 
 import typer
 
-from batchmill.jobs.cli import doctor, estimate, evaluate, fleet, manage, schedule, start, validate
+from batchmill.jobs.cli import (
+    doctor,
+    estimate,
+    evaluate,
+    fleet,
+    manage,
+    prune,
+    schedule,
+    start,
+    validate,
+)
 
 app = typer.Typer(
     help="A serverless batch worker for language models.",
@@ -24,6 +34,7 @@ app.command()(manage.results)
 app.command()(manage.cancel)
 app.command()(manage.retry)
 app.command()(manage.delete)
+app.command()(prune.prune)
 app.command()(fleet.worker)
 app.command()(fleet.workers)
 app.command()(fleet.tick)

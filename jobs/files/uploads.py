@@ -26,7 +26,7 @@ class Metadata(CheckedDocument):
 def new_id() -> tuple[str, str]:
     """An id, and the key at which to store the content before `publish`."""
     file_id = _id_at(Position(int(time.time() * 1000), new_token()))
-    return file_id, _CONTENTS + file_id
+    return file_id, content_key(file_id)
 
 
 def publish(store: Store, file_id: str, metadata: Metadata) -> File:
@@ -46,6 +46,30 @@ def position_of(file_id: str) -> Position | None:
 
 def metadata_key(position: Position) -> str:
     return f"{_METADATA}{newest_first(position.created_ms / 1000)}.{_id_at(position)}"
+
+
+def content_key(file_id: str) -> str:
+    return _CONTENTS + file_id
+
+
+def older_than(store: Store, moment: float, orphans: float) -> Iterator[tuple[str, float]]:
+    """The id and time of each upload before `moment`, whether or not it can be read.
+
+    Content that a crash has left without metadata counts, if it was written before `orphans`.
+    """
+    seen = set()
+    for entry in store.entries(_METADATA, _METADATA + newest_first(moment)):
+        file_id = entry.key.rpartition(".")[2]
+        if (position := position_of(file_id)) and entry.key == metadata_key(position):
+            seen.add(file_id)
+            yield file_id, position.created_ms / 1000
+    for entry in store.entries(_CONTENTS):
+        file_id = entry.key.removeprefix(_CONTENTS)
+        if position := position_of(file_id):
+            if position.created_ms / 1000 >= orphans:
+                return
+            if file_id not in seen and entry.modified_at < orphans:
+                yield file_id, position.created_ms / 1000
 
 
 def find(store: Store, position: Position) -> File | None:
@@ -70,7 +94,7 @@ def _id_at(position: Position) -> str:
 def _describe(position: Position, metadata: Metadata) -> File:
     file_id, size = _id_at(position), metadata.bytes
     expires_at = metadata.lifetime and position.created_ms // 1000 + metadata.lifetime
-    key, checksum = _CONTENTS + file_id, metadata.content_checksum or f"{size}-"
+    key, checksum = content_key(file_id), metadata.content_checksum or f"{size}-"
     return File(file_id, "batch", metadata.filename, size, expires_at, key, position, checksum)
 
 
@@ -80,6 +104,6 @@ def _rebuild(store: Store, position: Position) -> Metadata:
     due_at = next((at for at, name, _ in expiry.entries(store) if name == file_id), None)
     return Metadata(
         filename=f"{file_id}.jsonl",
-        bytes=store.size_of(_CONTENTS + file_id) or 0,
+        bytes=store.size_of(content_key(file_id)) or 0,
         lifetime=due_at and due_at - 1 - position.created_ms // 1000,
     )

@@ -34,7 +34,7 @@ def start(client: Client, schedule: Schedule, firing: Firing) -> Started:
     store, run_id = client.store, firing.id
     if queued.exists(store, run_id) or catalog.find(store, run_id):
         return Started([firing])
-    suite = _suite_of(schedule) if schedule.kind == "suite" else None
+    suite = suite_of(schedule) if schedule.kind == "suite" else None
     if suite and suite.watched:
         return _start_each(client, schedule, firing, suite)
     with suppress(JobConflict):  # another tick was quicker, and read other data
@@ -53,7 +53,7 @@ def files_at(store: Store, schedule: Schedule, address: str) -> list[InputFile]:
     return sources.input_files(address)
 
 
-def _suite_of(schedule: Schedule) -> Suite:
+def suite_of(schedule: Schedule) -> Suite:
     return Suite.model_validate(schedule.suite) if schedule.suite else load_suite(schedule.source)
 
 
@@ -95,11 +95,11 @@ def _submit_input(client: Client, schedule: Schedule, job_id: str) -> None:
             "input_sha256": digest.hexdigest(),
         }
         options = schedule.options or JobOptions()
-        history = earlier.in_store(client.store, _ids_to_reuse(schedule, options.reuse))
+        history = earlier.in_store(client.store, ids_to_reuse(schedule, options.reuse))
         submission.submit(client, copies, job_id, options, origin, history=history)
 
 
-def _ids_to_reuse(schedule: Schedule, reuse: str | None) -> list[str]:
+def ids_to_reuse(schedule: Schedule, reuse: str | None) -> list[str]:
     """A job that has since been deleted is passed over, so that the schedule goes on."""
     if reuse == PREVIOUS_RUN:
         return [run.id for run in schedule.runs if run.outcome == "started"]

@@ -86,6 +86,9 @@ class Store(ABC):
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
 
+    def delete_empty_parents(self, key: str) -> None:  # noqa: B027
+        """Drop the empty folders above a deleted key. Only a store on disk has any."""
+
     def create(self, key: str, data: bytes) -> bool:
         return self.swap(key, data, None) is not None
 

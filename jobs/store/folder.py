@@ -97,7 +97,14 @@ class FolderStore(Store):
     def delete_folder(self, folder: str) -> None:
         path = self._path(folder)
         with _explained(path), suppress(*_ABSENT):
-            shutil.rmtree(path)
+            while path.exists():
+                with suppress(FileNotFoundError):  # another process is deleting it too
+                    shutil.rmtree(path)
+
+    def delete_empty_parents(self, key: str) -> None:
+        for parent in Path(key).parents[:-2]:  # the store and its top folders stay
+            with suppress(OSError):
+                self._path(str(parent)).rmdir()
 
     def _path(self, key: str) -> Path:
         if key.startswith("/") or ".." in key.split("/"):
@@ -112,8 +119,14 @@ class Draft(Upload):
         self._path = path
         self._draft = path.with_name(f".{uuid.uuid4().hex}")
         with _explained(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._draft.open("xb")
+            try:
+                self._file = self._open()
+            except FileNotFoundError:  # `delete_empty_parents` took the folder in between
+                self._file = self._open()
+
+    def _open(self) -> BinaryIO:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        return self._draft.open("xb")
 
     def write(self, data: bytes) -> None:
         with _explained(self._path):

@@ -39,7 +39,9 @@ def comparisons(run: Run, suite: Suite, doubts: list[str]) -> Iterator[Compariso
             doubts.append(f"{subject}: its baseline cannot be read. {found}")
         elif is_named:
             doubts.append(f"{subject}: the run {wanted} has no such result.")
-        if found or is_named:
+        elif earlier:
+            doubts.append(f"{subject}: the report of its baseline, {earlier[0][0].id}, is deleted.")
+        if earlier or is_named:
             settled.add(result.model)
 
     usable = (it.model for other in past[::-1] for it in other.results if is_sound(it, max_failed))

@@ -12,10 +12,12 @@ from batchmill.jobs.evaluation.reports import ledger, statistics
 from batchmill.jobs.evaluation.reports import runs as stored
 from batchmill.jobs.evaluation.reports.comparison import counterpart, is_sound
 from batchmill.jobs.evaluation.reports.report import PastRun, Result, RunReport, RunSummary
+from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
 LATEST = 30  # older runs stay only while they could be chosen as a baseline
+_FOLDER = "index/evaluations/suites/"
 
 
 class History(Document):
@@ -23,7 +25,7 @@ class History(Document):
 
 
 def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun]:
-    return [run for run in _read(store, suite) if (run.created_at, run.id) < (moment, run_id)]
+    return [run for run in read(store, suite) if (run.created_at, run.id) < (moment, run_id)]
 
 
 def around(store: Store, start: RunSummary) -> tuple[list[PastRun], list[PastRun]]:
@@ -34,7 +36,7 @@ def around(store: Store, start: RunSummary) -> tuple[list[PastRun], list[PastRun
     def is_later(run: PastRun) -> bool:
         return run.checkpoint is not None and own.precedes(run.checkpoint)
 
-    known = _read(store, start.suite)
+    known = read(store, start.suite)
     if len(known) >= LATEST and any(map(is_later, known)):  # its neighbours may have been dropped
         known += ledger.scored_runs(store, start.suite)
     others = [run for run in known if not run.checkpoint or run.checkpoint.address != own.address]
@@ -63,17 +65,22 @@ def record(store: Store, report: RunReport) -> None:
 
     def add(history: History) -> None:
         ordered = in_order([*history.runs, report.as_past()])
-        needed = {run.id for run in ordered[-LATEST:]} | {
-            run.id
-            for latest in ordered[-LATEST:]
-            for result in latest.results
-            for by_score in (False, True)
-            for run, _ in baselines(ordered, latest, result, report.max_failed, by_score)[:1]
-        }
+        needed = {run.id for run in ordered[-LATEST:]} | next_baselines(ordered, report.max_failed)
         history.runs = [run for run in ordered if run.id in needed]
 
     store.create(_key(report.suite), History().encode())
     History.update(store, _key(report.suite), add, partial(_rebuild, store, report.suite))
+
+
+def next_baselines(past: Sequence[PastRun], max_failed: float) -> set[str]:
+    """The ids of the previous and the best run, for a next run that is like any of the latest."""
+    return {
+        run.id
+        for latest in past[-LATEST:]
+        for result in latest.results
+        for by_score in (False, True)
+        for run, _ in baselines(past, latest, result, max_failed, by_score)[:1]
+    }
 
 
 def baselines(
@@ -98,7 +105,12 @@ def series(
             yield other, found
 
 
-def _read(store: Store, suite: str) -> list[PastRun]:
+def suites(store: Store) -> list[str]:
+    keys = (entry.key for entry in store.entries(_FOLDER) if entry.key.endswith(".json"))
+    return list(filter(is_name, (key.removeprefix(_FOLDER).removesuffix(".json") for key in keys)))
+
+
+def read(store: Store, suite: str) -> list[PastRun]:
     return (History.read(store, _key(suite), partial(_rebuild, store, suite)) or History()).runs
 
 
@@ -118,4 +130,4 @@ def _sort_key(result: Result) -> list[float]:
 
 
 def _key(suite: str) -> str:
-    return f"index/evaluations/suites/{suite}.json"
+    return f"{_FOLDER}{suite}.json"

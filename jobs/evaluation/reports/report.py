@@ -1,5 +1,6 @@
 """What is stored about a run. report.json is a `RunReport`."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -166,6 +167,12 @@ class RunReport(Judged):
     @property
     def outcome(self) -> str:
         return self.summary().outcome
+
+    @property
+    def named_baseline(self) -> str | None:
+        """The run that its suite named. Only the words of `baseline` have ever recorded that."""
+        named = re.match(r"the run (\S+)", self.baseline)
+        return named[1] if named else None
 
     def as_past(self) -> PastRun:
         digests = {name: task.digests for name, task in self.tasks.items()}

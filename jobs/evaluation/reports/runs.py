@@ -92,7 +92,11 @@ def outcomes_name(model: str, task: str) -> str:
 
 
 def index_key(summary: RunSummary) -> str:
-    return _CREATED + summary.cursor
+    return index_key_at(summary.cursor)
+
+
+def index_key_at(cursor: str) -> str:
+    return _CREATED + cursor
 
 
 def recent(store: Store, after: str = "") -> Iterator[RunSummary]:

@@ -1,0 +1,24 @@
+"""Lengths of time, as users write them."""
+
+import re
+
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]?)")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def seconds(value: object) -> object:
+    """For a pydantic field: a value that is not text is left to the field's own type."""
+    if not isinstance(value, str):
+        return value
+    match = _DURATION.fullmatch(value.strip())
+    if not match:
+        raise ValueError("give seconds, or a number and a unit such as 90s, 30m, 24h or 7d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def age(text: object) -> float:
+    """An age beyond which things are deleted. It needs a unit, as `30` may well mean days."""
+    match = _DURATION.fullmatch(str(text).strip())
+    if not match or not match[2]:
+        raise ValueError("give a number and a unit (s, m for minutes, h or d), such as 30d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
