@@ -17,6 +17,10 @@ class ModelUnavailable(Exception):
     """Not the model's fault (an outage, a full disk, too small a worker): its lines wait."""
 
 
+class DiskFull(ModelUnavailable):
+    """A download does not fit, even without the cached models that nobody uses."""
+
+
 class UnusableMachine(ModelUnavailable):
     """The machine options cannot work here, so waiting on this worker will not help."""
 

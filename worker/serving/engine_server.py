@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchmill.jobs import logs
@@ -16,7 +18,7 @@ from batchmill.worker.engine.ipc.child import ENGINE_COMMAND
 from batchmill.worker.engine.ipc.messages import Load
 from batchmill.worker.engine.request import Completion, Outcome, RequestFailed
 from batchmill.worker.engine.settings import Environment, MachineOptions
-from batchmill.worker.errors import ModelUnavailable
+from batchmill.worker.errors import DiskFull, ModelUnavailable
 from batchmill.worker.frontend import Frontend
 from batchmill.worker.frontend.endpoints.base import Draft, Prepared
 from batchmill.worker.frontend.processing.prompts import Tokenized
@@ -26,6 +28,7 @@ from batchmill.worker.serving.backlog import Backlog
 from batchmill.worker.serving.devices import refuse_early
 from batchmill.worker.serving.interface import Answer, PinnedModel, Progress
 from batchmill.worker.serving.tokenizing import TokenizingQueue
+from batchmill.worker.sources import cache
 from batchmill.worker.supervision.supervisor import Supervisor
 
 # Engine requests that may be queued: two full batches, so that one is always ready to follow.
@@ -72,6 +75,7 @@ class EngineServer:
         self._supervisor = Supervisor(machine.hang_seconds, command)
         self._is_engine_fresh = True  # it starts now, and takes the first model
         self._loaded: tuple[PinnedModel, Environment] | None = None
+        self._holds = ExitStack()  # on the model's cached files, which a restart reads again
         self._frontend: Frontend | None = None
         self._part_keys = count()
         self._tokenizing: TokenizingQueue | None = None
@@ -99,16 +103,22 @@ class EngineServer:
         if self._loaded and self._loaded[0] == model:
             return self._loaded[1]
         refuse_early(self._machine)
-        if model.quantize:
-            settings = sources.fetch(model.name, model.revision, weights=False, give_up=give_up)
-            refuse_quantizing_twice(read_config(settings).quantization, model.quantize)
-        folder = sources.fetch(model.name, model.revision, give_up=give_up)
-        frontend = Frontend(folder, read_config(folder))
-        if not self._is_engine_fresh:
-            self.close()
-            self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
+        with ExitStack() as holds:
+            try:
+                folder = _fetch(model, give_up, holds)
+            except DiskFull:
+                if not self._loaded:
+                    raise
+                self.close()  # the disk may have room for only one of the two models
+                folder = _fetch(model, give_up, holds)
+            frontend = Frontend(folder, read_config(folder))
+            if not self._is_engine_fresh:
+                self.close()
+                self._supervisor = Supervisor(self._machine.hang_seconds, self._command)
+            self._holds = holds.pop_all()
         self._is_engine_fresh = False
         try:
+            cache.trim()
             load = Load(folder, self._machine, model.quantize, model.dtype, model.kv_dtype)
             environment = self._supervisor.load(load, give_up, partial(_confirm_files, model))
         except BaseException:
@@ -182,6 +192,7 @@ class EngineServer:
 
     def close(self) -> None:
         self._supervisor.close()
+        self._holds.close()
         self._is_engine_fresh = False
         self._loaded = self._frontend = self._tokenizing = None
         self._drafts.clear()
@@ -262,6 +273,16 @@ class EngineServer:
             return RequestFailed("engine_crashed", message)
 
 
+def _fetch(model: PinnedModel, give_up: Callable[[], bool], holds: ExitStack) -> Path:
+    fetch = partial(sources.fetch, model.name, model.revision, give_up=give_up, holds=holds)
+    if model.quantize:
+        refuse_quantizing_twice(read_config(fetch(weights=False)).quantization, model.quantize)
+    return fetch()
+
+
 def _confirm_files(model: PinnedModel) -> None:
     deadline = time.monotonic() + _CONFIRM_SECONDS
-    sources.fetch(model.name, model.revision, give_up=lambda: time.monotonic() > deadline)
+    with ExitStack() as holds:
+        sources.fetch(
+            model.name, model.revision, give_up=lambda: time.monotonic() > deadline, holds=holds
+        )

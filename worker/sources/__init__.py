@@ -7,7 +7,8 @@ ModelError for the model's own fault, and ModelUnavailable for anything that may
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from batchmill.jobs.paths import expand
@@ -20,6 +21,7 @@ from batchmill.worker.sources.names import source_of
 from batchmill.worker.sources.source import in_background
 
 GiveUp = Callable[[], bool]
+_UNTIL_EXIT = ExitStack()
 
 
 def _never() -> bool:
@@ -36,7 +38,9 @@ def base_of(name: str, revision: str, given: str | None, give_up: GiveUp = _neve
     """Where the model's base is, if it has one. `given` is --base. Nothing of the base is read."""
     if given:
         return bases.located(given)
-    return bases.named_by(name, fetch(name, revision, weights=False, give_up=give_up))
+    with ExitStack() as holds:
+        folder = fetch(name, revision, weights=False, give_up=give_up, holds=holds)
+        return bases.named_by(name, folder)
 
 
 def pin_base(base: str) -> str:
@@ -51,21 +55,32 @@ def pin_with_base(name: str, given: str | None = None) -> str:
     return str(Pin(revision, base, pin_base(base))) if base else revision
 
 
-def fetch(name: str, revision: str, *, weights: bool = True, give_up: GiveUp = _never) -> Path:
-    """A local folder with that revision's settings and tokenizer, and its `weights` if wanted."""
+def fetch(
+    name: str,
+    revision: str,
+    *,
+    weights: bool = True,
+    give_up: GiveUp = _never,
+    holds: ExitStack = _UNTIL_EXIT,
+) -> Path:
+    """A local folder with that revision's settings and tokenizer, and its `weights` if wanted.
+
+    Its files, and its base's, are safe from eviction until `holds` is closed.
+    """
+    download = partial(_download, give_up=give_up, holds=holds)
     pinned = Pin.parse(revision)
     if not pinned.base:
-        return _download(name, revision, weights, give_up)
+        return download(name, revision, weights)
 
     def base_folder(weights: bool) -> Path:
         with _about_base(pinned.base):
-            return _download(bases.source_name(pinned.base), pinned.base_revision, weights, give_up)
+            return download(bases.source_name(pinned.base), pinned.base_revision, weights)
 
-    own, base = _download(name, pinned.revision, False, give_up), base_folder(False)
+    own, base = download(name, pinned.revision, False), base_folder(False)
     with _about_base(pinned.base):
         bases.check(own, base)
     if weights:
-        own = _download(name, pinned.revision, True, give_up)
+        own = download(name, pinned.revision, True)
         base = base_folder(is_adapter(own))  # a whole model borrows only small files
     with _machine_faults(name):
         return joined.join(own, base, weights)
@@ -90,9 +105,11 @@ def _small_files(name: str) -> Path:
     return fetch(name, pin(name), weights=False)
 
 
-def _download(name: str, revision: str, weights: bool, give_up: GiveUp) -> Path:
+def _download(name: str, revision: str, weights: bool, give_up: GiveUp, holds: ExitStack) -> Path:
     with _machine_faults(name):
-        download = in_background(source_of(name).fetch, revision, weights)
+        own = ExitStack()  # a download that outlives its caller still holds its folder
+        download = in_background(source_of(name).fetch, revision, weights, own)
+        holds.callback(download.add_done_callback, lambda _: own.close())
         while not wait([download], timeout=0.1).done:
             if give_up():  # the download goes on, and its files serve the next attempt
                 raise ModelUnavailable("The worker stopped waiting for the model's files.")

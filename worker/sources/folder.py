@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from batchmill.jobs.paths import cache_folder
@@ -32,7 +32,7 @@ class FolderSource:
     def pin(self) -> str:
         return self._digest(self._pooling_settings())
 
-    def fetch(self, revision: str, weights: bool) -> Path:
+    def fetch(self, revision: str, weights: bool, holds: ExitStack) -> Path:
         if self.pin() != revision and not self._was_pinned_without_pooling(revision):
             raise source.changed_since_pinned(str(self._folder))
         return self._folder

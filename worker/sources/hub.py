@@ -1,11 +1,13 @@
-"""A model on a Hugging Face hub, kept in its client's usual cache. Its revision is a commit.
+"""A model on a Hugging Face hub. Its revision is a commit.
 
+It is kept in the hub client's usual cache, which other programs share and we never delete from.
+Under BATCHMILL_CACHE_GB, a model that is not there already goes into our own cache instead.
 Files are asked for by name, since some mirrors cannot list a repository.
 """
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,16 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
+from batchmill.jobs.paths import cache_folder
 from batchmill.worker.checkpoint.weight_files import files_in
 from batchmill.worker.errors import ModelError, ModelNotFound, ModelUnavailable
 from batchmill.worker.models.adapter import is_adapter
 from batchmill.worker.models.config import ADAPTER_FILE, read_config
 from batchmill.worker.models.pooling import find_pooling_settings
+from batchmill.worker.sources import cache
 from batchmill.worker.sources.source import (
     SMALL_FILES,
-    check_room,
+    digest,
     in_background,
     weight_files,
     write_atomically,
@@ -36,7 +40,8 @@ class HubSource:
     def __init__(self, repository: str, branch: str) -> None:
         self._repository = repository
         self._branch = branch
-        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+        self._name_in_cache = f"models--{repository.replace('/', '--')}"
+        self._shared = self._cache = Path(constants.HF_HUB_CACHE) / self._name_in_cache
         self._found_absent: list[str] = []
         self._is_known_to_exist = False
 
@@ -44,9 +49,16 @@ class HubSource:
         """Ask the hub once. If it is down or refuses, use the cached commit, as its client does."""
         if COMMIT.fullmatch(self._branch):
             return self._branch
-        reference, last_seen = self._cache / "refs" / self._branch, None
-        with suppress(OSError):
-            last_seen = reference.read_text().strip()
+        references = [self._shared / "refs" / self._branch]
+        if cache.bound() is not None:  # the shared one must not name a commit that only we have
+            place = {"repository": self._repository, "branch": self._branch}
+            references.insert(0, cache_folder() / "refs-1" / digest(place))
+        reference, last_seen = references[0], None
+        for known in reversed(references):
+            with suppress(OSError):
+                last_seen = known.read_text().strip()
+        if last_seen:
+            self._choose_cache(last_seen)
         usable = last_seen is not None and self._is_cached(last_seen)
         try:
             commit = self._current_commit(TIMEOUT_IF_CACHED_SECONDS if usable else TIMEOUT_SECONDS)
@@ -59,7 +71,10 @@ class HubSource:
                 write_atomically(reference, commit)
         return commit
 
-    def fetch(self, revision: str, weights: bool) -> Path:
+    def fetch(self, revision: str, weights: bool, holds: ExitStack) -> Path:
+        self._choose_cache(revision)
+        if self._cache != self._shared:
+            cache.hold(self._cache.parent, holds)
         folder, get = self._snapshot(revision), partial(self._get, revision)
         # Only the hub can have turned a branch into this commit, or filled the cache.
         is_filled = any((folder / name).is_file() for name in ("config.json", ADAPTER_FILE))
@@ -80,6 +95,12 @@ class HubSource:
             for name in self._found_absent:
                 write_atomically(self._absence_marker(revision, name), "")
         return folder
+
+    def _choose_cache(self, commit: str) -> None:
+        self._cache = self._shared
+        if cache.bound() is not None and not self._is_cached(commit):
+            place = {"repository": self._repository, "commit": commit}
+            self._cache = cache.folder_of("hub", place) / self._name_in_cache
 
     def _snapshot(self, commit: str) -> Path:
         return self._cache / "snapshots" / commit
@@ -121,9 +142,9 @@ class HubSource:
         if (found := self._metadata(commit, name, TIMEOUT_SECONDS)) is None:
             self._found_absent.append(name)
             return None
-        check_room(self._cache, f"{name} of {self._repository}", found[1])
+        cache.make_room(self._cache, f"{name} of {self._repository}", found[1])
         with self._as_model_errors(commit):
-            hf_hub_download(self._repository, name, revision=commit)
+            hf_hub_download(self._repository, name, revision=commit, cache_dir=self._cache.parent)
         if not path.is_file():
             raise ModelUnavailable(f"The hub no longer serves {self._repository} at {commit}.")
         return path

@@ -18,6 +18,7 @@ from batchmill.worker.fields import Fields
 from batchmill.worker.models.adapter import ADAPTER_LINK, is_adapter
 from batchmill.worker.models.config import QUANTIZATION_FILES, read_config
 from batchmill.worker.models.pooling import find_pooling_settings
+from batchmill.worker.sources.cache import JOINED
 from batchmill.worker.sources.source import TEMPLATE_FILES, digest
 from batchmill.worker.tokenizing.tokenizer import load_tokenizer
 
@@ -104,7 +105,7 @@ def _saved_vocabulary(path: Path) -> int | None:
 
 def _folder_of(files: Files) -> Path:
     """It is named by its contents, and gets that name only when it is whole."""
-    folder = cache_folder().absolute() / "joined-1" / digest({n: str(f) for n, f in files.items()})
+    folder = cache_folder().absolute() / JOINED / digest({n: str(f) for n, f in files.items()})
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +15,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+/-]*))?", re.ASCII)
 class Source(Protocol):
     def pin(self) -> str: ...
 
-    def fetch(self, revision: str, weights: bool) -> Path: ...
+    def fetch(self, revision: str, weights: bool, holds: ExitStack) -> Path: ...
 
 
 def is_hub_id(name: str) -> bool:

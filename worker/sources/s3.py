@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,10 +16,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from s3transfer.exceptions import S3DownloadFailedError
 
-from batchmill.jobs.paths import cache_folder
 from batchmill.worker.errors import ModelNotFound, ModelUnavailable
 from batchmill.worker.models.pooling import MODULES_FILE, SETTINGS_FILES, find_pooling_settings
-from batchmill.worker.sources import source
+from batchmill.worker.sources import cache, source
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
 NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName")
 DENIED_CODES = ("AccessDenied", "403")
-LISTING = ".listing-1.json"
 # sentence-transformers names a module's folder by its place and its class, as in `1_Pooling`.
 _MODULE_FOLDER = re.compile(r"\d+_\w+/", re.ASCII)
 _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)", re.ASCII)
@@ -48,9 +46,10 @@ class S3Source:
         with self._as_model_errors(NOT_FOUND_CODES + DENIED_CODES):
             return source.digest(self._list())
 
-    def fetch(self, revision: str, weights: bool) -> Path:
+    def fetch(self, revision: str, weights: bool, holds: ExitStack) -> Path:
         place = {"bucket": self._bucket, "prefix": self._prefix, "revision": revision}
-        folder = cache_folder() / "s3" / source.digest(place)
+        folder = cache.folder_of("s3", place)
+        cache.hold(folder, holds)
         with self._as_model_errors(NOT_FOUND_CODES):  # after the pin, a denial is this worker's
             get = partial(self._get, folder, self._pinned_listing(folder, revision))
             for name in source.SMALL_FILES:
@@ -99,14 +98,14 @@ class S3Source:
 
     def _pinned_listing(self, folder: Path, revision: str) -> dict[str, Version]:
         with suppress(FileNotFoundError, ValueError):
-            kept = json.loads((folder / LISTING).read_bytes())
+            kept = json.loads((folder / cache.S3_LISTING).read_bytes())
             return {name: Version(*version) for name, version in kept.items()}
         listing = self._list()
         if source.digest(listing) != revision and MODULES_FILE in listing:
             listing = self._list(with_pooling=False)  # as the first release pinned it
         if source.digest(listing) != revision:
             raise source.changed_since_pinned(self._name)
-        source.write_atomically(folder / LISTING, json.dumps(listing))
+        source.write_atomically(folder / cache.S3_LISTING, json.dumps(listing))
         return listing
 
     def _get(self, folder: Path, listing: dict[str, Version], name: str) -> Path | None:
@@ -128,7 +127,7 @@ class S3Source:
             if leftover.name.startswith(draft.name):
                 leftover.unlink()
         label = f"{path.name} of {self._name}"
-        source.check_room(path.parent, label, version.size)
+        cache.make_room(path.parent, label, version.size)
         try:
             self._client.download_file(self._bucket, key, str(draft))
             now = self._client.head_object(Bucket=self._bucket, Key=key)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -15,7 +14,7 @@ from batchmill.worker.checkpoint.weight_files import (
     dense_weight_files,
     find_weight_files,
 )
-from batchmill.worker.errors import ModelError, ModelUnavailable, UnusableMachine
+from batchmill.worker.errors import ModelError
 from batchmill.worker.models.adapter import is_adapter, read_adapter
 from batchmill.worker.models.config import ADAPTER_FILE, QUANTIZATION_FILES, read_config
 
@@ -23,7 +22,6 @@ T = TypeVar("T")
 
 TEMPLATE_FOLDER = "additional_chat_templates/"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", f"{TEMPLATE_FOLDER}tool_use.jinja")
-_SPARE_BYTES = 1 << 30  # a smaller file need only leave its own size
 
 # With `find_pooling_settings`, everything but the weights that an answer may depend on.
 SMALL_FILES = (
@@ -58,28 +56,6 @@ def changed_since_pinned(name: str) -> ModelError:
         f"The model {name} has changed since this job began, and one job never mixes two "
         "versions. Restore its files, or submit a new job."
     )
-
-
-def check_room(folder: Path, name: str, size: int) -> None:
-    """A download must leave room for compiled kernels, logs and whatever else uses the disk."""
-    folder.mkdir(parents=True, exist_ok=True)
-    disk, spare = shutil.disk_usage(folder), min(size, _SPARE_BYTES)
-    if percent := _min_free_percent():
-        spare = max(spare, disk.total * percent // 100)
-    if disk.free < size + spare:
-        raise ModelUnavailable(
-            f"{name} needs {size >> 20} MB and must leave {spare >> 20} MB, but {folder} has only "
-            f"{disk.free >> 20} MB free."
-        )
-
-
-def _min_free_percent() -> int:
-    text = os.environ.get("BATCHMILL_MIN_FREE_PERCENT") or "0"
-    if not text.isdecimal() or int(text) > 99:
-        raise UnusableMachine(
-            f"BATCHMILL_MIN_FREE_PERCENT must be a whole number from 0 to 99, not {text!r}."
-        )
-    return int(text)
 
 
 def write_atomically(path: Path, text: str) -> None:

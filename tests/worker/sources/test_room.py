@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchmill.worker.errors import ModelUnavailable
-from batchmill.worker.sources.source import check_room
+from batchmill.worker.sources.cache import make_room
 
 MB = 1 << 20
 
@@ -25,14 +25,14 @@ def test_a_file_fits_only_with_room_to_spare(tmp_path, monkeypatch, size, percen
     disk = SimpleNamespace(total=100_000 * MB, free=(size + spare) * MB)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
     monkeypatch.setenv("BATCHMILL_MIN_FREE_PERCENT", percent)
-    check_room(tmp_path, "weights", size * MB)
+    make_room(tmp_path, "weights", size * MB)
     disk.free -= 1
     with pytest.raises(ModelUnavailable, match=f"needs {size} MB and must leave {spare} MB"):
-        check_room(tmp_path, "weights", size * MB)
+        make_room(tmp_path, "weights", size * MB)
 
 
 @pytest.mark.parametrize("text", ["15%", "-1", "100"])
 def test_a_bad_percentage_is_named_and_fails_no_line(tmp_path, monkeypatch, text):
     monkeypatch.setenv("BATCHMILL_MIN_FREE_PERCENT", text)
     with pytest.raises(ModelUnavailable, match="BATCHMILL_MIN_FREE_PERCENT must be"):
-        check_room(tmp_path, "weights", 1)
+        make_room(tmp_path, "weights", 1)
