@@ -68,7 +68,7 @@ spec:
               - {name: cache, mountPath: /home/batchmill/.cache}
               - {name: shm, mountPath: /dev/shm}
             resources:
-              # Make ephemeral-storage as large as all the models that one worker may load.
+              # Make ephemeral-storage fit all of a worker's models, or set BATCHMILL_CACHE_GB.
               requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi}
               limits: {memory: 32Gi, nvidia.com/gpu: 1}
             securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
