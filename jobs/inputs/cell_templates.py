@@ -1,9 +1,9 @@
 """A text with a row's cells in it, written in Jinja. Cells are never evaluated."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import orjson
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
@@ -17,16 +17,59 @@ _EXPRESSION = re.compile(r"(\{\{[^{}]*\}\})")
 _RAW_TAG = re.compile(r"\{%-?\s*raw\b")
 
 
+class _Null:
+    """A null cell. Filters, `~` and `join` would write None as "None", and a loop would fail."""
+
+    def __str__(self) -> str:
+        return ""
+
+    def __len__(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __getitem__(self, _: object) -> Self:  # Jinja looks up attributes this way too
+        return self
+
+    def __call__(self, *_: object) -> Self:  # as in `text.strip()`
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or other is self
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+
+_NULL = _Null()
+
+
+def _with_nulls(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {key: _with_nulls(each) for key, each in cell.items()}
+    if isinstance(cell, list):
+        return list(map(_with_nulls, cell))
+    return _NULL if cell is None else cell
+
+
+def _as_json_null(value: object) -> None:
+    if value is not _NULL:
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+
+
 def _as_text(cell: Any) -> Any:
     if isinstance(cell, str | Undefined):
         return cell
-    return "" if cell is None else orjson.dumps(cell).decode()
+    return "" if cell is None or cell is _NULL else orjson.dumps(cell, _as_json_null).decode()
 
 
 _JINJA = ImmutableSandboxedEnvironment(
     undefined=StrictUndefined, finalize=_as_text, keep_trailing_newline=True
 )
 _JINJA.globals.clear()  # a column may well be called `range`
+_JINJA.tests["none"] = _NULL.__eq__
+_JINJA.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": _as_json_null}
 
 
 class CellTemplate:
@@ -72,7 +115,12 @@ class CellTemplate:
 
     def render(self, cells: Mapping[str, Any]) -> str:
         try:
-            return self._template.render({_WHOLE_ROW: cells, **cells})
+            row = {
+                name: _with_nulls(cell)
+                for name, cell in cells.items()
+                if self.reads_whole_row or name in self.columns or name == _WHOLE_ROW
+            }
+            return self._template.render({_WHOLE_ROW: row, **row})
         except UndefinedError as error:
             reason = f"The row lacks a cell that {self._flag} uses: {str(error)[:200]}."
         except Exception as error:  # a template is a program, and can fail in any way

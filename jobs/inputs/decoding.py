@@ -23,6 +23,8 @@ _WIDE_ENCODINGS = {
 _OTHER_FORMATS = {
     "a zip archive or an Excel workbook": re.compile(rb"PK\x03\x04"),
     "an old Office document": re.compile(rb"\xd0\xcf\x11\xe0"),
+    "an Arrow or Feather file": re.compile(rb"ARROW1\0\0"),
+    "an Avro file": re.compile(rb"Obj\x01"),
     "a PDF": re.compile(rb"%PDF-"),
     "a tar archive": re.compile(rb".{257}ustar(?:\x0000|  \0)", re.DOTALL),
     "compressed with bzip2": re.compile(rb"BZh\d1AY"),

@@ -49,7 +49,8 @@ def parquet_items(
             copy.writelines(() if in_place else chunks)
             copy.flush()
         except OSError as error:
-            raise InputError(f"its temporary copy failed: {error.strerror or error}.") from None
+            reason = f"its copy in {tempfile.gettempdir()} failed: {error.strerror or error}."
+            raise InputError(f"{reason} TMPDIR can name another folder.") from None
         try:
             yield from _items(in_place or copy, wanted, whole_rows, partitions)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -99,10 +99,22 @@ class _Download(io.RawIOBase):
         self._position = start
         self._condition: dict[str, str] = {}
         self._body: Any = None
+        self._size = start
         bucket.with_retries(self._connect)
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        position = offset + {io.SEEK_CUR: self._position, io.SEEK_END: self._size}.get(whence, 0)
+        if position != self._position and self._body is not None:
+            self._body.close()
+            self._body = None
+        self._position = position
+        return position
 
     def readinto(self, buffer: Any) -> int:
         try:
@@ -129,7 +141,7 @@ class _Download(io.RawIOBase):
             self._body = io.BytesIO()
         else:
             self._condition = {"IfMatch": reply["ETag"]}
-            self._body = reply["Body"]
+            self._body, self._size = reply["Body"], self._position + reply["ContentLength"]
 
     def _read(self, size: int) -> bytes:
         if self._body is None:

@@ -21,12 +21,13 @@ _VECTOR = pa.list_(pa.float32())
 
 
 class Choice(NamedTuple):
-    """One of an answer's outputs: a text, a label or an embedding."""
+    """One of an answer's outputs: a text, a label, an embedding or a score."""
 
     text: str = ""
     finish_reason: str = ""
     probabilities: dict[str, float] | None = None
     embedding: Any = None  # an array of float32
+    score: float | None = None
 
 
 class Row(NamedTuple):
@@ -51,10 +52,13 @@ class AnswerColumns:
         if survey.has_embeddings:
             widths = survey.widths
             types["embedding"] = pa.list_(pa.float32(), *widths) if len(widths) == 1 else _VECTOR
-        if survey.has_texts and not self._typed:
-            types["answer"] = pa.string()
+        # As text, scores would sort wrongly.
+        self._is_numeric = survey.has_scores and not (survey.has_texts or survey.label_sets)
+        answer = pa.float64() if self._is_numeric else pa.string()
+        if (survey.has_texts or survey.has_scores) and not self._typed:
+            types["answer"] = answer
         if survey.has_other_answers and not row_per_choice:
-            types["other_answers"] = pa.list_(pa.string())
+            types["other_answers"] = pa.list_(answer)
         if survey.has_other_embeddings and not row_per_choice:
             types["other_embeddings"] = pa.list_(_VECTOR)
         types |= {"error_code": pa.string(), "error": pa.string()}
@@ -72,7 +76,7 @@ class AnswerColumns:
         if not others:
             return [self._row(record, first, {})]
         if first.embedding is None:
-            return [self._row(record, first, {"other_answers": [it.text for it in others]})]
+            return [self._row(record, first, {"other_answers": list(map(self._answer, others))})]
         return [self._row(record, first, {"other_embeddings": [it.embedding for it in others]})]
 
     def _row(self, record: Record, choice: Choice, cells: dict[str, Any]) -> Row:
@@ -83,11 +87,14 @@ class AnswerColumns:
             cells["label"], cells["label_probabilities"] = choice.text, chances
             cells["confidence"] = max(chances.values())
         elif not self._typed:
-            cells["answer"] = choice.text
+            cells["answer"] = self._answer(choice)
         elif problem := self._fill_properties(choice, row.properties):
             cells["error_code"], reason = problem
             cells["error"] = f"{reason} The answer is: {choice.text}"
         return row
+
+    def _answer(self, choice: Choice) -> str | float | None:
+        return choice.score if self._is_numeric else choice.text
 
     def _fill_properties(self, choice: Choice, cells: dict[str, Any]) -> tuple[str, str] | None:
         """Returns a code and a reason if some of the answer is in no cell."""
@@ -113,6 +120,7 @@ class _Survey:
     def __init__(self, options: JobOptions, records: Iterable[Record]) -> None:
         self.label_sets: set[tuple[str, ...]] = set()  # two are enough to show that they differ
         self.widths: set[int] = set()
+        self.has_scores = bool(options.template and options.set.get("query"))
         self.has_texts = self.has_other_answers = self.has_other_embeddings = False
         for record in (record for record in records if not record["error"]):
             self._add(_choices(record))
@@ -121,7 +129,7 @@ class _Survey:
         self.has_embeddings = bool(self.widths) or options.embed
         if options.labels and not self.label_sets:
             self.label_sets.add(tuple(options.labels))
-        self.has_texts |= not (self.has_embeddings or self.label_sets)
+        self.has_texts |= not (self.has_embeddings or self.has_scores or self.label_sets)
 
     def _add(self, choices: list[Choice]) -> None:
         first, has_others = choices[0], len(choices) > 1
@@ -130,7 +138,8 @@ class _Survey:
             self.has_other_embeddings |= has_others
             return
         self.has_other_answers |= has_others
-        self.has_texts |= not first.probabilities
+        self.has_scores |= first.score is not None
+        self.has_texts |= first.score is None and not first.probabilities
         if first.probabilities and len(self.label_sets) < 2:
             self.label_sets.add(tuple(first.probabilities))
 
@@ -141,6 +150,9 @@ def _choices(record: Record) -> list[Choice]:
     match body:
         case {"data": [{"embedding": _}, *_]}:
             return [Choice(embedding=_vector(entry["embedding"])) for entry in body["data"]]
+        case {"data": [{"score": _}, *_]}:
+            scores = [entry["score"] for entry in body["data"]]
+            return [Choice(orjson.dumps(score).decode(), score=score) for score in scores]
         case {"choices": [{"label_probabilities": _}, *_]}:
             chances = [choice["label_probabilities"] for choice in body["choices"]]
         case _:

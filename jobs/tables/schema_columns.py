@@ -55,6 +55,11 @@ class _Walk:
         if not isinstance(node, dict) or is_endless:
             return [({}, path)]
         path = (*path, id(node))
+        parts = [part for name in ("allOf", "anyOf", "oneOf") for part in _listed(node, name)]
+        is_object = "properties" in node or node.get("type") == "object"
+        if (parts and is_object) or len(_listed(node, "allOf")) > 1:
+            found = [each for part in parts for each, _ in self.branches(part, path)]
+            return [(_merged([node, *found]), path)]
         match node:
             case {"$ref": str(reference)}:
                 choices = [self._target(reference)]
@@ -64,12 +69,12 @@ class _Walk:
                 return []
             case {"type": _} | {"properties": _}:
                 return [(node, path)]
-            case {"anyOf": list(choices)} | {"oneOf": list(choices)}:
-                pass
-            case {"allOf": [only]}:
-                choices = [only]
+            case _ if parts:
+                choices = parts
             case {"enum": list()} | {"const": _}:
-                values = [it for it in node.get("enum", [node.get("const")]) if it is not None]
+                values = [
+                    it for it in _listed(node, "enum") or [node.get("const")] if it is not None
+                ]
                 return [({"type": _JSON_TYPES.get(type(value))}, path) for value in values]
             case _:
                 return [({}, path)]
@@ -92,7 +97,7 @@ class _Walk:
             case {"type": str(kind)} if kind in _SCALARS:
                 return _SCALARS[kind]
             case {"type": "array"}:
-                items = [*node.get("prefixItems", ()), *filter(None, [node.get("items")])]
+                items = [*_listed(node, "prefixItems"), *filter(None, [node.get("items")])]
                 return _list_of(_common([self.typed(each, path) for each in items]))
             case {"properties": dict(fields)} if fields:
                 if node.get("additionalProperties") or node.get("patternProperties"):
@@ -101,6 +106,22 @@ class _Walk:
             case {"type": "object", "additionalProperties": dict(values)} if values:
                 return _map_of(self.typed(values, path))
         return _TEXT
+
+
+def _listed(node: dict[str, Any], keyword: str) -> list[Any]:
+    """A malformed schema fails its lines, and the job still has a table."""
+    return found if isinstance(found := node.get(keyword), list) else []
+
+
+def _merged(nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """One schema with the properties of several that describe the same object."""
+    properties: dict[str, Any] = {}
+    for node in nodes:
+        if isinstance(listed := node.get("properties"), dict):
+            for name, each in listed.items():
+                properties.setdefault(name, {"anyOf": []})["anyOf"].append(each)
+    is_open = any(it.get("additionalProperties") or it.get("patternProperties") for it in nodes)
+    return {"properties": properties, "additionalProperties": is_open}
 
 
 def _common(choices: list[Typed]) -> Typed:

@@ -40,6 +40,23 @@ def test_numbers_and_structures_keep_their_meaning_in_a_template():
 
 
 @pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("<{{ text | trim | upper }}{{ text.strip() }}{{ text[:5] }}>", "<>"),
+        ("<{{ 'a' ~ text }}>", "<a>"),
+        ("<{{ tags | join('+') }}>", "<x+>"),
+        ("<{% for tag in none_of_them %}?{% endfor %}{{ author.name }}>", "<>"),
+        ("{{ tags }} {{ tags | tojson }}", '["x",null] ["x", null]'),
+        ("{{ text or 'unknown' }} {{ text is none }}", "unknown true"),
+    ],
+)
+def test_a_null_is_never_written_as_a_word(template, expected):
+    columns = {"text": [None, "a"], "tags": [["x", None], []], "none_of_them": [None, ["a"]]}
+    data = parquet_bytes(columns | {"author": [None, {"name": "a"}]})
+    assert prompts(read(data, template=template))[0] == expected
+
+
+@pytest.mark.parametrize(
     ("column", "expected"),
     [("huge", str(2**64 - 1)), ("day", "2024-02-29"), ("uuid", TYPES["uuid"][2]), ("blob", "ff00")],
 )
@@ -113,8 +130,9 @@ def test_no_flipped_bit_loses_rows_in_silence():
         (PLAIN[:6] + bytes(60) + PLAIN[66:], {}, "damaged"),
         (b"text\nx\n", {"input_format": "parquet"}, "as PARQUET: .*not Parquet"),
         (b"version https://git-lfs.github.com/spec/v1\n", {"name": "a.parquet"}, "not Parquet"),
+        (b"ARROW1\0\0" + PLAIN, {}, "an Arrow or Feather file; give Parquet"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_used_is_refused(data, options, words):
     with pytest.raises(InputError, match=words):

@@ -190,6 +190,21 @@ def test_a_schema_that_unfolds_without_end_is_cut_off():
     assert list(property_types({"$defs": levels, "$ref": "#/$defs/0"})) == list("abcd")
 
 
+@pytest.mark.parametrize("keyword", ["allOf", "anyOf", "oneOf"])
+def test_an_object_has_a_column_for_the_properties_of_each_part(keyword):
+    own, more = ({"properties": {name: {"type": "integer"}}} for name in "ab")
+    types = property_types({**own, keyword: [{"$ref": "#/$defs/more"}], "$defs": {"more": more}})
+    assert {name: typed.type for name, typed in types.items()} == dict.fromkeys("ab", pa.int64())
+
+
+def test_a_rerankers_scores_are_numbers(client):
+    def score(text):
+        return {"id": "score-test", "data": [{"index": 0, "score": float(text)}], "usage": {}}
+
+    job = submit(client, io.BytesIO(b"text\n10\n9.5\n"), set={"query": "Which?"})
+    assert client.table(finish(client, job, score))["answer"].to_pylist() == [10, 9.5]
+
+
 def test_a_clash_of_names_overwrites_nothing(client):
     properties = {name: {"type": "string"} for name in ("Text", "error", "answer")}
     answer = chat(json.dumps({"Text": "new", "error": "a property", "answer": "its own"}))

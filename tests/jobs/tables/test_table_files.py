@@ -2,15 +2,17 @@
 
 import io
 import json
+import random
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from batchmill.jobs import Client
-from batchmill.jobs.errors import StoreUnavailable, UsageError
+from batchmill.jobs.errors import JobConflict, StoreUnavailable, UsageError
 from batchmill.jobs.local.run import check_apart
 from batchmill.jobs.store import open_store
+from batchmill.jobs.store.s3 import _Download
 from batchmill.jobs.tables.table import ResultTable
 from testkit.fleet import FILES, cli
 from testkit.parquet import parquet_bytes
@@ -41,6 +43,17 @@ def test_a_table_stays_only_beside_its_own_files(client):
     assert len(pd.read_parquet("out/results.parquet")) == 1
     results(client, finish(client, third, shards=[1]), "--partial")
     assert names_in("out") == set(FILES)
+
+
+def test_the_same_file_in_another_partition_is_another_input(client):
+    def partition(year):
+        Path(f"{year}/year={year}").mkdir(parents=True)
+        Path(f"{year}/year={year}/part.parquet").write_bytes(parquet_bytes({"text": ["a"]}))
+        return str(year)
+
+    submit(client, partition(2024), template="{{ year }}")
+    with pytest.raises(JobConflict):
+        submit(client, partition(2025), template="{{ year }}")
 
 
 def test_a_users_own_file_of_that_name_is_left_alone(client):
@@ -79,6 +92,19 @@ def test_from_s3_to_s3(s3, s3_store):
     assert json.loads(out.get("manifest.json").data)["id"] == job
     frame = pd.read_parquet(io.BytesIO(out.get("results.parquet").data))
     assert list(map(str, frame.iloc[0, :3])) == ["a", "2024-01-02", "A"]
+
+
+def test_a_limit_reads_little_of_a_parquet_file_in_s3(s3, s3_store, monkeypatch):
+    sizes, read = [], _Download.readinto
+    monkeypatch.setattr(
+        _Download, "readinto", lambda it, buffer: sizes.append(read(it, buffer)) or sizes[-1]
+    )
+    texts = [random.Random(row).randbytes(1000).hex() for row in range(4000)]
+    client, inputs = Client(), open_store(s3.new_store())
+    inputs.put("in.parquet", data := parquet_bytes({"text": texts}, row_group_size=100))
+    job = submit(client, f"{inputs.address}/in.parquet", limit=3)
+    assert sum(sizes) < len(data) / 4
+    assert client.table(finish(client, job))["text"].to_pylist() == texts[:3]
 
 
 def test_an_upload_may_be_parquet_and_the_dashboard_gives_its_table(client):

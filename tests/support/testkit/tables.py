@@ -39,7 +39,9 @@ def finish(client, job, reply=lambda prompt: chat(prompt.upper()), shards=None):
         lease, tally, recorded = claim(client, job, shard), Counts(), []
         for line in lease.unrecorded_lines():
             body = json.loads(line.body)
-            answer = reply(body["messages"][-1]["content"] if "messages" in body else body["input"])
+            answer = reply(
+                body.get("input") or body.get("text_2") or body["messages"][-1]["content"]
+            )
             if isinstance(answer, records.Problem):
                 tally.count_failure(answer.code)
                 recorded.append(records.failure(lease.job.token, line, answer))
