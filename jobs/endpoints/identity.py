@@ -17,12 +17,12 @@ def request_digest(url: str, body: dict[str, Any]) -> bytes:
     Only the top level is sorted, since the order within a schema or a tool changes the answer.
     """
     harmless = ENDPOINTS[url].schema.HARMLESS
-    fields = [
-        (name, value)
+    fields = {  # no deeper than the body, which may be as deep as orjson allows
+        name: value
         for name, value in sorted(body.items())
         if value is not None and name != "model" and name not in harmless
-    ]
-    return hashlib.blake2b(orjson.dumps([url, fields]), digest_size=16).digest()
+    }
+    return hashlib.blake2b(url.encode() + orjson.dumps(fields), digest_size=16).digest()
 
 
 def shared_digest(line: Line) -> bytes:

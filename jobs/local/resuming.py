@@ -19,7 +19,7 @@ from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.state.job import ADAPTER_FILE, Job, JobModel
 from batchmill.jobs.state.pins import Pin
 from batchmill.jobs.store import Store
-from batchmill.jobs.submit.intake import hashed, stage
+from batchmill.jobs.submit.intake import cells_in_paths, hashed, stage
 
 INPUT_DIGEST = "input_digest"  # in a job's origin
 _WITHOUT_EFFECT = {"reuse", "shard_size", "queue", "priority", "expires_in", "metadata"}
@@ -49,11 +49,13 @@ class Command:
         self._machine = [machine.get(name) for name in _MACHINE_OPTIONS]
         files = [hashed(file, self._input.update) for file in files]
         self.job = stage(store, job_id, files, options, {})
-        self._model_files = [_files_of(model.location) for model in self.job.models]
-        bases = filter(None, map(_base_of, self.job.models))
-        self._model_files += [_files_of(base) for base in bases]
+        self._input.update(cells_in_paths(files, self.job))
         self.job.origin[INPUT_DIGEST] = self._input.hexdigest()
-        self.job.digest = self._digest(self.job.digest, self._machine)
+        places = [model.location for model in self.job.models]
+        places += filter(None, map(_base_of, self.job.models))
+        self._model_files = [_files_of(place) for place in places]
+        nested = [_files_of(folder) for place in places for folder in _subfolders_of(place)]
+        self.job.digest = _digest(self.job.digest, self._machine, self._model_files + nested)
 
     def repeats(self, earlier: Job) -> bool:
         """Whether the very same command made that job, and no model's file was touched since."""
@@ -108,11 +110,12 @@ class Command:
             submission = self._input.copy()
             submission.update(json.dumps([options, models], sort_keys=True).encode())
             for device, backend in product(_DEVICES, _BACKENDS):
-                yield self._digest(submission.hexdigest(), [device, backend, self._machine[-1]])
+                machine = [device, backend, self._machine[-1]]
+                yield _digest(submission.hexdigest(), machine, self._model_files)
 
-    def _digest(self, submission: str, machine: Sequence[object]) -> str:
-        facts = [submission, machine, self._model_files]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+def _digest(submission: str, machine: Sequence[object], model_files: Sequence[object]) -> str:
+    return hashlib.sha256(json.dumps([submission, machine, model_files]).encode()).hexdigest()
 
 
 def _choices(job: Job) -> list[object]:
@@ -128,6 +131,14 @@ def _base_of(model: JobModel) -> str | None:
         config = Path(model.location, ADAPTER_FILE)
         return model.base or str(json.loads(config.read_bytes())["base_model_name_or_path"])
     return None
+
+
+def _subfolders_of(model: str) -> list[str]:
+    """Those whose files count in a revision: modules such as `1_Pooling`, and chat templates."""
+    with suppress(OSError, ValueError):
+        patterns = "[0-9]*_*/", "additional_chat_templates/"
+        return sorted(str(path) for pattern in patterns for path in Path(model).glob(pattern))
+    return []
 
 
 def _files_of(model: str) -> list[tuple[str, int, int]]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.reuse import earlier, matching
 from batchmill.jobs.reuse.earlier import EarlierJob
 from batchmill.jobs.settings import Settings
@@ -17,7 +18,12 @@ def check(reuse: str | None, out: Path) -> None:
 
 def attach(store: Store, job: Job, out: Path, overwrite: bool) -> None:
     """Nobody asked for the folder's answers, so they serve only if this run would give the same."""
-    named = named_by(job.options.reuse) if job.options.reuse else []
+    named = []
+    try:
+        named = named_by(job.options.reuse) if job.options.reuse else []
+    except InputRefused:
+        if not job.is_retry:  # its job could be resumed without that name, and so can it
+            raise
     found = [] if overwrite else earlier.in_folder(out)
     # The job that a retry continues has already given it all its answers.
     others = [it for it in found if it.job.id != job.origin.get("retry_of")]

@@ -1,11 +1,12 @@
 """Matches a job's requests with the answers of earlier jobs, on disk and a section at a time."""
 
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from batchmill.jobs import logs
 from batchmill.jobs.endpoints import fingerprint_of
-from batchmill.jobs.errors import JobNotFound, UnknownFormat
+from batchmill.jobs.errors import JobNotFound, StoreUnavailable, UnknownFormat
 from batchmill.jobs.records import parse_head
 from batchmill.jobs.requests.errors import InvalidRequest
 from batchmill.jobs.results.downloads import final_file, results_so_far
@@ -13,8 +14,8 @@ from batchmill.jobs.reuse import candidates
 from batchmill.jobs.reuse.candidates import Origin
 from batchmill.jobs.reuse.earlier import EarlierJob
 from batchmill.jobs.reuse.keys import answer_key, model_key
-from batchmill.jobs.reuse.scratch import Scratch, disk_errors
-from batchmill.jobs.state import shard_files
+from batchmill.jobs.reuse.scratch import Scratch
+from batchmill.jobs.state import shard_files, transitions
 from batchmill.jobs.state.job import OUTPUT, REUSED_FROM, Job
 from batchmill.jobs.state.manifest import Manifest, final_manifest
 from batchmill.jobs.store import Store
@@ -33,7 +34,7 @@ def attach(store: Store, job: Job, *histories: Iterable[EarlierJob]) -> None:
     """
     models = {model_key(model) for model in job.models}
     answers, used = _Answers(job, models), dict[str, str]()
-    with disk_errors():
+    try:
         for history in histories if job.shards else ():
             for earlier in history:
                 is_alike = not models.isdisjoint(map(model_key, earlier.job.models))
@@ -47,6 +48,11 @@ def attach(store: Store, job: Job, *histories: Iterable[EarlierJob]) -> None:
                     break
         for shard in range(len(job.shards) if answers.origins else 0):
             candidates.write(store, job, shard, answers.origins, answers.matches(store, shard))
+    except sqlite3.OperationalError as error:
+        raise StoreUnavailable(
+            f"Cannot keep the earlier answers in a temporary file: {error}. "
+            "Set SQLITE_TMPDIR to a folder with room for them."
+        ) from error
     if used:
         job.origin[REUSED_FROM] = ",".join(used.values())
 
@@ -93,6 +99,9 @@ class _Answers(Scratch):
     def _add(
         self, earlier: EarlierJob, manifest: Manifest, results: Iterable[tuple[int, bytes]]
     ) -> None:
+        # The results were found by the job's id, which another job may have taken since.
+        if not transitions.has_state(earlier.store, earlier.job):
+            raise JobNotFound(earlier.job.id)
         first, exact, date = len(self.origins), earlier.needs_same_fingerprint, earlier.job.date
         places = {}
         for provenance in manifest.provenance:

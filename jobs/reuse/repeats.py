@@ -1,11 +1,12 @@
 """Which requests occur more than once in a job. Workers remember the answers of only those."""
 
+import sqlite3
 from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 
 from batchmill.jobs.errors import Damaged
-from batchmill.jobs.reuse.scratch import Scratch, disk_errors
+from batchmill.jobs.reuse.scratch import Scratch
 from batchmill.jobs.state import shard_files
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.store import Store
@@ -15,11 +16,13 @@ _PREFIX_BYTES = 8  # of a digest; a false match only has an answer remembered in
 
 
 class RepeatFinder(Scratch):
+    """If its temporary file fails it finds fewer repeats, which costs only their computation."""
+
     def __init__(self) -> None:
         super().__init__("CREATE TABLE seen (prefix BLOB); BEGIN")
 
     def add(self, digests: Iterable[bytes]) -> None:
-        with disk_errors():
+        with suppress(sqlite3.DatabaseError):
             rows = ((digest[:_PREFIX_BYTES],) for digest in digests)
             self.db.executemany("INSERT INTO seen VALUES (?)", rows)
 
@@ -29,7 +32,7 @@ class RepeatFinder(Scratch):
             "SELECT prefix FROM seen GROUP BY prefix HAVING count(*) > 1 ORDER BY prefix LIMIT ?"
         )
         found = bytearray()
-        with disk_errors():
+        with suppress(sqlite3.DatabaseError):
             for (prefix,) in self.db.execute(query, [MAX_REPEATS]):
                 found += prefix
         return bytes(found)

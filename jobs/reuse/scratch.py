@@ -2,10 +2,6 @@
 
 import sqlite3
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from batchmill.jobs.errors import StoreUnavailable
 
 
 class Scratch:
@@ -44,11 +40,3 @@ class Texts(Scratch):
         except sqlite3.DatabaseError:
             rows, self._has_failed = [], True
         return rows[0][0] if rows else None
-
-
-@contextmanager
-def disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise StoreUnavailable(f"Cannot use a temporary file: {error}.") from error

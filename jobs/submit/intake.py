@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from batchmill.jobs.cell_counts import CellCounts
 from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import BadLine, GoodLine, InputFile, read_lines
+from batchmill.jobs.inputs.partitions import partitions_of
 from batchmill.jobs.inputs.reader import KeepRow
 from batchmill.jobs.options import JobOptions, located
 from batchmill.jobs.records import Line, Problem
+from batchmill.jobs.state import row_files
 from batchmill.jobs.state.job import Job, JobModel
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import SECOND_FORMAT
@@ -98,6 +100,8 @@ def stage(
             [model.model_dump(exclude_none=True) for model in staging.job.models],
         ]
         digest.update(json.dumps(choices, sort_keys=True).encode())
+        staging.rows.flush()  # the stored rows tell whether the input was Parquet
+        digest.update(cells_in_paths(files, staging.job))
         return staging.finish(digest.hexdigest())
 
 
@@ -106,6 +110,13 @@ def _job_model(options: JobOptions, name: str) -> JobModel:
     settings = choice.model_dump(include={"revision", "quantize", "dtype", "kv_dtype"})
     base = choice.base and located(choice.base)
     return JobModel(name=choice.model, location=choice.located(), base=base, **settings)
+
+
+def cells_in_paths(files: Sequence[InputFile], job: Job) -> bytes:
+    """The part of a Parquet input that is not in its bytes: folders such as `year=2024`."""
+    if all(part.encoding != "arrow" for part in row_files.parts_of(job)):
+        return b""
+    return json.dumps(list(partitions_of(file.name for file in files).values())).encode()
 
 
 def hashed(file: InputFile, update: Callable[[bytes], None]) -> InputFile:

@@ -158,7 +158,7 @@ class Runner:
                 self._feed_probes(leased)
             else:
                 while leased.pending and self._may_submit(leased):
-                    self._submit(leased, leased.pending.popleft(), may_share=True)
+                    self._submit(leased, leased.pending.popleft())
 
     def _may_submit(self, leased: LeasedShard) -> bool:
         if self._context.stopping or policy.is_half_open(leased.breaker.faults):
@@ -188,7 +188,7 @@ class Runner:
             pending = [(shard, line) for shard in shards for line in shard.pending]
             for shard, line in (pending[n] for n in policy.probe_positions(len(pending))):
                 shard.pending.remove(line)
-                self._submit(shard, line)
+                self._submit(shard, line, may_share=False)
 
     def _passes_breaker(self, leased: LeasedShard) -> bool:
         """Halt the model if its probes have failed. Returns whether the shard goes on."""
@@ -208,7 +208,7 @@ class Runner:
     def _shards_of_model(self, leased: LeasedShard) -> list[LeasedShard]:
         return [other for other in self._ready if other.breaker is leased.breaker]
 
-    def _submit(self, leased: LeasedShard, line: Line, may_share: bool = False) -> None:
+    def _submit(self, leased: LeasedShard, line: Line, may_share: bool = True) -> None:
         try:
             request = parse_request(line.url, line.body)
         except InvalidRequest as error:

@@ -164,6 +164,22 @@ def test_the_earlier_job_may_go_or_end_while_it_is_read(client, monkeypatch, cha
     assert not codes(records_of(client, job))
 
 
+def test_another_job_that_takes_the_earlier_one_s_id_lends_it_no_answer(client, monkeypatch):
+    submit(client, greedy("a"), "first")
+    work(client)
+    read = matching.final_manifest
+
+    def replace_and_read(*arguments):
+        client.delete("first")
+        submit(client, greedy("b"), "first")
+        work(client)
+        return read(*arguments)
+
+    monkeypatch.setattr(matching, "final_manifest", replace_and_read)
+    submit(client, greedy("a"), reuse="first")
+    assert work(client) == ["a"]
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("typo", "no such job"), ("previous", "for schedules"), (".", "not the --out of a `run`")],

@@ -22,13 +22,13 @@ class CountingServer(EchoServer):
 
     def submit(self, key, request, seed, today, job="", share=1):
         super().submit(key, request, seed, today, job, share)
-        prompt, is_chat, *_ = self._waiting[key]
+        prompt, is_chat, *_, labels = self._waiting[key]
         self.computed.append(prompt)
         is_drawn = request.temperature > 0 and request.seed is None and not request.labels
         model = replace(self._model, name="", dtype=self._model.dtype or "float32")
         facts = f"{request.model_dump(exclude={'model'})} {model} {is_drawn and seed}"
         digest = hashlib.sha256(facts.encode()).hexdigest()
-        self._waiting[key] = prompt, is_chat, digest, _reads_clock(request) and today
+        self._waiting[key] = prompt, is_chat, digest, _reads_clock(request) and today, labels
 
     def tells_dates_apart(self, request, one, other):
         return _reads_clock(request)
