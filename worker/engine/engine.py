@@ -22,6 +22,7 @@ from batchmill.worker.engine.sampling.table import SamplingTable
 from batchmill.worker.engine.scheduling.scheduler import Scheduler
 from batchmill.worker.engine.sequence import Sequence, integers
 from batchmill.worker.models.config import ModelInfo
+from batchmill.worker.models.pooling import HOW_TO_EMBED
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -204,9 +205,11 @@ class Engine:
         others = [*request.sampling.logit_bias, *request.stop_token_ids]
         others += [token for tokens in request.candidates for token in tokens]
         needs_logits = request.max_tokens or request.candidates or request.prompt_scoring
-        if request.pooled == info.generates or (request.pooled and needs_logits):
-            can = "does not pool" if info.generates else "embeds or scores, and generates no text"
-            raise RequestFailed("invalid_request", f"This model {can}.")
+        if request.pooled and (needs_logits or not info.pools):
+            raise RequestFailed("invalid_request", "This request cannot be pooled.")
+        if not request.pooled and not info.generates:  # only the weights may show it
+            message = f"This model was saved without a head, so it writes no text. {HOW_TO_EMBED}"
+            raise RequestFailed("invalid_request", message, "model")
         try:
             packed = struct.pack(f"{len(prompt)}i", *prompt)
         except struct.error:  # an id takes more than 32 bits

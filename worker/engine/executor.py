@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchmill.kernels.ops.rows import RowKernel
 from batchmill.kernels.ops.sampler import LogprobsTensors
 from batchmill.worker.engine.candidates import CandidateScores, score_candidates, with_candidates
 from batchmill.worker.engine.chunks import Chunks
@@ -23,7 +24,7 @@ from batchmill.worker.engine.sampling.sampler import SampledSlab, SampledTokens,
 from batchmill.worker.engine.sampling.table import NO_LOGPROBS, SamplingTable
 from batchmill.worker.engine.sequence import Sequence
 from batchmill.worker.engine.sequence_table import Indices
-from batchmill.worker.engine.transfer import fence, to_device
+from batchmill.worker.engine.transfer import fence, to_device, to_host
 
 T = TypeVar("T")
 
@@ -31,8 +32,8 @@ _NONE_SAMPLED = SampledTokens(np.zeros(0, np.int32), np.zeros(0, bool), np.zeros
 
 
 class ForwardOutput(NamedTuple):
-    """`hidden` has a row for each sequence that samples a token, then the rows to score, and
-    last the rows with candidates. In a model that pools, it has only the rows to pool."""
+    """`hidden` has a row for each sequence that samples a token, then the rows to score, the
+    rows to pool, and last the rows with candidates."""
 
     hidden: Tensor
     sampling: Chunks
@@ -103,8 +104,13 @@ class LaunchedStep(NamedTuple):
 
 class Executor:
     def __init__(
-        self, forward: Callable[[Tensor, HostBatch], Tensor], sampler: Sampler, device: torch.device
+        self,
+        forward: Callable[[Tensor, HostBatch], Tensor],
+        sampler: Sampler,
+        device: torch.device,
+        pooler: RowKernel | None = None,
     ) -> None:
+        self._pooler = pooler
         self._forward = forward
         self._sampler = sampler
         self._device = device
@@ -133,8 +139,10 @@ class Executor:
         rows_to_score = map(np.arange, firsts, firsts + scoring.ends - scoring.starts)
         choosing, rows_to_choose = with_candidates(chunks, first_rows)
         pools = table.pools[indices] & (chunks.ends == prompt_lengths)
-        last_rows = first_rows[1:][samples | pools] - 1
-        output_rows = np.concatenate([last_rows, *rows_to_score, rows_to_choose])
+        last_rows = first_rows[1:] - 1
+        output_rows = np.concatenate(
+            [last_rows[samples], *rows_to_score, last_rows[pools], rows_to_choose]
+        )
         hidden = self._forward(inputs, HostBatch.of(chunks, first_rows, output_rows))
         return ForwardOutput(hidden, chunks[samples], scoring, choosing, chunks[pools])
 
@@ -157,7 +165,7 @@ class Executor:
             spans = [(end - start, s.request.prompt_logprobs or 0) for s, start, end in scoring]
             logprobs, ranks = self._score(self._take(hidden[len(sampling) :], to_score), scoring)
         chosen = score_candidates(self._sampler, hidden, choosing) if choosing else None
-        pooled = (pooling, self._sampler.pool(hidden)) if pooling else None
+        pooled = (pooling, self._pool(forwarded)) if pooling else None
         wait = fence(self._device)
         return LaunchedStep(
             chunks, sampling[rows], sampled, scoring, spans, logprobs, ranks, wait, chosen, pooled
@@ -177,6 +185,12 @@ class Executor:
         if (rows == np.arange(len(rows))).all():
             return hidden[: len(rows)]
         return hidden.index_select(0, to_device(rows, np.int32, self._device))
+
+    def _pool(self, forwarded: ForwardOutput) -> Tensor:
+        assert self._pooler is not None
+        hidden, sampling, scoring, _, pooling = forwarded
+        first = len(sampling) + (scoring.ends - scoring.starts).sum()
+        return to_host(self._pooler(self._take(hidden, first + np.arange(len(pooling)))).float())
 
     def _score(self, hidden: Tensor, scoring: Chunks) -> tuple[LogprobsTensors, Tensor | None]:
         targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end in scoring])

@@ -72,10 +72,11 @@ def start_engine(
         partial(followers.forward, runner) if followers else runner,
         Sampler(model.logits, sampler, config.vocab_size, device, tokenizer.size),
         device,
+        model.pooler,
     )
     scheduler = Scheduler(cache, loaded.token_budget, loaded.max_sequences)
     overlap = device.type == "cuda" if machine.overlap is None else machine.overlap
-    engine = Engine(scheduler, executor, config, tokenizer, overlap)
+    engine = Engine(scheduler, executor, model.info, tokenizer, overlap)
     return engine, _environment(load, loaded, model.quantization, others)
 
 

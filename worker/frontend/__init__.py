@@ -20,7 +20,7 @@ class Frontend:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         """Raises ModelError, or ModelUnavailable if a file cannot be read."""
         model = ServedModel(folder, config, load_tokenizer(folder))
-        if config.pooling and config.pooling.lower_case and not config.generates:
+        if config.pooling and config.pooling.lower_case:
             model.tokenizer.lower_case()
         self._handlers = {
             handler.url: handler(model) if handler.serves(model) else UnservedHandler(model)

@@ -18,8 +18,9 @@ class Model:
     quantization: str | None  # the checkpoint's format or the scheme of --quantize
     embed: Embedding
     blocks: list[Block]
-    lm_head: RowKernel  # from the residual stream to float32 logits, or to what is pooled
+    lm_head: RowKernel | None  # from the residual stream to float32 logits
     soft_cap: RowKernel | None
+    pooler: RowKernel | None = None  # from the residual stream to a vector or a score
 
     @property
     def device(self) -> torch.device:
@@ -56,5 +57,6 @@ class Model:
         """float32 [R, hidden_size] -> float32 [R, vocab_size]."""
         if not len(hidden):
             return hidden.new_empty(0, self.info.vocab_size)
+        assert self.lm_head is not None
         logits = self.lm_head(hidden)
         return self.soft_cap(logits) if self.soft_cap else logits

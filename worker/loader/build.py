@@ -42,10 +42,14 @@ def build_model(
 ) -> Model:
     decoder, built = config.decoder, []
     # The largest tensors go first, while there is the most room for their copies.
+    if config.pools and not _was_saved_with_head(decoder, checkpoint):
+        config = replace(config, generates=False)
     if config.generates:
         table, lm_head = _embeddings_and_head(decoder, checkpoint, backend)
     else:
-        table, lm_head = _embeddings_and_pooler(config, checkpoint, backend)
+        shape = decoder.vocab_size, decoder.final_norm.size
+        table, lm_head = checkpoint.table(f"{decoder.embeddings}.weight", shape), None
+    pooler = _pooler(config, checkpoint, backend) if config.pools else None
     norm = decoder.embedding_norm
     embed = Embedding(
         table, decoder.embedding_scale, backend.make(checkpoint.norm(norm)) if norm else None
@@ -60,7 +64,7 @@ def build_model(
     _release_freed()
     limit = decoder.logit_cap if config.generates else None
     cap = backend.make(SoftCap(config.vocab_size, limit)) if limit else None
-    return Model(config, checkpoint.quantization, embed, built, lm_head, cap)
+    return Model(config, checkpoint.quantization, embed, built, lm_head, cap, pooler)
 
 
 def build_block(residual: blocks.Residual, layer: str, context: BuildContext) -> Block:
@@ -118,16 +122,23 @@ def _embeddings_and_head(
     return checkpoint.table(f"{decoder.embeddings}.weight", shape), lm_head
 
 
-def _embeddings_and_pooler(
-    config: ModelConfig, checkpoint: Checkpoint, backend: Backend
-) -> tuple[Tensor, RowKernel]:
-    decoder, width = config.decoder, config.decoder.final_norm.size
-    table = checkpoint.table(f"{decoder.embeddings}.weight", (decoder.vocab_size, width))
-    steps: Head = [backend.make(checkpoint.norm(decoder.final_norm))]
+def _was_saved_with_head(decoder: blocks.Decoder, checkpoint: Checkpoint) -> bool:
+    """Qwen3-Embedding's config.json names a causal model, but its weights are a bare decoder's."""
+    table = f"{decoder.embeddings}.weight"
+    if checkpoint.has(decoder.lm_head):
+        return True
+    if not decoder.tied_embeddings or not checkpoint.has_tensor(table):
+        return False
+    return checkpoint.tensors.stored_name(table).count(".") > 1
+
+
+def _pooler(config: ModelConfig, checkpoint: Checkpoint, backend: Backend) -> RowKernel:
+    norm = config.decoder.final_norm
+    steps: Head = [backend.make(checkpoint.norm(norm))]
     if config.pooling and config.pooling.task == "score":
-        steps += head_layer(checkpoint.stored("score", (1, width)), backend, False)
+        steps += head_layer(checkpoint.stored("score", (1, norm.size)), backend, False)
     steps += dense_layers(checkpoint.folder, config, backend)
-    return table, lambda rows: reduce(lambda x, step: step(x), steps, rows)
+    return lambda rows: reduce(lambda x, step: step(x), steps, rows)
 
 
 def _release_freed() -> None:

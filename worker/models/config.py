@@ -10,7 +10,7 @@ from batchmill.worker.fields import Fields
 from batchmill.worker.models import families
 from batchmill.worker.models.blocks import Attention, Decoder
 from batchmill.worker.models.encoders import ENCODERS, Encoder, describe_encoder
-from batchmill.worker.models.pooling import GENERATORS, Pooling, read_pooling
+from batchmill.worker.models.pooling import GENERATORS, Pooling, is_generator, read_pooling
 from batchmill.worker.models.quantization import layout_of
 
 ADAPTER_FILE = "adapter_config.json"
@@ -45,10 +45,11 @@ class ModelInfo:
     vocab_size: int  # logits; the tokenizer may know fewer ids
     eos_token_ids: frozenset[int]
     pooling: Pooling | None = field(default=None, kw_only=True)  # None if it only generates
+    generates: bool = field(default=True, kw_only=True)
 
     @property
-    def generates(self) -> bool:
-        return self.pooling is None or bool(self.pooling.answer_tokens)
+    def pools(self) -> bool:
+        return self.pooling is not None and not self.pooling.answer_tokens
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,11 @@ def read_config(folder: Path) -> ModelConfig:
     ends, quantization = _eos_token_ids(folder, both), _quantization(folder, both)
     if layout_of(quantization) is None:  # which refuses what cannot be loaded
         quantization = Fields(quantization.source, {})
-    length = network.context_length
-    pooling = read_pooling(folder, config, length, is_encoder=family in ENCODERS)
+    length, is_encoder = network.context_length, family in ENCODERS
     return ModelConfig(
-        family, dtype, length, network.vocab_size, ends, network, quantization, pooling=pooling
+        *(family, dtype, length, network.vocab_size, ends, network, quantization),
+        pooling=read_pooling(folder, config, length, is_encoder=is_encoder),
+        generates=not is_encoder and is_generator(config),
     )
 
 

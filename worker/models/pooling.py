@@ -17,6 +17,7 @@ _MODEL_FILE = "config_sentence_transformers.json"
 _INPUT_FILES = tuple(f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta"))
 SETTINGS_FILES = (MODULES_FILE, _MODEL_FILE, *_INPUT_FILES)
 GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
+HOW_TO_EMBED = "To embed, pass --embed, or give the line the url /v1/embeddings and an 'input'."
 
 Mode = Literal["cls", "mean", "last"]
 
@@ -75,7 +76,7 @@ def read_pooling(
     folder: Path, config: Fields, context_length: int, *, is_encoder: bool
 ) -> Pooling | None:
     """None for a model that only generates, which it may do whatever else its files declare."""
-    if is_encoder or not _generates(config):
+    if is_encoder or not is_generator(config):
         return declared_pooling(folder, config, context_length, is_encoder=is_encoder)
     with suppress(ModelError):
         if _modules(folder):
@@ -103,6 +104,8 @@ def declared_pooling(
     is_templated = "message" in inputs.section("modality_config") or (
         not modules and not is_encoder and is_classifier
     )
+    if inputs.flag("do_lower_case") and not is_encoder and is_generator(config):
+        raise inputs.invalid("do_lower_case", "false")  # the model's prompts share the tokenizer
     variables = inputs.section("processing_kwargs").section("chat_template").values
     named = model.section("prompts")
     prompts = {name: named.text(name, "") for name in named.values}
@@ -127,7 +130,7 @@ def find_pooling_settings(folder: Path, get: Callable[[str], Path | None]) -> li
     return [path for path in found if path]
 
 
-def _generates(config: Fields) -> bool:
+def is_generator(config: Fields) -> bool:
     return not config.items("architectures", str) or _is_class(config, GENERATORS)
 
 

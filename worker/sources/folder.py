@@ -44,7 +44,7 @@ class FolderSource:
         return found if found and not is_adapter(folder) and read_config(folder).pooling else []
 
     def _was_pinned_without_pooling(self, revision: str) -> bool:
-        """The first release ran a causal reranker as a generator, and read none of those files."""
+        """The first release ran any causal model as a generator, and read none of those files."""
         folder = self._folder
         return (
             not is_adapter(folder)

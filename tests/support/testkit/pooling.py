@@ -73,13 +73,14 @@ def tiny_encoder(folder, name="BertModel"):
     return model
 
 
-def tiny_embedder(folder, family="qwen3", architecture="Qwen3ForCausalLM", dense=False):
+def tiny_embedder(folder, family="qwen3", architecture="Qwen3ForCausalLM", dense=False, head=False):
     """As Qwen3-Embedding is published: no head, no `model.` in names, and a token after a text."""
     edit_config(tiny_model(folder, family), architectures=[architecture])
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["lm_head.weight"]
-    bare = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    save_file(bare, folder / "model.safetensors", {"format": "pt"})
+    if not head:
+        tensors = load_file(folder / "model.safetensors")
+        del tensors["lm_head.weight"]
+        bare = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+        save_file(bare, folder / "model.safetensors", {"format": "pt"})
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing(
         "$A <|endoftext|>", "$A $B <|endoftext|>", [("<|endoftext|>", 0)]
@@ -153,9 +154,11 @@ class LocalModel:
 
     def ask(self, endpoint, **body):
         """The answer, after a trip through JSON."""
-        prepared = self.prepare(endpoint, **body)
+        return self.ask_together([self.prepare(endpoint, **body)])[0]
+
+    def ask_together(self, prepared):
         engine = self._engine
-        for key, request in enumerate(prepared.engine_requests):
+        for key, request in enumerate(each for line in prepared for each in line.engine_requests):
             engine.add(key, request)
         while engine.busy:
             engine.run(engine.plan())
@@ -163,7 +166,12 @@ class LocalModel:
         for outcome in outcomes:
             if isinstance(outcome, RequestFailed):
                 raise outcome
-        return json.loads(orjson.dumps(self.frontend.render(prepared, outcomes)))
+        rest = iter(outcomes)
+        answers = [
+            self.frontend.render(line, [next(rest) for _ in line.engine_requests])
+            for line in prepared
+        ]
+        return json.loads(orjson.dumps(answers))
 
     def embed(self, texts, **body):
         data = self.ask("embeddings", input=texts, **body)["data"]

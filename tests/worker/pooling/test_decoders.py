@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from batchmill.worker.engine.request import RequestFailed
-from testkit.models import tiny_model
+from testkit.models import edit_config, tiny_model
 from testkit.pooling import (
     TEXTS,
     LocalModel,
@@ -124,6 +124,29 @@ def test_the_first_qwen3_reranker_scores_as_its_model_card_does(tmp_path):
     assert model.ask("completions", prompt="a", max_tokens=2, ignore_eos=True)["choices"]
 
 
+def test_a_causal_model_that_declares_pooling_generates_too_in_the_same_step(embedder, tmp_path):
+    model = LocalModel(tiny_embedder(tmp_path, head=True))
+    text = {"max_tokens": 3, "ignore_eos": True, "temperature": 0, "logprobs": 1}
+    lines = [
+        ("embeddings", {"input": TEXTS[0]}),
+        ("completions", {"prompt": "Rain", "echo": True, **text}),
+        ("completions", {"prompt": "Is it?", "labels": ["a", "b"]}),
+        ("embeddings", {"input": TEXTS[1]}),
+        ("completions", {"prompt": "A hen", **text}),
+    ]
+    answers = model.ask_together([model.prepare(url, **body) for url, body in lines])
+    (tmp_path / "modules.json").unlink()
+    for (url, body), answer in zip(lines, answers, strict=True):
+        alone, key = (embedder, "data") if "input" in body else (LocalModel(tmp_path), "choices")
+        assert answer[key] == alone.ask(url, **body)[key]
+
+
+def test_tied_embeddings_are_no_head_for_a_bare_decoder(tmp_path):
+    model = LocalModel(edit_config(tiny_embedder(tmp_path), tie_word_embeddings=True))
+    with pytest.raises(RequestFailed, match="saved without a head"):
+        model.ask("completions", prompt="a", max_tokens=1)
+
+
 def test_a_vector_that_is_not_finite_fails(tmp_path):
     folder = tiny_embedder(tmp_path)
     tensors = load_file(folder / "model.safetensors")
@@ -135,7 +158,10 @@ def test_a_vector_that_is_not_finite_fails(tmp_path):
 
 def test_a_model_says_what_it_can_do(embedder, tmp_path):
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
-    assert "makes embeddings" in embedder.refusal("chat/completions", **chat).message
+    with pytest.raises(RequestFailed, match="saved without a head"):
+        embedder.ask("chat/completions", **chat, max_tokens=1)
+    bare = LocalModel(tiny_embedder(tmp_path / "bare", architecture="Qwen3Model"))
+    assert "pass --embed" in bare.refusal("responses", input="a").message
     classifier = LocalModel(tiny_reranker(tmp_path / "classifier", None, classifier=True))
     assert "scores pairs" in classifier.refusal("embeddings", input="a").message
     llama = tiny_model(tmp_path / "llama")

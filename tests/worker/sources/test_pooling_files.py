@@ -59,9 +59,12 @@ def test_a_revision_covers_each_file_that_decides_a_vector_and_no_other(model, p
         fetch(name, revisions[1])
 
 
-def test_a_causal_reranker_that_was_pinned_without_those_files_still_loads(tmp_path, publish):
+def test_a_causal_model_that_was_pinned_without_those_files_still_loads(tmp_path, publish):
     model = edit_config(tiny_model(tmp_path / "model"), architectures=["LlamaForCausalLM"])
     earlier = pin(publish(model))
+    name = publish(write_modules(model, Pooling={"pooling_mode": "lasttoken"}))
+    assert read_config(fetch(name, pin(name))).pools
+    assert read_config(fetch(name, earlier)).generates
     write_modules(model, LogitScore={"true_token_id": 5, "false_token_id": 6})
     write_json(model, "config_sentence_transformers.json", {"model_type": "CrossEncoder"})
     name = publish(model)

@@ -55,8 +55,11 @@ def profile_run(model: Model, step_tokens: int) -> None:
     """Run the step that needs most memory: every row an output, and a slab of logits edited."""
     runner = ModelRunner(model, KvCache(model, CacheSizes(1, 1, 1)))
     hidden = runner(runner.dummy_tokens(step_tokens), HostBatch.dummy(step_tokens))
-    logits = model.logits(hidden[: slab_rows(model.info.vocab_size, model.device)])
-    logits.new_empty(logits.numel() * 3 // 2)  # an edited copy, and top-p's short lists
+    if model.pooler:
+        model.pooler(hidden)
+    if model.lm_head:
+        logits = model.logits(hidden[: slab_rows(model.info.vocab_size, model.device)])
+        logits.new_empty(logits.numel() * 3 // 2)  # an edited copy, and top-p's short lists
 
 
 def cache_sizes(

@@ -122,10 +122,6 @@ class Sampler:
             parts.append(own[rows] + gaps)
         return to_host(torch.cat(parts))
 
-    def pool(self, hidden: Tensor) -> Tensor:
-        """The head's own output, for a model that embeds or scores."""
-        return to_host(self._logits(hidden).float())
-
     def sample(self, hidden: Tensor, batch: SamplingBatch) -> list[SampledSlab]:
         """Choose a token for each row."""
         size = self.slab_rows

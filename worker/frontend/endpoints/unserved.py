@@ -9,7 +9,7 @@ from batchmill.worker.engine.request import Completion, RequestFailed
 from batchmill.worker.errors import ModelError
 from batchmill.worker.fields import Fields
 from batchmill.worker.frontend.endpoints.base import EndpointHandler, Prepared, ServedModel
-from batchmill.worker.models.pooling import MODULES_FILE, declared_pooling
+from batchmill.worker.models.pooling import HOW_TO_EMBED, MODULES_FILE, declared_pooling
 
 
 class UnservedHandler(EndpointHandler[Request]):
@@ -28,7 +28,7 @@ class UnservedHandler(EndpointHandler[Request]):
     def _cause(self) -> str:
         folder, config, _ = self._model
         if config.pooling and config.pooling.task == "embed":
-            return "it makes embeddings. Use /v1/embeddings or --embed, /v1/rerank or /v1/score."
+            return f"it makes embeddings. {HOW_TO_EMBED}"
         if config.pooling:
             return "it scores pairs of texts. Use /v1/rerank or /v1/score."
         if (folder / MODULES_FILE).is_file():
