@@ -61,6 +61,10 @@ class Engine:
         return bool(self._sequences)
 
     @property
+    def generates(self) -> bool:
+        return self._info.generates
+
+    @property
     def awaits_bursts(self) -> bool:
         """A prompt that started alone would pass its forks, and take no snapshots for the rest."""
         return bool(self.scheduler.cache.slots)

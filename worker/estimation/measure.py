@@ -186,7 +186,8 @@ class Measurer:
         engine, config = self._engine, self._config
         if not requests:
             return timing.Timing(0, 0, 0, 0, {})
-        if not isinstance(engine, Engine) or any(request.pooled for request in requests):
+        pools = any(request.pooled for request in requests)
+        if pools or not isinstance(engine, Engine) or not engine.generates:
             return timing.time_pooled(engine, requests, scale.bytes)
         answers = answers or Answers(engine, [], scale.lines)
         scripts = [answers.script(request) for request in requests]

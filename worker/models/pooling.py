@@ -32,6 +32,10 @@ _MODE_FLAGS = {
 }
 _CONFIGURED = ("Pooling", "Dense", "LogitScore")  # modules with a folder that is read
 _EMBEDDER = re.compile(r"Transformer Pooling( Dense)*( Normalize)?")
+# Of the arguments that sentence-transformers passes on to transformers, these change no number.
+_IDLE_ARGUMENTS = frozenset(
+    {"trust_remote_code", "use_cache", "use_fast", "padding", "padding_side", "pad_to_multiple_of"}
+)
 _FOLDER_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
@@ -95,6 +99,7 @@ def declared_pooling(
     kind = model.choice(
         "model_type", "SentenceTransformer", ("SentenceTransformer", "CrossEncoder")
     )
+    _refuse_unapplied(inputs)
     length = _max_length(folder, inputs, context_length)
     is_classifier = _is_class(config, ("ForSequenceClassification",))
     if kind == "CrossEncoder" or (is_classifier and not modules):
@@ -166,9 +171,30 @@ def _settings_of(folder: Path, module: _Module) -> Fields:
     return Fields(name, settings.values)
 
 
+def _refuse_unapplied(inputs: Fields) -> None:
+    tasks = "feature-extraction", "sequence-classification", "text-generation", "any-to-any"
+    inputs.choice("transformer_task", tasks[0], tasks)
+    outputs = "last_hidden_state", "logits"
+    for kind in ("text", "message"):
+        if output := inputs.section("modality_config").section(kind):
+            output.choice("method_output_name", outputs[0], outputs)
+    names = "tokenizer_args", "processor_kwargs", "config_args", "config_kwargs"
+    processing = inputs.section("processing_kwargs")
+    for passed in (*map(inputs.section, names), *map(processing.section, ("text", "common"))):
+        if keys := passed.values.keys() - _IDLE_ARGUMENTS - {"model_max_length", "max_length"}:
+            raise ModelError(f"The setting {min(keys)[:80]} in {passed.source} is not supported.")
+
+
 def _max_length(folder: Path, inputs: Fields, context_length: int) -> int:
-    if "max_seq_length" in inputs:
-        return min(inputs.integer("max_seq_length"), context_length)
+    processing = inputs.section("processing_kwargs")
+    for settings, key in (
+        (processing.section("text"), "max_length"),
+        (processing.section("common"), "max_length"),
+        (inputs.section(inputs.first_of("tokenizer_args", "processor_kwargs")), "model_max_length"),
+        (inputs, "max_seq_length"),
+    ):
+        if key in settings:
+            return min(settings.integer(key), context_length)
     stated = Fields.read(folder / "tokenizer_config.json").values.get("model_max_length")
     is_limit = isinstance(stated, int | float) and 0 < stated < context_length  # 1e30 means none
     return int(stated) if stated and is_limit else context_length

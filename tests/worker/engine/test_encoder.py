@@ -33,8 +33,9 @@ def bert(tmp_path_factory):
     return folder
 
 
-def start(folder, quantize=None, **machine):
-    engine, environment = start_encoder(Load(folder, MachineOptions("cpu", **machine), quantize))
+def start(folder, quantize=None, dtype=None, **machine):
+    load = Load(folder, MachineOptions("cpu", **machine), quantize, dtype)
+    engine, environment = start_encoder(load)
     assert environment.fallbacks == []
     return engine
 
@@ -74,12 +75,17 @@ def test_each_encoder_matches_transformers(tmp_path, name, backend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "quantize"), [("cpu", None), ("cpu", "int8"), ("reference", None)]
+    ("backend", "quantize", "dtype"),
+    [
+        *(("cpu", None, dtype) for dtype in ("float32", "float16", "bfloat16")),
+        *(("cpu", quantize, None) for quantize in ("int8", "int4", "fp8")),
+        ("reference", None, None),
+    ],
 )
-def test_a_vector_has_the_same_bits_in_any_batch(bert, backend, quantize):
+def test_a_vector_has_the_same_bits_in_any_batch(bert, backend, quantize, dtype):
     requests = [text(length) for length in (3, 80, 1, 33, 64, 17)]
-    together = vectors(start(bert, quantize, backend=backend, threads=2), requests)
-    one_by_one = start(bert, quantize, backend=backend, threads=1, max_sequences=1)
+    together = vectors(start(bert, quantize, dtype, backend=backend, threads=2), requests)
+    one_by_one = start(bert, quantize, dtype, backend=backend, threads=1, max_sequences=1)
     assert together.tobytes() == vectors(one_by_one, requests[::-1])[::-1].tobytes()
 
 

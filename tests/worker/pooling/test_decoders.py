@@ -64,8 +64,10 @@ def test_the_newest_layout_with_a_dense_layer_and_a_template_matches_too(tmp_pat
     oracle.max_seq_length = 250
     oracle.save(str(tmp_path / "new"), create_model_card=False)
     texts = [*TEXTS, LONG]
-    ours = LocalModel(tmp_path / "new").embed(texts, truncate_prompt_tokens=-1)
-    assert_close(ours, oracle.encode(texts))
+    model = LocalModel(tmp_path / "new")
+    assert_close(model.embed(texts, truncate_prompt_tokens=-1), oracle.encode(texts))
+    normalized = oracle.encode(TEXTS, normalize_embeddings=True)
+    assert_close(model.embed(TEXTS, normalize=True), normalized)
 
 
 def test_an_embedding_model_scores_by_cosine(embedder, oracle):
@@ -98,6 +100,9 @@ def test_a_reranker_saved_by_sentence_transformers_matches_it(tmp_path, classifi
     model, pairs = LocalModel(tmp_path / "saved"), [*PAIRS, ("Rain?", LONG)]
     scores = model.score(pairs, truncate_prompt_tokens=-1)
     assert_close(scores, oracle.predict(pairs))
+    too_long = {"query": LONG, "documents": TEXTS[:2]}
+    assert "'documents[0]' with its query comes" in model.refusal("rerank", **too_long).message
+    assert "no room" in model.refusal("rerank", **too_long, truncate_prompt_tokens=-1).message
     assert scores[1] == model.score([pairs[1]])[0]
     logits = oracle.predict(PAIRS, prompt="Be strict.", activation_fn=torch.nn.Identity())
     assert_close(model.score(PAIRS, instruction="Be strict.", use_activation=False), logits)
@@ -184,7 +189,11 @@ def test_a_model_says_what_it_can_do(embedder, tmp_path):
         ({"input": [[5], [288]]}, "invalid_request", "token id 288"),
         ({"input": "a", "dimensions": 65}, "invalid_request", "vectors have 64"),
         ({"input": "a", "prompt_name": "passage"}, "invalid_request", "['query', 'document']"),
-        ({"input": "ab", "truncate_prompt_tokens": 1}, "invalid_request", "no room"),
+        ({"input": "ab", "truncate_prompt_tokens": 1}, "context_length_exceeded", "no room"),
+        (
+            {"input": "ab", "prompt_name": "query", "truncate_prompt_tokens": 9},
+            *("context_length_exceeded", "no room for 'input'"),
+        ),
         ({"input": "", "add_special_tokens": False}, "invalid_request", "is empty"),
     ],
 )

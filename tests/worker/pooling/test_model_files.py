@@ -55,6 +55,35 @@ def test_what_would_change_the_vectors_is_refused_by_name(tmp_path, modules, wor
 
 
 @pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"transformer_task": "fill-mask"}, "transformer_task"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler_output"),
+        ({"tokenizer_args": {"do_lower_case": True}}, "do_lower_case"),
+        ({"config_kwargs": {"num_hidden_layers": 3}}, "num_hidden_layers"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
+    ],
+)
+def test_arguments_for_transformers_are_refused_by_name(tmp_path, settings, words):
+    write_json(write_modules(tmp_path, Pooling=MEAN), "sentence_bert_config.json", settings)
+    with pytest.raises(ModelError, match=words):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_args": {"model_max_length": 40, "padding_side": "left"}},
+        {"processing_kwargs": {"text": {"max_length": 40}}},
+    ],
+)
+def test_a_length_among_them_wins(tmp_path, settings):
+    write_modules(tmp_path, Pooling=MEAN)
+    write_json(tmp_path, "sentence_bert_config.json", {"max_seq_length": 90, **settings})
+    assert read(tmp_path).max_length == 40
+
+
+@pytest.mark.parametrize(
     "listed", [{}, [1], [{"type": "sentence_transformers.models.Pooling", "path": "../other"}]]
 )
 def test_a_malformed_list_of_modules_is_refused(tmp_path, listed):

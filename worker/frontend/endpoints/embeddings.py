@@ -18,7 +18,7 @@ from batchmill.worker.frontend.endpoints.pooling import (
     unit_rows,
     usage_of,
 )
-from batchmill.worker.frontend.processing.passages import Passage
+from batchmill.worker.frontend.processing.passages import Passage, Place, places_in
 from batchmill.worker.tokenizing.frames import Frame
 
 
@@ -33,27 +33,27 @@ class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
         if (request.dimensions or 0) > (width := self._pooling.width):
             reason = f"'dimensions' is {request.dimensions}, and this model's vectors have {width}."
             raise RequestFailed("invalid_request", reason, "dimensions")
-        prompt = self._prompt(request.prompt_name)
+        prompt, places = self._prompt(request.prompt_name), places_in("input", len(request.inputs))
         return [
-            self._to_embed(given, prompt, "input", today, request.add_special_tokens)
+            self._to_embed(given, prompt, place, today, request.add_special_tokens)
             if isinstance(given, str)
-            else self._of_token_ids(given)
-            for given in request.inputs
+            else self._of_token_ids(given, place)
+            for given, place in zip(request.inputs, places, strict=True)
         ]
 
     def render(
         self, prepared: Prepared[EmbeddingRequest], completions: list[Completion]
     ) -> dict[str, Any]:
         request, pooling = prepared.request, self._pooling
-        vectors = pooled_rows(completions)[:, : request.dimensions]
+        vectors, width = pooled_rows(completions), request.dimensions or pooling.default_dimensions
+        if request.normalize or request.dimensions:  # else sentence-transformers' order holds
+            vectors = vectors[:, :width]
         if pooling.normalize if request.normalize is None else request.normalize:
             vectors = unit_rows(vectors).astype("<f4")
-        if request.dimensions is None:  # sentence-transformers cuts after normalizing
-            vectors = vectors[:, : pooling.default_dimensions]
         write = _as_base64 if request.encoding_format == "base64" else _as_numbers
         data = [
             {"object": "embedding", "index": index, "embedding": write(vector)}
-            for index, vector in enumerate(vectors)
+            for index, vector in enumerate(vectors[:, :width])
         ]
         return {"object": "list", "usage": usage_of(prepared, completions), "data": data}
 
@@ -67,10 +67,10 @@ class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
             raise RequestFailed("invalid_request", reason, "prompt_name")
         return prompts[name]
 
-    def _of_token_ids(self, ids: list[int]) -> Passage:
+    def _of_token_ids(self, ids: list[int], place: Place) -> Passage:
         """Nothing is added to them, but truncation keeps the special tokens that end them."""
         after = list(self._frame.after)
-        return Passage([ids], Frame(), "input", after if ids[-len(after) :] == after else ())
+        return Passage([ids], Frame(), place, after if ids[-len(after) :] == after else ())
 
 
 def _as_base64(vector: NDArray[np.float32]) -> str:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from batchmill.jobs.endpoints.pooling import PoolingRequest
 from batchmill.worker.engine.request import Completion, EngineRequest, RequestFailed
 from batchmill.worker.frontend.endpoints.base import Draft, EndpointHandler, Prepared, ServedModel
-from batchmill.worker.frontend.processing.pair_prompts import Template, ending_of
-from batchmill.worker.frontend.processing.passages import Passage, PassageEncoder
+from batchmill.worker.frontend.processing.pair_prompts import Template, around_text
+from batchmill.worker.frontend.processing.passages import Passage, PassageEncoder, Place
 from batchmill.worker.frontend.processing.prompts import Prompt, Tokenized
 from batchmill.worker.models.pooling import Pooling
 from batchmill.worker.tokenizing.frames import Frame
@@ -64,19 +64,23 @@ class PoolingHandler(EndpointHandler[RequestT]):
         return readable(self._tokenizer.frame)
 
     def _to_embed(
-        self, text: str, prompt: str, field: str, today: date, is_framed: bool = True
+        self, text: str, prompt: str, place: Place, today: date, is_framed: bool = True
     ) -> Passage:
         if self._pooling.template_variables is not None and (
             rendered := self._template.render(prompt, today, user=text)
         ):
-            ending = ending_of(
-                lambda mark: self._template.render("", today, user=mark), self._tokenizer
+            opening, ending = around_text(
+                lambda mark: self._template.render(prompt, today, user=mark)
             )
-            return Passage([rendered], Frame(), field, ending)
+            return Passage(
+                [rendered], Frame(), place, self._tokenizer.encode(ending, False), opening
+            )
         if prompt and not self._pooling.pools_prompt:
             reason = "This model leaves prompts out of its pooling (include_prompt), which is not "
             raise RequestFailed("unsupported_parameter", reason + "supported.", "model")
-        return Passage([prompt + text], self._frame if is_framed else Frame(), field)
+        return Passage(
+            [prompt + text], self._frame if is_framed else Frame(), place, opening=prompt
+        )
 
 
 def readable(frame: Frame | None) -> Frame:

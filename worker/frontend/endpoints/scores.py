@@ -16,7 +16,7 @@ from batchmill.worker.frontend.endpoints.pooling import (
     usage_of,
 )
 from batchmill.worker.frontend.processing.pair_prompts import QWEN_FAMILY, PairPrompts
-from batchmill.worker.frontend.processing.passages import Passage
+from batchmill.worker.frontend.processing.passages import Passage, Place, places_in
 from batchmill.worker.models.pooling import MODULES_FILE, Pooling
 from batchmill.worker.tokenizing.frames import Frame
 
@@ -51,22 +51,30 @@ class _PairsHandler(PoolingHandler[RequestT]):
         return PairPrompts.find(folder, config.family, tokenizer, self._pooling)
 
     def _passages(self, request: RequestT, today: date) -> list[Passage]:
-        pairs, field, default = request.pairs, request.documents_field, self._pooling.default_prompt
+        pairs, default = request.pairs, self._pooling.default_prompt
         instruction = default if request.instruction is None else request.instruction
-        if self._pooling.task == "embed":
-            queries = dict.fromkeys(query for query, _ in pairs)
+        embeds, queries = self._pooling.task == "embed", dict.fromkeys(query for query, _ in pairs)
+        places = places_in(request.documents_field, len(pairs), is_paired=not embeds)
+        placed = zip(pairs, places, strict=True)
+        if embeds:
+            of_query = Place(request.query_field)
             return [
-                *(self._to_embed(document, default, field, today) for _, document in pairs),
-                *(
-                    self._to_embed(query, instruction, request.query_field, today)
-                    for query in queries
-                ),
+                *(self._to_embed(text, default, place, today) for (_, text), place in placed),
+                *(self._to_embed(query, instruction, of_query, today) for query in queries),
             ]
         if prompts := self._prompts:
-            texts = (prompts.render(instruction, *pair, today) for pair in pairs)
-            return [Passage([text], Frame(), field, prompts.ending) for text in texts]
+            openings = {query: prompts.opening(instruction, query, today) for query in queries}
+            return [
+                Passage(
+                    [prompts.render(instruction, query, document, today)],
+                    *(Frame(), place, prompts.ending, openings[query]),
+                )
+                for (query, document), place in placed
+            ]
         frame = readable(self._tokenizer.pair_frame)
-        return [Passage([instruction + query, document], frame, field) for query, document in pairs]
+        return [
+            Passage([instruction + query, text], frame, place) for (query, text), place in placed
+        ]
 
     def _scores(self, request: RequestT, completions: list[Completion]) -> list[float]:
         if self._pooling.task == "embed":

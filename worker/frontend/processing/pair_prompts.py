@@ -44,16 +44,18 @@ class Template:
             raise RequestFailed("invalid_request", str(error), "model") from None
 
 
-def ending_of(render: Callable[[str], str | None], tokenizer: Tokenizer) -> list[int]:
-    """The tokens that a prompt has after its last text."""
-    return tokenizer.encode((render(_MARKS[1]) or "").rpartition(_MARKS[1])[2], False)
+def around_text(render: Callable[[str], str | None]) -> tuple[str, str]:
+    """What a prompt has before and after the text that `render` is given."""
+    before, _, after = (render(_MARKS[1]) or "").rpartition(_MARKS[1])
+    return before, after
 
 
 class PairPrompts:
     def __init__(self, template: Template | None, tokenizer: Tokenizer) -> None:
         """Without a template, the prompt is Qwen3-Reranker's."""
         self._template = template
-        self.ending = ending_of(lambda mark: self.render("", "", mark, _ANY_DAY), tokenizer)
+        _, ending = around_text(lambda mark: self.render("", "", mark, _ANY_DAY))
+        self.ending = tokenizer.encode(ending, False)
 
     @staticmethod
     def find(
@@ -76,6 +78,10 @@ class PairPrompts:
             return None
         reason = "This model's chat template does not show messages of the roles 'query' and "
         raise RequestFailed("invalid_request", reason + "'document', so it cannot score.", "model")
+
+    def opening(self, instruction: str, query: str, today: date) -> str:
+        """What comes before the document."""
+        return around_text(lambda mark: self.render(instruction, query, mark, today))[0]
 
     def render(self, instruction: str, query: str, document: str, today: date) -> str:
         if query.startswith(_QWEN_START):  # the user wrote the prompt, as older vLLMs require

@@ -11,8 +11,25 @@ from batchmill.worker.tokenizing.frames import Frame
 from batchmill.worker.tokenizing.tokenizer import Tokenizer
 
 _TOKENIZED_AHEAD = 1 << 16  # characters of one request
+_MOST_CHARACTERS = 1 << 20  # that are read of a text, unless the model's length needs more
 _LONG_TOKEN_LENGTH = 6  # few texts have so many characters a token
 _TOKENS_OF_A_CUT = 128  # more than a cut through a word changes: WordPiece reads 100 characters
+
+
+class Place(NamedTuple):
+    """Where a request holds a text, for messages."""
+
+    field: str
+    item: int | None = None
+    is_paired: bool = False
+
+    def __str__(self) -> str:
+        name = self.field if self.item is None else f"{self.field}[{self.item}]"
+        return f"'{name}' with its query" if self.is_paired else f"'{name}'"
+
+
+def places_in(field: str, count: int, is_paired: bool = False) -> list[Place]:
+    return [Place(field, item if count > 1 else None, is_paired) for item in range(count)]
 
 
 class Passage(NamedTuple):
@@ -20,8 +37,9 @@ class Passage(NamedTuple):
 
     parts: Sequence[str | list[int]]  # one, or a pair
     frame: Frame
-    field: str  # the request's field to blame
+    place: Place
     ending: Sequence[int] = ()  # the last tokens of a single part, which truncation keeps
+    opening: str = ""  # the start of a single part, which says nothing of the text by itself
 
 
 class Encoded(NamedTuple):
@@ -48,19 +66,23 @@ class PassageEncoder:
     ) -> list[Encoded]:
         """Raises RequestFailed."""
         known: dict[str, list[int]] = {}  # a query comes with each of its documents
+
+        def tokens_of(part: str | list[int]) -> list[int]:
+            if isinstance(part, list):
+                return part
+            if part not in known:
+                known[part] = self._tokenize(part, tokenized)
+            return known[part]
+
         encoded = []
-        for index, passage in enumerate(passages):
-            is_listed = len(passages) > 1 and passage.field == passages[0].field
-            name = f"'{passage.field}[{index}]'" if is_listed else f"A text of '{passage.field}'"
-            parts = []
-            for part in passage.parts:
-                if isinstance(part, str) and part not in known:
-                    known[part] = self._tokens_of(part, tokenized)
-                parts.append(known[part] if isinstance(part, str) else part)
-            encoded.append(self._framed(self._fitted(request, passage, parts, name), passage, name))
+        for passage in passages:
+            parts = [tokens_of(part) for part in passage.parts]
+            if sum(map(len, parts)) + passage.frame.size > self._limit(request):
+                parts = self._truncated(request, passage, parts, len(tokens_of(passage.opening)))
+            encoded.append(self._framed(parts, passage))
         return encoded
 
-    def _tokens_of(self, text: str, tokenized: Tokenized) -> list[int]:
+    def _tokenize(self, text: str, tokenized: Tokenized) -> list[int]:
         """All of a text's tokens, or more than the model reads. Tokenizing takes 100 bytes a
         character, so a text that is nearly all blanks is not followed to its end."""
         length = self._head
@@ -69,7 +91,7 @@ class PassageEncoder:
             tokens = tokenized.get(head) or self._tokenizer.encode(*head)
             if length >= len(text) or len(tokens) > self._enough_tokens:
                 return tokens
-            if length > max(_TOKENIZED_AHEAD * 16, 8 * self._head):
+            if length > max(_MOST_CHARACTERS, 8 * self._head):
                 raise RequestFailed(
                     "context_length_exceeded",
                     f"A text has only {len(tokens)} tokens in its first {length:,} characters, "
@@ -77,43 +99,52 @@ class PassageEncoder:
                 )
             length *= 2
 
-    def _fitted(
-        self, request: PoolingRequest, passage: Passage, parts: list[list[int]], name: str
-    ) -> list[list[int]]:
+    def _limit(self, request: PoolingRequest) -> int:
         wanted = request.truncate_prompt_tokens
-        limit = min(wanted, self._max_length) if wanted and wanted > 0 else self._max_length
-        room, length = limit - passage.frame.size, sum(map(len, parts))
-        if length <= room:
-            return parts
-        if wanted is None:
+        return min(wanted, self._max_length) if wanted and wanted > 0 else self._max_length
+
+    def _truncated(
+        self, request: PoolingRequest, passage: Passage, parts: list[list[int]], opening: int
+    ) -> list[list[int]]:
+        """Fails rather than leave nothing of a text, as every text would then get one answer."""
+        limit, place, ending = self._limit(request), passage.place, passage.ending
+        if request.truncate_prompt_tokens is None:
             is_whole = max(map(len, parts)) <= self._enough_tokens
-            size = length + passage.frame.size if is_whole else f"over {self._enough_tokens}"
+            length = sum(map(len, parts)) + passage.frame.size
+            size = length if is_whole else f"over {self._enough_tokens}"
             raise RequestFailed(
                 "context_length_exceeded",
-                f"{name} comes to {size} tokens, and this model reads at most {limit}. Shorten "
+                f"{place} comes to {size} tokens, and this model reads at most {limit}. Shorten "
                 "it, or set 'truncate_prompt_tokens' to -1 to keep its start.",
-                passage.field,
+                place.field,
             )
-        if room < len(passage.ending) + len(parts):
-            fixed = passage.frame.size + len(passage.ending)
-            reason = f"{limit} tokens leave no room for text beside this model's {fixed} own."
-            raise RequestFailed("invalid_request", reason, "truncate_prompt_tokens")
+        room = limit - passage.frame.size
+        if room < opening + len(ending) + len(parts):
+            raise RequestFailed(
+                "context_length_exceeded",
+                f"{limit} tokens leave no room for {place._replace(is_paired=False)} beside the "
+                "special tokens and any prompt or query before it.",
+                place.field,
+            )
         if len(parts) == 1:
-            return [[*parts[0][: room - len(passage.ending)], *passage.ending]]
+            return [[*parts[0][: room - len(ending)], *ending]]
         # As transformers' `longest_first`: the shorter keeps up to half, and the longer the rest.
-        first, second = parts
-        shorter = min(len(first), len(second), room // 2)
-        kept = room - shorter if len(first) > len(second) else shorter
-        return [first[:kept], second[: room - kept]]
+        first, second = map(len, parts)
+        if min(first, second) > self._enough_tokens and room % 2:  # either may be the longer
+            texts = (str(part)[:_MOST_CHARACTERS] for part in passage.parts)
+            first, second = (len(self._tokenizer.encode(text, False)) for text in texts)
+        shorter = min(first, second, room // 2)
+        kept = room - shorter if first > second else shorter
+        return [parts[0][:kept], parts[1][: room - kept]]
 
-    def _framed(self, parts: list[list[int]], passage: Passage, name: str) -> Encoded:
+    def _framed(self, parts: list[list[int]], passage: Passage) -> Encoded:
         before, between, after, second_type_at = passage.frame
         first, second = parts if len(parts) > 1 else (parts[0], [])
         tokens = [*before, *first, *between, *second, *after]
         if not tokens:
-            reason = f"{name} is empty, and this model adds no token; give it some text."
-            raise RequestFailed("invalid_request", reason, passage.field)
+            reason = f"{passage.place} is empty, and this model adds no token; give it some text."
+            raise RequestFailed("invalid_request", reason, passage.place.field)
         if isinstance(passage.parts[0], list) or self._tokenizer.size > self._vocab_size:
-            check_token_ids(tokens, self._vocab_size, passage.field)
+            check_token_ids(tokens, self._vocab_size, passage.place.field)
         start = None if second_type_at is None else len(before) + len(first) + second_type_at
         return Encoded(tokens, start)
