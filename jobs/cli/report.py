@@ -167,20 +167,24 @@ class _Meter:
     """Speeds count from the first report, so a resumed job gets no credit for earlier work."""
 
     def __init__(self) -> None:
-        self._first: tuple[float, int, int] | None = None
+        self._first: tuple[float, int, int, int] | None = None
         self._logged: tuple[float, str | None] | None = None
 
     def describe(self, manifest: Manifest) -> str:
         counts, usage = manifest.request_counts, manifest.usage
-        tokens = usage.completion_tokens - usage.copied_completion_tokens
+        written = usage.completion_tokens - usage.copied_completion_tokens
+        read = usage.prompt_tokens - usage.copied_prompt_tokens
         done = counts.completed + counts.failed
         text = f"{done:,}/{counts.total:,} lines, {counts.failed:,} failed"
         if self._first is None or manifest.timing.started_at is None:
-            self._first = time.monotonic(), done, tokens
-        since, done_before, tokens_before = self._first
+            self._first = time.monotonic(), done, written, read
+        since, done_before, written_before, read_before = self._first
         if done > done_before:
             seconds = time.monotonic() - since
-            text += f", {(tokens - tokens_before) / seconds:,.0f} tokens/s"
+            if written:
+                text += f", {(written - written_before) / seconds:,.0f} tokens/s"
+            elif read > read_before:  # embeddings and scores write none
+                text += f", {(read - read_before) / seconds:,.0f} prompt tokens/s"
         if manifest.seconds_left:
             text += f", {_duration(manifest.seconds_left)} left"
         return plain(f"{text}. {_waiting(manifest) or ''}".rstrip())

@@ -10,6 +10,7 @@ import orjson
 
 from batchmill.jobs.endpoints import ENDPOINTS, parse_request
 from batchmill.jobs.endpoints.base import Request
+from batchmill.jobs.endpoints.embeddings import EmbeddingRequest
 from batchmill.jobs.endpoints.identity import request_digest
 from batchmill.jobs.endpoints.responses import ResponsesRequest
 from batchmill.jobs.endpoints.scores import PairsRequest
@@ -80,6 +81,7 @@ class LineChecker:
         self, model: str | None, defaults: Mapping[str, Any], embeds: bool = False
     ) -> None:
         self._embeds = embeds
+        self._defaults_embed = EmbeddingRequest.is_implied_by({**defaults, "input": ""})
         self._model = model
         self._defaults = Defaults(defaults)
 
@@ -89,7 +91,8 @@ class LineChecker:
             if not isinstance(item, dict):
                 raise InvalidRequest(f"A request should be a JSON object, not {shown(item)}.")
             custom_id = as_custom_id(item.get("custom_id"), line)
-            url, body = _unwrap(_as_embedding(item) if self._embeds else item)
+            embeds = self._embeds or (self._defaults_embed and isinstance(_input_of(item), str))
+            url, body = _unwrap(_as_embedding(item) if embeds else item)
             body = self._defaults.fill(url, body)
             if self._model is not None:
                 body["model"] = self._model
@@ -121,13 +124,16 @@ def as_custom_id(given: Any, line: int) -> str:
 
 
 def _as_embedding(item: dict[str, Any]) -> dict[str, Any]:
-    """Under `--embed`, a line that names no endpoint is for embeddings."""
+    """The line, sent to /v1/embeddings unless it names an endpoint."""
     if item.get("url") is not None:
         return item
-    body = item["body"] if isinstance(item.get("body"), dict) else item
-    if body.get("input") is None:
-        raise InvalidRequest(f"With --embed, a request needs 'input'. {_USE_TEMPLATE}", "input")
-    return item | {"url": "/v1/embeddings"}
+    if _input_of(item) is None:
+        raise InvalidRequest(f"A request to embed needs 'input'. {_USE_TEMPLATE}", "input")
+    return item | {"url": EmbeddingRequest.url}
+
+
+def _input_of(item: dict[str, Any]) -> Any:
+    return (item["body"] if isinstance(item.get("body"), dict) else item).get("input")
 
 
 def _unwrap(item: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -83,6 +83,7 @@ def _create(service: Service, order: NewBatch, key: str, go_on: Callable[[], Non
     options = JobOptions(
         queue=admission.queue_for(input),
         sampling_defaults=order.sampling_defaults or admission.sampling_defaults,
+        embed=order.endpoint == "/v1/embeddings",
         reuse=order.reuse,
         priority=order.priority,
         expires_in=window,

@@ -1,6 +1,7 @@
 """Embeddings, reranking and scores as lines of a job, and through the Batch API."""
 
 import json
+import re
 from datetime import date
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from openai.types import CreateEmbeddingResponse
 
 from batchmill.jobs import JobOptions
+from batchmill.jobs.cli.report import _Meter
 from batchmill.jobs.state import catalog
+from batchmill.jobs.state.manifest import RequestCounts, TokenUsage
 from batchmill.jobs.store.versioned import SECOND_FORMAT
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.entrypoints.validate import count_tokens
@@ -18,6 +21,9 @@ from testkit.reading import check, read
 from testkit.running import run_to_end
 from testkit.serving import in_thread
 from testkit.tables import as_csv
+
+NOTHING_DONE = RequestCounts(total=6, completed=0, failed=0)
+NO_USAGE = TokenUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0, cached_tokens=0)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +42,13 @@ from testkit.tables import as_csv
 )
 def test_a_line_goes_to_the_endpoint_that_its_fields_imply(line, url):
     assert check(line).url == url
+
+
+def test_a_default_that_only_embeddings_take_sends_a_text_there():
+    line = check({"input": "a"}, set={"dimensions": 8})
+    assert (line.url, json.loads(line.body)["dimensions"]) == ("/v1/embeddings", 8)
+    items = {"input": [{"role": "user", "content": "a"}]}
+    assert check(items, set={"dimensions": 8}).url == "/v1/responses"
 
 
 @pytest.mark.parametrize(
@@ -69,12 +82,11 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
         ("embeddings", {"input": "hen", "encoding_format": "base64"}),
         ("rerank", {"query": "hen", "documents": ['a ,"results": b', "hen"], "top_n": 1}),
         ("score", {"text_1": "hen", "text_2": ["hen", "fox"]}),
-        ("embeddings", {"input": "x" * 200}),
+        (None, {"input": "x" * 200}),
         ("responses", {"input": "hen"}),
     ]
     content = "".join(
-        json.dumps({"custom_id": f"r{at}", "url": f"/v1/{url}", "body": {"model": "e", **body}})
-        + "\n"
+        json.dumps({"custom_id": f"r{at}", "url": url, "body": {"model": "e", **body}}) + "\n"
         for at, (url, body) in enumerate(bodies)
     )
     with in_thread(tmp_path / "store", aliases=[f"e={model}"]) as server:
@@ -97,12 +109,16 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
     errors = [record["error"]["code"] for record in records[4:]]
     assert errors == ["context_length_exceeded", "invalid_request"]
 
-    report = count_tokens(read(content, model=model), date.today(), JobOptions())
+    report = count_tokens(read(content, model=model, embed=True), date.today(), JobOptions())
     assert [error.code for error in report.errors] == errors
     tokens = sum(answer["usage"]["prompt_tokens"] for answer in answers)
     assert (
         tokens == report.models[0].prompt_tokens == usage.total_tokens == batch.usage.input_tokens
     )
+
+    meter, manifest = _Meter(), client.status(job)
+    meter.describe(manifest.model_copy(update={"request_counts": NOTHING_DONE, "usage": NO_USAGE}))
+    assert re.search(r"[1-9][\d,]* prompt tokens/s", meter.describe(manifest))
 
     rows = as_csv(server.client, job)
     assert json.loads(rows[1]["embedding"]) == listed.data[1].embedding
