@@ -53,6 +53,7 @@ def evaluate(
 ) -> None:
     """Score models on a suite of tasks. The same command again resumes a run that was cut off."""
     from batchmill.jobs.evaluation.execution import each, local, queued
+    from batchmill.jobs.evaluation.reports import wording
     from batchmill.jobs.evaluation.suites.plan import make_plan
     from batchmill.jobs.evaluation.suites.suite import load_suite, swaps_in
 
@@ -68,6 +69,9 @@ def evaluate(
             f"choose a checkpoint with --model {loaded.watched}=…."
         )
     plan = each.swapped(make_plan(loaded), swaps)
+    if submit and not wait:  # else the report has them
+        for warning in wording.warnings(plan.versions()):
+            print(plain(f"Warning: {warning}"), file=sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     client = flags.connect(store, redis) if submit else _connect(store)
     if plan.suite.watched:

@@ -163,7 +163,7 @@ def _unscored(store: Store, start: RunSummary, plan: Plan) -> RunReport:
         max_failed=baseline.max_failed,
         models=_versions(suite.models),
         judges=_versions(suite.judges) or None,
-        tasks={name: task.version for name, task in plan.tasks.items()},
+        tasks=plan.versions(),
         results=[],
         comparisons=[],
         history=earlier,

@@ -50,7 +50,7 @@ def swapped(plan: Plan, swaps: Mapping[str, str]) -> Plan:
     if (name := suite.watched) and name in swaps and (pattern := suite.models[name].each):
         address = swaps[name].rstrip("/")
         checkpoint = Checkpoint.at(pattern, address) if folders.is_match(address, pattern) else None
-    return plan.model_copy(update={"suite": suite.with_models(swaps), "checkpoint": checkpoint})
+    return plan.with_models(swaps, checkpoint)
 
 
 def survey(store: Store, suite: Suite) -> Survey:

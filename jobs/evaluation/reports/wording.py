@@ -1,10 +1,11 @@
 """Figures and findings in words, the same in a terminal, a page and a webhook."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 from batchmill.jobs.evaluation.reports import report
 from batchmill.jobs.evaluation.reports.statistics import Score, is_loss
+from batchmill.jobs.evaluation.suites.plan import TaskVersion
 from batchmill.jobs.options import cache_in_words
 from batchmill.jobs.state.counts import Provenance
 from batchmill.jobs.state.pins import Pin
@@ -61,8 +62,8 @@ def notes(comparison: report.Comparison) -> list[str]:
     return [*comparison.flags.values(), *([left_out] if unpaired else [])]
 
 
-def warnings(run: report.RunReport) -> list[str]:
-    return [f"{name}: {text}" for name, task in run.tasks.items() for text in task.warnings or ()]
+def warnings(tasks: Mapping[str, TaskVersion]) -> list[str]:
+    return [f"{name}: {text}" for name, task in tasks.items() for text in task.warnings or ()]
 
 
 def describe_unpaired(model: str, others: list[str]) -> str:

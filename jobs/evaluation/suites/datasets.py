@@ -61,10 +61,11 @@ class Templates:
             filled[key] = request["messages"][-1]["content"]
         return filled
 
-    def prompt_cells(self, row: Row) -> dict[str, str]:
-        """The cells that the prompt names, as text without spacing around it."""
+    def empty_in_prompt(self, row: Row) -> list[str]:
+        """The columns that the prompt names, and whose cells are blank or null."""
         found = (columns_named(name, row.cells) for name in self._compiled["prompt"].columns)
-        return {name: _as_text(row.cells[name]).strip() for names in found for name in names}
+        columns = sorted({column for columns in found for column in columns})
+        return [column for column in columns if not _as_text(row.cells[column]).strip()]
 
     def content_of(self, row: Row) -> str:
         """A digest of the cells that the templates read, which no wording around them changes."""

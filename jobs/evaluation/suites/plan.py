@@ -1,6 +1,6 @@
 """A suite with its data read and checked: all that a run asks, fixed before any of it runs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
@@ -64,8 +64,15 @@ class Plan(Document):
     def of_checkpoint(self, checkpoint: Checkpoint) -> "Plan":
         """The run of one checkpoint, in a suite with `each`."""
         assert self.suite.watched
-        suite = self.suite.with_models({self.suite.watched: checkpoint.address})
-        return self.model_copy(update={"suite": suite, "checkpoint": checkpoint})
+        return self.with_models({self.suite.watched: checkpoint.address}, checkpoint)
+
+    def with_models(self, addresses: Mapping[str, str], checkpoint: Checkpoint | None) -> "Plan":
+        suite = self.suite.with_models(addresses)
+        format = SECOND_FORMAT if suite.needs_second_format else self.format
+        return self.model_copy(update={"format": format, "suite": suite, "checkpoint": checkpoint})
+
+    def versions(self) -> dict[str, TaskVersion]:
+        return {name: task.version for name, task in self.tasks.items()}
 
     def lines(self) -> Iterator[tuple[str, str, int]]:
         """The model, the task and the item's place of every request, in order."""
@@ -112,14 +119,35 @@ def make_plan(suite: Suite, opener: Opener = input_files) -> Plan:
     return Plan(format=SECOND_FORMAT if suite.needs_second_format else 1, suite=suite, tasks=plans)
 
 
+class _Gaps:
+    """The rows in which a cell that the prompt names is empty."""
+
+    def __init__(self, templates: Templates, noun: str) -> None:
+        self._templates, self._noun = templates, noun
+        self._rows = 0
+        self._places: defaultdict[str, list[str]] = defaultdict(list)  # by column
+
+    def add(self, row: Row) -> None:
+        self._rows += 1
+        for column in self._templates.empty_in_prompt(row):
+            self._places[column].append(row.place)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"The prompt's {shown(column)} is empty in {len(places):,} of {self._rows:,} "
+            f"{self._noun}, the first at {places[0]}."
+            for column, places in self._places.items()
+        ]
+
+
 def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
     templates = Templates(task.templates())
     data = DataSet("data", task.data, opener)
     rows = data.rows(templates)
-    examples = _examples(task, rows, opener) if isinstance(task, FewShotTask) else []
+    gaps, example_gaps = _Gaps(templates, "items"), _Gaps(templates, "examples")
+    examples = _examples(task, rows, opener, example_gaps) if isinstance(task, FewShotTask) else []
     items, keys, row_keys = [], Counter[str](), Counter[str]()
     cells: list[dict[str, Any]] = []
-    gaps: dict[str, list[str]] = {}  # by column: the rows in which it is empty
     for row in islice(rows, task.limit or tasks.MAX_ITEMS):
         question, _ = _ask(task, templates, row)
         content = templates.content_of(row)
@@ -128,9 +156,7 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
             content = digest([content, row._replace(cells=cells[-1]).content()])
         key = _numbered(content, keys)
         items.append(TaskItem(key, _numbered(row.content(), row_keys), question))
-        for column, text in templates.prompt_cells(row).items():
-            if not text:
-                gaps.setdefault(column, []).append(row.place)
+        gaps.add(row)
     for _ in rows:  # to the end, for the sake of the digest
         if task.limit is None:
             raise Mistake("data", f"it has over {tasks.MAX_ITEMS:,} rows; set 'limit', or split it")
@@ -149,14 +175,9 @@ def _plan_task(suite: Suite, task: Task, opener: Opener) -> TaskPlan:
         data_digest=digest(sorted(item.key for item in items)),
         prompt_digest=digest([wording, [list(example) for example in examples]]),
         settings_digest=digest([settings, str(suite.seed), suite.date]),
-        warnings=[_gap(column, places, len(items)) for column, places in gaps.items()] or None,
+        warnings=gaps.warnings() + example_gaps.warnings() or None,
     )
     return TaskPlan(version=version, examples=examples, items=items, cells=cells or None)
-
-
-def _gap(column: str, places: list[str], items: int) -> str:
-    count = f"{len(places):,} of {items:,} items"
-    return f"The prompt's {shown(column)} is empty in {count}, the first at {places[0]}."
 
 
 def _judged_cells(task: JudgeTask, row: Row, question: Question) -> dict[str, Any]:
@@ -169,7 +190,9 @@ def _judged_cells(task: JudgeTask, row: Row, question: Question) -> dict[str, An
     return cells
 
 
-def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> list[Question]:
+def _examples(
+    task: FewShotTask, data_rows: Iterator[Row], opener: Opener, gaps: _Gaps
+) -> list[Question]:
     """The few-shot examples: from `examples`, or else the data's first rows, which it consumes."""
     own = {"example_answer": task.example_answer} if task.example_answer else {}
     templates = Templates(task.templates() | own)
@@ -186,6 +209,8 @@ def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> li
         raise Mistake("shots", f"it is {task.shots}, but there are only {len(rows)} examples")
     if rows and not (task.answer or task.example_answer):
         raise Mistake("example_answer", "it is required, as examples need answers to show")
+    for row in rows:
+        gaps.add(row)
     asked = (_ask(task, templates, row) for row in rows)
     return [
         Question(question.prompt, filled.get("example_answer") or task.shown_answer(question))
@@ -195,8 +220,6 @@ def _examples(task: FewShotTask, data_rows: Iterator[Row], opener: Opener) -> li
 
 def _ask(task: Task, templates: Templates, row: Row) -> tuple[Question, dict[str, str]]:
     try:
-        if (cells := templates.prompt_cells(row)) and not any(cells.values()):
-            raise Mistake("prompt", f"it asks nothing, as {shown(next(iter(cells)))} is empty")
         filled = templates.fill(row)
         if not filled["prompt"].strip():
             raise Mistake("prompt", "it is empty")

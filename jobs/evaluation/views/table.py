@@ -24,9 +24,9 @@ def report_lines(report: RunReport) -> list[str]:
     lines = [f"{report.id}: {report.status}. Baseline: {report.baseline}.", ""]
     lines[1:1] = [f"Checkpoint: {report.checkpoint.address}"] if report.checkpoint else []
     lines += [*columns(rows), ""] if results else []
-    if warnings := wording.warnings(report):
+    if warnings := wording.warnings(report.tasks):
         lines += [*(f"Warning: {warning}" for warning in warnings), ""]
-    if results and not report.comparisons:
+    if any(result.is_answered for result in report.results) and not report.comparisons:
         lines += ["There is no baseline to compare with.", ""]
     return lines + judged_lines(report)
 

@@ -6,7 +6,7 @@ import pytest
 from batchmill.jobs.errors import BatchmillError, UsageError
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
-from testkit.evaluating import DOUBLING, doubling_rows, write_rows, write_suite
+from testkit.evaluating import DOUBLING, command, doubling_rows, write_rows, write_suite
 from testkit.needs import ROOT
 
 CHOOSING = DOUBLING.replace('"number"', '"multiple_choice"')
@@ -110,9 +110,14 @@ def test_a_file_that_is_no_suite_is_refused(tmp_path, data, hint):
 
 
 @pytest.mark.parametrize("empty", ["", " ", None])
-def test_an_empty_question_stops_the_run_and_is_named(tmp_path, empty):
-    with pytest.raises(UsageError, match=r"double\.prompt: data\.jsonl, row 2: .* .n. is empty"):
-        plan_of(tmp_path, rows=[{"n": 0, "answer": 0}, {"n": empty, "answer": 2}])
+def test_an_empty_question_is_named_in_a_warning(tmp_path, empty):
+    rows = [{"n": n, "answer": 2} for n in (empty, 0, empty, empty)]
+    suite = write_suite(tmp_path, DOUBLING + "shots = 1", rows)
+    done = command("eval", suite, "--submit", "--store", tmp_path / "store")
+    assert done.stderr.splitlines()[:2] == [
+        f"Warning: double: The prompt's 'n' is empty in {count}, the first at data.jsonl, row {row}."
+        for count, row in [("2 of 3 items", 3), ("1 of 1 examples", 1)]
+    ]
 
 
 def test_a_suite_of_the_first_release_keeps_its_format_and_the_new_keys_do_not(tmp_path):
