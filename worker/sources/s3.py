@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".index.json")
+# No loader reads these, but their ending has always made them part of a revision.
+_TRAINER_FILES = {
+    f"{stem}.bin"
+    for stem in ("training_args", "optimizer", "scheduler", "sampler", "pytorch_model_fsdp")
+}
 NOT_FOUND_CODES = ("NoSuchBucket", "InvalidBucketName")
 DENIED_CODES = ("AccessDenied", "403")
 # sentence-transformers names a module's folder by its place and its class, as in `1_Pooling`.
@@ -100,13 +106,21 @@ class S3Source:
         with suppress(FileNotFoundError, ValueError):
             kept = json.loads((folder / cache.S3_LISTING).read_bytes())
             return {name: Version(*version) for name, version in kept.items()}
+        for listing in self._possible_listings():
+            if source.digest(listing) == revision:
+                source.write_atomically(folder / cache.S3_LISTING, json.dumps(listing))
+                return listing
+        raise source.changed_since_pinned(self._name)
+
+    def _possible_listings(self) -> Iterator[dict[str, Version]]:
+        """What a pin of this model may have seen. A trainer's own files may have come since."""
         listing = self._list()
-        if source.digest(listing) != revision and MODULES_FILE in listing:
-            listing = self._list(with_pooling=False)  # as the first release pinned it
-        if source.digest(listing) != revision:
-            raise source.changed_since_pinned(self._name)
-        source.write_atomically(folder / cache.S3_LISTING, json.dumps(listing))
-        return listing
+        unread = _TRAINER_FILES & listing.keys()
+        for count in range(len(unread) + 1):
+            for late in combinations(unread, count):
+                yield {name: version for name, version in listing.items() if name not in late}
+        if MODULES_FILE in listing:
+            yield self._list(with_pooling=False)  # as the first release pinned it
 
     def _get(self, folder: Path, listing: dict[str, Version], name: str) -> Path | None:
         if name not in listing:

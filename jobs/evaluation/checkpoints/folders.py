@@ -15,6 +15,7 @@ from batchmill.jobs.requests.errors import printable
 class File(NamedTuple):
     size: int
     version: str  # changes with its content
+    changed_at: float
 
 
 class Tree(Protocol):
@@ -25,6 +26,9 @@ class Tree(Protocol):
     def files(self, folder: str) -> dict[str, File]: ...
 
     def read(self, address: str, start: int, length: int) -> bytes: ...
+
+    def is_sparse(self, address: str) -> bool:
+        """Whether a part of the file has never been written."""
 
 
 def tree_of(pattern: str) -> Tree:
@@ -67,7 +71,10 @@ class _Disk:
     def files(self, folder: str) -> dict[str, File]:
         with _explained():
             facts = {entry.name: entry.stat() for entry in self._entries(folder) if entry.is_file()}
-            return {name: File(it.st_size, str(it.st_mtime_ns)) for name, it in facts.items()}
+            return {  # a copy may keep its source's mtime, but not its ctime
+                name: File(it.st_size, str(it.st_mtime_ns), it.st_ctime)
+                for name, it in facts.items()
+            }
         return {}
 
     def read(self, address: str, start: int, length: int) -> bytes:
@@ -75,6 +82,11 @@ class _Disk:
             file.seek(start)
             return file.read(length)
         return b""
+
+    def is_sparse(self, address: str) -> bool:
+        with suppress(OSError), Path(address).open("rb", buffering=0) as file:
+            return file.seek(0, os.SEEK_HOLE) < os.fstat(file.fileno()).st_size
+        return False
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         return list(os.scandir(f"{folder}/"))
@@ -102,7 +114,12 @@ class _Bucket:
 
     def files(self, folder: str) -> dict[str, File]:
         listed = self._list(f"{folder}/", "Contents")
-        return {it["Key"].rpartition("/")[2]: File(it["Size"], it["ETag"]) for it in listed}
+        return {
+            it["Key"].rpartition("/")[2]: File(
+                it["Size"], it["ETag"], it["LastModified"].timestamp()
+            )
+            for it in listed
+        }
 
     def read(self, address: str, start: int, length: int) -> bytes:
         from batchmill.jobs.store.bucket import Declined
@@ -114,6 +131,9 @@ class _Bucket:
         with suppress(Declined):
             return self._bucket.with_retries(fetch) if length else b""
         return b""
+
+    def is_sparse(self, address: str) -> bool:
+        return False
 
     def _list(self, start: str, kind: str) -> Iterator[dict[str, Any]]:
         query = {"Prefix": start.removeprefix(self._root), "Delimiter": "/"}

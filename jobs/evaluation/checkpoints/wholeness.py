@@ -5,6 +5,7 @@ The names are those that worker/sources loads. What is whole but wrong is the lo
 
 import json
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,13 +15,13 @@ from batchmill.jobs.requests.errors import shown
 
 _CONFIG, _ADAPTER, _TOKENIZER = "config.json", "adapter_config.json", "tokenizer.json"
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_TEMPLATE, _JSON_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _SETTINGS = (
     _CONFIG,
     _ADAPTER,
     "generation_config.json",
     "special_tokens_map.json",
-    "chat_template.json",
+    _JSON_TEMPLATE,
     _TOKENIZER_SETTINGS,
     _TOKENIZER,
 )
@@ -28,7 +29,9 @@ _INDEX = ".index.json"
 _WEIGHTS = re.compile(r"(model|pytorch_model|gptq_model-\w+-[-\w]+g)\.(safetensors|bin)")
 _ADAPTER_WEIGHTS = re.compile(r"adapter_model\.(safetensors|bin)")
 _MAX_JSON_BYTES = 100_000_000  # the limit of a safetensors header
-_ZIP_START, _ZIP_END, _ZIP_END_BYTES = b"PK\x03\x04", b"PK\x05\x06", 22
+_PICKLE_START, _ZIP_END, _ZIP_END_BYTES = b"\x80", b"PK\x05\x06", 22
+# Some writers set a file's length first. In an older file, a hole may just stand for zeros.
+_SPARSE_SECONDS = 600
 
 
 class Contents:
@@ -39,11 +42,13 @@ class Contents:
         self._tree = tree
         self._address = address
 
-    def lack(self, has_base: bool, chats: bool) -> str | None:
+    def lack(self, has_base: bool, chats: bool, settle: float | None = None) -> str | None:
         """What is yet to arrive, if anything. A base lends its tokenizer and chat template."""
-        return next(self._lacks(has_base, chats), None)
+        return next(self._lacks(has_base, chats, settle), None)
 
-    def _lacks(self, has_base: bool, chats: bool) -> Iterator[str]:
+    def _lacks(self, has_base: bool, chats: bool, settle: float | None) -> Iterator[str]:
+        if settle and any(self._age(name) < settle for name in self.files):
+            yield f"its files have changed in the last {settle:g} seconds ('settle')"
         is_adapter = _ADAPTER in self.files
         if not is_adapter and _CONFIG not in self.files:
             yield f"it has no {_CONFIG} or {_ADAPTER}"
@@ -53,6 +58,8 @@ class Contents:
             yield f"it has no {_TOKENIZER}; 'base' can lend one"
         if not borrows and chats and not self._has_template():
             yield "it has no chat template; 'base' can lend one"
+        if chats and _TEMPLATE in self.files and not self.files[_TEMPLATE].size:
+            yield f"{_TEMPLATE} is cut short"
         for name in _SETTINGS:
             if name in self.files and self._json(name) is None:
                 yield f"{name} is cut short"
@@ -73,6 +80,8 @@ class Contents:
             is_whole = self._is_safetensors if name.endswith(".safetensors") else self._is_pickle
             if not is_whole(name):
                 yield f"{name} is cut short"
+            if self._age(name) < _SPARSE_SECONDS and self._tree.is_sparse(self._path(name)):
+                yield f"{name} is still being written"
 
     def _shards(self, index: str) -> list[str]:
         with suppress(LookupError, TypeError, AttributeError):
@@ -80,7 +89,7 @@ class Contents:
         return []
 
     def _has_template(self) -> bool:
-        if any(name in self.files and self.files[name].size for name in _TEMPLATES):
+        if _TEMPLATE in self.files or _JSON_TEMPLATE in self.files:
             return True
         settings = self._json(_TOKENIZER_SETTINGS) if _TOKENIZER_SETTINGS in self.files else None
         return isinstance(settings, dict) and bool(settings.get("chat_template"))
@@ -101,7 +110,7 @@ class Contents:
         size = self.files[name].size
         if size < _ZIP_END_BYTES:
             return False
-        if self._read(name, 0, 4) != _ZIP_START:
+        if self._read(name, 0, 1) == _PICKLE_START:
             return True
         return self._read(name, size - _ZIP_END_BYTES, 4) == _ZIP_END
 
@@ -111,4 +120,10 @@ class Contents:
         return None
 
     def _read(self, name: str, start: int, length: int) -> bytes:
-        return self._tree.read(f"{self._address}/{name}", start, length)
+        return self._tree.read(self._path(name), start, length)
+
+    def _age(self, name: str) -> float:
+        return time.time() - self.files[name].changed_at
+
+    def _path(self, name: str) -> str:
+        return f"{self._address}/{name}"

@@ -74,8 +74,9 @@ def score_run(
         report.checkpoint = report.checkpoint.model_copy(update={"version": None})
     run = Run(store, runs.folder_of(start.id), report)
     comparisons = list(baselines.comparisons(run, suite, doubts))
+    doubts += baselines.missed_regressions(run, suite)
     judged = judge(report.results, comparisons, report.max_failed, doubts)
-    return report.model_copy(update=dict(judged) | {"history": report.history[-history.LATEST :]})
+    return report.model_copy(update=dict(judged) | {"history": history.charted(report.history)})
 
 
 def failed_run(store: Store, start: RunSummary, plan: Plan, reason: str) -> RunReport:

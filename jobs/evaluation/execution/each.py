@@ -6,11 +6,12 @@ enters the ledger before it leaves the active index, so it is always in one of t
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from batchmill.jobs.client import Client
-from batchmill.jobs.errors import JobConflict
+from batchmill.jobs.errors import JobConflict, UnknownFormat
 from batchmill.jobs.evaluation import natural_key, unfinished
 from batchmill.jobs.evaluation.checkpoints import folders
 from batchmill.jobs.evaluation.checkpoints.wholeness import Contents
@@ -59,7 +60,7 @@ def survey(store: Store, suite: Suite) -> Survey:
     assert model.each
     tree = folders.tree_of(model.each)
     addresses = sorted(folders.matching(tree, model.each), key=natural_key)
-    found = Survey(model.each, len(addresses), list(_under_way(store, suite.name)))
+    found = Survey(model.each, len(addresses), _under_way(store, suite.name))
     taken = {run.checkpoint.address for run in found.under_way if run.checkpoint}
     done = ledger.Ledger(store, suite.name)  # read second, as a run may end meanwhile
     chats = any(getattr(task, "chat", False) for task in suite.tasks.values())
@@ -68,11 +69,12 @@ def survey(store: Store, suite: Suite) -> Survey:
         if checkpoint.address in taken or done.is_scored(checkpoint):
             continue
         contents, failures = Contents(tree, checkpoint.address), done.failures(checkpoint)
-        checkpoint.version = digest([settings, repr(sorted(contents.files.items()))])
+        files = [(name, it.size, it.version) for name, it in sorted(contents.files.items())]
+        checkpoint.version = digest([settings, repr(files)])
         if checkpoint.version in failures:
             lack: str | None = "its run failed, and neither it nor the suite has changed since"
         else:
-            lack = contents.lack(has_base=model.base is not None, chats=chats)
+            lack = contents.lack(model.base is not None, chats, model.settle)
         if lack:
             found.passed_over[checkpoint.name] = lack
         else:
@@ -123,11 +125,18 @@ def _is_taken(client: Client, suite: str, run_id: str, checkpoint: Checkpoint) -
     return ledger.is_scored(store, suite, checkpoint)
 
 
-def _under_way(store: Store, suite: str) -> Iterator[RunSummary]:
-    run_ids = [run_id for run_id in unfinished(store) if run_id.startswith(f"{suite}-")]
-    for active in store.map(lambda run_id: queued.read_active_run(store, run_id), run_ids):
-        if active and active.start.suite == suite and active.start.checkpoint:
-            yield active.start
+def _under_way(store: Store, suite: str) -> list[RunSummary]:
+    """Every active run is read, as one that `--model` started may have any id."""
+
+    def read(run_id: str) -> RunSummary | None:
+        with suppress(UnknownFormat):  # `_is_taken` still finds it by its id
+            active = queued.read_active_run(store, run_id)
+            return active.start if active else None
+        return None
+
+    starts = filter(None, store.map(read, unfinished(store)))
+    named = [(it.checkpoint.name, it) for it in starts if it.suite == suite and it.checkpoint]
+    return [start for _, start in sorted(named, key=lambda pair: natural_key(pair[0]))]
 
 
 def _run_id(suite: str, checkpoint: Checkpoint, failures: int) -> str:

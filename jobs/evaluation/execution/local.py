@@ -14,7 +14,7 @@ from batchmill.jobs.client import Client
 from batchmill.jobs.errors import BatchmillError, Damaged, JobConflict
 from batchmill.jobs.evaluation.execution import conclusion, queued
 from batchmill.jobs.evaluation.execution.conclusion import EndedJob
-from batchmill.jobs.evaluation.reports import grading
+from batchmill.jobs.evaluation.reports import grading, runs
 from batchmill.jobs.evaluation.reports.report import RunReport
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.launch import LocalRunner
@@ -83,7 +83,9 @@ def run_locked(
         with LocalRunner(judges_folder, machine) as runner:
             judged = run_job(runner, requests, plan.judge_options(), on_progress)
         grades = EndedJob(judged, _records(judges_folder))
-    report = conclusion.score_run(store, start, plan, EndedJob(manifest, _records(folder)), grades)
+    report = runs.report(store, start.id)  # another machine may have scored this checkpoint
+    answers = EndedJob(manifest, _records(folder))
+    report = report or conclusion.score_run(store, start, plan, answers, grades)
     report = conclusion.publish(store, report)
     for used in (folder, judges_folder):
         previous.discard_current(used)  # the next run must load the models afresh

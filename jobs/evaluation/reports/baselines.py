@@ -1,7 +1,9 @@
 """Compares a run's results with their baselines, and says where one is lacking."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 
 from batchmill.jobs import logs
 from batchmill.jobs.errors import UnknownFormat
@@ -48,6 +50,22 @@ def comparisons(run: Run, suite: Suite, doubts: list[str]) -> Iterator[Compariso
     if known := list(dict.fromkeys(usable)):  # else the suite has no history to pair with
         unpaired = dict.fromkeys(it.model for it in answered if it.model not in settled)
         doubts += [wording.describe_unpaired(model, known) for model in unpaired]
+
+
+def missed_regressions(run: Run, suite: Suite) -> Iterator[str]:
+    """How the next step, if it passed before this checkpoint arrived, is worse than this one."""
+    now, later = run.report.as_past(), run.report.later or []
+    if suite.baseline.earlier_run not in (PREVIOUS, BEST):
+        return
+    for result in (it for it in now.results if is_sound(it, suite.baseline.max_failed)):
+        following = history.series(later, now, result)
+        for step, its in islice((pair for pair in following if pair[1].is_answered), 1):
+            with suppress(UnknownFormat):
+                other = runs.find(run.store, step.id)
+                if other and other.report.verdict == "pass":
+                    sides = ModelRun(run, result.model), ModelRun(other, its.model)
+                    if (found := compare(*sides, result.task)).verdict == "regressed":
+                        yield wording.describe_missed(other.report, found)
 
 
 def _against_first(

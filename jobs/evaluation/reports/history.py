@@ -16,7 +16,7 @@ from batchmill.jobs.options import is_name
 from batchmill.jobs.store import Store
 from batchmill.jobs.store.versioned import Document
 
-LATEST = 30  # older runs stay only while they could be chosen as a baseline
+LATEST = 30  # older runs stay only as baselines, or to chart a training run from its start
 _FOLDER = "index/evaluations/suites/"
 
 
@@ -65,11 +65,25 @@ def record(store: Store, report: RunReport) -> None:
 
     def add(history: History) -> None:
         ordered = in_order([*history.runs, report.as_past()])
-        needed = {run.id for run in ordered[-LATEST:]} | next_baselines(ordered, report.max_failed)
+        needed = {run.id for run in charted(ordered)} | next_baselines(ordered, report.max_failed)
         history.runs = [run for run in ordered if run.id in needed]
 
     store.create(_key(report.suite), History().encode())
     History.update(store, _key(report.suite), add, partial(_rebuild, store, report.suite))
+
+
+def charted(past: Sequence[PastRun]) -> list[PastRun]:
+    """The latest runs, after as many earlier steps of their training run, evenly spread."""
+    latest = past[-LATEST:]
+    pattern = next((run.checkpoint.each for run in latest[::-1] if run.checkpoint), None)
+    steps = [
+        (point.step, run)
+        for run in past[:-LATEST]
+        if (point := run.checkpoint) and point.each == pattern and point.step is not None
+    ]
+    while len(steps) > LATEST:
+        del steps[min(range(1, len(steps) - 1), key=lambda n: steps[n + 1][0] - steps[n - 1][0])]
+    return [*(run for _, run in steps), *latest]
 
 
 def next_baselines(past: Sequence[PastRun], max_failed: float) -> set[str]:

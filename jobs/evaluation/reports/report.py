@@ -159,7 +159,7 @@ class RunReport(Judged):
     models: dict[str, ModelVersion]
     tasks: dict[str, TaskVersion]
     results: list[Result]
-    history: list[PastRun]  # the suite's latest runs before this one, oldest first
+    history: list[PastRun]  # the runs before this one that its charts show, oldest first
     checkpoint: Annotated[Checkpoint | None, UNLESS_NONE] = None
     later: Annotated[list[PastRun] | None, UNLESS_NONE] = None  # steps that were scored sooner
     judges: Annotated[dict[str, ModelVersion] | None, UNLESS_NONE] = None  # by task

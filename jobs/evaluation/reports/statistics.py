@@ -90,11 +90,15 @@ def _is_binary(measures: Sequence[Measure]) -> bool:
 
 
 def _effective_count(measures: Sequence[Measure], mean: float, influences: list[float]) -> float:
-    """How many right-or-wrong items would be as precise as these, whose values are shares."""
+    """How many right-or-wrong items would be as precise as these, whose values are shares.
+
+    Their variance is itself an estimate, so the count is Korn and Graubard's, which t reduces.
+    """
     if _is_binary(measures) or len(set(measures)) == 1:
         return len(measures)
-    variance = math.fsum(pull * pull for pull in influences) * len(measures) / (len(measures) - 1)
-    return max(mean * (1 - mean) / variance, len(measures))
+    margin, _ = _t_test(mean, influences)
+    assert margin
+    return max(mean * (1 - mean) * (_Z / margin) ** 2, len(measures))
 
 
 def _paired_shares(differences: Sequence[float]) -> tuple[Score, float]:

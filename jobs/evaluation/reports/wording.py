@@ -76,6 +76,14 @@ def describe_unpaired(model: str, others: list[str]) -> str:
     )
 
 
+def describe_missed(later: report.RunReport, comparison: report.Comparison) -> str:
+    name = later.checkpoint.name if later.checkpoint else later.id
+    return (
+        f"{name} passed before this checkpoint arrived, but has regressed from it. "
+        f"{comparison.model} on {comparison.task}: {comparison.reason}"
+    )
+
+
 def describe_change(metric: str, change: report.MetricChange, threshold: float) -> str:
     doubt = "" if change.verdict == "regressed" else ", but chance could explain it"
     return (

@@ -53,12 +53,15 @@ class LoadedModel(Section):
 
 class SuiteModel(LoadedModel):
     each: Annotated[Pattern | None, UNLESS_NONE] = None
+    settle: Annotated[options.Duration | None, UNLESS_NONE] = None
     baseline: Annotated[Name | None, UNLESS_NONE] = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if self.model and self.each:
             raise ValueError("it takes 'model' or 'each', and not both")
+        if self.settle and not self.each:
+            raise ValueError("'settle' needs 'each'")
         return self
 
 

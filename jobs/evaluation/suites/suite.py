@@ -103,7 +103,7 @@ class Suite(Section):
         """The suite with other weights under some of its models' names. Their settings stay."""
         table = self.model_dump()
         for name, address in addresses.items():
-            table["models"][name] |= {"model": address, "each": None}
+            table["models"][name] |= {"model": address, "each": None, "settle": None}
         return Suite.model_validate(table)
 
     def data_addresses(self) -> set[str]:

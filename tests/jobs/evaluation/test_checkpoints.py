@@ -1,13 +1,16 @@
 """Which folders a pattern finds, and which of them are whole: on disk and in S3."""
 
 import json
+import os
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from batchmill.jobs.evaluation import natural_key
-from batchmill.jobs.evaluation.checkpoints import folders
+from batchmill.jobs.evaluation.checkpoints import folders, wholeness
 from batchmill.jobs.evaluation.checkpoints.wholeness import Contents
 from batchmill.jobs.evaluation.suites.models import Checkpoint
 from batchmill.jobs.evaluation.suites.suite import load_suite
@@ -64,9 +67,18 @@ def tree(place):
 
 @pytest.fixture
 def lack(tree):
-    return lambda address, has_base=False, chats=False: Contents(tree, address).lack(
-        has_base, chats
-    )
+    def lack(address, has_base=False, chats=False, settle=None):
+        return Contents(tree, address).lack(has_base, chats, settle)
+
+    return lack
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    def wait(seconds):
+        monkeypatch.setattr(wholeness, "time", SimpleNamespace(time=lambda: time.time() + seconds))
+
+    return wait
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded", "pickled", "adapter"])
@@ -93,6 +105,27 @@ def test_a_base_lends_the_tokenizer_and_the_chat_template(place, lack, kinds):
     assert "no chat template" in lack(root, chats=True)
     place({"tokenizer_config.json": b'{"chat_template": "x"}'})
     assert lack(root, chats=True) is None
+    place({"chat_template.jinja": b""})
+    assert lack(root, has_base=True, chats=True) == "chat_template.jinja is cut short"
+
+
+def test_settle_waits_until_no_file_has_changed_for_that_long(place, lack, kinds, wait):
+    root = place(kinds["adapter"])
+    assert "changed in the last 60 seconds" in lack(root, settle=60)
+    wait(62)
+    assert lack(root, settle=60) is None
+
+
+@pytest.mark.parametrize("place", ["disk"], indirect=True)
+def test_a_file_whose_length_was_set_first_is_whole_once_it_is_filled(place, lack, kinds, wait):
+    weights = kinds["single"]["model.safetensors"]
+    root = place(kinds["single"] | {"model.safetensors": weights[: len(weights) // 2]})
+    os.truncate(f"{root}/model.safetensors", len(weights))
+    assert lack(root) == "model.safetensors is still being written"
+    wait(601)
+    assert lack(root) is None
+    wait(0)
+    assert lack(place(kinds["single"])) is None
 
 
 def test_a_pattern_finds_folders_level_by_level(place, tree):

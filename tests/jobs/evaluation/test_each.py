@@ -105,15 +105,30 @@ def test_a_late_checkpoint_takes_its_place_among_the_steps(training):
     assert training.baseline_step(training.score(600)) == 500
 
 
-def test_nothing_runs_twice_when_the_history_has_moved_on_and_reports_are_gone(training):
-    client, steps = training.client, range(10, 10 * (history.LATEST + 4), 10)
+@pytest.mark.parametrize(("before", "alerts"), [(None, "inconclusive"), (50, "regressed")])
+def test_a_wreck_is_reported_once_even_if_its_baseline_comes_late(training, hooked, before, alerts):
+    if before:
+        training.score(before)
+    training.score(200, wrong=range(9))
+    late = training.score(100)
+    (event,) = hooked.events
+    assert event["type"] == f"evaluation.{alerts}"
+    assert all(it.startswith("checkpoint-200 passed before") for it in late.reasons)
+    assert "accuracy went from 100.0% to 10.0%" in event["data"]["reasons"][0]
+
+
+def test_a_long_run_is_charted_from_its_start_and_nothing_runs_twice(training, monkeypatch):
+    monkeypatch.setattr(history, "LATEST", 3)
+    client, steps = training.client, range(10, 130, 10)
     training.save(*steps)
     run_ids = training.sweep()
     for run_id in run_ids:
         answer_job(client, run_id, doubler())
     assert tick(client)["evaluated"] == len(steps)
     kept = {run.id for run in history.before(client.store, "nightly", time.time(), "")}
-    assert run_ids[1] not in kept
+    assert (run_ids[1] in kept, len(kept)) == (False, 6)
+    charted = [run.checkpoint.step for run in runs.report(client.store, run_ids[-1]).history]
+    assert (charted[0], charted[2:]) == (10, [80, 90, 100, 110])
 
     report = training.score(25)
     assert (training.baseline_step(report), report.later[0].checkpoint.step) == (20, 30)
@@ -250,6 +265,7 @@ def test_a_swapped_model_keeps_its_name_and_counts_as_its_checkpoint(training, m
 
     def swap(model, run_id):
         command("eval", training.suite, "--submit", "--model", f"main={model}", "--id", run_id)
+        assert training.sweep() == []
         answer_job(client, run_id, doubler(range(9)))
         tick(client)
         return runs.report(client.store, run_id)

@@ -115,8 +115,8 @@ def test_an_empty_question_is_named_in_a_warning(tmp_path, empty):
     suite = write_suite(tmp_path, DOUBLING + "shots = 1", rows)
     done = command("eval", suite, "--submit", "--store", tmp_path / "store")
     assert done.stderr.splitlines()[:2] == [
-        f"Warning: double: The prompt's 'n' is empty in {count}, the first at data.jsonl, row {row}."
-        for count, row in [("2 of 3 items", 3), ("1 of 1 examples", 1)]
+        f"Warning: double: The prompt's 'n' is empty in {count}, the first at data.jsonl, row {n}."
+        for count, n in [("2 of 3 items", 3), ("1 of 1 examples", 1)]
     ]
 
 

@@ -82,6 +82,13 @@ def test_a_model_that_changed_is_never_served(s3, name, model, begun):
     assert contents(fetch(name, pin(name)))[WEIGHTS] == newer
 
 
+def test_a_trainers_state_may_arrive_after_the_pin(s3, name, model):
+    s3.put(f"{name}/training_args.bin", b"early")
+    revision = pin(name)
+    s3.put(f"{name}/optimizer.bin", b"late")
+    assert contents(fetch(name, revision)) == model
+
+
 def test_a_download_cut_short_is_never_taken_for_a_model(name, model, after_download):
     revision = pin(name)
     after_download(lambda draft: os.truncate(draft, 1000))
