@@ -3,6 +3,7 @@
 import re
 
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]?)")
+_AGE = re.compile(r"(\d+(?:\.\d+)?) ?(s|min|h|d)")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -17,8 +18,8 @@ def seconds(value: object) -> object:
 
 
 def age(text: object) -> float:
-    """An age beyond which things are deleted. It needs a unit, as `30` may well mean days."""
-    match = _DURATION.fullmatch(str(text).strip())
-    if not match or not match[2]:
-        raise ValueError("give a number and a unit (s, m for minutes, h or d), such as 30d")
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    """An age beyond which things are deleted. `30` may mean days and `6m` months, so both fail."""
+    match = _AGE.fullmatch(str(text).strip())
+    if not match:
+        raise ValueError("give a number and a unit (s, min, h or d), such as 30d")
+    return float(match[1]) * _UNIT_SECONDS[match[2][0]]

@@ -1,11 +1,11 @@
 """One round of housekeeping. It keeps no state, and any number may run at once."""
 
+import math
 import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 
 from batchmill.jobs import evaluation, files, inbox, logs, retention, schedules
 from batchmill.jobs.broker import dead_letters
@@ -20,7 +20,7 @@ from batchmill.jobs.webhooks import webhook
 
 ABANDONED_SECONDS = 86_400  # a submission that has been silent for so long is swept away
 _DAMAGED_SHARDS_TRIED = 8  # of one job in one tick
-_PRUNED_AT_ONCE = 200  # so that a first pass over a large store holds up no other step for long
+_PRUNING_SECONDS = 5  # so that a first pass over a large store holds up no other step for long
 
 
 class Tick:
@@ -133,15 +133,24 @@ class Tick:
 
             self.troubles += finish_all(store)
         if keep and retention.take_turn(store, keep):
-            from batchmill.jobs.retention.pruning import Pruning
+            self._apply_retention(keep)
 
-            pruning = Pruning(store, keep, give_up=self.give_up)
-            for old in islice((it for it in pruning if not it.kept_because), _PRUNED_AT_ONCE):
+    def _apply_retention(self, keep: float) -> None:
+        """The time limit counts from the first removal, so that every tick makes progress."""
+        from batchmill.jobs.retention.pruning import Pruning
+
+        store, deadline = self.client.store, math.inf
+        pruning = Pruning(
+            store, keep, give_up=lambda: self.give_up() or time.monotonic() > deadline
+        )
+        for old in pruning:
+            if not old.kept_because:
+                deadline = min(deadline, time.monotonic() + _PRUNING_SECONDS)
                 logs.info("pruned", f"An old {old.kind} was removed.", kind=old.kind, id=old.id)
                 self.counts["pruned"] += 1
-            if self.counts["pruned"] == _PRUNED_AT_ONCE or self.give_up():
-                retention.hand_over(store)
-            self.troubles += pruning.troubles
+        self.troubles += pruning.troubles
+        if pruning.has_given_up:
+            retention.hand_over(store)
 
     def _report(self, trouble: str) -> None:
         if trouble not in self.troubles:

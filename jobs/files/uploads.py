@@ -57,18 +57,16 @@ def older_than(store: Store, moment: float, orphans: float) -> Iterator[tuple[st
 
     Content that a crash has left without metadata counts, if it was written before `orphans`.
     """
-    seen = set()
     for entry in store.entries(_METADATA, _METADATA + newest_first(moment)):
         file_id = entry.key.rpartition(".")[2]
         if (position := position_of(file_id)) and entry.key == metadata_key(position):
-            seen.add(file_id)
             yield file_id, position.created_ms / 1000
     for entry in store.entries(_CONTENTS):
         file_id = entry.key.removeprefix(_CONTENTS)
         if position := position_of(file_id):
             if position.created_ms / 1000 >= orphans:
                 return
-            if file_id not in seen and entry.modified_at < orphans:
+            if entry.modified_at < orphans and not store.get(metadata_key(position)):
                 yield file_id, position.created_ms / 1000
 
 

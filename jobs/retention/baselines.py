@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
+from typing import NamedTuple
 
 from batchmill.jobs.errors import Damaged
 from batchmill.jobs.evaluation.checkpoints import folders
@@ -13,53 +13,72 @@ from batchmill.jobs.evaluation.suites.models import Checkpoint
 from batchmill.jobs.evaluation.suites.suite import BEST, NONE, PREVIOUS, Suite
 from batchmill.jobs.store import Store
 
+Reasons = dict[str, str]  # why each thing must stay, by its id
+
+
+class _Rule(NamedTuple):
+    """How a run chose its baseline."""
+
+    named: str | None
+    max_failed: float
+
 
 class Baselines:
+    """Reports are large and never change, so one pass reads each of them once."""
+
     def __init__(self, store: Store) -> None:
-        self.reasons: dict[str, str] = {}  # by the run's id
         self._store = store
-        self._has_report = cache(partial(_has_report, store))
+        self._rules: dict[tuple[str, float], _Rule | None] = {}
 
-    def add_history(self, suite: str) -> None:
-        """A suite's file may lie on any machine, so its recent reports speak for it."""
-        past, tolerances = history.read(self._store, suite), set()
-        for run in reversed(past):
-            with suppress(Damaged):
-                if report := runs.report(self._store, run.id):
-                    if not tolerances:
-                        self.reasons[run.id] = f"it is the latest run of {suite}"
-                    tolerances.add(report.max_failed)
-                    self._add_named(suite, report.named_baseline)
-        for max_failed in tolerances:
-            self._add_chosen(suite, past, max_failed)
+    def of_history(self, suite: str) -> Reasons:
+        """A suite's file may lie on any machine, so its stored reports stand in for it."""
+        past, reasons = self._readable(history.read(self._store, suite)), Reasons()
+        rules = {rule for run in past if (rule := self._rule_of(run))}
+        for max_failed in {rule.max_failed for rule in rules}:
+            reasons |= _chosen(suite, past, max_failed)
+        for rule in rules:
+            reasons |= _named(suite, rule.named)
+        return reasons | {run.id: f"it is the latest run of {suite}" for run in past[-1:]}
 
-    def add_run(self, suite: Suite, start: RunSummary) -> None:
-        self._add_named(suite.name, suite.baseline.run)
-        past, _ = history.around(self._store, start)
-        self._add_chosen(suite.name, past, suite.baseline.max_failed)
+    def of_runs(self, suite: Suite, starts: Sequence[RunSummary]) -> Reasons:
+        reasons = Reasons()
+        for past, _ in history.around_each(self._store, suite.name, starts):
+            reasons |= _chosen(suite.name, self._readable(past), suite.baseline.max_failed)
+        return reasons | _named(suite.name, suite.baseline.run)
 
-    def add_schedule(self, suite: Suite) -> None:
+    def of_schedule(self, suite: Suite) -> Reasons:
         """A checkpoint that is scored late will be compared with the steps before its own."""
-        start = RunSummary(id="", suite=suite.name, created_at=time.time(), models=[], tasks=[])
-        self.add_run(suite, start)
+        checkpoints: list[Checkpoint] = []
         if suite.watched and (pattern := suite.models[suite.watched].each):
             done = ledger.Ledger(self._store, suite.name)
-            for address in folders.matching(folders.tree_of(pattern), pattern):
-                start.checkpoint = Checkpoint.at(pattern, address)
-                if not done.is_scored(start.checkpoint):
-                    self.add_run(suite, start)
+            addresses = folders.matching(folders.tree_of(pattern), pattern)
+            matched = (Checkpoint.at(pattern, address) for address in addresses)
+            checkpoints = [it for it in matched if not done.is_scored(it)]
+        start = RunSummary(id="", suite=suite.name, created_at=time.time(), models=[], tasks=[])
+        late = [start.model_copy(update={"checkpoint": it}) for it in checkpoints]
+        return self.of_runs(suite, [start, *late])
 
-    def _add_named(self, suite: str, run_id: str | None) -> None:
-        if run_id and run_id not in (PREVIOUS, BEST, NONE):
-            self.reasons[run_id] = f"{suite} names it as its baseline"
+    def _readable(self, past: Sequence[PastRun]) -> list[PastRun]:
+        rules = self._store.map(self._rule_of, past)
+        return [run for run, rule in zip(past, rules, strict=True) if rule]
 
-    def _add_chosen(self, suite: str, past: Sequence[PastRun], max_failed: float) -> None:
-        readable = [run for run in past if self._has_report(run.id)]
-        for run_id in history.next_baselines(readable, max_failed):
-            self.reasons.setdefault(run_id, f"it is a previous or best run of {suite}")
+    def _rule_of(self, run: PastRun) -> _Rule | None:
+        """None if the report is gone, or damaged, so that no run could be compared with it."""
+        key = run.id, run.created_at
+        if key not in self._rules:
+            report = None
+            with suppress(Damaged):
+                report = runs.report(self._store, run.id)
+            self._rules[key] = _Rule(report.named_baseline, report.max_failed) if report else None
+        return self._rules[key]
 
 
-def _has_report(store: Store, run_id: str) -> bool:
-    with suppress(Damaged):
-        return runs.report(store, run_id) is not None
-    return False
+def _named(suite: str, run_id: str | None) -> Reasons:
+    if run_id is None or run_id in (PREVIOUS, BEST, NONE):
+        return {}
+    return {run_id: f"{suite} names it as its baseline"}
+
+
+def _chosen(suite: str, past: Sequence[PastRun], max_failed: float) -> Reasons:
+    run_ids = history.next_baselines(past, max_failed)
+    return dict.fromkeys(run_ids, f"it is a previous or best run of {suite}")

@@ -1,15 +1,16 @@
 """What must stay whatever its age, because unfinished work, a schedule or a suite will read it."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 from batchmill.jobs import evaluation, schedules
-from batchmill.jobs.errors import BatchmillError, JobNotFound, StoreUnavailable
+from batchmill.jobs.errors import BatchmillError, StoreUnavailable
 from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import history
 from batchmill.jobs.options import PREVIOUS_RUN
-from batchmill.jobs.retention.baselines import Baselines
+from batchmill.jobs.retention import Kind
+from batchmill.jobs.retention.baselines import Baselines, Reasons
 from batchmill.jobs.reuse import earlier
 from batchmill.jobs.reuse.keys import model_key
 from batchmill.jobs.schedules import registry, starting
@@ -17,79 +18,87 @@ from batchmill.jobs.state import catalog
 from batchmill.jobs.state.job import MANIFEST, REUSED_FROM
 from batchmill.jobs.store import Store
 
-Kind = Literal["job", "report", "upload"]
+_FRESH_SECONDS = 5
+
+
+class UnknownNeeds(BatchmillError):
+    """Something cannot be read, so anything of the kind that it may name has to stay."""
 
 
 class Needs:
-    """The needs as they are now. Where one cannot be read, all of the kinds it may name stay."""
+    """The needs for one kind of thing. They are read again during a long pass, as work begins."""
 
-    def __init__(self, store: Store) -> None:
-        self.reasons: dict[tuple[Kind, str], str] = {}  # why a thing stays, by its kind and id
-        self.unknown: dict[Kind, str] = {}  # what could not be read, by the kind that it holds up
+    def __init__(self, store: Store, kind: Kind) -> None:
         self._store = store
+        self._kind = kind
         self._baselines = Baselines(store)
-        # A need passes from a schedule to its run, and then to the history, so this is the order.
-        for name in schedules.names(store):
-            with self._reading(f"the schedule {name}", "job", "report"):
-                self._of_schedule(name)
-        for listing, _ in catalog.active(store):
-            with self._reading(f"the job {listing.id}", "job", "upload"):
-                self._of_job(listing)
-        for run_id in evaluation.unfinished(store):
-            reason = f"the evaluation {run_id} has not ended"
-            self.reasons["report", run_id] = self.reasons["job", run_id] = reason
-            self.reasons["job", queued.judge_job_id(run_id)] = reason
-            with self._reading(f"the evaluation {run_id}", "report"):
-                self._of_run(run_id)
-        for suite in history.suites(store):
-            with self._reading(f"the suite {suite}", "report"):
-                self._baselines.add_history(suite)
-        for run_id, reason in self._baselines.reasons.items():
-            self.reasons.setdefault(("report", run_id), reason)
+        self._of_listing: dict[catalog.Listing, Reasons] = {}
+        self._reasons = Reasons()
+        self._stale_at = 0.0
+
+    def current(self) -> Reasons:
+        if time.monotonic() >= self._stale_at:
+            self._reasons = {id: why for part in self._parts() for id, why in part.items()}
+            self._stale_at = time.monotonic() + _FRESH_SECONDS
+        return self._reasons
+
+    def _parts(self) -> Iterator[Reasons]:
+        """A need passes from a schedule to its run, and then to the history: hence this order."""
+        store = self._store
+        if self._kind != "upload":
+            yield from store.map(self._of_schedule, schedules.names(store))
+        if self._kind == "report":
+            yield from map(self._of_run, evaluation.unfinished(store))
+            yield from map(self._of_suite, history.suites(store))
+        else:
+            listings = [listing for listing, _ in catalog.active(store)]
+            store.map(self._read_job, [it for it in listings if it not in self._of_listing])
+            yield from self._of_listing.values()
 
     @contextmanager
-    def _reading(self, what: str, *kinds: Kind) -> Iterator[None]:
+    def _reading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except JobNotFound:
-            pass  # deleted meanwhile
         except StoreUnavailable:
             raise
         except BatchmillError as error:
-            for kind in kinds:
-                self.unknown.setdefault(
-                    kind, f"No {kind} is removed, as {what} may need it. {error}"
-                )
+            message = f"No {self._kind} is removed, as {what} may need it. {error}"
+            raise UnknownNeeds(message) from error
 
-    def _of_job(self, listing: catalog.Listing) -> None:
-        job = catalog.resolve(self._store, listing)
-        if job is None or self._store.get(job.key(MANIFEST)):
-            return
-        reason = f"the unfinished job {job.id} uses it"
-        for other in (job.origin.get("retry_of"), *job.origin.get(REUSED_FROM, "").split(",")):
-            if other:
-                self.reasons["job", other] = reason
-        if upload := job.origin.get("input_file_id"):
-            self.reasons["upload", upload] = reason
+    def _read_job(self, listing: catalog.Listing) -> None:
+        with self._reading(f"the job {listing.id}"):
+            job = catalog.resolve(self._store, listing)
+            if job is None or self._store.get(job.key(MANIFEST)):
+                return
+        labels = ["input_file_id"] if self._kind == "upload" else ["retry_of", REUSED_FROM]
+        ids = (id for label in labels for id in job.origin.get(label, "").split(",") if id)
+        self._of_listing[listing] = dict.fromkeys(ids, f"the unfinished job {job.id} uses it")
 
-    def _of_run(self, run_id: str) -> None:
-        active = queued.read_active_run(self._store, run_id)
-        if active and (plan := queued.read_plan(self._store, run_id, active.plan)):
-            self._baselines.add_run(plan.suite, active.start)
+    def _of_run(self, run_id: str) -> Reasons:
+        reasons = {run_id: "it has not ended"}
+        with self._reading(f"the evaluation {run_id}"):
+            active = queued.read_active_run(self._store, run_id)
+            if active and (plan := queued.read_plan(self._store, run_id, active.plan)):
+                reasons |= self._baselines.of_runs(plan.suite, [active.start])
+        return reasons
 
-    def _of_schedule(self, name: str) -> None:
-        schedule = registry.read(self._store, name)[0]
-        if schedule is None:
-            return
-        if claim := schedule.claim:  # only the run's existence keeps it from starting again
-            reason = f"the schedule {name} has yet to record it"
-            self.reasons["job", claim.firing.id] = self.reasons["report", claim.firing.id] = reason
-        if schedule.kind == "suite":
-            with self._reading(f"the schedule {name}", "report"):
-                self._baselines.add_schedule(starting.suite_of(schedule))
-        elif schedule.options and schedule.options.reuse:
-            for job_id in self._reused(schedule, schedule.options.reuse):
-                self.reasons["job", job_id] = f"the schedule {name} reuses its answers"
+    def _of_suite(self, suite: str) -> Reasons:
+        with self._reading(f"the suite {suite}"):
+            return self._baselines.of_history(suite)
+
+    def _of_schedule(self, name: str) -> Reasons:
+        with self._reading(f"the schedule {name}"):
+            schedule, reasons = registry.read(self._store, name)[0], Reasons()
+            if schedule is None:
+                return reasons
+            if schedule.kind == "suite" and self._kind == "report":
+                reasons = self._baselines.of_schedule(starting.suite_of(schedule))
+            elif schedule.options and schedule.options.reuse and self._kind == "job":
+                job_ids = self._reused(schedule, schedule.options.reuse)
+                reasons = dict.fromkeys(job_ids, f"the schedule {name} reuses its answers")
+        if schedule.claim:  # only the run's existence keeps it from starting again
+            reasons[schedule.claim.firing.id] = f"the schedule {name} has yet to record it"
+        return reasons
 
     def _reused(self, schedule: registry.Schedule, reuse: str) -> Iterator[str]:
         """For each model, the runs back to the latest that ran every line, as `attach` reads."""

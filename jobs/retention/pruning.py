@@ -3,18 +3,25 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
-from batchmill.jobs.errors import Damaged, JobNotFound, NewerFormat, StoreError, StoreUnavailable
+from batchmill.jobs.errors import Damaged, NewerFormat, StoreError, StoreUnavailable
 from batchmill.jobs.evaluation.reports import ledger, runs
+from batchmill.jobs.evaluation.reports.report import RunSummary
 from batchmill.jobs.files import uploads
-from batchmill.jobs.retention import removal
-from batchmill.jobs.retention.needs import Kind, Needs
+from batchmill.jobs.retention import Kind, removal
+from batchmill.jobs.retention.needs import Needs, UnknownNeeds
 from batchmill.jobs.state import catalog
+from batchmill.jobs.state.job import Job, work_folder
 from batchmill.jobs.state.manifest import final_manifest
 from batchmill.jobs.store import Store
+from batchmill.jobs.store.versioned import Document
 
-_NEEDS_FRESH_SECONDS = 5
+Item = TypeVar("Item")
+
+_AT_ONCE = 16
+_MOST_FAILURES = 20  # a store that refuses so many removals would refuse the rest
 _ORPHAN_SECONDS = 86_400  # until then, content with no metadata may be an upload that is ending
 
 
@@ -37,90 +44,106 @@ class Pruning:
         give_up: Callable[[], bool] = lambda: False,
     ) -> None:
         self.troubles: list[str] = []  # one thing's trouble does not stop the others
+        self.has_given_up = False
         self._store = store
         self._cutoff = max(time.time() - older_than, 0)
         self._dry_run = dry_run
         self._give_up = give_up
-        self._removed_reports: set[str] = set()
-        self._needs: Needs | None = None
-        self._needs_read_at = 0.0
+        self._listed_reports: set[str] = set()  # those that a dry run would have removed
 
     def __iter__(self) -> Iterator[Old]:
-        for candidates in (self._reports(), self._jobs(), self._uploads()):
-            for old in candidates:
-                needs = self._current_needs()
-                if trouble := needs.unknown.get(old.kind):
-                    self.troubles.append(trouble)
-                    break
-                if reason := needs.reasons.get((old.kind, old.id), old.kept_because):
-                    yield old._replace(kept_because=reason)
-                    continue
-                with self._guarded():
-                    if not self._dry_run:
-                        removal.remove(self._store, old.mark)
-                    if old.kind == "report":
-                        self._removed_reports.add(old.id)
-                    yield old
+        store, cutoff = self._store, self._cutoff
+        with suppress(Damaged):  # this refuses a later release's store, whose needs are unknown
+            Document.read(store, "store.json")
+        summaries = runs.recent(store, after=catalog.newest_first(cutoff))
+        yield from self._prune("report", summaries, self._old_report)
+        jobs = catalog.created_before(store, cutoff)
+        yield from self._prune("job", jobs, self._old_job)
+        files = uploads.older_than(store, cutoff, min(cutoff, time.time() - _ORPHAN_SECONDS))
+        yield from self._prune(
+            "upload", files, lambda it: Old("upload", *it, removal.upload_mark(it[0]))
+        )
 
-    def _current_needs(self) -> Needs:
-        """They are read again during a long pass, as new work may have begun."""
-        if self._needs is None or time.monotonic() > self._needs_read_at + _NEEDS_FRESH_SECONDS:
-            self._needs = Needs(self._store)
-            self._needs_read_at = time.monotonic()
-        return self._needs
+    def _prune(
+        self, kind: Kind, items: Iterator[Item], inspect: Callable[[Item], Old | None]
+    ) -> Iterator[Old]:
+        def read(item: Item) -> Old | None:
+            with self._guarded():
+                return inspect(item)
+            return None
+
+        store, needs, failures = self._store, Needs(self._store, kind), 0
+        while failures < _MOST_FAILURES and (batch := list(islice(items, _AT_ONCE))):
+            if self._give_up():
+                self.has_given_up = True
+                return
+            found = list(filter(None, store.map(read, batch)))
+            try:
+                reasons = needs.current() if found else {}
+            except UnknownNeeds as error:
+                self.troubles.append(str(error))
+                return
+            found = [it._replace(kept_because=reasons.get(it.id, it.kept_because)) for it in found]
+            outcomes = store.map(self._remove_unless_kept, found)
+            failures += outcomes.count(None)
+            yield from filter(None, outcomes)
+
+    def _remove_unless_kept(self, old: Old) -> Old | None:
+        """Returns None if the store refuses."""
+        with self._guarded():
+            if not old.kept_because:
+                if not self._dry_run:
+                    removal.remove(self._store, old.mark)
+                elif old.kind == "report":
+                    self._listed_reports.add(old.id)
+            return old
+        return None
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with suppress(JobNotFound, NewerFormat):
+            with suppress(NewerFormat):
                 yield
         except StoreUnavailable:
             raise
         except (Damaged, StoreError) as error:
             self.troubles.append(str(error))
 
-    def _reports(self) -> Iterator[Old]:
-        store = self._store
-        for run in runs.recent(store, after=catalog.newest_first(self._cutoff)):
-            if self._give_up():
-                return
-            if run.finished_at is not None and run.finished_at < self._cutoff:
-                is_settled = not run.checkpoint or self._is_in_ledger(run.id)
-                reason = None if is_settled else "its checkpoint would be scored again"
-                yield Old(
-                    "report", run.id, run.finished_at, removal.report_mark(run.cursor), reason
-                )
+    def _old_report(self, run: RunSummary) -> Old | None:
+        if run.finished_at is None or run.finished_at >= self._cutoff:
+            return None
+        report = reason = None
+        with suppress(Damaged):  # no other command removes a damaged report
+            report = runs.report(self._store, run.id)
+        if report and report.checkpoint and not ledger.has(self._store, report):
+            reason = "its checkpoint would be scored again"
+        return Old("report", run.id, run.finished_at, removal.report_mark(run.cursor), reason)
 
-    def _is_in_ledger(self, run_id: str) -> bool:
-        with self._guarded():
-            report = runs.report(self._store, run_id)
-            return report is None or ledger.has(self._store, report)
-        return False
-
-    def _jobs(self) -> Iterator[Old]:
-        start = catalog.created_key(self._cutoff, "", "")
-        for job_id, token in catalog.created(self._store, after=start):
-            if self._give_up():
-                return
-            with self._guarded():
-                if old := self._old_job(job_id, token):
-                    yield old
-
-    def _old_job(self, job_id: str, token: str) -> Old | None:
-        job = catalog.load(self._store, job_id)
-        manifest = final_manifest(self._store, job_id) if job.token == token else None
+    def _old_job(self, listing: catalog.Listing) -> Old | None:
+        job = catalog.find(self._store, listing.id)
+        if job is None or job.token != listing.token:
+            self._drop_if_stale(listing)
+            return None
+        manifest = final_manifest(self._store, job.id)
         ended_at = manifest.timing.finished_at if manifest else None
         if ended_at is None or ended_at >= self._cutoff:
             return None
-        run_id, reason = job.origin.get("evaluation", job.id), None
-        is_reported = job.is_evaluation and run_id not in self._removed_reports
-        if is_reported and self._store.size_of(runs.folder_of(run_id) + runs.REPORT) is not None:
-            reason = f"the report {run_id} stays"
-        return Old("job", job.id, ended_at, removal.job_mark(catalog.Listing.of(job)), reason)
+        mark = removal.job_mark(catalog.Listing.of(job))
+        return Old("job", job.id, ended_at, mark, self._need_of_its_run(job))
 
-    def _uploads(self) -> Iterator[Old]:
-        orphaned_before = min(self._cutoff, time.time() - _ORPHAN_SECONDS)
-        for file_id, created_at in uploads.older_than(self._store, self._cutoff, orphaned_before):
-            if self._give_up():
-                return
-            yield Old("upload", file_id, created_at, removal.upload_mark(file_id))
+    def _need_of_its_run(self, job: Job) -> str | None:
+        run_id = job.origin.get("evaluation", job.id)
+        if not job.is_evaluation or run_id in self._listed_reports:
+            return None
+        if runs.is_active(self._store, run_id):  # asked first, as the run may end meanwhile
+            return f"the evaluation {run_id} has not ended"
+        if self._store.size_of(runs.folder_of(run_id) + runs.REPORT) is not None:
+            return f"the report {run_id} stays"
+        return None
+
+    def _drop_if_stale(self, listing: catalog.Listing) -> None:
+        """A bucket's lifecycle rule leaves a job's index entry, which every pass would read."""
+        store = self._store
+        if not self._dry_run and not any(store.entries(work_folder(listing.id, listing.token))):
+            store.delete(listing.created_key)
+            store.delete_empty_parents(listing.created_key)

@@ -7,10 +7,11 @@ import re
 from contextlib import suppress
 
 from batchmill.jobs.errors import StoreError, StoreUnavailable, UnknownFormat
+from batchmill.jobs.evaluation.execution import queued
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.files import uploads
 from batchmill.jobs.options import is_name
-from batchmill.jobs.retention import REMOVALS
+from batchmill.jobs.retention import MARKS
 from batchmill.jobs.state import catalog, transitions
 from batchmill.jobs.state.catalog import Listing
 from batchmill.jobs.state.job import work_folder
@@ -34,16 +35,16 @@ def upload_mark(file_id: str) -> str:
 
 
 def remove(store: Store, mark: str) -> None:
-    store.put(REMOVALS + mark, b"")
+    store.put(MARKS + mark, b"")
     _finish(store, mark)
 
 
 def finish_all(store: Store) -> list[str]:
     """Complete the removals that were cut short. Returns the troubles of those that still fail."""
     troubles = []
-    for entry in store.entries(REMOVALS):
+    for entry in store.entries(MARKS):
         try:
-            _finish(store, entry.key.removeprefix(REMOVALS))
+            _finish(store, entry.key.removeprefix(MARKS))
         except StoreUnavailable:
             raise
         except (StoreError, UnknownFormat) as error:
@@ -61,7 +62,7 @@ def _finish(store: Store, mark: str) -> None:
         store.delete(uploads.content_key(upload[1]))
     else:
         return  # a stray object, which is not ours to delete
-    store.delete(REMOVALS + mark)
+    store.delete(MARKS + mark)
 
 
 def _remove_job(store: Store, listing: Listing) -> None:
@@ -85,4 +86,7 @@ def _remove_report(store: Store, cursor: str, run_id: str) -> None:
     folder = runs.folder_of(run_id)
     store.delete(folder + runs.PAGE)  # first, as such a run would not overwrite it
     store.delete(folder + runs.REPORT)
-    store.delete_folder(folder)
+    store.delete_folder(folder + runs.ITEMS)
+    for key in list(queued.plan_keys(store, run_id)):  # any other file there is a user's
+        store.delete(key)
+    store.delete_empty_parents(folder + runs.REPORT)

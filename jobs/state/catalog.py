@@ -107,6 +107,10 @@ def created(store: Store, after: str = "") -> Iterator[tuple[str, str]]:
     return ((listing.id, listing.token) for listing in _created(store, after))
 
 
+def created_before(store: Store, moment: float) -> Iterator[Listing]:
+    return _created(store, created_key(moment, "", ""))
+
+
 def listings_of(store: Store, job_id: str) -> list[Listing]:
     """The submissions under an id, by a scan: for a job whose job.json cannot be read."""
     listings = chain(_created(store), (listing for listing, _ in active(store)))

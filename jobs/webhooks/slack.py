@@ -46,9 +46,8 @@ def _in_words(kind: str, data: dict[str, Any]) -> _Words:
         case "schedule":
             title = f"Scheduled run {outcome}: {data['schedule']}"
             return _Words(title, [[f"Run: {data['id']}", data["reason"]]], "Open the schedule")
-    return _Words(
-        f"Batchmill: {kind}", [[f"{name}: {data[name]}" for name in data.keys() - {"url"}]]
-    )
+    facts = [f"{name}: {value}" for name, value in data.items() if name != "url"]
+    return _Words(f"Batchmill: {kind}", [facts])
 
 
 def _job(status: str, data: dict[str, Any]) -> _Words:

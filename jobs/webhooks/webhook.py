@@ -179,8 +179,7 @@ def _send(settings: Settings, event: OutboxEvent) -> str | None:
         urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
     except urllib.error.HTTPError as error:
         with error:
-            cause = _slack_cause(error) if settings.webhook_format == "slack" else ""
-        return f"status {error.code}{cause}"
+            return f"status {error.code}{_slack_cause(error)}"
     except (OSError, ValueError, http.client.HTTPException) as error:
         return type(getattr(error, "reason", error)).__name__
     return None

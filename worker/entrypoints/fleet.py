@@ -38,6 +38,7 @@ from batchmill.worker.runner.runner import Runner
 from batchmill.worker.serving.devices import check_machine
 from batchmill.worker.serving.engine_server import EngineServer
 from batchmill.worker.serving.interface import ModelServer
+from batchmill.worker.sources import cache
 
 T = TypeVar("T")
 
@@ -236,6 +237,7 @@ def main(make_server: Callable[[MachineOptions], ModelServer] = EngineServer) ->
     server = make_server(machine)
     status = 0
     try:
+        cache.bound()  # a wrong one would make every job wait
         with suppress(FallbackRefused):  # it stays, so that jobs show the reason
             check_machine(machine)
         client = Client()

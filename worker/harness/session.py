@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 
 from batchmill.worker import sources
 from batchmill.worker.engine.ipc.messages import Load
@@ -17,13 +18,15 @@ class Session:
     def __init__(self, arguments: ModelArguments) -> None:
         machine = arguments.machine()
         self._supervisor = Supervisor(machine.hang_seconds)
+        holds = ExitStack()  # a training script may make a session for each of its checkpoints
+        weakref.finalize(self, holds.close)
         weakref.finalize(self, self._supervisor.close)
         refuse_early(machine)
         name = arguments.pretrained
         if arguments.revision not in (None, "main"):
             name += f"@{arguments.revision}"
         self.revision = sources.pin_with_base(name, arguments.base)
-        self.folder = sources.fetch(name, self.revision)
+        self.folder = sources.fetch(name, self.revision, holds=holds)
         load = Load(self.folder, machine, arguments.quantize, arguments.dtype, arguments.kv_dtype)
         self.environment = self._supervisor.load(load, give_up=lambda: False)
         self._first_key = 0

@@ -105,6 +105,10 @@ class EngineServer:
         refuse_early(self._machine)
         with ExitStack() as holds:
             try:
+                if self._loaded and cache.bound() is not None:
+                    # The old model must not count against the bound, but a base of both stays.
+                    _fetch(model, give_up, holds, weights=False)
+                    self.close()
                 folder = _fetch(model, give_up, holds)
             except DiskFull:
                 if not self._loaded:
@@ -273,11 +277,13 @@ class EngineServer:
             return RequestFailed("engine_crashed", message)
 
 
-def _fetch(model: PinnedModel, give_up: Callable[[], bool], holds: ExitStack) -> Path:
+def _fetch(
+    model: PinnedModel, give_up: Callable[[], bool], holds: ExitStack, weights: bool = True
+) -> Path:
     fetch = partial(sources.fetch, model.name, model.revision, give_up=give_up, holds=holds)
     if model.quantize:
         refuse_quantizing_twice(read_config(fetch(weights=False)).quantization, model.quantize)
-    return fetch()
+    return fetch(weights=weights)
 
 
 def _confirm_files(model: PinnedModel) -> None:

@@ -30,6 +30,7 @@ _EVICTED = ".evicted-"
 _SPARE_BYTES = 1 << 30  # a smaller file need only leave its own size
 _ATTEMPTS = 100
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
+_FOLDER_BYTES = 1 << 14
 _making_room = threading.Lock()  # a model's small files are fetched by many threads at once
 
 
@@ -58,7 +59,7 @@ def hold(folder: Path, holds: ExitStack) -> None:
     """Create the folder if need be, and keep it from eviction until `holds` is closed."""
     for _ in range(_ATTEMPTS):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            _make_folder(folder)
             lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
         except (FileNotFoundError, FileExistsError):
             continue  # evicted in between
@@ -77,9 +78,17 @@ def hold(folder: Path, holds: ExitStack) -> None:
     raise ModelUnavailable(f"Cannot make {folder}, a folder of the model cache.")
 
 
+def hold_if_cached(path: Path, holds: ExitStack) -> None:
+    """A user may name one of our folders as a model folder."""
+    kinds = [(cache_folder() / kind).resolve() for kind in get_args(Kind)]
+    for folder in (resolved := path.resolve(), *resolved.parents):
+        if folder.parent in kinds and _mark_of(folder):
+            hold(folder, holds)
+
+
 def make_room(folder: Path, name: str, size: int) -> None:
     """Evict for a download, which must leave room for compiled kernels, logs and the like."""
-    folder.mkdir(parents=True, exist_ok=True)
+    _make_folder(folder)
     with _making_room:
         _evict_to_bound(size)
     disk, spare = shutil.disk_usage(folder), min(size, _SPARE_BYTES)
@@ -101,6 +110,17 @@ def trim() -> None:
     if (excess := _evict_to_bound(0)) > 0:
         message = f"The models in use exceed BATCHMILL_CACHE_GB by {excess / 1e9:.3g} GB."
         logs.warning("cache_over_bound", message)
+
+
+def _make_folder(folder: Path) -> None:
+    """A disk that other programs have filled has no room even for that."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno != errno.ENOSPC or not cache_folder().exists():
+            raise
+        _evict_for_disk(cache_folder(), _FOLDER_BYTES)
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def _min_free_percent() -> int:
@@ -144,20 +164,26 @@ def _entries() -> list[_Entry]:
     """Our folders, least recently used first. It also clears what a killed eviction has left."""
     for leftover in cache_folder().glob(f"*/{_EVICTED}{'[0-9a-f]' * 12}"):
         shutil.rmtree(leftover, ignore_errors=True)
-    entries = []
-    for folder in (path for kind in get_args(Kind) for path in (cache_folder() / kind).glob("*")):
-        if _FOLDER.fullmatch(folder.name) and not folder.is_symlink():
-            for name in (_LOCK, S3_LISTING):  # the first release made no lock
-                with suppress(OSError):
-                    mark = (folder / name).stat()
-                    entries.append(_Entry(mark.st_mtime, folder, sum(_sizes(folder)), mark.st_dev))
-                    break
-    return sorted(entries)
+    return sorted(
+        _Entry(mark.st_mtime, folder, sum(_sizes(folder)), mark.st_dev)
+        for kind in get_args(Kind)
+        for folder in (cache_folder() / kind).glob("*")
+        if (mark := _mark_of(folder))
+    )
+
+
+def _mark_of(folder: Path) -> os.stat_result | None:
+    """The status of the file that shows a folder to be ours. The first release made no lock."""
+    if _FOLDER.fullmatch(folder.name) and not folder.is_symlink():
+        for name in (_LOCK, S3_LISTING):
+            with suppress(OSError):
+                return (folder / name).stat()
+    return None
 
 
 def _sizes(folder: Path) -> Iterator[int]:
     for path in _files(folder):
-        with suppress(FileNotFoundError):  # a draft that has got its name meanwhile
+        with suppress(OSError):  # such as a draft that has got its name meanwhile
             yield path.lstat().st_size
 
 

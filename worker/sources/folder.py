@@ -12,7 +12,7 @@ from batchmill.worker.errors import ModelError, ModelNotFound
 from batchmill.worker.models.adapter import is_adapter
 from batchmill.worker.models.config import read_config
 from batchmill.worker.models.pooling import find_pooling_settings
-from batchmill.worker.sources import source
+from batchmill.worker.sources import cache, source
 
 REMEMBERED_BYTES = 1 << 24  # a smaller file is simply hashed each time
 CLOCK_TICK_SECONDS = 2.0  # a file this new could change again without its times changing
@@ -33,6 +33,7 @@ class FolderSource:
         return self._digest(self._pooling_settings())
 
     def fetch(self, revision: str, weights: bool, holds: ExitStack) -> Path:
+        cache.hold_if_cached(self._folder, holds)
         if self.pin() != revision and not self._was_pinned_without_pooling(revision):
             raise source.changed_since_pinned(str(self._folder))
         return self._folder

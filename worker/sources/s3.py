@@ -108,7 +108,9 @@ class S3Source:
             return {name: Version(*version) for name, version in kept.items()}
         for listing in self._possible_listings():
             if source.digest(listing) == revision:
-                source.write_atomically(folder / cache.S3_LISTING, json.dumps(listing))
+                text = json.dumps(listing)
+                cache.make_room(folder, f"The list of the files of {self._name}", len(text))
+                source.write_atomically(folder / cache.S3_LISTING, text)
                 return listing
         raise source.changed_since_pinned(self._name)
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Literal
@@ -114,8 +114,7 @@ def read_active_run(store: Store, run_id: str) -> ActiveRun | None:
     """A damaged entry is rebuilt. One that belongs to no run is a stray file."""
 
     def rebuild() -> ActiveRun:
-        plan_keys = (entry.key for entry in store.entries(runs.folder_of(run_id)))
-        key = next(filter(_PLAN_KEY.fullmatch, plan_keys), None)
+        key = next(plan_keys(store, run_id), None)
         if key is None:
             raise runs.RunNotFound(store, run_id)
         start = next((run for run in runs.recent(store) if run.id == run_id), None)
@@ -133,6 +132,11 @@ def read_active_run(store: Store, run_id: str) -> ActiveRun | None:
         active = ActiveRun.read(store, ACTIVE + run_id, rebuild)
         return active if active and active.start.id == run_id else None
     return None
+
+
+def plan_keys(store: Store, run_id: str) -> Iterator[str]:
+    keys = (entry.key for entry in store.entries(runs.folder_of(run_id)))
+    return filter(_PLAN_KEY.fullmatch, keys)
 
 
 def read_plan(store: Store, run_id: str, key: str) -> Plan | None:

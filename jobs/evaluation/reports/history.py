@@ -1,8 +1,8 @@
 """A suite's past scores, in one document of bounded size, and the choice of a baseline."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from pydantic import Field
 
@@ -24,21 +24,30 @@ class History(Document):
     runs: list[PastRun] = Field(default_factory=list)  # as `in_order` puts them
 
 
-def before(store: Store, suite: str, moment: float, run_id: str) -> list[PastRun]:
-    return [run for run in read(store, suite) if (run.created_at, run.id) < (moment, run_id)]
-
-
 def around(store: Store, start: RunSummary) -> tuple[list[PastRun], list[PastRun]]:
     """The runs before this one; and, if it is of a checkpoint that came late, the later steps."""
+    return around_each(store, start.suite, [start])[0]
+
+
+def around_each(
+    store: Store, suite: str, starts: Iterable[RunSummary]
+) -> list[tuple[list[PastRun], list[PastRun]]]:
+    """As `around`, with one reading of the store for any number of runs."""
+    known, scored = read(store, suite), cache(partial(ledger.scored_runs, store, suite))
+    return [_around(start, known, scored) for start in starts]
+
+
+def _around(
+    start: RunSummary, known: list[PastRun], scored: Callable[[], list[PastRun]]
+) -> tuple[list[PastRun], list[PastRun]]:
     if not (own := start.checkpoint):
-        return before(store, start.suite, start.created_at, start.id), []
+        return [run for run in known if (run.created_at, run.id) < (start.created_at, start.id)], []
 
     def is_later(run: PastRun) -> bool:
         return run.checkpoint is not None and own.precedes(run.checkpoint)
 
-    known = read(store, start.suite)
     if len(known) >= LATEST and any(map(is_later, known)):  # its neighbours may have been dropped
-        known += ledger.scored_runs(store, start.suite)
+        known = known + scored()
     others = [run for run in known if not run.checkpoint or run.checkpoint.address != own.address]
     itself = PastRun(id=start.id, created_at=start.created_at, results=[], digests={})
     itself.checkpoint = own

@@ -19,7 +19,7 @@ from batchmill.jobs.store import Store
 from batchmill.jobs.store.folder import FolderStore
 from batchmill.jobs.store.versioned import CheckedDocument
 
-REPORT, PAGE = "report.json", "report.html"
+REPORT, PAGE, ITEMS = "report.json", "report.html", "items/"
 _CREATED = "index/evaluations/created/"
 
 
@@ -88,7 +88,7 @@ def folder_of(run_id: str) -> str:
 
 
 def outcomes_name(model: str, task: str) -> str:
-    return f"items/{model}/{task}.json"
+    return f"{ITEMS}{model}/{task}.json"
 
 
 def index_key(summary: RunSummary) -> str:

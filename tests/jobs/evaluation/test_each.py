@@ -125,7 +125,7 @@ def test_a_long_run_is_charted_from_its_start_and_nothing_runs_twice(training, m
     for run_id in run_ids:
         answer_job(client, run_id, doubler())
     assert tick(client)["evaluated"] == len(steps)
-    kept = {run.id for run in history.before(client.store, "nightly", time.time(), "")}
+    kept = {run.id for run in history.read(client.store, "nightly")}
     assert (run_ids[1] in kept, len(kept)) == (False, 6)
     charted = [run.checkpoint.step for run in runs.report(client.store, run_ids[-1]).history]
     assert (charted[0], charted[2:]) == (10, [80, 90, 100, 110])

@@ -73,7 +73,7 @@ def test_ticks_at_once_make_one_report(hooked, suite):
     tick(client)
     assert len({event["id"] for event in hooked.events}) == 1
     assert [run.verdict for run in runs.recent(client.store)] == ["regressed", "pass"]
-    assert len(history.before(client.store, "nightly", time.time(), "")) == 2
+    assert len(history.read(client.store, "nightly")) == 2
 
 
 def test_a_submission_that_dies_anywhere_is_whole_or_nothing(tmp_path, suite, monkeypatch):
@@ -109,7 +109,7 @@ def test_scoring_that_dies_anywhere_is_finished_by_the_next_tick(hooked, suite):
             tick(client)
         assert client.store.get(runs.folder_of(run_id) + runs.PAGE)
         assert next(runs.recent(client.store)).verdict == "inconclusive"
-        assert history.before(client.store, "nightly", time.time(), "")[-1].id == run_id
+        assert history.read(client.store, "nightly")[-1].id == run_id
         assert [event["data"]["id"] for event in hooked.events][writes:] == [run_id]
     assert writes > 5
 

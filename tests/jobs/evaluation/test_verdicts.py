@@ -83,7 +83,7 @@ def test_the_best_run_outlives_the_history(run, client, monkeypatch):
     for _ in range(4):
         report = run(range(8), text=with_baseline(run="best"))
     assert (report.comparisons[0].baseline_run, report.verdict) == ("champion", "regressed")
-    assert len(history.before(client.store, "nightly", float("inf"), "")) == 3
+    assert len(history.read(client.store, "nightly")) == 3
 
 
 def test_a_high_score_on_other_data_is_not_the_best(run):

@@ -1,5 +1,6 @@
 """What is old goes without a trace, and what is needed stays."""
 
+import math
 import re
 import shutil
 import time
@@ -13,13 +14,13 @@ import pytest
 from batchmill.jobs import Client, JobOptions, files, retention
 from batchmill.jobs import tick as ticking
 from batchmill.jobs.doctor.damage import find_damage
-from batchmill.jobs.errors import UsageError
+from batchmill.jobs.errors import NewerFormat, StoreError, UsageError
 from batchmill.jobs.evaluation.execution import each, queued
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.files import uploads
-from batchmill.jobs.retention import pruning, removal
+from batchmill.jobs.retention import needs, pruning, removal
 from batchmill.jobs.retention.pruning import Pruning
 from batchmill.jobs.schedules import editing, firing, registry
 from batchmill.jobs.settings import Settings
@@ -28,6 +29,7 @@ from testkit.counting import greedy, submit, work
 from testkit.crashes import Crash, crash_at_write
 from testkit.evaluating import DOUBLING, answer_job, command, doubler, doubling_rows, tick
 from testkit.handwork import answer_all
+from testkit.releases import RELEASES, unpack
 from testkit.serving import chat_lines, in_thread
 
 DAY = 86_400
@@ -70,10 +72,12 @@ def schedule(client, source, **options):
     editing.add(client.store, draft, JobOptions(**options))
 
 
-def move_clock(monkeypatch, seconds):
+def move_clock(monkeypatch, seconds, store_stays=False):
     clock = SimpleNamespace(time=lambda: time.time() + seconds, monotonic=time.monotonic)
     for module in (retention, pruning):
         monkeypatch.setattr(module, "time", clock)
+    if not store_stays:
+        monkeypatch.setattr(retention, "_CLOCK_SLACK_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -97,7 +101,7 @@ def test_the_command_lists_then_removes_and_the_pages_cope(client, run):
         done, waiting = (server.create(chat_lines(1)) for _ in range(2))
         answer_all(client, done.id)
         flags, before = ("prune", "--store", client.store.address, "--older-than"), keys(client)
-        assert command(*flags, "1d").stdout == ""
+        assert command(*flags, "6min").stdout == ""
         planned = command(*flags, "0s", "--dry-run")
         assert keys(client) == before
         assert "Would remove 2 jobs, 1 report and 1 upload." in planned.stderr
@@ -120,7 +124,7 @@ def test_the_command_lists_then_removes_and_the_pages_cope(client, run):
     assert [past.id for past in run().history] == ["first", "second"]
 
 
-@pytest.mark.parametrize("age", ["30", "-1d", "1 month", "nan"])
+@pytest.mark.parametrize("age", ["30", "6m", "-1d", "1 month", "nan"])
 def test_an_age_needs_a_unit(client, monkeypatch, age):
     with pytest.raises(UsageError, match="such as 30d"):
         command("prune", "--store", client.store.address, f"--older-than={age}")
@@ -311,7 +315,8 @@ def test_a_stale_mark_spares_whatever_has_taken_its_id(client, run):
 def test_ticks_prune_now_and_then_and_read_no_job_that_is_young(client, monkeypatch):
     jobs = [finished(client) for _ in range(3)]
     monkeypatch.setenv("BATCHMILL_KEEP", "30d")
-    monkeypatch.setattr(ticking, "_PRUNED_AT_ONCE", 2)
+    monkeypatch.setattr(ticking, "_PRUNING_SECONDS", 0)
+    monkeypatch.setattr(pruning, "_AT_ONCE", 2)
     keeper, read = Client(client.store.address), []
     get = keeper.store.get
     monkeypatch.setattr(keeper.store, "get", lambda key: read.append(key) or get(key))
@@ -324,3 +329,77 @@ def test_ticks_prune_now_and_then_and_read_no_job_that_is_young(client, monkeypa
     assert not tick(client)["pruned"]
     assert [tick(keeper)["pruned"] for _ in range(3)] == [2, 1, 0]
     assert not list(client.jobs())
+
+
+def test_a_tick_whose_clock_runs_ahead_removes_nothing(client, monkeypatch):
+    job = finished(client)
+    monkeypatch.setenv("BATCHMILL_KEEP", "30d")
+    move_clock(monkeypatch, 400 * DAY, store_stays=True)
+    (trouble,) = ticking.Tick(Client(client.store.address)).run().troubles
+    assert "clock is 576,000 minutes ahead" in trouble and client.status(job).is_finished
+
+
+def test_a_need_that_arises_during_a_pass_is_met(client, monkeypatch):
+    monkeypatch.setattr(pruning, "_AT_ONCE", 1)
+    monkeypatch.setattr(needs, "_FRESH_SECONDS", 0)
+    source = submit(client, greedy("a"))
+    work(client)
+    other = finished(client)
+    time.sleep(0.002)
+    under_way = iter(Pruning(client.store, 0))
+    assert next(under_way).id == other
+    later = submit(client, greedy("a"), reuse=source)
+    assert [old.kept_because for old in under_way] == [f"the unfinished job {later} uses it"]
+
+
+def test_files_that_a_user_put_beside_ours_stay(client, run):
+    run("old"), run("new")
+    theirs = {"evaluations/old/notes.md", "jobs/old/results.csv", "files/contents/mine"}
+    for key in theirs:
+        client.store.put(key, b"mine")
+    assert prune(client) == {"report": {"old"}, "job": {"old"}}
+    assert {key for key in keys(client) if re.search(r"\bold\b|mine", key)} == theirs
+
+
+def test_only_the_index_entry_of_a_job_that_is_wholly_gone_is_dropped(client):
+    gone, damaged = finished(client), finished(client)
+    client.store.delete_folder(f"jobs/{gone}/")
+    client.store.delete(f"jobs/{damaged}/job.json")
+    expected = {key for key in keys(client) if gone not in key}
+    assert (prune(client), keys(client)) == ({}, expected)
+
+
+def test_what_a_later_release_wrote_stays(client, run):
+    run("old"), run("new")
+    client.store.put("evaluations/old/report.json", b'{"format": 99}')
+    client.store.delete("index/evaluations/suites/nightly.json")
+    assert prune(client) == {"report": {"new"}, "job": {"new"}}
+    client.store.put("store.json", b'{"format": 99}')
+    with pytest.raises(NewerFormat):
+        prune(client)
+
+
+def test_a_pass_stops_in_a_store_that_refuses_to_delete(client, monkeypatch):
+    def refuse(key):
+        raise StoreError("Access denied.")
+
+    for _ in range(60):
+        upload(client)
+    time.sleep(0.002)
+    with monkeypatch.context() as patch:
+        patch.setattr(client.store, "delete", refuse)
+        done = Pruning(client.store, 0)
+        assert (list(done), done.troubles) == ([], ["Access denied."] * 32)
+    tick(client)
+    assert len(prune(client)["upload"]) == 28
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_store_of_an_earlier_release_is_pruned(release, tmp_path):
+    unpack(release, tmp_path)
+    client = Client(tmp_path / "store")
+    before = keys(client)
+    removed = prune(client)
+    (file_id,) = removed.pop("upload")
+    assert removed == {"job": {"finished"}}
+    assert keys(client) == {key for key in before if not re.search(f"finished|{file_id}", key)}

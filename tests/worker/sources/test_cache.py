@@ -1,5 +1,6 @@
 """The cache keeps within its bound, and never at the cost of a model in use."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -161,6 +163,34 @@ def test_a_full_disk_evicts_only_if_that_helps(cache, monkeypatch):
     assert [folder.exists() for folder in folders] == [False, False, True]
 
 
+def test_a_disk_with_no_room_even_for_a_folder_evicts(on_s3, cache, monkeypatch):
+    unused, mkdir = stand_in("unused", size=1 << 16), Path.mkdir
+
+    def mkdir_if_room(path, *options, **named):
+        if unused.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(path, *options, **named)
+
+    name = on_s3("a")
+    monkeypatch.setattr(Path, "mkdir", mkdir_if_room)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=0 if unused.exists() else 1 << 40)
+    )
+    assert (use(name) / WEIGHTS).exists()
+
+
+def test_a_cached_folder_that_is_named_as_a_model_is_held(on_hub, room_for, tmp_path):
+    room_for(2)
+    (link := tmp_path / "link").symlink_to(use(on_hub("a")))
+    room_for(0)
+    with ExitStack() as holds:
+        fetch(str(link), pin(str(link)), holds=holds)
+        model_cache.trim()
+        assert (link / WEIGHTS).exists()
+    model_cache.trim()
+    assert not link.exists()
+
+
 def test_a_holder_never_loses_a_race_with_eviction(room_for):
     room_for(0)
     folder = model_cache.folder_of("s3", {})
@@ -179,7 +209,7 @@ def test_a_holder_never_loses_a_race_with_eviction(room_for):
 
 @pytest.mark.parametrize("limit", ["bound", "disk"])
 def test_a_worker_holds_the_model_that_it_has_loaded_and_no_other(
-    on_hub, room_for, model, cache, monkeypatch, limit
+    on_s3, room_for, model, cache, monkeypatch, limit
 ):
     class Supervisor:
         def __init__(self, *_):
@@ -190,15 +220,21 @@ def test_a_worker_holds_the_model_that_it_has_loaded_and_no_other(
             loaded.append(load.folder)
             return SimpleNamespace(device="cpu")
 
+    def make_room(folder, name, size):
+        real_make_room(folder, name, size)
+        assert size_of(cache) + size < 1.5 * size_of(model)
+
+    room, loaded, real_make_room = 2.5 * size_of(model), [], model_cache.make_room
     monkeypatch.setattr(engine_server, "Supervisor", Supervisor)
-    room, loaded = 2.5 * size_of(model), []
-    room_for(0 if limit == "bound" else 100)
+    monkeypatch.setattr(model_cache, "make_room", make_room)
+    room_for(1.5)
     if limit == "disk":
         monkeypatch.setattr(
             shutil, "disk_usage", lambda _: SimpleNamespace(free=int(room) - size_of(cache))
         )
+        monkeypatch.delenv("BATCHMILL_CACHE_GB")
     server = engine_server.EngineServer(MachineOptions(device="cpu"))
-    for name in on_hub("a"), on_hub("b"):
+    for name in on_s3("a"), on_s3("b"):
         base_of(name, pin(name), None)
         server.load(PinnedModel(name, pin(name), None, None, None), lambda: False)
     assert [(folder / WEIGHTS).exists() for folder in loaded] == [False, True]
