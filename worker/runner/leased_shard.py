@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from batchmill.jobs import logs, records
 from batchmill.jobs.endpoints import ENDPOINTS
 from batchmill.jobs.errors import StoreError
-from batchmill.jobs.records import Line, Problem, Recorded, encodable
+from batchmill.jobs.records import AnswerUsage, Line, Problem, Recorded, encodable
 from batchmill.jobs.reuse.candidates import Candidates
 from batchmill.jobs.state import model_identity
 from batchmill.jobs.state.counts import Counts, Provenance
@@ -93,12 +93,15 @@ class LeasedShard:
         return self.handle.has_results(self.model_index)
 
     def succeed(
-        self, line: Line, body: dict[str, Any], provenance: Provenance, wants_json: bool
+        self,
+        line: Line,
+        body: dict[str, Any],
+        usage: AnswerUsage,
+        provenance: Provenance,
+        wants_json: bool,
     ) -> bytes:
         """Returns the record's text."""
         record = records.result(self.job.token, line, body)
-        usage = ENDPOINTS[line.url].count(body)
-        self.handle.meter.note_answer(line.number, usage)
         with self._lock:
             if self.is_open:
                 self._counts.count_result(usage, provenance, wants_json)
