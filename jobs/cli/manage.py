@@ -12,7 +12,7 @@ import typer
 
 from batchmill.jobs.cli import flags, report, tables
 from batchmill.jobs.cli.flags import option
-from batchmill.jobs.errors import Unreadable
+from batchmill.jobs.errors import Unreadable, UsageError
 
 
 def status(id: flags.JobId, as_json: flags.AsJson = False, store: flags.Store = None) -> None:
@@ -33,10 +33,15 @@ def list_jobs(
 ) -> None:
     """List jobs, newest first, and the inbox messages that were set aside."""
     client, is_filtered = flags.connect(store), bool(status or metadata)
-    statuses = [name.strip() for names in status or () for name in names.split(",")]
-    matching = client.jobs(after, status=statuses, metadata=flags.metadata_of(metadata))
-    jobs = list(islice(matching if is_filtered else client.listing(after), limit))
-    rejected = [] if after or is_filtered else list(islice(client.rejections(), limit))
+    statuses = {name.strip() for names in status or () for name in names.split(",")}
+    labels = flags.metadata_of(metadata)
+    if len(labels) < len(set(metadata or ())):
+        raise UsageError("--metadata gives one key two values, but a job must have every label.")
+    matching = client.jobs(after, status=statuses - {"rejected"}, metadata=labels)
+    found = matching if is_filtered else client.listing(after)
+    jobs = [] if statuses == {"rejected"} else list(islice(found, limit))
+    has_rejected = not (after or labels) and (not statuses or "rejected" in statuses)
+    rejected = list(islice(client.rejections(), limit)) if has_rejected else []
     if as_json:
         rows = [
             {"id": job.name, "status": job.status, "reason": job.message}

@@ -148,8 +148,11 @@ def progress() -> Iterator[Callable[[Manifest], None]]:
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
+    from rich.table import Column
 
-    columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+    # The text wraps, or a narrow terminal would cut off a reason's advice.
+    text = TextColumn("{task.description}", markup=False, table_column=Column())
+    columns = BarColumn(20), text
     with Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, transient=True
     ) as bar:
@@ -164,27 +167,24 @@ def progress() -> Iterator[Callable[[Manifest], None]]:
 
 
 class _Meter:
-    """Speeds count from the first report, so a resumed job gets no credit for earlier work."""
+    """Speeds count from a job's first report, so a resumed job gets no credit for earlier work."""
 
     def __init__(self) -> None:
-        self._first: tuple[float, int, int, int] | None = None
+        self._first: tuple[float, Manifest] | None = None
         self._logged: tuple[float, str | None] | None = None
 
     def describe(self, manifest: Manifest) -> str:
-        counts, usage = manifest.request_counts, manifest.usage
-        written = usage.completion_tokens - usage.copied_completion_tokens
-        read = usage.prompt_tokens - usage.copied_prompt_tokens
+        counts = manifest.request_counts
         done = counts.completed + counts.failed
         text = f"{done:,}/{counts.total:,} lines, {counts.failed:,} failed"
-        if self._first is None or manifest.timing.started_at is None:
-            self._first = time.monotonic(), done, written, read
-        since, done_before, written_before, read_before = self._first
-        if done > done_before:
-            seconds = time.monotonic() - since
-            if written:
-                text += f", {(written - written_before) / seconds:,.0f} tokens/s"
-            elif read > read_before:  # embeddings and scores write none
-                text += f", {(read - read_before) / seconds:,.0f} prompt tokens/s"
+        if not (self._first and self._first[1].id == manifest.id and manifest.timing.started_at):
+            self._first = time.monotonic(), manifest
+        since, first = self._first
+        only_reads = not manifest.usage.completion_tokens  # as embeddings and scores do
+        tokens = _computed_tokens(manifest, only_reads) - _computed_tokens(first, only_reads)
+        if tokens > 0:
+            speed = tokens / (time.monotonic() - since)
+            text += f", {speed:,.0f} {'prompt ' * only_reads}tokens/s"
         if manifest.seconds_left:
             text += f", {_duration(manifest.seconds_left)} left"
         return plain(f"{text}. {_waiting(manifest) or ''}".rstrip())
@@ -196,6 +196,13 @@ class _Meter:
         if now - logged_at >= _LOG_SECONDS or manifest.waiting_reason not in (None, reason):
             self._logged = now, manifest.waiting_reason
             print(text, file=sys.stderr)
+
+
+def _computed_tokens(manifest: Manifest, of_prompts: bool) -> int:
+    usage = manifest.usage
+    if of_prompts:
+        return usage.prompt_tokens - usage.copied_prompt_tokens
+    return usage.completion_tokens - usage.copied_completion_tokens
 
 
 def failure_counts(counts: Mapping[str, int]) -> str:

@@ -8,8 +8,6 @@ from batchmill.jobs.state.job import JobState
 from batchmill.jobs.state.lease import Pace
 from batchmill.jobs.state.progress import JobProgress
 
-_OLDEST_PACE_SECONDS = 30  # one that seems older was dated by a wrong clock
-
 
 def seconds_left(progress: JobProgress, state: JobState) -> float | None:
     """None unless a worker that runs the job now has measured its pace."""
@@ -39,7 +37,7 @@ def seconds_left(progress: JobProgress, state: JobState) -> float | None:
         # A worker that has just begun, or is of the first release, is taken to be like the others.
         speed = latest[holder].tokens_a_second if holder in latest else usual_speed
         age = time.time() - fmean(pace.at for pace in paces[holder]) if holder in latest else 0
-        since = speed * age if 0 < age < _OLDEST_PACE_SECONDS else 0
+        since = speed * max(age, 0)  # the worker's clock may be ahead
         tokens = max(sum(tokens_left(*shard) for shard in own) - since, 0)
         all_tokens, all_speed = all_tokens + tokens, all_speed + speed
         longest = max(longest, tokens / speed)  # no other worker can help with leased lines

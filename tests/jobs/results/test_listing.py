@@ -1,10 +1,12 @@
 """Lists of jobs and of workers, and the queue that a command is given."""
 
 import json
+import time
 
 import pytest
 
 from batchmill.jobs import JobOptions
+from batchmill.jobs.broker import dead_letters
 from batchmill.jobs.errors import UsageError
 from batchmill.jobs.server.admission import parse_aliases
 from testkit.evaluating import command
@@ -40,6 +42,12 @@ def test_jobs_are_filtered_by_status_and_metadata(client, jobs):
     assert listed("--metadata", "team=a", "--metadata", "kind=z") == []
     found = client.jobs(status="in_progress", metadata={"team": "a"})
     assert [job.id for job in found] == ["early"]
+    dead_letters.set_aside(client.store, "token", time.time(), "refused", "Why.", b"")
+    assert listed("--status", "rejected") == ["refused"]
+    assert listed("--status", "completed,rejected") == ["done", "refused"]
+    assert listed("--status", "completed") == ["done"]
+    with pytest.raises(UsageError, match="one key two values"):
+        listed("--metadata", "team=a", "--metadata", "team=b")
     with pytest.raises(UsageError, match="'running' is not a status: use in_progress"):
         client.jobs(status="running")
 

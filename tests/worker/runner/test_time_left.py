@@ -147,10 +147,10 @@ def test_a_fleet_s_paces_add_up_and_every_view_shows_the_sum(tmp_path):
         client, at = server.client, ("--store", tmp_path)
         job = client.submit(prompts(100), options=JobOptions(shard_size=10))
 
-        def hold(shard, holder, **pace):
+        def hold(shard, holder, age=-60, **pace):
             lease = claim(client, job, shard, holder=holder)
             if pace:
-                lease.report(Report(pace=Pace(at=0, tokens_a_line=60, **pace)))
+                lease.report(Report(pace=Pace(at=time.time() - age, tokens_a_line=60, **pace)))
                 lease.write()
 
         hold(0, "of the first release")
@@ -165,6 +165,8 @@ def test_a_fleet_s_paces_add_up_and_every_view_shows_the_sum(tmp_path):
         assert all("1 min 30 s" in server.http.get(it).text for it in ("/", f"/jobs/{job}"))
         hold(4, "slow", tokens_a_second=0.5)
         assert client.status(job).seconds_left == 600 / 0.5
+        hold(5, "with long leases", age=100, tokens_a_second=0.25)
+        assert client.status(job).seconds_left == pytest.approx(600 / 0.25 - 100, abs=10)
 
 
 def test_the_real_engine_gives_a_time_before_any_line_has_ended(client, tmp_path):
