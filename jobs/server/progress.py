@@ -13,6 +13,8 @@ from batchmill.jobs.state.counts import Counts
 from batchmill.jobs.state.job import Job
 from batchmill.jobs.state.manifest import Manifest, TokenUsage
 
+_KINDS = {"/v1/embeddings": "embeddings", "/v1/rerank": "reranking", "/v1/score": "scores"}
+
 
 @dataclass(frozen=True)
 class JobStats:
@@ -53,6 +55,16 @@ class JobStats:
         now, then = self.manifest, self.job.settled
         copies = now.reused + now.deduplicated - then.reused - then.deduplicated
         return self._rate(now.request_counts.completed - then.completed - copies)
+
+    @property
+    def kind(self) -> str | None:
+        """What the job makes of its lines, unless that is plain text."""
+        job = self.job
+        if job.is_evaluation:
+            return "judge" if "evaluation" in job.origin else "evaluation"
+        if job.options.labels or job.options.answer_schema is not None:
+            return "labels" if job.options.labels else "schema"
+        return ", ".join(_KINDS[url] for url in job.endpoints if url in _KINDS) or None
 
     @property
     def only_reads(self) -> bool:

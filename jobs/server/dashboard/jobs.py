@@ -1,5 +1,6 @@
 """A job's overview, and the frame that all its pages share."""
 
+import json
 from collections.abc import Hashable
 from functools import lru_cache
 from itertools import chain
@@ -9,9 +10,10 @@ from starlette.responses import Response
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import Damaged
+from batchmill.jobs.options import JobOptions
 from batchmill.jobs.records import RETRYABLE
 from batchmill.jobs.server.dashboard import exchanges, reading, search
-from batchmill.jobs.server.dashboard.evaluations import evaluations_of, existing_jobs
+from batchmill.jobs.server.dashboard.evaluations import evaluation_of, existing_jobs
 from batchmill.jobs.server.dashboard.exchanges import Exchange
 from batchmill.jobs.server.progress import JobStats
 from batchmill.jobs.server.service import Served
@@ -20,6 +22,7 @@ from batchmill.jobs.state.job import ERRORS, REUSED_FROM
 
 _EXAMPLES = 3
 _EARLIER_JOBS = "retry_of", REUSED_FROM  # the keys of an origin that hold ids
+_SHOWN_OPTIONS = {"template", "labels", "answer_schema", "set", "limit", "sampling_defaults"}
 
 router = APIRouter(include_in_schema=False)
 
@@ -44,17 +47,34 @@ def overview(job_id: str, service: Served, live: bool = True) -> Response:
         examples=examples,
         damage=damage,
         retryable=RETRYABLE,
+        options=_options(progress.job.options),
         deleted=deleted,
         earlier=earlier,
         existing=existing_jobs(client.store, chain(*earlier.values())),
-        live=None if job.is_finished else live,
+        live=live,
     )
 
 
-def job_page(template: str, client: Client, progress: JobStats, /, **values: object) -> Response:
+def job_page(
+    template: str, client: Client, progress: JobStats, /, live: bool | None = None, **values: object
+) -> Response:
+    """A page stops reloading once the job, and its evaluation if it has one, have ended."""
     job = progress.manifest
-    evaluation = evaluations_of(client.store, [job]).get(job.id)
-    return html(template, progress=progress, job=job, evaluation=evaluation, **values)
+    evaluation = evaluation_of(client, job)
+    if job.is_finished and not (evaluation and evaluation.run.status == "running"):
+        live = None
+    return html(template, progress=progress, job=job, evaluation=evaluation, live=live, **values)
+
+
+def _options(options: JobOptions) -> dict[str, str]:
+    """The options that shape the job's requests, by their flags, if they were given."""
+    given = options.model_dump(mode="json", include=_SHOWN_OPTIONS, exclude_defaults=True)
+    return {
+        f"--{name.replace('_', '-')}": (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        )
+        for name, value in given.items()
+    }
 
 
 @lru_cache(maxsize=16)

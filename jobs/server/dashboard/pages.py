@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from batchmill.jobs.doctor.damage import find_damage
 from batchmill.jobs.errors import JobNotFound, UnknownFormat, Unreadable
-from batchmill.jobs.server.dashboard.evaluations import evaluations_of
+from batchmill.jobs.server.dashboard.evaluations import runs_of
 from batchmill.jobs.server.progress import JobStats, unfinished
 from batchmill.jobs.server.service import Served
 from batchmill.jobs.server.templates import PAGE_ROWS, html
@@ -52,7 +52,7 @@ def jobs(service: Served, after: str = "", live: bool = True) -> Response:
     return html(
         "jobs.html",
         running=running,
-        evaluations=evaluations_of(client.store, ended[:PAGE_ROWS]),
+        runs=runs_of(client.store, ended[:PAGE_ROWS]),
         ended=finished,
         unreadable=list(dict.fromkeys(unreadable)),
         store=client.store.address,

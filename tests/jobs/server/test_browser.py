@@ -109,7 +109,7 @@ def test_the_first_page_shows_progress_speed_and_time_left(page):
     job, status, progress, _, speed, left, _ = (cell.strip() for cell in cells)
     assert (status, progress, MARKUP in job) == ("in progress", "5 of 20 lines", True)
     assert 0 < float(speed) <= 5 / 60
-    assert int(re.match(r"(\d+) min", left)[1]) >= 3
+    assert 30 < int(re.match(r"(\d+) min", left)[1]) <= 15 * 200 / 60
     assert "67 of 67 lines" in page.locator("tr", has_text="done").inner_text()
     assert page.locator("table").last.inner_text().count(MARKUP) == 2
     assert page.locator("meta[http-equiv=refresh]").count() == 0
@@ -242,6 +242,28 @@ def test_an_evaluation_and_its_job_lead_to_each_other_and_to_the_item_files(page
     assert page.url == f"{site.url}/jobs/{run}"
 
 
+def test_a_judged_checkpoint_leads_to_both_its_jobs(page, site):
+    waiting, scored = (run.id for run in registry.load(site.client.store, "training").runs)
+    page.goto(f"{site.url}/jobs/{scored}-judge")
+    assert "checkpoint-100" in page.locator(".verdict").inner_text()
+    assert "helpfulness" in follow(page, "Open the report")
+    follow(page, "Job")
+    assert page.url == f"{site.url}/jobs/{scored}"
+
+    page.goto(f"{site.url}/evaluations/{waiting}")
+    assert page.get_by_role("link", name="Open the report").count() == 0
+    follow(page, "Judge's job")
+    assert page.url == f"{site.url}/jobs/{waiting}-judge"
+
+
+def test_labels_vectors_and_rankings_are_shown_as_such(page, site):
+    assert "embeddings, reranking" in page.locator("tr", has_text="kinds").inner_text()
+    page.goto(f"{site.url}/jobs/kinds/results")
+    labels, vector, ranking = page.locator(".exchange").all_inner_texts()
+    assert re.search(rf"{re.escape(MARKUP)}\s+75", labels)
+    assert "384" in vector and re.search(r"0\.9.*1\.23", ranking, re.DOTALL)
+
+
 def test_no_link_is_broken_though_a_job_was_deleted(page, site):
     assert "Job deleted" in follow(page, "Evaluations")
     links = set()
@@ -250,7 +272,9 @@ def test_no_link_is_broken_though_a_job_was_deleted(page, site):
         links |= set(page.evaluate("[...document.links].map(link => link.href)"))
     assert f"{site.url}/evaluations/first/items/main/double.json" in links
     for link in links:
-        reply = site.http.get(link, headers={"authorization": "Bearer secret"})
+        reply = site.http.get(
+            link, headers={"authorization": "Bearer secret"}, follow_redirects=True
+        )
         assert reply.status_code == 200, link
 
 
@@ -294,6 +318,7 @@ def test_nothing_lies_off_the_screen_of_a_phone(page, site):
     page.set_viewport_size(PHONE)
     run = run_of(site, "nightly")
     jobs = ["done", "running", run, "done/results", "done/failures", "choices/lines/3"]
+    jobs += ["kinds/results", f"{run_of(site, 'training')}-judge"]
     for path in ("", "workers", "schedules", "evaluations", *(f"jobs/{it}" for it in jobs)):
         assert page.goto(f"{site.url}/{path}").ok
         assert (page.evaluate(OFF_SCREEN), page.evaluate(SCROLLING)) == ([], 0), path

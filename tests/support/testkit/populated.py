@@ -13,7 +13,7 @@ from batchmill.jobs.state.heartbeat import WorkerInfo
 from batchmill.jobs.state.job import JobState
 from batchmill.jobs.state.lease import Lease, Pace, Report
 from batchmill.jobs.submit import sharding
-from testkit.evaluating import answer_job, doubler, evaluate, tick, write_suite
+from testkit.evaluating import answer_job, doubler, evaluate, stand_in_checkpoint, tick, write_suite
 from testkit.fleet import prompts, write_jsonl
 from testkit.handwork import ORIGIN, answer, answer_all, claim
 from testkit.serving import chat_lines
@@ -22,6 +22,19 @@ MARKUP = '</div><script>alert(1)</script><img src=x onerror="alert(2)">{{ 7*7 }}
 LONG_PROMPT = "Read this. " + "Some words of context. " * 300 + "What was it about?"
 LONG_ANSWER = "It goes on. " * 600 + "The end."
 CUT_SHORT = (3, 40, 58)  # lines of the job `choices`
+_WATCHING = """
+name = "training"
+[models]
+candidate.each = "checkpoint-*"
+reference.model = "some-organisation/a-model-with-a-long-name-7B-Instruct"
+quantized = { model = "some-organisation/a-model-with-a-long-name-7B-Instruct", quantize = "int4" }
+[tasks.helpfulness]
+scorer = "judge"
+data = "data.jsonl"
+limit = 4
+prompt = "Twice {{ n }} is"
+judge = { model = "big/judge", prompt = "Is {{ output }} right?", chat = false }
+"""
 
 
 def populate(server, folder):
@@ -33,7 +46,9 @@ def populate(server, folder):
     options = JobOptions(metadata={MARKUP[:60]: MARKUP})
     answer_all(client, client.submit(requests + broken, id="done", options=options), MARKUP)
     _many_choices(client)
+    _other_answers(client)
     _evaluations(client, folder)
+    _training_run(client, folder / "training")
     _failing_schedule(client, folder)
     upload = server.upload(chat_lines(2), "tickets <b>.jsonl")
     order = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
@@ -75,6 +90,41 @@ def _many_choices(client):
         client.submit(prompts(60, special={1: LONG_PROMPT}), id="choices")
     answer_with(client, "choices", reply)
     tick(client)
+
+
+def _other_answers(client):
+    """The job `kinds` has labels, an embedding and a ranking."""
+    bodies = {
+        "/v1/completions": {"prompt": "Which?", "labels": [MARKUP, "b"]},
+        "/v1/embeddings": {"input": MARKUP},
+        "/v1/rerank": {"query": "Which?", "documents": [LONG_PROMPT, MARKUP]},
+    }
+    ranking = [{"index": 1, "relevance_score": 0.9}, {"index": 0, "relevance_score": 1.2345e-5}]
+    answers = {
+        "/v1/completions": {"choices": [_label(MARKUP, "b") | {"finish_reason": "stop"}]},
+        "/v1/embeddings": {"data": [{"embedding": [-0.5] * 384}]},
+        "/v1/rerank": {"results": ranking},
+    }
+    lines = [{"url": url, "body": body} for url, body in bodies.items()]
+    client.submit(lines, id="kinds", options=JobOptions(model="echo"))
+    answer_with(client, "kinds", lambda line: answers[line.url])
+
+
+def _label(chosen, other):
+    return {"text": chosen, "label_probabilities": {chosen: 0.75, other: 0.25}}
+
+
+def _training_run(client, folder):
+    """Three models and a judge. Step 100 has its report, and step 200 waits for its judge."""
+    for name in ("checkpoint-100", "checkpoint-200"):
+        stand_in_checkpoint(folder / name)
+    (folder / "checkpoint-300").mkdir()
+    _add(client, "training", write_suite(folder, _WATCHING))
+    first, second = firing.run_now(client, "training").split()
+    for run in (first, second):
+        answer_job(client, run, doubler())
+    tick(client)
+    answer_job(client, f"{first}-judge", lambda _: _label("yes", "no"))
 
 
 def _evaluations(client, folder):
@@ -125,7 +175,7 @@ def _running(client):
         lease.job.state_key,
         lambda state: setattr(state, "started_at", time.time() - 60),
     )
-    lease.report(Report(pace=Pace(at=0, tokens_a_second=1, tokens_a_line=12)))
+    lease.report(Report(pace=Pace(at=time.time(), tokens_a_second=1, tokens_a_line=200)))
     answer(lease, lease.unrecorded_lines()[:5])
     now = time.time()
     worker = WorkerInfo(
