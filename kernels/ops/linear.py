@@ -131,7 +131,7 @@ class ReferenceLinear:
             if self._bias is not None:
                 y += self._bias
             if self._gelu:
-                return y * 0.5 * (1 + (y * 0.5**0.5).erf())
+                return y * 0.5 * (1 + torch.erf(y * 0.5**0.5))
             return gated_activation(y, self._activation) if self._activation else y
 
         return by_tiles(project, x)

@@ -47,7 +47,7 @@ def assert_understood(arguments, environment=()):
     """The CLI takes these arguments, and Batchmill has these settings. Returns the options."""
     name, *rest = arguments
     context = typer.main.get_command(app).commands[name].make_context(name, rest)
-    fields = [*Settings.model_fields, "aliases", "min_free_percent"]
+    fields = [*Settings.model_fields, "aliases", "min_free_percent", "cache_gb"]
     known = {f"BATCHMILL_{field.upper()}" for field in fields}
     assert {variable for variable in environment if variable.startswith("BATCHMILL_")} <= known
     return context.params

@@ -218,7 +218,7 @@ def test_a_mistake_gets_one_sentence(arguments, status, cause):
     ("arguments", "unwanted"),
     [
         ("--help", {"pydantic"}),
-        ("status absent --store s", {"batchmill.jobs.requests"}),
+        ("status absent --store s", {"batchmill.jobs.endpoints", "jinja2", "jsonschema"}),
         ("run input.jsonl --out out", set()),
     ],
 )

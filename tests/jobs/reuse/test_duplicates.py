@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from batchmill.jobs.reuse.repeats import RepeatFinder
 from batchmill.jobs.state import catalog
 from batchmill.jobs.state.lease import Lease
 from batchmill.jobs.submit import sharding
@@ -93,7 +94,7 @@ def test_lines_that_wait_for_a_copy_outlast_the_line_that_runs(client, event):
             if event == "dead engine":
                 server.close()
                 raise ModelUnavailable("The engine is gone.")
-            next(iter(worker._running.values())).leased.hand_back()
+            worker._running.shards().pop().hand_back()
         return []
 
     server.poll = interfere
@@ -108,6 +109,14 @@ def test_lines_that_wait_for_a_copy_outlast_the_line_that_runs(client, event):
     assert not codes(records_of(client, job))
     check_copies(client, job, prompts)
     assert client.status(job).deduplicated == 18
+
+
+def test_a_job_is_taken_when_its_repeats_cannot_be_counted(client, monkeypatch):
+    add = RepeatFinder.add
+    monkeypatch.setattr(RepeatFinder, "add", lambda it, digests: it.db.close() or add(it, digests))
+    job = submit(client, greedy(*"aba"))
+    work(client)
+    check_copies(client, job, "aba")
 
 
 def test_copies_wait_for_checkpoints_rather_than_fill_memory(client, monkeypatch):

@@ -81,18 +81,22 @@ def test_a_cross_encoder_scores(tmp_path, family):
     assert_scores_alike(with_tokenizer(tmp_path, f"{family}ForSequenceClassification"), TEXTS)
 
 
-def test_a_pair_is_truncated_as_transformers_does(tmp_path):
+@pytest.mark.parametrize(
+    ("sizes", "limits"),
+    [((1, 3, 4, 7), range(5, 13)), ((7, 700, 900), (77, 78))],
+    ids=["short", "so long that only their starts are tokenized"],
+)
+def test_a_pair_is_truncated_as_transformers_does(tmp_path, sizes, limits):
     from transformers import AutoTokenizer
 
     folder = with_tokenizer(tmp_path, "BertForSequenceClassification")
     model, tokenizer = LocalModel(folder), AutoTokenizer.from_pretrained(folder)
-    sizes = 1, 3, 4, 7, 700, 900  # only the start of the last two is tokenized at first
     queries, documents = ([f"{letter} " * size for size in sizes] for letter in "ab")
-    for limit in range(5, 13):
+    for limit in limits:
         for query in queries:
             body = {"query": query, "documents": documents, "truncate_prompt_tokens": limit}
             requests = model.prepare("rerank", **body).engine_requests
-            expected = tokenizer([query] * 6, documents, truncation=True, max_length=limit)
+            expected = tokenizer([query] * len(sizes), documents, truncation=True, max_length=limit)
             assert [request.prompt for request in requests] == expected.input_ids
             starts = [types.index(1) for types in expected.token_type_ids]
             assert [request.second_segment for request in requests] == starts

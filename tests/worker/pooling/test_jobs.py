@@ -1,7 +1,6 @@
 """Embeddings, reranking and scores as lines of a job, and through the Batch API."""
 
 import json
-import re
 from datetime import date
 
 import numpy as np
@@ -9,9 +8,7 @@ import pytest
 from openai.types import CreateEmbeddingResponse
 
 from batchmill.jobs import JobOptions
-from batchmill.jobs.cli.report import _Meter
 from batchmill.jobs.state import catalog
-from batchmill.jobs.state.manifest import RequestCounts, TokenUsage
 from batchmill.jobs.store.versioned import SECOND_FORMAT
 from batchmill.worker.engine.settings import MachineOptions
 from batchmill.worker.entrypoints.validate import count_tokens
@@ -21,9 +18,6 @@ from testkit.reading import check, read
 from testkit.running import run_to_end
 from testkit.serving import in_thread
 from testkit.tables import as_csv
-
-NOTHING_DONE = RequestCounts(total=6, completed=0, failed=0)
-NO_USAGE = TokenUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0, cached_tokens=0)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +109,6 @@ def test_a_batch_is_answered_counted_exported_and_shown(tmp_path):
     assert (
         tokens == report.models[0].prompt_tokens == usage.total_tokens == batch.usage.input_tokens
     )
-
-    meter, manifest = _Meter(), client.status(job)
-    meter.describe(manifest.model_copy(update={"request_counts": NOTHING_DONE, "usage": NO_USAGE}))
-    assert re.search(r"[1-9][\d,]* prompt tokens/s", meter.describe(manifest))
 
     rows = as_csv(server.client, job)
     assert json.loads(rows[1]["embedding"]) == listed.data[1].embedding

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchmill.jobs import JobOptions
-from batchmill.jobs.schedules import editing, starting
+from batchmill.jobs.schedules import editing, firing
 from batchmill.jobs.state.lease import read_lease
 from batchmill.worker.runner.priority import WEIGHTS, ClaimTurns, ModelTurn
 from batchmill.worker.serving.backlog import Backlog
@@ -114,7 +114,7 @@ def test_every_way_in_takes_it_and_the_first_release_can_run_the_job(tmp_path):
         assert server.api.batches.create(**order, extra_body={"priority": "low"}).priority == "low"
         draft = editing.draft("nightly", "0 2 * * *", "UTC", str(source), False)
         schedule = editing.add(client.store, draft, JobOptions(priority="low"))
-        starting.start(client, schedule, "scheduled")
+        firing.run_now(client, "nightly")
         suite = Path(write_suite(tmp_path))
         suite.write_text(f'priority = "low"\n{suite.read_text()}')
         submit(client, str(suite))
