@@ -322,7 +322,9 @@ def test_nothing_lies_off_the_screen_of_a_phone(page, site):
     for path in ("", "workers", "schedules", "evaluations", *(f"jobs/{it}" for it in jobs)):
         assert page.goto(f"{site.url}/{path}").ok
         assert (page.evaluate(OFF_SCREEN), page.evaluate(SCROLLING)) == ([], 0), path
-    page.goto(f"{site.url}/evaluations/{run}")
+    for report in (run_of(site, "training"), run):
+        page.goto(f"{site.url}/evaluations/{report}")
+        assert page.evaluate(OFF_SCREEN) == [], report
     flipped = page.locator(".flips td[data-label=Now]").first.bounding_box()
     assert 200 < flipped["width"] < PHONE["width"] - flipped["x"]
 
