@@ -55,7 +55,7 @@ class Command:
         places += filter(None, map(_base_of, self.job.models))
         self._model_files = [_files_of(place) for place in places]
         nested = [_files_of(folder) for place in places for folder in _subfolders_of(place)]
-        self.job.digest = _digest(self.job.digest, self._machine, self._model_files + nested)
+        self.job.digest = _digest(self.job.digest, self._machine, [self._model_files, nested])
 
     def repeats(self, earlier: Job) -> bool:
         """Whether the very same command made that job, and no model's file was touched since."""
@@ -103,6 +103,7 @@ class Command:
         """That release hashed the input and the flags together, so each spelling is tried."""
         fields = {"name", "location", "quantize", "dtype"}
         models = [model.model_dump(include=fields, exclude_none=True) for model in earlier.models]
+        files = [[file[:3] for file in folder] for folder in self._model_files]
         for omitted in ({"aliases"}, {"aliases", "date"}):  # a retry has a date that was not given
             options = earlier.options.model_dump(
                 mode="json", exclude=omitted, exclude_defaults=True
@@ -111,7 +112,7 @@ class Command:
             submission.update(json.dumps([options, models], sort_keys=True).encode())
             for device, backend in product(_DEVICES, _BACKENDS):
                 machine = [device, backend, self._machine[-1]]
-                yield _digest(submission.hexdigest(), machine, self._model_files)
+                yield _digest(submission.hexdigest(), machine, files)
 
 
 def _digest(submission: str, machine: Sequence[object], model_files: Sequence[object]) -> str:
@@ -141,9 +142,12 @@ def _subfolders_of(model: str) -> list[str]:
     return []
 
 
-def _files_of(model: str) -> list[tuple[str, int, int]]:
-    """The name, size and time of each file, if the model is a folder."""
+def _files_of(model: str) -> list[tuple[str, int, int, int]]:
+    """Each file's name, size and times, if the model is a folder. A copy may keep its mtime."""
     with suppress(OSError, ValueError), os.scandir(model) as entries:
         files = [file for file in entries if file.is_file() and not file.name.endswith(".jsonl")]
-        return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+        facts = {file.name: file.stat() for file in files}
+        return sorted(
+            (name, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for name, it in facts.items()
+        )
     return []

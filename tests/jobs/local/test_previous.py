@@ -176,6 +176,16 @@ def test_flags_that_change_no_answer_resume_and_the_others_do_not():
     assert id_in("out") == first
 
 
+def test_new_weights_are_noticed_though_their_size_and_mtime_stay():
+    Path("model").mkdir()
+    write_jsonl("input.jsonl", prompts(1, model="model"))
+    for revision in "12":
+        Path("model/weights").write_text(revision)
+        os.utime("model/weights", (1, 1))
+        run()
+        assert folder_records("out")[0]["response"]["body"]["choices"][0]["text"][0] == revision
+
+
 def test_the_order_of_a_schema_s_properties_tells_jobs_apart():
     for names in ("ab", "ba"):
         schema = {"type": "object", "properties": {name: {"type": "null"} for name in names}}
