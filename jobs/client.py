@@ -105,8 +105,7 @@ class Client(Services):
         """
         from batchmill.jobs.submit import sources, submission  # the readers are slow to import
 
-        options = options or JobOptions()
-        files = sources.files_of(input, options)
+        files, options = sources.files_of(input, options or JobOptions())
         try:
             return submission.submit(self, files, id, options, origin or {}).id
         finally:
@@ -239,8 +238,9 @@ class Client(Services):
     def _final(self, job_id: str) -> Manifest:
         manifest = self.status(job_id)
         if not manifest.is_finished:
+            cancel = " cancel it," if manifest.status == "in_progress" else ""
             raise errors.JobUnfinished(
-                f"The job {job_id!r} has not ended: wait for it, cancel it, or fetch its partial "
+                f"The job {job_id!r} has not ended: wait for it,{cancel} or fetch its partial "
                 "results (--partial)."
             )
         return manifest

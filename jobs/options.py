@@ -62,6 +62,8 @@ def _dtype(value: object) -> object:
 def _labels(value: object) -> object:
     if value is None:
         return None
+    if hasattr(value, "tolist"):  # an array of NumPy or pandas
+        value = value.tolist()
     try:
         return checked_labels(split_labels(value) if isinstance(value, str) else value)
     except ValueError as error:

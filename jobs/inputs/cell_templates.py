@@ -38,6 +38,11 @@ class _Null:
     def __eq__(self, other: object) -> bool:
         return other is None or other is self
 
+    def __lt__(self, _: object) -> bool:  # as in SQL, a null is neither smaller nor larger
+        return False
+
+    __le__ = __gt__ = __ge__ = __lt__
+
     def __hash__(self) -> int:
         return hash(None)
 

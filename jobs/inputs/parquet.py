@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count
 from typing import IO
 
 import orjson
@@ -21,6 +20,7 @@ from batchmill.jobs.inputs.items import (
     Item,
     too_large,
 )
+from batchmill.jobs.inputs.pandas_index import range_index
 from batchmill.jobs.inputs.partitions import Partition
 from batchmill.jobs.inputs.tables import check_columns, columns_named, distinct_names
 from batchmill.jobs.records import Problem
@@ -71,7 +71,8 @@ def _items(
     if not file.metadata.num_rows:  # Spark writes such files, with any schema
         next(_batches(file), None)
         return
-    own = file.schema_arrow.names
+    row_index = range_index(file.schema_arrow, file.metadata.num_rows)
+    own = file.schema_arrow.names + ([row_index.column] if row_index else [])
     partitions = [each for each in partitions if each.column not in own]
     names = distinct_names([*own, *(each.column for each in partitions)])
     if wanted is None:
@@ -79,8 +80,9 @@ def _items(
     else:
         check_columns(wanted, [*own, *names[len(own) :]])
         used = names if whole_rows else [columns_named(name, names)[0] for name in wanted]
-    numbers = count(1)
+    done = 0
     for batch in _batches(file):
+        batch = row_index.added_to(batch, done) if row_index else batch
         batch = _completed(batch, partitions, names)
         columns = {
             name: readable_cells(batch[name], _NOT_UTF8, null_fields=wanted is not None)
@@ -89,7 +91,7 @@ def _items(
         for index in range(batch.num_rows):
             cells = Cells({name: column[index] for name, column in columns.items()})
             cells.original = ArrowRow(batch, index)
-            item = _checked(next(numbers), cells)
+            item = _checked(done := done + 1, cells)
             yield item if wanted is not None or item.error else _as_request(item)
 
 

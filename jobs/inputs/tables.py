@@ -127,7 +127,7 @@ def table_items(chunks: Chunks, wanted: Sequence[str], delimiters: str) -> Itera
         cells = item.value
         if item.error:
             yield item._replace(value=Unparsed(_original(header, stored, cells or [])))
-        elif "".join(cells).strip() and not _repeats(header, cells):
+        elif not _is_empty(header, cells) and not _repeats(header, cells):
             item = _named(header, item)
             if not is_plain or len(cells) != len(stored):
                 item = item._replace(value=Cells(item.value))
@@ -149,6 +149,11 @@ def _original(header: _Header, names: list[str], cells: list[str]) -> dict[str, 
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().strip('\ufeff"') for cell in cells]
+
+
+def _is_empty(header: _Header, cells: list[str]) -> bool:
+    """In a table of one column, writers put `""` for an empty cell, to tell it from no row."""
+    return not "".join(cells).strip() and not (cells == [""] and len(header.names) == 1)
 
 
 def _repeats(header: _Header, cells: list[str]) -> bool:

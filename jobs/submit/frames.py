@@ -5,9 +5,13 @@ Neither pandas nor Polars is imported: the caller's own objects do the work.
 
 import io
 import json
+from collections.abc import Iterable
+from datetime import date, datetime, time, timedelta
 from functools import partial
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,18 +20,33 @@ from batchmill.jobs.errors import InputRefused
 from batchmill.jobs.inputs import InputFile
 from batchmill.jobs.options import JobOptions
 from batchmill.jobs.requests.classes import with_schemas
-from batchmill.jobs.submit.objects import TEXT_COLUMN, as_json, inline_file, with_prompts
+from batchmill.jobs.submit.objects import TEXT_COLUMN, as_json, inline_file, is_line, with_prompts
 
 _GROUP_ROWS = 8192
+_KINDS = (bool | np.bool_, Number, str, bytes, datetime, date, time, timedelta)
 _NO_ARROW_TYPE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-def table_file(table: Any, options: JobOptions) -> InputFile:
-    """A table, or a single column. Without a template a column holds prompts, a row a request."""
+def table_file(table: Any, options: JobOptions) -> tuple[InputFile, JobOptions]:
+    """A table, or a single column. A column of prompts gets a template, and so keeps its index."""
     if _is_column(table) and not options.template:
         values = table.to_pylist() if _is_from(table, "pyarrow") else table
-        return inline_file(with_prompts(values, options))
-    return InputFile("table.parquet", lambda: streams.as_file(_as_parquet(table)))
+        if not _are_prompts(values, options):
+            return inline_file(with_prompts(values, options)), options
+        name = json.dumps(
+            _as_reader(table.head(1) if _is_series(table) else table).schema.names[0],
+            ensure_ascii=False,
+        )
+        options = options.model_copy(update={"template": f"{{{{ row[{name}] }}}}"})
+    return InputFile("table.parquet", lambda: streams.as_file(_as_parquet(table))), options
+
+
+def _are_prompts(values: Iterable[Any], options: JobOptions) -> bool:
+    """Whether they are all text or null, and the first text is no request."""
+    first = next((value for value in values if isinstance(value, str)), None)
+    if first is None or is_line(first, options):
+        return False
+    return all(isinstance(value, str) or as_json(value) is None for value in values)
 
 
 def _as_parquet(table: Any) -> streams.Chunks:
@@ -50,9 +69,12 @@ def _is_from(value: Any, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
+def _is_series(table: Any) -> bool:
+    return any(kind.__name__ == "Series" for kind in type(table).__mro__)
+
+
 def _is_column(table: Any) -> bool:
-    is_series = any(kind.__name__ == "Series" for kind in type(table).__mro__)
-    return is_series or isinstance(table, pa.Array | pa.ChunkedArray)
+    return _is_series(table) or isinstance(table, pa.Array | pa.ChunkedArray)
 
 
 def _as_reader(table: Any) -> pa.RecordBatchReader:
@@ -105,8 +127,13 @@ def _fits_parquet(column: Any) -> bool:
         pq.write_table(pa.table({"column": values[:1]}), io.BytesIO())
     except _NO_ARROW_TYPE:
         return False
-    # Arrow would turn text into bytes if a single cell held bytes.
-    return not (pa.types.is_binary(values.type) and any(isinstance(it, str) for it in column))
+    # Arrow would force mixed cells into the first one's type: a number among dates becomes a date.
+    return column.dtype != object or len(set(map(_kind_of, column.dropna()))) <= 1
+
+
+def _kind_of(cell: Any) -> tuple[object, bool]:
+    kind = next((kind for kind in _KINDS if isinstance(cell, kind)), None)
+    return kind, getattr(cell, "tzinfo", None) is not None
 
 
 def _as_text(cell: Any, column: str = "") -> str | None:

@@ -34,7 +34,7 @@ def with_prompts(items: Iterable[Any], options: JobOptions) -> Iterable[Any]:
         if not isinstance(item, str):
             follows_line = isinstance(item, Mapping | bytes)
         elif item.strip() or not follows_line:  # a blank line among requests is no prompt
-            follows_line = _is_line(item, options)
+            follows_line = is_line(item, options)
             item = item if follows_line else _prompt(item, options)
         yield item
 
@@ -62,7 +62,8 @@ def as_json(value: Any) -> Any:
         return to_jsonable_python(value, inf_nan_mode="null", fallback=str)
 
 
-def _is_line(text: str, options: JobOptions) -> bool:
+def is_line(text: str, options: JobOptions) -> bool:
+    """Whether a string is a request or a row in JSON, and not a prompt."""
     if not text.lstrip().startswith("{"):
         return False
     if options.model is None:  # only a request can name a model then

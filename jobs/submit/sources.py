@@ -28,13 +28,19 @@ class Table(Protocol):
 Input = str | os.PathLike[str] | BinaryIO | Table | Iterable[Any]
 
 
-def files_of(input: Input, options: JobOptions) -> list[InputFile]:
+def files_of(input: Input, options: JobOptions) -> tuple[list[InputFile], JobOptions]:
+    """The files, and the options with which to read them."""
+    if not any(hasattr(type(input), name) for name in _TABLE_METHODS):
+        return _plain_files(input, options), options
+    from batchmill.jobs.submit.frames import table_file  # pyarrow is slow to import
+
+    file, options = table_file(input, options)
+    return [file], options
+
+
+def _plain_files(input: Input, options: JobOptions) -> list[InputFile]:
     if isinstance(input, str | os.PathLike):
         return input_files(input)
-    if any(hasattr(type(input), name) for name in _TABLE_METHODS):
-        from batchmill.jobs.submit.frames import table_file  # pyarrow is slow to import
-
-        return [table_file(input, options)]
     if isinstance(input, io.TextIOBase):
         return [inline_file(input)]
     if not hasattr(input, "read"):

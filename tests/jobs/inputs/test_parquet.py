@@ -47,6 +47,7 @@ def test_numbers_and_structures_keep_their_meaning_in_a_template():
         ("<{{ tags | join('+') }}>", "<x+>"),
         ("<{% for tag in none_of_them %}?{% endfor %}{{ author.name }}>", "<>"),
         ("{{ tags }} {{ tags | tojson }}", '["x",null] ["x", null]'),
+        ("{{ text > 3 }} {{ 3 >= text }}", "false false"),
         ("{{ text or 'unknown' }} {{ text is none }}", "unknown true"),
     ],
 )

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 
+import numpy as np
 import pydantic
 import pytest
 from typer.testing import CliRunner
@@ -40,6 +41,7 @@ def bodies(data=TABLE, template="{{ text }}", **options):
         ("a, b\n\nc\n", ["a, b", "c"]),
         ("[none],it's 5\" long", ["[none]", "it's 5\" long"]),
         ((0, 1), ["0", "1"]),
+        (np.unique([1, 0, 1]), ["0", "1"]),
     ],
 )
 def test_each_spelling_of_labels_reaches_the_bodies(given, labels):

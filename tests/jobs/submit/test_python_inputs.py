@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from batchmill.jobs import InputRefused, JobOptions
 from batchmill.jobs.inputs import BadLine, read_lines
 from batchmill.jobs.submit.sources import files_of
+from testkit.tables import finish
 
 LINE = json.dumps({"custom_id": "own", "body": {"prompt": "raw"}})
 COLUMNS = {"id": [7, 8], "text": ["good", "bad"]}
@@ -26,7 +27,7 @@ COLUMNS = {"id": [7, 8], "text": ["good", "bad"]}
 
 def lines(input, model="m", **options):
     options = JobOptions(model=model, **options)
-    return list(read_lines(files_of(input, options), options))
+    return list(read_lines(*files_of(input, options)))
 
 
 def prompts(input, **options):
@@ -94,8 +95,36 @@ def test_each_kind_of_table_gives_its_rows(make):
     "make", [pd.Series, pl.Series, pa.array, lambda it: pa.chunked_array([it])]
 )
 def test_a_column_holds_prompts_or_the_text_of_a_template(make):
-    assert prompts(make(["a", None, "b"])) == ["a", "invalid_request", "b"]
+    assert prompts(make(["a", None, LINE, "", "{{ b }}"])) == ["a", "", LINE, "", "{{ b }}"]
+    assert prompts(make([LINE])) == [{"model": "m", "prompt": "raw"}]
     assert prompts(make(["a", "b"]), template="<{{ text }}>") == ["<a>", "<b>"]
+
+
+@pytest.mark.parametrize("name", [None, 3, 'a "b" \\ é'])
+def test_a_column_of_prompts_comes_back_with_its_index(client, name):
+    column = pd.Series(["a", "b"], [9, 4], name=name)
+    job = finish(client, client.submit(column, options=JobOptions(model="m")))
+    assert client.table(job).to_pandas()["answer"].to_dict() == {9: "A", 4: "B"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "texts"),
+    [
+        ([datetime.date(2020, 1, 1), 45000], ["2020-01-01", "45000"]),
+        ([datetime.datetime(2020, 1, 1), 5], ["2020-01-01 00:00:00", "5"]),
+        (
+            [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5, 6)],
+            ["2020-01-01", "2020-01-01 05:06:00"],
+        ),
+        (
+            [pd.Timestamp("2020-01-01 05:00", tz="Asia/Tokyo"), datetime.datetime(2020, 1, 1, 5)],
+            ["2020-01-01 05:00:00+0900", "2020-01-01 05:00:00"],
+        ),
+        ([1.5, True], ["1.5", "true"]),
+    ],
+)
+def test_no_cell_of_a_mixed_column_is_forced_into_another_s_type(cells, texts):
+    assert prompts(pd.Series(cells, dtype=object), template="{{ text }}") == texts
 
 
 def test_a_frame_with_no_template_holds_requests_or_is_refused():

@@ -20,7 +20,7 @@ from batchmill.jobs.submit import rows
 from testkit.fleet import FILES
 from testkit.parquet import TYPES, every_type, parquet_bytes
 from testkit.releases import RELEASES, unpack
-from testkit.tables import csv_rows, finish, results, submit
+from testkit.tables import chat, csv_rows, finish, results, submit
 
 NEW = ["answer", "error_code", "error"]
 TABLE = "out/results.parquet"
@@ -79,6 +79,21 @@ def test_pandas_gets_its_own_frame_back(client):
     written = pd.read_parquet(TABLE)
     pd.testing.assert_frame_equal(written[frame.columns], frame)
     assert written["answer"].to_dict() == {7: "A", 3: "B"}
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(1, 4, name="id"), pd.RangeIndex(30, 0, -10)])
+def test_an_index_that_is_only_in_the_metadata_follows_its_rows(client, index):
+    pd.DataFrame({"text": list("abc")}, index).to_parquet("in.parquet", row_group_size=1)
+    assert pq.read_schema("in.parquet").names == ["text"]
+    job = submit(client, "in.parquet", limit=2, id_column=index.name)
+    table = client.table(finish(client, job, lambda it: chat(it, it)), row_per_choice=True)
+    pd.testing.assert_index_equal(table.to_pandas().index, index[:2].repeat(2))
+
+
+def test_an_empty_cell_of_a_single_column_keeps_its_row(client):
+    data = pd.DataFrame({"text": ["a", None, "", "b"]}).to_csv(index=False) + "\n \n"
+    assert table_of(client, data)["text"].to_pylist() == ["a", "", "", "b"]
+    assert client.status("job").empty_cells == {"text": 2}
 
 
 def test_sparks_schema_is_not_left_to_hide_the_new_columns(client):
