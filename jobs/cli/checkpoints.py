@@ -9,7 +9,7 @@ from batchmill.jobs.cli.flags import MachineOptions
 from batchmill.jobs.cli.report import follow_evaluation, plain, print_lines, progress
 from batchmill.jobs.cli.verdicts import EXIT_STATUS, say_where
 from batchmill.jobs.client import Client
-from batchmill.jobs.evaluation.execution import each
+from batchmill.jobs.evaluation.execution import each, local
 from batchmill.jobs.evaluation.reports import runs
 from batchmill.jobs.evaluation.suites.plan import Plan
 from batchmill.jobs.evaluation.views import table
@@ -17,7 +17,9 @@ from batchmill.jobs.evaluation.views import table
 
 def run_here(client: Client, plan: Plan, machine: MachineOptions) -> Iterator[str]:
     """Yield each run's id as it ends."""
-    for run_id, checkpoint in _survey(client, plan).due.items():
+    if not (due := _survey(client, plan).due):
+        local.call_webhook(client)  # the last checkpoint's alert may not have arrived
+    for run_id, checkpoint in due.items():
         with progress() as show:
             has_report = each.run_here(client, plan, run_id, checkpoint, machine, show)
         if has_report:

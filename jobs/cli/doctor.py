@@ -93,10 +93,14 @@ def _services_in_words(findings: dict[str, Any]) -> Iterator[str]:
 
 
 def _in_words(findings: dict[str, Any]) -> list[str]:
-    lines = list(_services_in_words(findings))
+    """The long table of kernels comes first, or it would push the rest off the screen."""
+    return [*_kernels_in_words(findings), "", *_services_in_words(findings)]
+
+
+def _kernels_in_words(findings: dict[str, Any]) -> list[str]:
     if findings["problem"]:
-        return [*lines, f"engine   FAILED: {findings['problem']}"]
-    lines += [
+        return [f"engine   FAILED: {findings['problem']}"]
+    lines = [
         "device   {device}; {cores} cores and {free_memory_mb:,} MB free".format(**findings),
         f"kernels  {' '.join(filter(None, (findings[k] for k in ('backend', 'isa', 'dtype'))))}",
         "",

@@ -12,7 +12,7 @@ from typing import Any
 
 from batchmill.jobs.client import Client
 from batchmill.jobs.errors import JobConflict, UnknownFormat
-from batchmill.jobs.evaluation import natural_key, unfinished
+from batchmill.jobs.evaluation import unfinished
 from batchmill.jobs.evaluation.checkpoints import folders
 from batchmill.jobs.evaluation.checkpoints.wholeness import Contents
 from batchmill.jobs.evaluation.execution import conclusion, local, queued
@@ -30,7 +30,7 @@ _NAME_IN_ID = 36  # characters; with a suite's name and a judge's suffix, the id
 
 @dataclass
 class Survey:
-    """Where a suite's checkpoints stand. All are in natural order."""
+    """Where a suite's checkpoints stand. All are in step order."""
 
     pattern: str
     matched: int
@@ -59,13 +59,13 @@ def survey(store: Store, suite: Suite) -> Survey:
     model = suite.models[suite.watched]
     assert model.each
     tree = folders.tree_of(model.each)
-    addresses = sorted(folders.matching(tree, model.each), key=natural_key)
-    found = Survey(model.each, len(addresses), _under_way(store, suite.name))
+    matched = [Checkpoint.at(model.each, it) for it in folders.matching(tree, model.each)]
+    found = Survey(model.each, len(matched), _under_way(store, suite.name))
     taken = {run.checkpoint.address for run in found.under_way if run.checkpoint}
     done = ledger.Ledger(store, suite.name)  # read second, as a run may end meanwhile
     chats = any(getattr(task, "chat", False) for task in suite.tasks.values())
     settings = suite.model_dump_json()
-    for checkpoint in (Checkpoint.at(model.each, address) for address in addresses):
+    for checkpoint in sorted(matched, key=lambda checkpoint: checkpoint.order):
         if checkpoint.address in taken or done.is_scored(checkpoint):
             continue
         contents, failures = Contents(tree, checkpoint.address), done.failures(checkpoint)
@@ -86,8 +86,8 @@ def submit(client: Client, plan: Plan, found: Survey, schedule: str | None = Non
     """Queue the runs that are due, and yield their ids. Each is scored after the one before it."""
     started = {run.id: run.checkpoint for run in found.under_way if run.checkpoint}
     for run_id, checkpoint in found.due.items():
-        earlier = {id: other.name for id, other in started.items() if other.precedes(checkpoint)}
-        after = max(earlier, key=lambda id: natural_key(earlier[id]), default=None)
+        earlier = {id: other.order for id, other in started.items() if other.precedes(checkpoint)}
+        after = max(earlier, key=earlier.__getitem__, default=None)
         if not _is_taken(client, plan.suite.name, run_id, checkpoint):
             try:
                 queued.submit(client, plan.of_checkpoint(checkpoint), run_id, schedule, after)
@@ -135,8 +135,8 @@ def _under_way(store: Store, suite: str) -> list[RunSummary]:
         return None
 
     starts = filter(None, store.map(read, unfinished(store)))
-    named = [(it.checkpoint.name, it) for it in starts if it.suite == suite and it.checkpoint]
-    return [start for _, start in sorted(named, key=lambda pair: natural_key(pair[0]))]
+    ours = [(it.checkpoint.order, it) for it in starts if it.suite == suite and it.checkpoint]
+    return [start for _, start in sorted(ours, key=lambda pair: pair[0])]
 
 
 def _run_id(suite: str, checkpoint: Checkpoint, failures: int) -> str:

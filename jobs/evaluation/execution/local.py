@@ -94,8 +94,12 @@ def run_locked(
 
 
 def conclude(client: Client, report: RunReport) -> None:
-    """No tick follows a run on this machine, so it calls the webhook itself."""
     conclusion.announce(client.store, client.settings, report)
+    call_webhook(client)
+
+
+def call_webhook(client: Client) -> None:
+    """No tick follows a run on this machine, so it sends the waiting events itself."""
     with suppress(Damaged):  # another event's trouble, which has been logged
         webhook.deliver(client.store, client.settings)
     webhook.finish_calls(lambda: False)

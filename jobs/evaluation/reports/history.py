@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import product, takewhile
 
 from pydantic import Field
 
 from batchmill.jobs.errors import UnknownFormat
-from batchmill.jobs.evaluation import natural_key
 from batchmill.jobs.evaluation.reports import ledger, statistics
 from batchmill.jobs.evaluation.reports import runs as stored
 from batchmill.jobs.evaluation.reports.comparison import counterpart, is_sound
@@ -44,7 +44,8 @@ def _around(
         return [run for run in known if (run.created_at, run.id) < (start.created_at, start.id)], []
 
     def is_later(run: PastRun) -> bool:
-        return run.checkpoint is not None and own.precedes(run.checkpoint)
+        other = run.checkpoint  # one with no step, such as checkpoint-last, may be of any time
+        return other is not None and other.step is not None and own.precedes(other)
 
     if len(known) >= LATEST and any(map(is_later, known)):  # its neighbours may have been dropped
         known = known + scored()
@@ -53,18 +54,24 @@ def _around(
     itself.checkpoint = own
     ordered = in_order([*others, itself])
     place = ordered.index(itself)
-    return ordered[:place], list(filter(is_later, ordered[place:]))[:LATEST]
+    return _without_trials(ordered[:place]), list(filter(is_later, ordered[place:]))[:LATEST]
+
+
+def _without_trials(past: Sequence[PastRun]) -> list[PastRun]:
+    """Once checkpoints have begun, a model that was swapped in is no step of their training."""
+    before = list(takewhile(lambda run: not run.checkpoint, past))
+    return before + [run for run in past if run.checkpoint]
 
 
 def in_order(runs: Iterable[PastRun]) -> list[PastRun]:
-    """Oldest first, except that the checkpoints of one pattern take their places by name."""
+    """Oldest first, except that the checkpoints of one pattern take their places by step."""
     ordered = sorted({run.id: run for run in runs}.values(), key=lambda it: (it.created_at, it.id))
     points = {place: run.checkpoint for place, run in enumerate(ordered) if run.checkpoint}
     by_time = list(ordered)
     for pattern in {checkpoint.each for checkpoint in points.values()}:
         places = [place for place, checkpoint in points.items() if checkpoint.each == pattern]
-        by_name = sorted(places, key=lambda place: natural_key(points[place].name))
-        for place, source in zip(places, by_name, strict=True):
+        by_step = sorted(places, key=lambda place: points[place].order)
+        for place, source in zip(places, by_step, strict=True):
             ordered[place] = by_time[source]
     return ordered
 
@@ -97,12 +104,13 @@ def charted(past: Sequence[PastRun]) -> list[PastRun]:
 
 def next_baselines(past: Sequence[PastRun], max_failed: float) -> set[str]:
     """The ids of the previous and the best run, for a next run that is like any of the latest."""
+    choices = list(product((past, _without_trials(past)), (False, True)))
     return {
         run.id
         for latest in past[-LATEST:]
         for result in latest.results
-        for by_score in (False, True)
-        for run, _ in baselines(past, latest, result, max_failed, by_score)[:1]
+        for runs, by_score in choices
+        for run, _ in baselines(runs, latest, result, max_failed, by_score)[:1]
     }
 
 

@@ -1,7 +1,8 @@
 """How a suite names a model, or a stream of checkpoints."""
 
+import math
 import re
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, model_validator
 
@@ -12,6 +13,7 @@ from batchmill.jobs.options import MAX_SHORT_NAME, MODEL_SETTINGS, UNLESS_NONE
 
 WILDCARD = re.compile(r"[*?[]")
 _STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)[a-z]*[-_=]?(\d{1,18})(?!\d)", re.I | re.A)
+_EPOCH = re.compile(r"epochs?[-_=]?(\d{1,18})(?!\d)", re.I | re.A)
 _NUMBER = re.compile(r"(?<!\d)\d{1,18}(?!\d)", re.A)
 
 
@@ -83,5 +85,12 @@ class Checkpoint(BaseModel):
         steps = _STEP.findall(name) or _NUMBER.findall(name)
         return cls(each=each, address=address, name=name, step=int(steps[-1]) if steps else None)
 
+    @property
+    def order(self) -> tuple[int, float, Any]:
+        """A name may start with a loss or a run's id, and steps may restart in each epoch."""
+        epochs, steps = _EPOCH.findall(self.name), _STEP.findall(self.name)
+        epoch, step = int(epochs[-1]) if epochs else 0, int(steps[-1]) if steps else math.inf
+        return epoch, step, natural_key(self.name)
+
     def precedes(self, other: "Checkpoint") -> bool:
-        return self.each == other.each and natural_key(self.name) < natural_key(other.name)
+        return self.each == other.each and self.order < other.order

@@ -16,6 +16,7 @@ from batchmill.jobs.evaluation.reports import history, ledger, runs
 from batchmill.jobs.evaluation.suites.plan import make_plan
 from batchmill.jobs.evaluation.suites.suite import load_suite
 from batchmill.jobs.evaluation.views import chart
+from batchmill.jobs.webhooks import webhook
 from testkit.crashes import Crash, crash_at_write
 from testkit.evaluating import (
     DOUBLING,
@@ -115,6 +116,53 @@ def test_a_wreck_is_reported_once_even_if_its_baseline_comes_late(training, hook
     assert event["type"] == f"evaluation.{alerts}"
     assert all(it.startswith("checkpoint-200 passed before") for it in late.reasons)
     assert "accuracy went from 100.0% to 10.0%" in event["data"]["reasons"][0]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["x7k2/checkpoint-100", "b9q1/checkpoint-200"],
+        ["a/loss=2.9-step=100", "a/loss=2.1-step=200"],
+        ["epoch-9/step-200", "epoch-10/step-100"],
+        ["a/model-9", "a/model-10"],
+        ["a/checkpoint-9", "a/checkpoint-final"],
+    ],
+)
+def test_the_order_is_that_of_training_whatever_else_a_name_holds(training, names):
+    training.rewrite(WATCHING.replace("checkpoint-*", "*/*"))
+    for name in names:
+        stand_in_checkpoint(training.folder / "run" / name)
+    first, second = training.sweep()
+    answer_job(training.client, first, doubler())
+    answer_job(training.client, second, doubler(range(9)))
+    tick(training.client), tick(training.client)  # one tick takes the runs in the order of ids
+    report = runs.report(training.client.store, second)
+    assert (report.checkpoint.name, report.verdict) == (names[1], "regressed")
+
+
+def test_a_folder_with_no_step_is_no_later_step(training):
+    training.score("last", wrong=range(9))
+    assert training.score(200).verdict == "pass"
+
+
+def test_a_trial_of_another_model_is_no_baseline_of_the_next_checkpoint(training):
+    client, first = training.client, training.score(100)
+    trial = each.swapped(make_plan(load_suite(training.suite)), {"main": "other/model"})
+    queued.submit(client, trial, "trial")
+    answer_job(client, "trial", doubler(range(9)))
+    tick(client)
+    assert first.id in history.next_baselines(history.read(client.store, "nightly"), 0)
+    assert training.score(200, wrong=range(9)).verdict == "regressed"
+
+
+def test_eval_with_nothing_new_sends_the_alert_that_is_still_waiting(training, hooked, monkeypatch):
+    training.score(100)
+    with monkeypatch.context() as patch:
+        patch.setattr(webhook, "deliver", lambda *_, **__: 0)
+        training.score(200, wrong=range(9))
+    assert not hooked.events
+    assert command("eval", training.suite, "--store", training.client.store.address).exit_code == 0
+    assert [event["type"] for event in hooked.events] == ["evaluation.regressed"]
 
 
 def test_a_long_run_is_charted_from_its_start_and_nothing_runs_twice(training, monkeypatch):
