@@ -97,8 +97,8 @@ $(OLDEST)/.installed:
 test-oldest-triton: $(OLDEST)/.installed
 	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest tests/kernels \
 		-k '$(OLDEST_TESTS)' $(ARGS)
-	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest -m slow -k a_sample \
-		tests/kernels/gpu/test_compile.py
+	PYTHONPATH='$(CURDIR)/infra/typing' $(OLDEST)/bin/pytest -m slow \
+		-k 'a_sample or (checked and 90)' tests/kernels/gpu
 
 # The check's three commands at toy size, with no package but those that `gpu-wheels` gathers.
 test-gpu-check: $(OLDEST)/.installed

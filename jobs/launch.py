@@ -56,15 +56,22 @@ class LocalRunner(AbstractContextManager["LocalRunner"]):
         self._start()
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
         os.close(self._lock)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def stop(self) -> None:
+        """End the processes, and keep the folder's lock. To repeat this is harmless."""
+        with suppress(OSError):  # a forked child may hold the socket open
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()  # the runner then checkpoints and exits
+        self._process.wait()
+
     def restart(self) -> None:
-        self._stop()
+        self.stop()
         self._start()
 
     def ask(self, question: Mapping[str, Any]) -> Any:
@@ -99,12 +106,6 @@ class LocalRunner(AbstractContextManager["LocalRunner"]):
                 pass_fds=[self._lock],  # the runner may outlive this process
                 start_new_session=self._is_temporary,
             )
-
-    def _stop(self) -> None:
-        with suppress(OSError):  # a forked child may hold the socket open
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()  # the runner then checkpoints and exits
-        self._process.wait()
 
     def _send(self, line: str) -> None:
         with suppress(ConnectionError):

@@ -3,7 +3,7 @@
     python -P tests/benchmarks/huge_table.py [labels] [embeddings] [--rows 1000000] [--folder DIR]
 
 The input is one row group. A million embeddings of 384 numbers need about 20 GB of disk, which is
-freed afterwards. The exit status is 1 if a row is wrong, or if any process peaks above 500 MB.
+freed afterwards. The exit status is 1 if a row is wrong, or if its processes together pass 500 MB.
 """
 
 import argparse
@@ -106,23 +106,26 @@ def apart(function, *arguments):
 
 
 def run(source, out, kind):
-    """The peaks in MB of the command and of its runner, and their CPU seconds."""
+    """The peak in MB of the command and its runner together, and their CPU seconds."""
     command = [*_COMMAND, "run", source, "--out", out, "--model", "echo", "--format", "parquet"]
     command += ["--template", "{{ text }}", "--id-column", "id", *FLAGS[kind]]
-    peaks = {}
+    peak = 0
     with background(command, {"ECHO_ROOM": "2048"}) as process:
         root = psutil.Process(process.pid)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error, OSError, IndexError):
-                for pid in (member.pid for member in [root, *root.children(recursive=True)]):
-                    status = Path(f"/proc/{pid}/status").read_text()
-                    peaks[pid] = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+                living = [root, *root.children(recursive=True)]
+                peak = max(peak, sum(peak_so_far(member.pid) for member in living))
             time.sleep(0.5)
     _, status, usage = ended
     assert status == 0, "the command failed"
     # The last sample may have missed the largest process's peak, which the kernel also reports.
-    peaks[max(peaks, key=peaks.get)] = max(usage.ru_maxrss * 1024 / 1e6, *peaks.values())
-    return list(peaks.values()), usage.ru_utime + usage.ru_stime
+    return max(peak, usage.ru_maxrss) * 1024 / 1e6, usage.ru_utime + usage.ru_stime
+
+
+def peak_so_far(pid):
+    """In KiB."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def main():
@@ -135,16 +138,16 @@ def main():
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             source, table = Path(folder, "input.parquet"), Path(folder, "out/results.parquet")
             apart(write_input, source, options.rows)
-            peaks, seconds = run(source, table.parent, kind)
+            peak, seconds = run(source, table.parent, kind)
             print(
                 f"{kind}: {options.rows:,} rows, {source.stat().st_size / 1e6:,.0f} MB in and "
-                f"{table.stat().st_size / 1e6:,.0f} MB out, {seconds:,.0f} CPU seconds, and peaks "
-                f"of {' and '.join(f'{peak:.0f}' for peak in peaks)} MB",
+                f"{table.stat().st_size / 1e6:,.0f} MB out, {seconds:,.0f} CPU seconds, and a "
+                f"peak of {peak:.0f} MB",
                 flush=True,
             )
             apart(check, source, table, kind)
         print("Each row has its own cells, and the right answer.", flush=True)
-        if max(peaks) > LIMIT_MB:
+        if peak > LIMIT_MB:
             sys.exit(f"That is more than {LIMIT_MB} MB.")
 
 

@@ -5,13 +5,10 @@ import pytest
 from testkit.offline_gpu.checks import COMMON_KERNELS, LARGE_TENSORS, run_compiler
 
 # Cards differ only in their tiles, so each card is tried in one type.
-SETUPS = [
-    (90, "bfloat16"),
-    pytest.param(89, "float16", marks=pytest.mark.slow),
-    pytest.param(80, "float32", marks=pytest.mark.slow),
-]
+SETUPS = [(90, "bfloat16"), (89, "float16"), (80, "float32")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability, dtype", SETUPS)
 def test_the_variants_checked_cover_those_launched(capability, dtype):
     (cases,) = run_compiler("unchecked", capability, dtype)

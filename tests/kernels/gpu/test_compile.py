@@ -10,11 +10,8 @@ from testkit.offline_gpu.checks import COMMON_KERNELS, LARGE_TENSORS, compilatio
 every_card = pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
 
 
-@pytest.mark.parametrize(
-    "capability",
-    [90, *(pytest.param(older, marks=pytest.mark.slow) for older in (80, 89))],
-    ids="sm_{}".format,
-)
+@pytest.mark.slow
+@every_card
 def test_a_sample_of_variants_compiles(capability: int) -> None:
     assert compilation_faults(capability, "sample") == []
 

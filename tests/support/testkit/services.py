@@ -139,6 +139,7 @@ def s3_server():
             *(f"-master.port={master}", f"-master.port.grpc={master + 10_000}"),
             *(f"-{part}.port={free_port()}" for part in ("volume", "filer")),
             *("-s3", f"-s3.port={server.port}", "-s3.port.iceberg=0", "-master.telemetry=false"),
+            "-master.peers=none",  # or it waits for an election
             *("-volume.max=0", "-master.volumeSizeLimitMB=256"),
         ]
         with (Path(folder) / "log").open("wb") as log:
