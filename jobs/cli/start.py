@@ -53,7 +53,7 @@ def run(
                 manifest = run_job(
                     runner, files, job_options, show, overwrite=overwrite, on_move=_say_moved
                 )
-            runner.stop()  # the model's memory is free before the table needs any
+            runner.stop()  # it may hold a model although nothing had to run
             store = open_store(str(runner.store))
             tables.write(store, manifest.id, out, format, row_per_choice, partial=False)
             if is_sample and manifest.status != "failed":

@@ -110,6 +110,7 @@ def _run_to_end(
         if fruitless > MAX_FRUITLESS_RESTARTS:
             break
         runner.restart()
+    runner.stop()  # the model's memory is free before assembly needs any
     progress = reader.snapshot()
     if manifest := ending.end_job(services, progress, force=True):
         return manifest

@@ -7,21 +7,17 @@ freed afterwards. The exit status is 1 if a row is wrong, or if its processes to
 """
 
 import argparse
-import os
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import orjson
-import psutil
 
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
-from processes import background
+from processes import background, peak_and_cpu
 
 from testkit import echo
 
@@ -109,23 +105,8 @@ def run(source, out, kind):
     """The peak in MB of the command and its runner together, and their CPU seconds."""
     command = [*_COMMAND, "run", source, "--out", out, "--model", "echo", "--format", "parquet"]
     command += ["--template", "{{ text }}", "--id-column", "id", *FLAGS[kind]]
-    peak = 0
     with background(command, {"ECHO_ROOM": "2048"}) as process:
-        root = psutil.Process(process.pid)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            with suppress(psutil.Error, OSError, IndexError):
-                living = [root, *root.children(recursive=True)]
-                peak = max(peak, sum(peak_so_far(member.pid) for member in living))
-            time.sleep(0.5)
-    _, status, usage = ended
-    assert status == 0, "the command failed"
-    # The last sample may have missed the largest process's peak, which the kernel also reports.
-    return max(peak, usage.ru_maxrss) * 1024 / 1e6, usage.ru_utime + usage.ru_stime
-
-
-def peak_so_far(pid):
-    """In KiB."""
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        return peak_and_cpu(process)
 
 
 def main():

@@ -98,3 +98,21 @@ def _foreign_cpu_seconds():
     machine, children = psutil.cpu_times(), resource.getrusage(resource.RUSAGE_CHILDREN)
     busy = machine.user + machine.nice + machine.system + machine.steal
     return busy - children.ru_utime - children.ru_stime
+
+
+def peak_and_cpu(process):
+    """Wait for it. Returns the most MB that it and its children held, and their CPU seconds.
+
+    The peaks so far of all that live at one time are added up. The kernel's own figure for a child
+    would not do, as it starts at the size of this process.
+    """
+    root, peak = psutil.Process(process.pid), 0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        with suppress(psutil.Error, OSError, IndexError):
+            living = [root, *root.children(recursive=True)]
+            facts = [Path(f"/proc/{member.pid}/status").read_text() for member in living]
+            peak = max(peak, sum(int(text.split("VmHWM:")[1].split()[0]) for text in facts))
+        time.sleep(0.1)
+    _, status, usage = ended
+    assert status == 0, "the command failed"
+    return peak * 1024 / 1e6, usage.ru_utime + usage.ru_stime

@@ -14,7 +14,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 
-from job_layer import finish, new_fleet
+from job_layer import new_fleet
+from processes import peak_and_cpu
 
 from testkit.fleet import DATE
 from testkit.services import s3_server
@@ -31,8 +32,8 @@ def write_input(path, rows):
 
 def carry(fleet, name, rows, expected, *options):
     write_input(source := fleet.folder / "input.jsonl", rows)
-    submit = finish(fleet.start("submit", source, "--id", name, "--date", DATE, *options))
-    worker = finish(fleet.worker("--exit-when-idle", 0, ECHO_ROOM=2048))
+    submit = peak_and_cpu(fleet.start("submit", source, "--id", name, "--date", DATE, *options))
+    worker = peak_and_cpu(fleet.worker("--exit-when-idle", 0, ECHO_ROOM=2048))
     manifest = fleet.client.status(name)
     assert manifest.is_finished and not manifest.request_counts.failed
     counts = manifest.request_counts.completed, manifest.reused, manifest.deduplicated
