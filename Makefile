@@ -16,7 +16,7 @@ BENCHMARK := PYTHONPATH=tests/support $(BIN)/python tests/benchmarks
 PACKAGE := pyproject.toml setup.py kernels/cpu/build.c $(wildcard kernels/cpu/native/*)
 
 .PHONY: test-families test-variants test-hazards test-oldest-triton test-gpu-check gpu-wheels
-.PHONY: install demo test lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
+.PHONY: install demo test test-long lint tools up soak gpu-check bench bench-costs bench-accuracy bench-jobs
 .PHONY: bench-embeddings bench-estimate bench-harness bench-host
 
 install: .venv/.installed
@@ -44,7 +44,10 @@ demo: install
 	@$(BIN)/python examples/show_results.py out/demo
 
 test: .venv/.developing tools
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow and not long' $(ARGS)
+
+test-long: .venv/.developing tools
+	$(BIN)/pytest --numprocesses 2 -m 'long and not slow' $(ARGS)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

@@ -158,6 +158,7 @@ def test_the_iam_policy_allows_exactly_the_calls_in_the_code():
     assert allowed == {PERMISSIONS[operation] for operation in called}
 
 
+@pytest.mark.long
 def test_up_starts_a_stack_that_finishes_a_job_and_stops_on_ctrl_c(tmp_path):
     for name in ("redis-server", "weed"):
         program(name)

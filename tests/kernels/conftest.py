@@ -19,7 +19,8 @@ def _instruction_sets():
 
 def _case(name, dtype, isa=None):
     label = "-".join(filter(None, [name, isa, dtype]))
-    return pytest.param((name, getattr(torch, dtype), isa), id=label)
+    marks = [pytest.mark.long] if label == "triton-float32" else []
+    return pytest.param((name, getattr(torch, dtype), isa), id=label, marks=marks)
 
 
 EMULATED = "avx512emulated"

@@ -66,6 +66,7 @@ def start_worker(environment, tmp_path):
         worker.wait()
 
 
+@pytest.mark.long
 def test_run_refuses_and_then_resumes_with_or_without_the_option(model, environment, tmp_path):
     source, out = write_jsonl(tmp_path / "in.jsonl", REQUESTS), tmp_path / "out"
     run = ["run", source, "--out", out, "--model", model, "--threads", 1]
@@ -88,6 +89,7 @@ def test_run_refuses_and_then_resumes_with_or_without_the_option(model, environm
     assert clean["provenance"] == [manifest["provenance"][0] | {"warnings": []}]
 
 
+@pytest.mark.long
 def test_a_worker_hands_back_with_the_reason_and_another_warns(model, start_worker, tmp_path):
     (tmp_path / "no C kernels").touch()
     client = Client(tmp_path / "store")

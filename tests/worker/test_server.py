@@ -222,6 +222,7 @@ def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):
     eventually(lambda: has_ended(follower))
 
 
+@pytest.mark.long
 def test_two_ranks_share_a_recurrent_prefix(serve, tmp_path):
     folder = tiny_model(tmp_path, "granitemoehybrid")
     stem, options = list(range(3, 73)), {"max_tokens": 6, "seed": 0, "return_token_ids": True}
@@ -230,6 +231,7 @@ def test_two_ranks_share_a_recurrent_prefix(serve, tmp_path):
     assert choices(split) == choices(ask(serve(folder), *bodies))
 
 
+@pytest.mark.long
 def test_a_rank_that_runs_out_of_memory_shrinks_the_step_for_all(serve, tmp_path, caplog):
     source = tiny_model(tmp_path / "source", "mixtral")
     folder, _ = quantize_model(source, tmp_path, *FORMATS["gptq-act-order"])  # gathers its heads

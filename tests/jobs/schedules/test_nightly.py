@@ -4,6 +4,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 from batchmill.jobs import Client, JobOptions
@@ -26,6 +27,7 @@ data = "prose.csv"
 """
 
 
+@pytest.mark.long
 def test_the_second_night_flags_a_worse_model(
     s3, s3_store, redis, receiver, clock, tmp_path, monkeypatch
 ):

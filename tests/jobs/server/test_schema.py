@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
+import pytest
+
 from testkit.handwork import answer_all
 from testkit.serving import chat_lines, in_thread
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance"
 
 
+@pytest.mark.long
 def test_schemathesis_finds_no_server_error(tmp_path):
     with in_thread(tmp_path / "store", api_key="secret") as server:
         answer_all(server.client, server.create(chat_lines(2) + b"{no\n").id)

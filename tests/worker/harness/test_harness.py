@@ -158,6 +158,7 @@ def test_the_entry_point_names_the_model_type(both):
     assert resolve_name(project["entry-points"]["lm_eval.models"]["batchmill"]) is type(both[0])
 
 
+@pytest.mark.long
 def test_the_command_runs_the_harness_own_cli(both, model, tasks, tmp_path):
     arguments = ["--model", "batchmill", "--model_args", f"pretrained={model},dtype=float32"]
     arguments += [
