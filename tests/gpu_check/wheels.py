@@ -12,8 +12,9 @@ from check import ROOT, WORK
 
 MOST_BYTES = 40 << 20
 ON_THE_HOST = {"numpy", "torch", "triton"}
-# Only a fleet, the server and evaluations use these.
+# Only a fleet, the server, evaluations and tables use these.
 UNUSED = {"boto3", "celery", "fastapi", "kombu", "redis", "scipy", "starlette", "uvicorn"}
+UNUSED |= {"pyarrow"}
 FOR_THE_CHECK = ["pytest", "transformers>=5"]
 GLIBC = 31  # 2.31, as in Ubuntu 20.04: llguidance has no wheel for an older one
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, GLIBC + 1))]
