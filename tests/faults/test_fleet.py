@@ -4,6 +4,7 @@ import json
 import signal
 import urllib.request
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchmill.jobs.broker.queues import queue_key
@@ -25,6 +26,7 @@ def test_a_job_spreads_over_all_free_workers(fleet):
     assert len(fleet.finish(job)) == 60
 
 
+@pytest.mark.long
 def test_small_jobs_overtake_a_huge_one_whatever_their_model(fleet):
     huge = fleet.submit(prompts(20_000), shard_size=20)
     worker = fleet.worker(ECHO_RATE=40, ECHO_ROOM=32, **STEADY)

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -12,6 +13,7 @@ from testkit.services import eventually
 BATCHMILL = (sys.executable, "-P", "-m", "batchmill.jobs.cli")
 
 
+@pytest.mark.long
 def test_a_fleet_that_loses_a_worker_gives_the_same_bits_as_run(fleet, tmp_path):
     tiny_model(tmp_path / "model")
     sampled = {"max_tokens": 24, "temperature": 0.8}

@@ -51,6 +51,7 @@ def test_doubled_and_malformed_tasks_are_harmless(fleet, trial):
     assert [worker.poll() for worker in workers] == [None, None]
 
 
+@pytest.mark.long
 def test_an_s3_outage_longer_than_a_lease_is_waited_out(fleet, trial):
     workers = [fleet.worker(ECHO_RATE=30), fleet.worker(ECHO_RATE=30)]
     for worker in workers:
@@ -79,6 +80,7 @@ def test_an_unreliable_s3_changes_nothing(fleet, trial, fault):
     assert fleet.proxy.faults[fault] > 3
 
 
+@pytest.mark.long
 def test_workers_do_not_oust_each_other_for_ever_on_a_store_slower_than_a_lease(fleet):
     for worker in [fleet.worker(BATCHMILL_LEASE_SECONDS=0.2) for _ in range(2)]:
         worker.await_event("worker_started")
@@ -86,6 +88,7 @@ def test_workers_do_not_oust_each_other_for_ever_on_a_store_slower_than_a_lease(
     assert codes(fleet.finish(fleet.submit(prompts(5)))) == {}
 
 
+@pytest.mark.long
 def test_a_full_store_holds_results_back_until_there_is_room(fleet, trial):
     worker = fleet.worker()
     fleet.proxy.rule = lambda it: "full" if it.method == "PUT" and "/records/" in it.path else None

@@ -44,6 +44,7 @@ def check_job(chaos, job):
 
 
 @pytest.mark.timeout(600 + 10 * FAULTS)
+@pytest.mark.long
 def test_no_line_is_lost_doubled_or_changed(fleet):
     chaos, running, dealt, retried = Chaos(fleet, SEED), [], Counter(), {}
 

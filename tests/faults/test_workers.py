@@ -4,6 +4,8 @@ import signal
 import threading
 import time
 
+import pytest
+
 from batchmill.jobs.broker.queues import busy_key, queue_key
 from testkit.fleet import codes, essence, prompts, quiet_run
 from testkit.services import eventually
@@ -44,6 +46,7 @@ def test_sigterm_checkpoints_and_hands_back_at_once(fleet, trial):
     assert [claim["attempt"] for claim in second.events("shard_claimed")] == [1]
 
 
+@pytest.mark.long
 def test_sigterm_ends_a_worker_whose_store_and_redis_hang(fleet, trial):
     first = fleet.worker()
     fleet.await_progress(trial.id)
@@ -104,6 +107,7 @@ def _replace_workers_until_it_ends(fleet, job):
     return fleet.finish(job), deaths
 
 
+@pytest.mark.long
 def test_only_the_line_that_kills_every_worker_fails(fleet, tmp_path):
     job = fleet.submit(prompts(24, special={3: "topic 3 !", 17: "!kill"}), shard_size=24)
     records, _ = _replace_workers_until_it_ends(fleet, job)

@@ -80,6 +80,7 @@ def has_ended(process):
     ("fault", "code"),
     [("segfault", "engine_crashed"), ("kill", "out_of_memory"), ("hang", "request_timeout")],
 )
+@pytest.mark.long
 def test_a_fatal_request_fails_alone(serve, tmp_path, fault, code):
     hang_seconds = 4 if fault == "hang" else 120
     server = serve(tiny_model(tmp_path), engine_command(fault), hang_seconds=hang_seconds)
@@ -193,6 +194,7 @@ def test_the_fingerprint_knows_every_library_that_decides_an_answer(tmp_path):
         assert environment.versions[library.__name__] == library.__version__
 
 
+@pytest.mark.long
 def test_two_ranks_match_one_and_survive_the_loss_of_either(serve, tmp_path):
     source = tiny_model(tmp_path / "source", "mixtral")
     folder, _ = quantize_model(source, tmp_path, *FORMATS["awq"])
