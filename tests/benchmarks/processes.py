@@ -103,8 +103,8 @@ def _foreign_cpu_seconds():
 def peak_and_cpu(process):
     """Wait for it. Returns the most MB that it and its children held, and their CPU seconds.
 
-    The peaks so far of all that live at one time are added up. The kernel's own figure for a child
-    would not do, as it starts at the size of this process.
+    The peaks so far of all that live at one time are added up. The kernel's own figure catches
+    what the last sample missed, but it starts at this process's peak, and counts only above that.
     """
     root, peak = psutil.Process(process.pid), 0
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
@@ -115,4 +115,6 @@ def peak_and_cpu(process):
         time.sleep(0.1)
     _, status, usage = ended
     assert status == 0, "the command failed"
+    if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        peak = max(peak, usage.ru_maxrss)
     return peak * 1024 / 1e6, usage.ru_utime + usage.ru_stime

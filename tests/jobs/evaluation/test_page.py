@@ -47,8 +47,7 @@ def test_the_page_shows_scores_history_and_flips_and_text_stays_text(browser, cl
         with Tab(browser, viewport={"width": width, "height": 900}) as tab:
             page = opened(tab, client, report.id)
             assert page.locator("h1").inner_text().split() == ["nightly", "regressed"]
-            cells = page.locator("#scores td").all_inner_texts()[1:]
-            assert [" ".join(cell.split()) for cell in cells] == [
+            assert page.locator("#scores td").all_inner_texts()[1:] == [
                 "75.0% 59.8% to 85.8%",
                 "97.5% 87.1% to 99.6% 1 failed",
             ]
