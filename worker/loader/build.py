@@ -41,9 +41,9 @@ def build_model(
     int8_cache: bool = False,
 ) -> Model:
     decoder, built = config.decoder, []
-    # The largest tensors go first, while there is the most room for their copies.
     if config.pools and not _was_saved_with_head(decoder, checkpoint):
         config = replace(config, generates=False)
+    # The largest tensors go first, while there is the most room for their copies.
     if config.generates:
         table, lm_head = _embeddings_and_head(decoder, checkpoint, backend)
     else:
